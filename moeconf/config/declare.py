@@ -1,0 +1,61 @@
+"""The vocabulary in which fields are declared.
+
+A field is an annotated attribute of a `topic` class, with a docstring below it. Its choices are a
+`Literal`; everything else about it is a marker inside `Annotated`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar, dataclass_transform
+
+T = TypeVar("T")
+
+MAX_LAYERS = 100_000
+"""The most layers, and the most entries of a per-layer pattern, that a config may have."""
+
+
+@dataclass_transform(kw_only_default=True, field_specifiers=(dataclasses.field,))
+def topic(cls: type[T]) -> type[T]:
+    """Make a keyword-only dataclass without generated methods.
+
+    `SelfChecking` supplies those once; generating them for each class doubles start-up time.
+    """
+    return dataclasses.dataclass(kw_only=True, init=False, repr=False, eq=False)(cls)
+
+
+class Range(NamedTuple):
+    """Bounds of a number."""
+
+    ge: float | None = None
+    gt: float | None = None
+    le: float | None = None
+    lt: float | None = None
+
+
+class Deprecated(NamedTuple):
+    """Marks a field that Megatron is phasing out."""
+
+    advice: str
+
+
+class Required:
+    """Marks a field whose default is a placeholder that no model can have."""
+
+
+class Expression:
+    """Marks a list that may also be written as a pattern expression, `([0]*3+[1]*58)`."""
+
+
+class Extension:
+    """Marks a field that moeconf adds to Megatron's."""
+
+
+PositiveInt = Annotated[int, Range(ge=1)]
+NonNegativeInt = Annotated[int, Range(ge=0)]
+PositiveFloat = Annotated[float, Range(gt=0)]
+NonNegativeFloat = Annotated[float, Range(ge=0)]
+Fraction = Annotated[float, Range(ge=0, le=1)]
+
+DType = Literal["float32", "bfloat16", "float16"]
+ActivationName = Literal["gelu", "silu", "relu", "squared_relu", "quick_gelu"]
+Hook = Callable[..., Any]

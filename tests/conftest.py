@@ -1,0 +1,35 @@
+import importlib.util
+import os
+import typing
+import warnings
+
+import pytest
+import torch
+import typing_extensions
+
+# Triton reads this as each kernel is defined, so it must be set before any test imports one.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
+        pytest.skip("needs Triton")
+
+
+@pytest.fixture(scope="session")
+def device():
+    """Where the kernels run: the GPU, or the CPU under Triton's interpreter."""
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture(scope="session")
+def megatron():
+    """The real `megatron.core`, which `make test` unpacks."""
+    if not hasattr(typing, "override"):  # it declares Python 3.12, and needs only this from it
+        typing.override = typing_extensions.override
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return pytest.importorskip("megatron.core")
