@@ -1,0 +1,139 @@
+"""The shape of the model."""
+
+from typing import Annotated, Literal
+
+from moeconf.config.declare import (
+    MAX_LAYERS,
+    ActivationName,
+    Deprecated,
+    Fraction,
+    Hook,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    Required,
+    topic,
+)
+
+Normalization = Literal["LayerNorm", "RMSNorm"]
+
+
+@topic
+class ArchitectureFields:
+    """Model architecture."""
+
+    num_layers: Annotated[int, Range(ge=1, le=MAX_LAYERS), Required] = 0
+    """Depth of the decoder, not counting MTP layers."""
+
+    hidden_size: Annotated[PositiveInt, Required] = 0
+    """Width of the residual stream."""
+
+    ffn_hidden_size: PositiveInt | None = None
+    """Inner width of a dense MLP. Unset means four times `hidden_size`."""
+
+    hidden_dropout: Fraction = 0.1
+    """Dropout rate on each branch's output before it joins the residual stream."""
+
+    fp32_residual_connection: bool = False
+    """Carry the residual stream in float32, also between pipeline stages."""
+
+    apply_residual_connection_post_layernorm: bool = False
+    """Take the residual from the norm's output instead of its input, as BERT does."""
+
+    normalization: Normalization = "LayerNorm"
+    """Kind of every norm. With multi-latent attention the default is `RMSNorm`."""
+
+    layernorm_epsilon: NonNegativeFloat = 1e-5
+    """Added to the variance inside every norm."""
+
+    layernorm_zero_centered_gamma: bool = False
+    """Store each norm's gain as its distance from 1."""
+
+    add_bias_linear: bool = True
+    """Give every linear layer a bias, experts included."""
+
+    gated_linear_unit: bool = False
+    """Multiply the MLP's activation by a second projection; with `silu` that makes SwiGLU."""
+
+    activation_func: ActivationName | Hook = "gelu"
+    """Non-linearity of dense MLPs and experts: a name, or in Python any callable."""
+
+    activation_func_fp8_input_store: bool = False
+    """Keep SwiGLU's input for the backward pass in FP8, which saves memory."""
+
+    glu_linear_offset: float = 0.0
+    """Constant added to the linear half of a gated unit before the product."""
+
+    activation_func_clamp_value: PositiveFloat | None = None
+    """Hard limit on the inputs of gated `quick_gelu`, or of SwiGLU in an MoE model."""
+
+    activation_func_tanh_clamp_scale: PositiveFloat | None = None
+    """Soft limit `s` on the activation's input, applied as `s * tanh(x / s)`. It turns SwiGLU into
+    SiTU-GLU."""
+
+    activation_func_tanh_clamp_scale_linear: PositiveFloat | None = None
+    """The same soft limit for the linear half of SiTU-GLU."""
+
+    calculate_per_token_loss: bool = False
+    """Average the loss over the real tokens of the whole global batch, leaving out padding."""
+
+    is_hybrid_model: bool = False
+    """The stack mixes kinds of layer, such as Mamba and attention, each with a single residual
+    branch."""
+
+    heterogeneous_block_specs: bool = False
+    """Layers may differ from each other in shape, as in searched architectures."""
+
+    hetereogenous_dist_checkpoint: bool = False
+    """Save each layer under its own checkpoint key. The spelling is Megatron's."""
+
+    transformer_impl: Literal["local", "transformer_engine", "inference_optimized"] = (
+        "transformer_engine"
+    )
+    """Whose modules make up a layer: Megatron's own, Transformer Engine's, or those tuned for
+    inference."""
+
+    mlp_chunks_for_training: PositiveInt = 1
+    """Run the MLP on this many slices of the sequence in training, to lower peak memory."""
+
+    clone_scatter_output_in_embedding: bool = True
+    """Copy a rank's slice of the embeddings so that the full tensor can be freed."""
+
+    test_mode: bool = False
+    """Run Megatron's self-checks during training."""
+
+    config_logger_dir: str = ""
+    """Folder to which modules write the configs that they were built with. Empty writes nothing."""
+
+
+@topic
+class MultiTokenPredictionFields:
+    """Multi-token prediction (MTP)."""
+
+    mtp_num_layers: Annotated[int, Range(ge=0, le=MAX_LAYERS)] | None = None
+    """Extra prediction depths after the decoder, each looking one token further ahead."""
+
+    mtp_loss_scaling_factor: NonNegativeFloat | None = 0.1
+    """Weight of the mean MTP loss in the training loss."""
+
+    mtp_use_repeated_layer: bool = False
+    """All MTP depths share one set of weights."""
+
+    freeze_base_model_for_mtp: bool = False
+    """Train the MTP layers alone."""
+
+    keep_mtp_in_bf16: bool = False
+    """Exempt the MTP layers from FP8 and FP4."""
+
+    mtp_detach_heads: bool = False
+    """Stop the MTP loss's gradient at the decoder's output."""
+
+    mtp_hsm: bool = False
+    """Hidden state mixing: in training, each token's MTP input comes from a randomly chosen earlier
+    depth."""
+
+    mtp_hybrid_override_pattern: Annotated[
+        str | None, Deprecated("Put the MTP layers in the model's hybrid layer pattern.")
+    ] = None
+    """Layer pattern of a hybrid model's MTP block, as old checkpoints record it."""

@@ -1,0 +1,236 @@
+"""Softmax attention and its sparse and linear variants."""
+
+from typing import Annotated, Literal
+
+from moeconf.config.declare import (
+    DType,
+    Expression,
+    Fraction,
+    Hook,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    Range,
+    Required,
+    topic,
+)
+
+AttentionVariant = Literal["gdn", "gdn2", "dsa", "dsv4_hybrid", "gated_delta_net"]
+WindowReach = Annotated[int, Range(ge=-1)]
+
+
+@topic
+class AttentionFields:
+    """Attention."""
+
+    num_attention_heads: Annotated[PositiveInt, Required] = 0
+    """Query heads in each attention layer."""
+
+    num_query_groups: PositiveInt | None = None
+    """Key and value heads, each serving a group of query heads. Unset means one for every query
+    head."""
+
+    kv_channels: PositiveInt | None = None
+    """Width of one head. Unset means `hidden_size // num_attention_heads`."""
+
+    attention_backend: Literal["flash", "fused", "unfused", "local", "auto"] = "auto"
+    """Attention kernel. `auto` leaves the choice to Transformer Engine; `local` is Megatron's plain
+    torch code."""
+
+    flash_attention_version: Literal[2, 3, 4] | None = None
+    """Force one generation of FlashAttention for both training and inference."""
+
+    softmax_scale: PositiveFloat | None = None
+    """Factor on the attention logits. Unset means one over the root of the head width, or muP's
+    factor."""
+
+    softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
+    """Adds an attention sink to the softmax's denominator: none, a constant 1, or one learnt for
+    each head."""
+
+    attn_logit_softcapping: PositiveFloat | None = None
+    """Soft limit `c` on attention logits, applied as `c * tanh(x / c)`."""
+
+    attention_dropout: Fraction = 0.1
+    """Dropout rate on the attention probabilities."""
+
+    add_qkv_bias: bool = False
+    """Give the QKV projection a bias even when `add_bias_linear` is off."""
+
+    rotary_interleaved: bool = False
+    """RoPE pairs neighbouring channels, instead of channel `i` with its twin in the second half."""
+
+    mrope_section: list[NonNegativeInt] | None = None
+    """Rotary channels given to time, height and width in multimodal RoPE."""
+
+    no_rope_freq: Annotated[NonNegativeInt | list[NonNegativeInt] | None, Expression] = None
+    """Layers without RoPE: every Nth, or a list with 1 for each such layer."""
+
+    window_size: tuple[WindowReach, WindowReach] | None = None
+    """Sliding window as tokens seen to the left and to the right; -1 is unlimited."""
+
+    window_attn_skip_freq: Annotated[PositiveInt | list[NonNegativeInt] | None, Expression] = None
+    """Which layers use the window: all but every Nth, or a list with 1 for each windowed layer."""
+
+    qk_layernorm: bool = False
+    """Pass queries and keys through a norm of the model's kind."""
+
+    qk_l2_norm: bool = False
+    """Normalize queries and keys without a learnt gain, as Llama 4 does."""
+
+    qk_clip: bool = False
+    """Shrink the query and key weights of heads whose logits grow too large (MuonClip)."""
+
+    qk_clip_alpha: Fraction = 0.5
+    """The queries' share of that shrinking, as an exponent; the keys take the rest."""
+
+    qk_clip_threshold: PositiveFloat = 100
+    """Largest attention logit that `qk_clip` leaves alone."""
+
+    log_max_attention_logit: bool = False
+    """Log the model's largest attention logit. `qk_clip` does so anyway."""
+
+    attention_output_gate: bool = False
+    """Multiply attention's output by a learnt sigmoid gate."""
+
+    multi_latent_attention: bool = False
+    """Use multi-latent attention (MLA), which passes queries, keys and values through low-rank
+    projections."""
+
+    apply_query_key_layer_scaling: bool = False
+    """Divide logits by the layer's number before the softmax undoes it, to keep float16 in
+    range."""
+
+    attention_softmax_in_fp32: bool = True
+    """Mask and normalize logits in float32. Forced on by `apply_query_key_layer_scaling`."""
+
+    experimental_attention_variant: AttentionVariant | None = None
+    """Another kind of attention: Gated DeltaNet (`gdn`, `gdn2`), DeepSeek sparse attention (`dsa`)
+    or DeepSeek-V4's mix (`dsv4_hybrid`). `gated_delta_net` is the old name of `gdn`."""
+
+    experimental_attention_variant_loss_scale_func: Hook | None = None
+    """Told the loss scale, for variants that have a loss of their own."""
+
+
+@topic
+class SparseAttentionFields:
+    """DeepSeek sparse attention (DSA) and compressed sparse attention (CSA)."""
+
+    dsa_indexer_n_heads: PositiveInt | None = None
+    """Heads of the indexer, the small attention that picks which tokens to attend to."""
+
+    dsa_indexer_head_dim: PositiveInt | None = None
+    """Width of one indexer head."""
+
+    dsa_indexer_topk: PositiveInt | None = None
+    """Tokens that the indexer keeps for each query."""
+
+    dsa_indexer_topk_freq: PositiveInt = 1
+    """Run the indexer in every Nth layer; those between reuse its picks."""
+
+    dsa_indexer_skip_topk_offset: NonNegativeInt = 0
+    """Layer from which that reuse is counted."""
+
+    dsa_indexer_loss_coeff: NonNegativeFloat | None = None
+    """Weight of the KL loss that teaches the indexer to imitate attention."""
+
+    dsa_indexer_use_sparse_loss: bool = False
+    """Take that loss over the picked tokens only."""
+
+    dsa_kernel_backend: Literal["none", "tilelang", "cudnn"] | None = None
+    """Fused sparse-attention kernels; `none` is plain torch. Unset means `cudnn` for `dsv4_hybrid`,
+    else `none`."""
+
+    dsa_indexer_rope_interleaved: bool = False
+    """The indexer's RoPE pairs channels the way MLA does."""
+
+    dsa_indexer_rotate_activation: bool = True
+    """Put the indexer's queries and keys through a Hadamard transform."""
+
+    dsa_indexer_scoring_relu: bool = True
+    """Zero the indexer's negative scores before its heads are summed."""
+
+    dsa_indexer_k_norm_epsilon: NonNegativeFloat | None = None
+    """Epsilon of the norm on the indexer's keys. Unset means `layernorm_epsilon`."""
+
+    dsa_indexer_k_norm_fp32: bool = False
+    """Compute that norm in float32."""
+
+    dsa_indexer_weights_proj_use_quantization: bool = True
+    """The projection that weighs the indexer's heads runs in FP8 or FP4 when the model does."""
+
+    dsa_indexer_weights_proj_output_dtype: Literal["bf16", "fp32"] = "bf16"
+    """Element type which that projection returns."""
+
+    csa_window_size: PositiveInt = 128
+    """Recent tokens that CSA sees uncompressed."""
+
+    csa_compress_ratios: Annotated[list[NonNegativeInt] | None, Expression] = None
+    """Tokens merged into one key in each layer, MTP layers last: 4, 128, or 0 for none."""
+
+    csa_compress_rotary_base: PositiveFloat = 40000.0
+    """RoPE base in layers that compress."""
+
+    csa_dense_mode: bool = False
+    """Attend to every compressed key, without an indexer."""
+
+
+@topic
+class LinearAttentionFields:
+    """Gated DeltaNet (GDN), Gated DeltaProduct (GDP) and Mamba layers."""
+
+    linear_attention_freq: Annotated[PositiveInt | list[NonNegativeInt] | None, Expression] = None
+    """Which layers use linear attention: all but every Nth, or a list with 1 for each."""
+
+    gdn_kernel_backend: Literal["transformer_engine", "fla", "torch"] = "fla"
+    """Whose GDN kernels to run. Only `torch` is deterministic."""
+
+    linear_conv_kernel_dim: PositiveInt | None = 4
+    """Taps of GDN's causal convolution."""
+
+    linear_key_head_dim: PositiveInt | None = 128
+    """Width of a GDN query or key head."""
+
+    linear_value_head_dim: PositiveInt | None = 128
+    """Width of a GDN value head."""
+
+    linear_num_key_heads: PositiveInt | None = 16
+    """GDN's query and key heads."""
+
+    linear_num_value_heads: PositiveInt | None = 32
+    """GDN's value heads; a multiple of its key heads."""
+
+    gdn_pre_gated_delta_rule_fusion: bool = False
+    """Fuse the steps that prepare the delta rule's inputs."""
+
+    gdn_gated_output_norm_fusion: bool = False
+    """Run GDN's output norm and its gate as one kernel."""
+
+    mamba_state_dim: PositiveInt = 128
+    """Size of Mamba's recurrent state for each channel."""
+
+    mamba_head_dim: PositiveInt = 64
+    """Channels in one Mamba head."""
+
+    mamba_num_groups: PositiveInt = 8
+    """Groups of Mamba heads that share their B and C projections."""
+
+    mamba_num_heads: PositiveInt | None = None
+    """Mamba's heads. Unset, they fill its expanded width."""
+
+    mamba_training_ssm_states_dtype: DType | None = None
+    """Element type of the states that Mamba keeps between chunks. Unset means that of the
+    activations."""
+
+    use_mamba_mem_eff_path: bool = True
+    """Run Mamba's convolution and scan as one memory-saving kernel."""
+
+    gdp_num_householder: PositiveInt = 3
+    """Householder steps that GDP takes for each token."""
+
+    gdp_cutedsl_kernel: bool = False
+    """Run GDP on its CuTe DSL kernel."""
+
+    gdp_num_chunk_states_to_recompute: NonNegativeInt = 2
+    """Chunk states which that kernel rebuilds for each one that it stores, at most 64."""

@@ -1,0 +1,80 @@
+"""Fields that only multi-latent attention has."""
+
+from typing import Literal
+
+from moeconf.config.declare import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    topic,
+)
+
+
+@topic
+class MLAFields:
+    """Multi-latent attention (MLA)."""
+
+    use_fused_mla_q_uproj: bool = False
+    """Expand, rotate and quantize the queries in one MXFP8 kernel. Blackwell only."""
+
+    use_fused_mla_kv_rope_quant: bool = False
+    """Split, rotate and quantize keys and values in one MXFP8 kernel. Blackwell only."""
+
+    q_lora_rank: PositiveInt | None = 512
+    """Width of the queries' bottleneck. Null projects them directly."""
+
+    kv_lora_rank: PositiveInt = 512
+    """Width of the latent from which keys and values are expanded. `dsv4_hybrid` works it out."""
+
+    attention_latent_norm_epsilon: NonNegativeFloat | None = None
+    """Epsilon of the norms on both latents. Unset means `layernorm_epsilon`."""
+
+    qk_head_dim: PositiveInt = 128
+    """Channels of a query or key head that carry no position. `dsv4_hybrid` works it out."""
+
+    qk_pos_emb_head_dim: NonNegativeInt = 64
+    """Channels of a query or key head that RoPE rotates."""
+
+    v_head_dim: PositiveInt = 128
+    """Width of one value head."""
+
+    rope_type: Literal["rope", "yarn"] = "yarn"
+    """Plain RoPE, or YaRN's stretching of it to longer contexts."""
+
+    rotary_base: PositiveFloat = 10000
+    """Base of RoPE's frequencies, also called theta."""
+
+    rotary_percent: Fraction = 1.0
+    """Share of the positional channels that plain RoPE rotates."""
+
+    rotary_scaling_factor: PositiveFloat = 40
+    """How many times YaRN lengthens the context."""
+
+    original_max_position_embeddings: PositiveInt = 4096
+    """Context length before YaRN lengthens it."""
+
+    beta_fast: PositiveFloat = 32
+    """YaRN leaves alone the channels that turn more often than this over the original context."""
+
+    beta_slow: PositiveFloat = 1
+    """YaRN fully stretches the channels that turn less often than this."""
+
+    mscale: NonNegativeFloat = 1.0
+    """Strength of YaRN's magnitude correction on the rotated channels."""
+
+    mscale_all_dim: NonNegativeFloat = 0.0
+    """Strength of that correction on all channels."""
+
+    output_projection_groups: PositiveInt = 8
+    """Groups of heads in the two-step output projection of `dsv4_hybrid`."""
+
+    output_projection_lora_rank: PositiveInt = 1024
+    """Width to which each of those groups is first reduced."""
+
+    cache_mla_latents: bool = False
+    """In dynamic inference, cache the latents instead of keys and values. Needs FlashMLA."""
+
+    mla_down_proj_fusion: bool = False
+    """Run the input norm and both down projections as one operation where possible."""

@@ -1,0 +1,283 @@
+"""Mixture-of-experts layers."""
+
+from dataclasses import field
+from typing import Annotated, Literal
+
+from moeconf.config.declare import (
+    Deprecated,
+    Expression,
+    Extension,
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    topic,
+)
+
+Backend = Literal["auto", "triton", "torch"]
+DeviceType = Literal["cpu", "cuda", "npu", "mps", "xpu"]
+Balancing = Literal[
+    "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "quantile_balancing", "none"
+]
+
+
+@topic
+class ExpertsFields:
+    """Experts."""
+
+    num_moe_experts: PositiveInt | None = None
+    """Routed experts in each MoE layer. Unset makes a dense model."""
+
+    moe_layer_freq: Annotated[NonNegativeInt | list[NonNegativeInt], Expression] = 1
+    """Which layers are MoE: every Nth starting with the first, or a list with 1 for MoE and 0 for
+    dense."""
+
+    moe_ffn_hidden_size: PositiveInt | None = None
+    """Inner width of one routed expert. Unset means `ffn_hidden_size`."""
+
+    moe_backend: Annotated[Backend | dict[DeviceType, Backend], Extension] = "auto"
+    """What runs the experts in moeconf's own layer, or a choice for each device type. `auto` means
+    Triton on CUDA with `moe_grouped_gemm`, and torch otherwise."""
+
+    moe_grouped_gemm: bool = False
+    """Multiply for all of a rank's experts in one launch instead of one by one."""
+
+    moe_use_grouped_tensor: bool = False
+    """Hand Transformer Engine the experts' token counts on the device, so that the grouped GEMM can
+    be graphed."""
+
+    moe_single_grouped_weight: bool = False
+    """Hold all local experts' weights in one parameter."""
+
+    moe_single_grouped_bias: bool = False
+    """Hold all local experts' biases in one parameter."""
+
+    moe_mlp_glu_interleave_size: PositiveInt | None = None
+    """An expert's gate and linear rows alternate in blocks of this size, instead of filling a half
+    each."""
+
+    moe_apply_probs_on_input: bool = False
+    """Weigh a token before its expert instead of after the activation. Top-1 routing only."""
+
+    moe_latent_size: PositiveInt | None = None
+    """Project tokens down to this width for the routed experts, and back up afterwards."""
+
+    moe_use_norm_before_up_proj: bool = False
+    """Normalize the experts' combined output before it leaves that width."""
+
+    gtp_remat_opt_in_modules: list[Literal["moe_latent_proj"]] = field(default_factory=list)
+    """Weights that GTP shards only on request."""
+
+    moe_layer_recompute: Annotated[
+        bool, Deprecated("Use selective recompute with moe in recompute_modules.")
+    ] = False
+    """Run each MoE layer again in the backward pass."""
+
+    moe_shared_expert_intermediate_size: PositiveInt | None = None
+    """Inner width of all shared experts together, which every token passes through."""
+
+    moe_shared_expert_gate: bool = False
+    """Scale the shared expert's output by a learnt sigmoid of the token."""
+
+    moe_shared_expert_overlap: bool = False
+    """Run the shared expert while routed tokens are in transit."""
+
+    use_grouped_gemm_for_shared_expert: bool = False
+    """Run the shared expert as a group of one, to reach the fused grouped SwiGLU kernel."""
+
+    moe_shared_expert_glu_interleave_size: PositiveInt | None = None
+    """`moe_mlp_glu_interleave_size` for a shared expert that is run that way."""
+
+    moe_shortcut_connection: bool = False
+    """Shortcut MoE: feed the routed experts from the previous layer, so that both can run at once.
+    Hybrid stacks only."""
+
+    moe_shortcut_post_norm: bool = False
+    """Normalize the sum of a shortcut layer's routed and shared outputs."""
+
+    moe_shortcut_parallel: bool = False
+    """Move a shortcut layer's all-to-alls to a side stream."""
+
+    moe_megakernel_backend: Literal["mok"] | None = None
+    """One kernel that sends tokens, runs the experts and combines the results, in place of the
+    dispatcher."""
+
+    moe_megakernel_backend_config: dict[str, object] | None = None
+    """Settings passed on to that kernel, such as `fwd_num_comm_sms`."""
+
+
+@topic
+class RouterFields:
+    """Routing and load balancing."""
+
+    moe_router_topk: PositiveInt = 2
+    """Experts that each token is sent to."""
+
+    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    """What turns the router's logits into scores."""
+
+    moe_router_pre_softmax: bool = False
+    """Take the softmax over all experts before picking, so that a token's weights sum to less than
+    1."""
+
+    moe_router_topk_scaling_factor: NonNegativeFloat | None = None
+    """Factor on the weights of the chosen experts."""
+
+    moe_router_dtype: Literal["fp32", "fp64"] | None = None
+    """Precision of the router's logits and weights. Unset means that of the activations."""
+
+    moe_router_num_groups: NonNegativeInt | None = None
+    """Equal groups into which group-limited routing divides the experts, typically one for each
+    node."""
+
+    moe_router_group_topk: NonNegativeInt | None = None
+    """Groups from which one token's experts may come. Setting it turns group-limited routing on."""
+
+    moe_router_topk_limited_devices: Annotated[
+        NonNegativeInt | None, Deprecated("Use moe_router_group_topk and moe_router_num_groups.")
+    ] = None
+    """EP ranks from which one token's experts may come."""
+
+    moe_router_load_balancing_type: Balancing | list[Balancing] = "aux_loss"
+    """How experts are kept evenly busy: a loss over each micro-batch (`aux_loss`), sequence
+    (`seq_aux_loss`) or global batch (`global_aux_loss`), Sinkhorn assignment, a quantile bias, or
+    nothing. A list combines losses."""
+
+    moe_aux_loss_coeff: NonNegativeFloat | list[NonNegativeFloat] = 0.0
+    """Weight of the balancing loss, often 0.01; a list has one for each balancing type."""
+
+    moe_z_loss_coeff: NonNegativeFloat | None = None
+    """Weight of the z-loss, which keeps the router's logits small; often 0.001."""
+
+    moe_input_jitter_eps: NonNegativeFloat | None = None
+    """Multiply the router's input by uniform noise within this distance of 1."""
+
+    moe_router_enable_expert_bias: bool = False
+    """Balance without a loss: a bias for each expert sways which are picked, but not their
+    weights."""
+
+    moe_router_bias_update_rate: NonNegativeFloat = 1e-3
+    """Step by which that bias rises for idle experts, and falls for busy ones, after each global
+    batch."""
+
+    moe_router_quantile_balancing_ema: Fraction = 0.0
+    """Share of the old bias that quantile balancing keeps at each update."""
+
+    moe_router_force_load_balancing: bool = False
+    """Route at random. For benchmarks only."""
+
+    moe_router_force_biased: float | None = None
+    """Skew routing by a random bias of this spread, drawn anew each pass or, if negative, once. For
+    benchmarks only."""
+
+    moe_router_skip_muon: bool = False
+    """Keep the router's weight away from the Muon optimizer."""
+
+    moe_enable_routing_replay: bool = False
+    """Let routing decisions be recorded and played back."""
+
+    moe_num_hash_layers: NonNegativeInt = 0
+    """The first so many MoE layers pick experts from a table of token ids."""
+
+    hash_moe_vocab_size: PositiveInt | None = None
+    """Rows of that table."""
+
+    moe_expert_capacity_factor: float | None = None
+    """Most tokens that an expert takes, as a multiple of an even share; the rest are dropped. Unset
+    or negative drops none."""
+
+    moe_pad_expert_input_to_capacity: bool = False
+    """Fill every expert's input up to its capacity, which makes shapes static."""
+
+    moe_token_drop_policy: Literal["probs", "position"] = "probs"
+    """Which tokens a full expert drops: the least weighted, or the last."""
+
+    moe_token_dropping: bool = False
+    """Has no effect; `moe_expert_capacity_factor` is what drops tokens."""
+
+    moe_router_padding_for_quantization: bool | None = False
+    """Route a few extra zero-weight tokens so that each expert's count suits FP8 and FP4 GEMMs."""
+
+    moe_router_padding_for_fp8: Annotated[
+        bool | None, Deprecated("Use moe_router_padding_for_quantization.")
+    ] = False
+    """Earlier name of `moe_router_padding_for_quantization`."""
+
+    moe_router_fusion: bool = False
+    """Score and pick experts in one Transformer Engine kernel (2.7 or later)."""
+
+    moe_router_aux_loss_fusion: bool | None = None
+    """Compute the balancing loss with a fused kernel. Unset follows `moe_router_fusion`."""
+
+    moe_per_layer_logging: bool = False
+    """Log the router's losses layer by layer."""
+
+
+@topic
+class DispatchFields:
+    """Moving tokens to their experts."""
+
+    moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = "allgather"
+    """How tokens reach their experts: every rank gets all of them (`allgather`), only its own
+    (`alltoall`), or its own through a dedicated library (`flex`)."""
+
+    moe_flex_dispatcher_backend: Literal["deepep", "deepepv2", "hybridep", "ncclep"] | None = (
+        "deepep"
+    )
+    """The library behind the `flex` dispatcher."""
+
+    moe_enable_deepep: Annotated[bool, Deprecated("Use moe_flex_dispatcher_backend: deepep.")] = (
+        False
+    )
+    """Earlier way to choose DeepEP."""
+
+    moe_flex_dispatcher_num_sms: NonNegativeInt | None = None
+    """Streaming multiprocessors given to that library's transfers. Unset lets it decide."""
+
+    moe_deepep_num_sms: Annotated[
+        NonNegativeInt | None, Deprecated("Use moe_flex_dispatcher_num_sms.")
+    ] = None
+    """Streaming multiprocessors given to DeepEP."""
+
+    moe_hybridep_num_sms: Annotated[
+        NonNegativeInt | None, Deprecated("Use moe_flex_dispatcher_num_sms.")
+    ] = None
+    """Streaming multiprocessors given to HybridEP."""
+
+    moe_permute_fusion: bool = False
+    """Sort tokens by expert, and back, with Transformer Engine's kernels."""
+
+    moe_permute_fusion_into_hybridep: bool = False
+    """Let HybridEP sort tokens as it moves them."""
+
+    moe_hybridep_pad_uneven_dispatch_inputs: bool = False
+    """Pad every rank's tokens to the largest count first, since HybridEP expects equal counts."""
+
+    moe_hybridep_num_blocks_permute: PositiveInt | None = None
+    """Thread blocks with which HybridEP sorts tokens."""
+
+    moe_hybridep_num_blocks_unpermute: PositiveInt | None = None
+    """Thread blocks with which HybridEP restores their order."""
+
+    moe_hybridep_num_sms_preprocessing: PositiveInt = 108
+    """Streaming multiprocessors with which HybridEP scans the routing table."""
+
+    moe_hybridep_routing_map_mode: Literal["indices", "bool"] = "indices"
+    """Whether HybridEP is given each token's expert numbers or a mask over all experts."""
+
+    moe_ncclep_zero_copy: bool = False
+    """Let NCCL EP write straight into symmetric memory, without a staging copy."""
+
+    moe_dispatch_fwd_dtype: Literal["bf16", "mxfp8"] = "bf16"
+    """Format in which NCCL EP sends tokens to experts."""
+
+    moe_combine_bwd_dtype: Literal["bf16", "mxfp8"] = "bf16"
+    """Format in which NCCL EP sends output gradients to experts."""
+
+    moe_expert_rank_capacity_factor: PositiveFloat | None = None
+    """Most tokens that a rank receives under HybridEP or NCCL EP, as a multiple of an even share.
+    It makes shapes static."""
+
+    high_priority_a2a_comm_stream: bool = False
+    """Give priority to the stream on which overlapped all-to-alls run."""

@@ -1,0 +1,88 @@
+"""Training in fewer than sixteen bits."""
+
+from typing import Annotated, Literal
+
+from moeconf.config.declare import Deprecated, NonNegativeInt, PositiveInt, topic
+
+
+@topic
+class QuantizationFields:
+    """FP8 and FP4."""
+
+    fp8: Literal["e4m3", "hybrid"] | None = None
+    """Run GEMMs in FP8. `hybrid` holds gradients in the wider-ranged e5m2, and the rest in e4m3."""
+
+    fp8_recipe: Literal["tensorwise", "delayed", "mxfp8", "blockwise", "custom"] | None = "delayed"
+    """Where FP8 scales come from: each tensor now (`tensorwise`), its history (`delayed`), blocks
+    of 32 (`mxfp8`) or of 128 (`blockwise`), or your own factory."""
+
+    fp8_param: bool = False
+    """Store GEMM weights in FP8 too."""
+
+    fp8_quantizer_factory: str | None = None
+    """Dotted path of the function that makes quantizers for the `custom` FP8 recipe."""
+
+    fp8_margin: NonNegativeInt = 0
+    """Powers of two left as headroom by delayed scaling."""
+
+    fp8_interval: Annotated[
+        PositiveInt, Deprecated("Remove it: scales are updated every step.")
+    ] = 1
+    """Steps between updates of the scales, for Transformer Engine before 1.8."""
+
+    fp8_amax_history_len: PositiveInt = 1
+    """Steps of largest magnitudes that delayed scaling remembers."""
+
+    fp8_amax_compute_algo: Literal["most_recent", "max"] = "most_recent"
+    """Whether delayed scaling goes by the newest or the largest of those."""
+
+    fp8_wgrad: bool = True
+    """Compute weight gradients in FP8 as well."""
+
+    fp8_output_proj: bool = False
+    """Compute the vocabulary projection in MXFP8 as well."""
+
+    fp8_dot_product_attention: bool = False
+    """Compute the attention core in FP8."""
+
+    fp8_multi_head_attention: bool = False
+    """Stay in FP8 from the QKV projection to the output projection."""
+
+    tp_only_amax_red: bool = False
+    """Agree on FP8 scales within TP and CP groups only, not over data-parallel ranks."""
+
+    first_last_layers_bf16: bool = False
+    """Exempt the layers at both ends of the model from quantization."""
+
+    num_layers_at_start_in_bf16: NonNegativeInt = 1
+    """How many leading layers `first_last_layers_bf16` exempts."""
+
+    num_layers_at_end_in_bf16: NonNegativeInt = 1
+    """How many trailing layers `first_last_layers_bf16` exempts."""
+
+    fp4: Literal["e2m1"] | None = None
+    """Run GEMMs in FP4. Needs Blackwell."""
+
+    fp4_recipe: Literal["nvfp4", "custom"] | None = "nvfp4"
+    """Where FP4 scales come from: NVFP4's blocks, or your own factory."""
+
+    fp4_param: bool = False
+    """Store GEMM weights in FP4 too."""
+
+    fp4_quantizer_factory: str | None = None
+    """Dotted path of the function that makes quantizers for the `custom` FP4 recipe."""
+
+    use_kitchen: bool = False
+    """Quantize linear layers with NVIDIA's Kitchen library."""
+
+    use_kitchen_attention: bool = False
+    """Take attention from Kitchen too."""
+
+    kitchen_attention_backend: Literal["sdpa", "fa"] = "sdpa"
+    """Kitchen's plain attention, or its FlashAttention."""
+
+    quant_recipe: object = None
+    """Megatron's `RecipeConfig`, which sets precision module by module."""
+
+    disable_bf16_reduced_precision_matmul: bool = False
+    """Have Megatron forbid cuBLAS to sum partial bfloat16 products in bfloat16."""

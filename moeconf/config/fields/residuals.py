@@ -1,0 +1,59 @@
+"""Residual streams wider than the layers that read them."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from moeconf.config.declare import NonNegativeFloat, PositiveInt, Range, topic
+
+
+@dataclass(frozen=True)
+class WideResidualConfig:
+    """The value of `wide_residual`. In a file it is a mapping."""
+
+    num_streams: Annotated[int, Range(ge=2)]
+    """Residual streams, each `hidden_size` wide."""
+
+    streamwise_sigmoid_init_scale: NonNegativeFloat = 0.01
+    """How far apart the streams' write gates start."""
+
+    learned_retention: bool = False
+    """Let each stream fade by a learnt factor at every layer."""
+
+    retention_init: NonNegativeFloat = 0.999
+    """Starting value of that factor."""
+
+    retention_max_forget: NonNegativeFloat = 0.10
+    """Furthest that the factor may fall below 1."""
+
+
+@topic
+class ResidualsFields:
+    """Hyper-connections (mHC) and wide residuals."""
+
+    enable_mhc_connections: bool = False
+    """Carry several residual streams, mixed at each layer by a learnt doubly stochastic matrix."""
+
+    mhc_num_residual_streams: PositiveInt = 4
+    """How many streams hyper-connections carry."""
+
+    mhc_sinkhorn_iterations: PositiveInt = 20
+    """Rounds of row and column normalization that produce the mixing matrix."""
+
+    mhc_init_gating_factor: NonNegativeFloat = 0.01
+    """Starting weight of the part of the mixing that depends on the input."""
+
+    use_fused_mhc: bool = False
+    """Run hyper-connections on fused kernels."""
+
+    mhc_fused_backend: Literal["auto", "native", "triton", "cutile"] = "auto"
+    """Which fused kernels; `auto` takes the quickest that is installed."""
+
+    mhc_recompute_layer_num: PositiveInt | None = None
+    """Layers whose hyper-connections are recomputed together. Unset means all on the stage."""
+
+    wide_residual: WideResidualConfig | None = None
+    """Carry several residual streams, with learnt gates by which each layer reads and writes
+    them."""
+
+    residual_stream_recompute_num_layers: PositiveInt | None = None
+    """Layers whose wide residuals are recomputed together. Unset means all on the stage."""
