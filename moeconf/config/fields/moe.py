@@ -190,6 +190,9 @@ class RouterFields:
     moe_pad_expert_input_to_capacity: bool = False
     """Fill every expert's input up to its capacity, which makes shapes static."""
 
+    moe_pad_experts_for_cuda_graph_inference: bool = False
+    """While decoding, pad every expert to the most tokens it could get, so it can be graphed."""
+
     moe_token_drop_policy: Literal["probs", "position"] = "probs"
     """Which tokens a full expert drops: the least weighted, or the last."""
 
