@@ -1,0 +1,27 @@
+"""Megatron-style configs for mixture-of-experts models that check themselves."""
+
+from moeconf.api import load, validate
+from moeconf.config.classes import (
+    MLATransformerConfig,
+    ModelParallelConfig,
+    MoEConfig,
+    TransformerConfig,
+)
+from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Location, Report
+from moeconf.environment import Environment
+
+__version__ = "0.1.0"
+__all__ = [
+    "ConfigError",
+    "ConfigWarning",
+    "Diagnostic",
+    "Environment",
+    "Location",
+    "MLATransformerConfig",
+    "MoEConfig",
+    "ModelParallelConfig",
+    "Report",
+    "TransformerConfig",
+    "load",
+    "validate",
+]

@@ -1,0 +1,66 @@
+"""Which implementation of the experts a config gets on a target."""
+
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, Protocol
+
+from moeconf.environment import DEVICES, Device, Environment, find_device
+
+OLDEST_TRITON = (3, 6)
+OLDEST_CAPABILITY = (8, 0)
+
+
+class BackendSettings(Protocol):
+    """The fields that the choice reads."""
+
+    @property
+    def moe_backend(self) -> str | Mapping[str, str]: ...
+    @property
+    def moe_grouped_gemm(self) -> bool: ...
+
+
+class Backend(NamedTuple):
+    """A choice of backend, with its reason."""
+
+    name: Literal["triton", "torch"]
+    reason: str
+    obstacles: tuple[str, ...] = ()
+    """What keeps Triton from running. With the name `triton`, the layer cannot be built."""
+    settled: bool = False
+    """`auto` had to take torch on a CUDA device, which deserves a warning."""
+
+
+def choose_backend(config: BackendSettings, env: Environment) -> Backend:
+    """Choose for `env`'s device, or for CUDA if it names none.
+
+    Triton counts as present unless `env.versions` says otherwise.
+    """
+    device = DEVICES["cuda"] if env.device is None else find_device(env.device)
+    setting = config.moe_backend
+    wanted = setting if isinstance(setting, str) else setting.get(device.type, "auto")
+    asked = f"moe_backend asks for {wanted}" + ("" if wanted is setting else f" on {device.type}")
+    if wanted == "torch":
+        return Backend("torch", asked)
+    if wanted == "triton":
+        interpreted = (env.variables or {}).get("TRITON_INTERPRET") == "1"
+        return Backend("triton", asked, _obstacles(config, env, device, interpreted))
+    if obstacles := _obstacles(config, env, device, interpreted=False):
+        return Backend("torch", " and ".join(obstacles), obstacles, settled=device.type == "cuda")
+    return Backend("triton", "the device is CUDA and moe_grouped_gemm is true")
+
+
+def _obstacles(
+    config: BackendSettings, env: Environment, device: Device, interpreted: bool
+) -> tuple[str, ...]:
+    found = []
+    if device.type != "cuda" and not (interpreted and device.type == "cpu"):
+        found.append(f"the device is {device.name}, not CUDA")
+    if device.capability is not None and device.capability < OLDEST_CAPABILITY:
+        found.append(f"the device is {device.name}, older than Triton's oldest GPU (Ampere)")
+    triton = env.releases().get("triton", OLDEST_TRITON)
+    if triton is None:
+        found.append("Triton is not installed")
+    elif triton < OLDEST_TRITON:
+        found.append("Triton {}.{} is older than {}.{}".format(*triton[:2], *OLDEST_TRITON))
+    if not config.moe_grouped_gemm:
+        found.append("moe_grouped_gemm is false")
+    return tuple(found)

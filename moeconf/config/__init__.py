@@ -1,0 +1,1 @@
+"""The config classes: their fields, type checks and derived values."""

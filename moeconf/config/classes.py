@@ -1,0 +1,48 @@
+"""The four config classes."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from moeconf.config.base import SelfChecking
+from moeconf.config.declare import topic
+from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
+
+
+@topic
+class ModelParallelConfig(ModelParallelFields, SelfChecking):
+    """How a model is spread over GPUs, and the precision in which it trains."""
+
+    _scopes = frozenset({"parallel"})
+
+
+@topic
+class TransformerConfig(TransformerFields, ModelParallelConfig):
+    """A transformer, dense or with experts, and how it is run."""
+
+    _scopes = frozenset({"parallel", "transformer"})
+
+
+@topic
+class MLATransformerConfig(MLAFields, TransformerConfig):
+    """A transformer with multi-latent attention."""
+
+    _scopes = frozenset({"parallel", "transformer", "mla"})
+    multi_latent_attention: bool = True
+    normalization: Literal["LayerNorm", "RMSNorm"] = "RMSNorm"
+
+
+@topic
+class MoEConfig(MLAFields, TransformerConfig):
+    """A transformer with experts.
+
+    With `multi_latent_attention` it resolves and checks as `MLATransformerConfig` does.
+    """
+
+    _scopes = frozenset({"parallel", "transformer", "moe"})
+
+
+def class_for(values: Mapping[str, Any]) -> type[TransformerConfig]:
+    """The class that a mapping describes, where the caller names none."""
+    if values.get("num_moe_experts") is not None:
+        return MoEConfig
+    return MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig

@@ -1,0 +1,93 @@
+"""The view of a config that derivations and rules work on."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal
+
+from moeconf.environment import Device, Environment, parse_version
+
+Scope = Literal["parallel", "transformer", "mla", "moe"]
+"""The configs that a step or rule applies to: all, every `TransformerConfig`, those that resolve
+as `MLATransformerConfig`, or `MoEConfig` alone."""
+
+if TYPE_CHECKING:
+    from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
+
+    class _Fields(MLAFields, TransformerFields, ModelParallelFields):
+        """Lets mypy catch a misspelt field or choice in a rule."""
+
+else:
+    _Fields = object
+
+
+class Unknown(Exception):
+    """A value is not to be had, so whatever reads it is skipped."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
+class Subject(_Fields):
+    """Field values and facts about the target, as attributes.
+
+    Reading a field that failed its check or was left open, or a fact that was not given, raises
+    `Unknown`. That is how one mistake gives one finding.
+    """
+
+    # Optional in a config, but derivation always fills them in.
+    expert_tensor_parallel_size: int
+    ffn_hidden_size: int
+    kv_channels: int
+    num_query_groups: int
+
+    given: "Subject"
+    """The values after the type check and before derivation."""
+    mla: bool
+    """Whether the config resolves as `MLATransformerConfig`."""
+    env: Environment
+    gpus: int
+    device: Device
+    _differs: Callable[[str, Any], bool]
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise Unknown(name)
+
+    def changed(self, name: str) -> bool:
+        """Whether a field was set to something other than its default and its derived value."""
+        return self._differs(name, getattr(self.given, name))
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The compute capability of the target's GPU."""
+        if self.device.capability is None:
+            raise Unknown("device")
+        return self.device.capability
+
+    def has(self, package: str, version: str = "0") -> bool:
+        """Whether the target has `package` (lower case, underscores) at `version` or later."""
+        releases = self.env.releases()
+        if package not in releases:
+            raise Unknown(f"version of {package}")
+        release = releases[package]
+        return release is not None and release >= parse_version(version)
+
+    def variable(self, name: str) -> str | None:
+        """An environment variable of the target; None if it is not among those given."""
+        if self.env.variables is None:
+            raise Unknown(f"variable {name}")
+        return self.env.variables.get(name)
+
+
+class Recorder(Subject):
+    """Stands in for a subject and notes the names that are read from it."""
+
+    def __init__(self, subject: Subject, reads: dict[str, None]) -> None:
+        vars(self).update(_subject=subject, _reads=reads)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(self._subject, name)
+        if name == "given":
+            return Recorder(value, self._reads)
+        self._reads[name] = None
+        return value

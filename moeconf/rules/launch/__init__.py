@@ -1,0 +1,1 @@
+"""Rules about what Megatron's constructor lets through."""

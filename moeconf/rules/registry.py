@@ -1,0 +1,122 @@
+"""How a rule is declared.
+
+    @megatron_error(
+        "MOE014",
+        hint="Set moe_token_dispatcher_type: flex.",
+        bad={"num_moe_experts": 8, "moe_enable_deepep": True},
+        fix={"moe_token_dispatcher_type": "flex"},
+    )
+    def deepep_needs_flex(c: Subject) -> Problems:
+        '''DeepEP is a backend of the flex dispatcher; no other dispatcher can call it.'''
+        if c.moe_enable_deepep and c.moe_token_dispatcher_type != "flex":
+            yield f"DeepEP is on, but the dispatcher is {c.moe_token_dispatcher_type}"
+
+The docstring is the rule's reason in the reference. The fields that it read before yielding become
+the finding's `fields`.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+
+from moeconf.config.subject import Scope, Subject
+from moeconf.diagnostics import Diagnostic, Edit, Origin, Severity
+
+EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
+"""The config that a rule's examples are edits of."""
+
+MEGATRON_STACK = "megatron-stack"
+"""The tag of rules about Megatron's own transports and kernels, which moeconf's layer lacks."""
+
+
+class Problem(NamedTuple):
+    """What a rule yields where a message alone is not enough."""
+
+    message: str
+    fields: tuple[str, ...] = ()
+    """Replaces the fields that the rule read. The likeliest culprit comes first."""
+    hint: str | None = None
+    fixes: Iterable[Edit] = ()
+    """Edits to try, the best first. A generator costs nothing until the search runs."""
+
+
+Problems = Iterator[str | Problem]
+Check = Callable[[Subject], Problems]
+
+
+class Details(TypedDict, total=False):
+    """The optional parts of a declaration; `Rule` says what each means."""
+
+    good: Edit
+    fix: Edit
+    env: dict[str, Any]
+    scope: Scope
+    spoils: tuple[str, ...]
+    tags: tuple[str, ...]
+
+
+class Rule(NamedTuple):
+    code: str
+    name: str
+    origin: Origin
+    severity: Severity
+    reason: str
+    hint: str
+    check: Check | None = None
+    """None for a finding that the type check or a file reader makes."""
+    bad: Edit | None = None
+    """The failing example, as an edit of `EXAMPLE_BASE`. In examples, `...` removes a key."""
+    good: Edit | None = None
+    """The edit of `bad` that makes the passing example, where `fix` is not it."""
+    fix: Edit | None = None
+    """An edit worth trying on any config that breaks the rule."""
+    env: dict[str, Any] | None = None
+    """The arguments of the `Environment` in which both examples run."""
+    scope: Scope = "transformer"
+    spoils: tuple[str, ...] = ()
+    """Fields that later rules must not trust once this one has failed."""
+    tags: tuple[str, ...] = ()
+
+    @property
+    def ignorable(self) -> bool:
+        return self.severity == "warning" or self.origin == "launch"
+
+    def diagnostic(
+        self, message: str, fields: Iterable[str] = (), hint: str | None = None
+    ) -> Diagnostic:
+        hint = hint or self.hint
+        if MEGATRON_STACK in self.tags:
+            hint += f" If only moeconf's layer runs this config, add {self.code} to ignored_rules."
+        return Diagnostic(self.code, self.severity, self.origin, message, hint, tuple(fields))
+
+
+RULES: dict[str, Rule] = {}
+"""Every rule by its code, in the order in which they run."""
+
+
+def register(rule: Rule) -> Rule:
+    if RULES.setdefault(rule.code, rule) is not rule:
+        raise ValueError(f"{rule.name} and {RULES[rule.code].name} share the code {rule.code}")
+    return rule
+
+
+class _Declarer(Protocol):
+    def __call__(
+        self, code: str, *, hint: str, bad: Edit, **details: Unpack[Details]
+    ) -> Callable[[Check], Rule]: ...
+
+
+def _declare(
+    origin: Origin, severity: Severity, code: str, *, hint: str, **details: Any
+) -> Callable[[Check], Rule]:
+    return lambda check: register(
+        Rule(code, check.__name__, origin, severity, check.__doc__ or "", hint, check, **details)
+    )
+
+
+schema_error: _Declarer = functools.partial(_declare, "schema", "error")
+schema_warning: _Declarer = functools.partial(_declare, "schema", "warning")
+megatron_error: _Declarer = functools.partial(_declare, "megatron", "error")
+megatron_warning: _Declarer = functools.partial(_declare, "megatron", "warning")
+launch_error: _Declarer = functools.partial(_declare, "launch", "error")
+launch_warning: _Declarer = functools.partial(_declare, "launch", "warning")

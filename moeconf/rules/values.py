@@ -1,0 +1,99 @@
+"""Findings about single keys and values."""
+
+from moeconf.config.subject import Subject
+from moeconf.diagnostics import Edit
+from moeconf.rules.registry import RULES, Problems, Rule, register, schema_error, schema_warning
+
+
+def _value_error(code: str, name: str, reason: str, hint: str, bad: Edit, good: Edit) -> Rule:
+    return register(Rule(code, name, "schema", "error", reason, hint, bad=bad, good=good))
+
+
+UNKNOWN_KEY = _value_error(
+    "CFG001",
+    "unknown_key",
+    "A key that is no field would be dropped or refused, and the setting meant would not apply.",
+    "Remove the key, or look its name up in the field reference.",
+    bad={"hidden_dropuot": 0.0},
+    good={"hidden_dropuot": ...},
+)
+MISMATCHES = {
+    "type": _value_error(
+        "CFG002",
+        "wrong_type",
+        "Megatron checks no types: it takes the text 'false' as true and 8.5 as a layer count.",
+        "Give a value of the field's type.",
+        bad={"num_layers": 8.5},
+        good={"num_layers": 8},
+    ),
+    "choice": _value_error(
+        "CFG003",
+        "unknown_choice",
+        "An unknown choice fails when the model is built, or silently selects another branch.",
+        "Pick one of the listed values.",
+        bad={"moe_token_dispatcher_type": "a2a"},
+        good={"moe_token_dispatcher_type": "alltoall"},
+    ),
+    "range": _value_error(
+        "CFG004",
+        "out_of_range",
+        "Sizes, counts and probabilities have bounds that Megatron mostly leaves unchecked.",
+        "Give a value within the bounds.",
+        bad={"hidden_dropout": 1.5},
+        good={"hidden_dropout": 0.15},
+    ),
+    "pattern": _value_error(
+        "CFG005",
+        "bad_pattern",
+        "A per-layer pattern may be written with whole numbers, lists, +, * and parentheses only.",
+        "Write a list, or an expression such as ([0]*3+[1]*58).",
+        bad={"num_moe_experts": 8, "moe_layer_freq": "[0]*2+[1]*"},
+        good={"moe_layer_freq": "[0]*2+[1]*6"},
+    ),
+}
+MISSING_KEY = _value_error(
+    "CFG006",
+    "missing_key",
+    "Some fields have no usable default, because they define the model.",
+    "Add the key.",
+    bad={"num_attention_heads": ...},
+    good={"num_attention_heads": 16},
+)
+INTERPOLATION = _value_error(
+    "CFG007",
+    "unresolved_interpolation",
+    "yaml.safe_load leaves ${...} as text, and a constructor has no file to resolve it against.",
+    "Read the file with moeconf.load, which resolves interpolations.",
+    bad={"ffn_hidden_size": "${hidden_size}"},
+    good={"ffn_hidden_size": 1024},
+)
+
+
+@schema_error(
+    "CFG008",
+    hint="Set num_moe_experts, or use TransformerConfig for a dense model.",
+    bad={},
+    good={"num_moe_experts": 8},
+    scope="moe",
+    spoils=("num_moe_experts",),
+)
+def moe_config_needs_experts(c: Subject) -> Problems:
+    """A MoEConfig describes a model with experts."""
+    if c.num_moe_experts is None:
+        yield "MoEConfig needs num_moe_experts"
+
+
+@schema_warning(
+    "CFG009",
+    hint="Remove the code from ignored_rules; `moeconf rule` lists the codes.",
+    bad={"ignored_rules": ["CFG002"]},
+    good={"ignored_rules": []},
+    scope="parallel",
+)
+def ignored_rule_has_no_effect(c: Subject) -> Problems:
+    """Only warnings and launch errors can be silenced: Megatron itself would refuse the rest."""
+    for code in c.ignored_rules:
+        if code not in RULES:
+            yield f"ignored_rules lists {code!r}, which is no rule's code"
+        elif not RULES[code].ignorable:
+            yield f"ignored_rules lists {code}, but a {RULES[code].origin} error cannot be silenced"
