@@ -11,6 +11,8 @@ as `MLATransformerConfig`, or `MoEConfig` alone."""
 
 if TYPE_CHECKING:
     from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
+    from moeconf.config.fields.cuda_graphs import GraphModule
+    from moeconf.config.fields.memory import RecomputeModule
 
     class _Fields(MLAFields, TransformerFields, ModelParallelFields):
         """Lets mypy catch a misspelt field or choice in a rule."""
@@ -38,6 +40,9 @@ class Subject(_Fields):
     ffn_hidden_size: int
     kv_channels: int
     num_query_groups: int
+    embedding_init_method_std: float
+    recompute_modules: "list[RecomputeModule]"
+    cuda_graph_modules: "list[GraphModule]"  # type: ignore[assignment]
 
     given: "Subject"
     """The values after the type check and before derivation."""
