@@ -3,39 +3,106 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Diagnostic, Edit
 from moeconf.pipeline import Finding
 
-_MOST_CANDIDATES = 40
-_MOST_FINDINGS = 20
+_MOST_CANDIDATES = 24
+_MOST_RECHECKS = 200
+_ENTRIES_PER_RECHECK = 400
+"""A config with this many layers and list entries takes about twice as long as a small one."""
 
 Recheck = Callable[[Edit], list[Finding]]
 _Tally = Counter[tuple[str, frozenset[str]]]
 
 
-def with_fixes(findings: list[Finding], recheck: Recheck) -> list[Diagnostic]:
-    """Give each finding the first of its candidates that clears it and adds no error."""
-    before = _tally(finding.diagnostic for finding in findings)
-    searched = [_fixed(finding, before, recheck) for finding in findings[:_MOST_FINDINGS]]
-    return searched + [finding.diagnostic for finding in findings[_MOST_FINDINGS:]]
+def with_fixes(
+    findings: list[Finding],
+    recheck: Recheck,
+    values: Mapping[str, Any] | None = None,
+    warnings_too: bool = True,
+) -> list[Diagnostic]:
+    """Give each finding an edit that clears it, and report each mistake once.
+
+    `values` are the resolved values: the larger they are, the fewer edits are tried.
+    """
+    if not findings:
+        return []
+    search = _Search(findings, recheck, values or {})
+    reported = dict(enumerate(finding.diagnostic for finding in findings))
+    # Errors go first, so that warnings cannot use up the search.
+    for index in sorted(reported, key=lambda i: reported[i].severity != "error"):
+        if index not in reported or not (warnings_too or reported[index].severity == "error"):
+            continue
+        if (found := search.fix(findings[index])) is None:
+            continue
+        edit, after = found
+        cause = dataclasses.replace(reported[index], fix=dict(edit))
+        for later in [i for i in reported if i > index]:
+            if _is_consequence(reported[later], findings[index].diagnostic, edit, after):
+                cause = _folded(cause, reported.pop(later))
+        reported[index] = cause
+    return list(reported.values())
 
 
-def _fixed(finding: Finding, before: _Tally, recheck: Recheck) -> Diagnostic:
-    others = before - _tally([finding.diagnostic])
-    try:
-        for edit in itertools.islice(finding.candidates, _MOST_CANDIDATES):
-            after = [found.diagnostic for found in recheck(edit)]
-            relevant = (
-                d for d in after if d.severity == "error" or d.code == finding.diagnostic.code
-            )
-            if _tally(relevant) <= others:
-                return dataclasses.replace(finding.diagnostic, fix=dict(edit))
-    except Unknown:  # a lazy candidate needed a value that is not to be had
-        pass
-    return finding.diagnostic
+class _Search:
+    def __init__(self, findings: list[Finding], recheck: Recheck, values: Mapping[str, Any]):
+        self.recheck = recheck
+        self.before = _tally(finding.diagnostic for finding in findings)
+        entries = sum(len(v) for v in values.values() if isinstance(v, list | str))
+        size = len(findings) + values.get("num_layers", 0) + entries
+        self.rechecks_left = max(2, _MOST_RECHECKS // (1 + size // _ENTRIES_PER_RECHECK))
+
+    def fix(self, finding: Finding) -> tuple[Edit, list[Diagnostic]] | None:
+        """The first edit that clears the finding and adds none, or else adds only warnings."""
+        others = self.before - _tally([finding.diagnostic])
+        second_best = None
+        for edit in self._candidates(finding):
+            after = [found.diagnostic for found in self.recheck(edit)]
+            if _tally(after) <= others:
+                return edit, after
+            code = finding.diagnostic.code
+            if _tally(d for d in after if d.severity == "error" or d.code == code) <= others:
+                second_best = second_best or (edit, after)
+        return second_best
+
+    def _candidates(self, finding: Finding) -> Iterable[Edit]:
+        try:
+            for edit in itertools.islice(finding.candidates, _MOST_CANDIDATES):
+                if not self.rechecks_left:
+                    return
+                self.rechecks_left -= 1
+                yield edit
+        except Unknown:  # a lazy candidate needed a value that is not to be had
+            return
+
+
+def _is_consequence(
+    later: Diagnostic, cause: Diagnostic, edit: Edit, after: list[Diagnostic]
+) -> bool:
+    """Whether two errors stem from one wrong size, which `edit` puts right.
+
+    A size of 1 switches its parallelism off, and that clears unrelated mistakes too.
+    """
+    resized = {name for name, value in edit.items() if type(value) is int and value > 1}
+    return (
+        later.severity == cause.severity == "error"
+        and cause.origin in ("megatron", later.origin)
+        and len(edit) == 1
+        and bool(resized.intersection(cause.fields, later.fields))
+        and all(remaining.code != later.code for remaining in after)
+    )
+
+
+def _folded(cause: Diagnostic, later: Diagnostic) -> Diagnostic:
+    return dataclasses.replace(
+        cause,
+        message=f"{cause.message}; also, {later.message} ({later.code})",
+        fields=tuple(dict.fromkeys(cause.fields + later.fields)),
+    )
 
 
 def _tally(diagnostics: Iterable[Diagnostic]) -> _Tally:
