@@ -1,6 +1,6 @@
 """Megatron-style configs for mixture-of-experts models that check themselves."""
 
-from moeconf.api import load, validate
+from moeconf.api import json_schema, load, validate
 from moeconf.config.classes import (
     MLATransformerConfig,
     ModelParallelConfig,
@@ -22,6 +22,7 @@ __all__ = [
     "ModelParallelConfig",
     "Report",
     "TransformerConfig",
+    "json_schema",
     "load",
     "validate",
 ]

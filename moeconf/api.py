@@ -1,31 +1,68 @@
-"""`validate` and `load`."""
+"""The functions of the public interface."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar, overload
 
-from moeconf.config.base import config_or_raise, construct
-from moeconf.config.classes import ModelParallelConfig, class_for
+from moeconf.config.base import config_or_raise
+from moeconf.config.classes import ModelParallelConfig, TransformerConfig
 from moeconf.diagnostics import Report
 from moeconf.environment import Environment
-from moeconf.pipeline import Request
+from moeconf.formats.checking import Input, check
+
+Config = TypeVar("Config", bound=ModelParallelConfig)
 
 
 def validate(
-    path_or_mapping: Mapping[str, Any],
+    path_or_mapping: Input,
     cls: type[ModelParallelConfig] | None = None,
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
 ) -> Report:
-    """Check a config and report every finding."""
-    values = {**path_or_mapping, **(overrides or {})}
-    return construct(cls or class_for(values), values, Request(env or Environment()))
+    """Check a config of any readable format, and report every finding. Bad input never raises.
+
+    Args:
+        path_or_mapping: A file, or what it would hold.
+        cls: The config class. By default it follows from the values.
+        env: The target. Rules that need a fact which it lacks are listed in `Report.unchecked`.
+        overrides: Values that replace the file's.
+        model: A Hugging Face config.json, or its folder, for whatever the file does not say.
+    """
+    return check(path_or_mapping, cls, env, overrides, model).report
 
 
+@overload
 def load(
-    path_or_mapping: Mapping[str, Any],
+    path_or_mapping: Input,
+    cls: type[Config],
+    env: Environment | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
+) -> Config: ...
+@overload
+def load(
+    path_or_mapping: Input,
+    cls: None = None,
+    env: Environment | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
+) -> TransformerConfig: ...
+def load(
+    path_or_mapping: Input,
     cls: type[ModelParallelConfig] | None = None,
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
 ) -> Any:
-    """Build a config, or raise `ConfigError`."""
-    return config_or_raise(validate(path_or_mapping, cls, env, overrides))
+    """Build a config from the arguments of `validate`.
+
+    Raises `ConfigError` with every error, and emits a `ConfigWarning` for each warning.
+    """
+    return config_or_raise(check(path_or_mapping, cls, env, overrides, model).complete().report)
+
+
+def json_schema() -> dict[str, Any]:
+    """The JSON Schema (draft-07) of a flat config file."""
+    from moeconf import schema
+
+    return schema.json_schema()

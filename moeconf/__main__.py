@@ -1,0 +1,3 @@
+from moeconf.cli import main
+
+raise SystemExit(main())

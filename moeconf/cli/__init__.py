@@ -1,0 +1,51 @@
+"""The `moeconf` command. Each subcommand is a module here with `configure` and `run`."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+import moeconf
+
+COMMANDS = ("validate", "resolve", "explain", "rule", "schema", "run")
+
+
+def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="moeconf", description=moeconf.__doc__)
+    parser.add_argument("--version", action="version", version=f"moeconf {moeconf.__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in commands:
+        module = importlib.import_module(f"moeconf.cli.{name}")
+        description = module.__doc__ or ""
+        subparser = subparsers.add_parser(
+            name, help=description.partition("\n")[0], description=description, allow_abbrev=False
+        )
+        module.configure(subparser)
+        subparser.set_defaults(command=module.run, parser=subparser)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Exit 0 for a valid config, 1 for an invalid one, 2 for wrong usage."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Importing the one command that is asked for keeps start-up short.
+    asked_for = [word for word in words[:1] if word in COMMANDS]
+    args, rest = build_parser(asked_for or COMMANDS).parse_known_args(words)
+    # argparse takes a list of files only in one piece, but people put options between them.
+    if hasattr(args, "files") and not any(word.startswith("-") for word in rest):
+        args.files += rest
+    elif rest:
+        args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        status: int = args.command(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return status

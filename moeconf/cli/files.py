@@ -1,0 +1,122 @@
+"""The options of every command that takes a FILE, and the check that they describe."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moeconf.cli.output import print_findings
+from moeconf.environment import Environment, find_device, parse_version
+from moeconf.formats.checking import Checked, check
+from moeconf.formats.document import parse_document
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import ListedVariables
+from moeconf.formats.source import Source
+from moeconf.rules import RULES
+
+FILE_HELP = "a config in any readable format; - is standard input"
+
+
+def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> None:
+    """Add FILE, as `args.file` or as the list `args.files`, and the options that go with it."""
+    if several:
+        parser.add_argument("files", metavar="FILE", nargs="+", help=FILE_HELP)
+    else:
+        parser.add_argument("file", metavar="FILE", help=FILE_HELP)
+
+    def repeatable(
+        flag: str, metavar: str, convert: Any, help: str, action: str = "append"
+    ) -> None:
+        group.add_argument(
+            flag, metavar=metavar, type=convert, action=action, default=[], help=help
+        )
+
+    group = parser.add_argument_group("the config")
+    repeatable("--set", "KEY=VALUE", _override, "replace a value of the file; VALUE is YAML")
+    group.add_argument(
+        "--model", metavar="config.json", help="take the architecture from a Hugging Face config"
+    )
+    repeatable("--ignore", "CODE", _codes, "silence a warning or a launch error", "extend")
+    group = parser.add_argument_group("the target")
+    group.add_argument("--gpus", metavar="N", type=_gpus, help="the GPUs of the whole job")
+    group.add_argument("--device", metavar="NAME", type=_device, help="h100, b200, cuda, npu, ...")
+    repeatable("--version-of", "PACKAGE=VERSION", _version, "a package's version, or none")
+    repeatable("--var", "NAME=VALUE", _pair, "an environment variable, also for ${NAME}")
+
+
+def environment(args: argparse.Namespace) -> Environment:
+    variables = ListedVariables(args.var) if args.var else None
+    return Environment(args.gpus, args.device, dict(args.version_of) or None, variables)
+
+
+def check_file(
+    args: argparse.Namespace,
+    path: str | None = None,
+    *,
+    env: Environment | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    ignore: Iterable[str] = (),
+) -> Checked:
+    """Check `path`, or else `args.file`. `env` replaces the options; the others add to them."""
+    return check(
+        args.file if path is None else path,
+        env=env or environment(args),
+        overrides={**dict(args.set), **(overrides or {})},
+        model=args.model,
+        ignore=frozenset([*args.ignore, *ignore]),
+    )
+
+
+def config_or_findings(checked: Checked) -> Any:
+    """Print the findings to standard error. Return the config, or None if there is none."""
+    checked = checked.complete()
+    print_findings(checked, sys.stderr)
+    return checked.report.config
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form NAME=VALUE")
+    return name.strip(), value
+
+
+def _override(text: str) -> tuple[str, Any]:
+    key, value = _pair(text)
+    try:
+        return key, parse_document(Source("--set", value)).root
+    except Refusal:  # `[0]*3+[1]*58` is no YAML, but is a value; the type check has the last word
+        return key, value
+
+
+def _codes(text: str) -> list[str]:
+    codes = [code.strip().upper() for code in text.split(",")]
+    for code in codes:
+        if code not in RULES:
+            raise argparse.ArgumentTypeError(f"{code!r} is no rule's code; see `moeconf rule`")
+    return codes
+
+
+def _gpus(text: str) -> int:
+    if not (text.isdecimal() and 0 < int(text) < 10**9):
+        raise argparse.ArgumentTypeError(f"{text!r} is no number of GPUs")
+    return int(text)
+
+
+def _device(name: str) -> str:
+    try:
+        find_device(name)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return name
+
+
+def _version(text: str) -> tuple[str, str | None]:
+    package, version = _pair(text)
+    if version.lower() == "none":
+        return package, None
+    try:
+        parse_version(version)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return package, version

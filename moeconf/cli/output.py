@@ -1,0 +1,138 @@
+"""Findings as text for a terminal, as JSON, and as GitHub annotations."""
+
+import os
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+from moeconf.diagnostics import Diagnostic, Location
+from moeconf.formats.checking import Checked
+from moeconf.formats.source import STANDARD_INPUT
+
+_COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "place": "1", "faint": "2"}
+_EXCERPT_WIDTH = 100
+_MOST_NAMES = 5
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal or a log would act on instead of showing."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def paint(text: str, role: str, stream: TextIO) -> str:
+    if not stream.isatty() or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return f"\x1b[{_COLOURS[role]}m{text}\x1b[0m"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def print_findings(checked: Checked, stream: TextIO) -> None:
+    """Print each finding with its line of source, its hint and its fix."""
+    lines = {path: source.lines() for path, source in checked.sources.items()}
+    for found in checked.report.diagnostics:
+        path, *position = found.location or (checked.path,)
+        place = paint(":".join([_name(path), *map(str, position)]), "place", stream)
+        label = paint(f"{found.severity} {found.code}", found.severity, stream)
+        print(f"{place}: {label}: {printable(found.message)}", file=stream)
+        if found.location and found.location.line <= len(lines.get(path, ())):
+            _print_excerpt(lines[path][found.location.line - 1], found.location, stream)
+        for advice in _advice(found, checked):
+            print(f"  {printable(advice)}", file=stream)
+        print(file=stream)
+
+
+def _print_excerpt(line: str, location: Location, stream: TextIO) -> None:
+    column = location.column - 1
+    start = 0 if column < _EXCERPT_WIDTH // 2 else column - 20
+    line = line.replace("\t", " ")
+    before = ("..." if start else "") + printable(line[start:column])
+    after = printable(line[column : start + _EXCERPT_WIDTH])
+    after += "..." if len(line) > start + _EXCERPT_WIDTH else ""
+    gutter = f"{location.line:>5} |"
+    print(paint(gutter, "faint", stream), before + after, file=stream)
+    print(paint("|".rjust(len(gutter)), "faint", stream), " " * len(before) + "^", file=stream)
+
+
+def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
+    yield f"hint: {found.hint}"
+    if found.fix:
+        yield "fix: " + ", ".join(checked.spell(name, value) for name, value in found.fix.items())
+
+
+def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
+    """Print one line of verdict, and what it does not cover."""
+    report = checked.report
+    tallies = [(len(report.errors), "error"), (len(report.warnings), "warning")]
+    tally = ", ".join(count(number, noun) for number, noun in tallies if number)
+    verdict = paint("ok", "ok", stream) if passed else paint("failed", "error", stream)
+    print(f"{_name(checked.path)}: {verdict}{f' ({tally})' if tally else ''}", file=stream)
+    for remark in remarks(checked):
+        print(paint(f"  {printable(remark)}", "faint", stream), file=stream)
+
+
+def remarks(checked: Checked) -> Iterator[str]:
+    """What was not checked, with the option that would supply it, and the reader's notes."""
+    unchecked = checked.report.unchecked
+    causes_by_option: dict[str, list[str]] = {}
+    for cause in unchecked:
+        causes_by_option.setdefault(_option_for(cause, checked), []).append(cause)
+    for option, causes in causes_by_option.items():
+        rules = count(len({code for cause in causes for code in unchecked[cause]}), "rule")
+        names = [cause.removeprefix("version of ").removeprefix("variable ") for cause in causes]
+        listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
+        about = "" if option in ("--gpus", "--device") else f" ({listed})"
+        yield f"not checked without {option}: {rules}{about}"
+    for note in checked.notes:
+        yield f"note: {note}"
+
+
+def _option_for(cause: str, checked: Checked) -> str:
+    if cause in ("gpus", "device"):
+        return f"--{cause}"
+    if cause.startswith("version of "):
+        return "--version-of"
+    if cause.startswith("variable "):
+        return "--var"
+    return "--set" if "num_layers" in checked.report.values else "--model or --set"
+
+
+def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
+    diagnostics = [
+        vars(found) | {"location": found.location and found.location._asdict()}
+        for found in checked.report.diagnostics
+    ]
+    return {
+        "path": checked.path,
+        "ok": passed,
+        "diagnostics": diagnostics,
+        "unchecked": checked.report.unchecked,
+        "notes": checked.notes,
+    }
+
+
+def annotations(checked: Checked) -> Iterator[str]:
+    """One workflow command for each finding, which GitHub shows on the line in the diff."""
+    for found in checked.report.diagnostics:
+        place = found.location or (checked.path,)
+        properties = dict(zip(("file", "line", "col"), place, strict=False)) | {"title": found.code}
+        listed = ",".join(
+            f"{key}={_escaped(str(value)).replace(':', '%3A').replace(',', '%2C')}"
+            for key, value in properties.items()
+        )
+        text = "%0A".join(map(_escaped, [found.message, *_advice(found, checked)]))
+        yield f"::{found.severity} {listed}::{text}"
+
+
+def _escaped(text: str) -> str:
+    return printable(text).replace("%", "%25")
+
+
+def _name(path: str) -> str:
+    if path == STANDARD_INPUT:
+        return "<stdin>"
+    # GitHub runs any line of a log that begins with two colons.
+    return printable(f"./{path}" if path.lstrip().startswith("::") else path)

@@ -1,0 +1,186 @@
+"""Run the pipeline on what a reader found, and turn its findings back into the file's terms."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from moeconf import formats
+from moeconf.config.base import construct
+from moeconf.config.catalog import catalog_of
+from moeconf.config.classes import MoEConfig, class_for
+from moeconf.config.plain import plain, show
+from moeconf.diagnostics import Diagnostic, Report
+from moeconf.environment import Environment
+from moeconf.formats.document import Document
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading, as_override
+from moeconf.formats.source import Source, read_source
+from moeconf.pipeline import Request, evaluate
+from moeconf.rules import RULES, files
+
+Input = str | os.PathLike[str] | Mapping[str, Any]
+
+_MOST_SPELLINGS = 4
+
+
+class Checked(NamedTuple):
+    """A report, with what it takes to present it."""
+
+    path: str
+    report: Report
+    env: Environment
+    """The target, with the variables that the file sets."""
+    sources: dict[str, Source]
+    notes: list[str]
+    spell: Callable[[str, Any], str] = as_override
+
+    def complete(self) -> "Checked":
+        """The same, but with an error if the file leaves too much open to build a config."""
+        report = self.report
+        if not report.ok or report.config is not None:
+            return self
+        missing = [name for name in catalog_of(MoEConfig).required if name not in report.values]
+        what = ", ".join(missing) or "settings that its trainer fills in"
+        found = files.INCOMPLETE.diagnostic(f"the file does not give {what}", missing)
+        return self._replace(
+            report=dataclasses.replace(report, diagnostics=[*report.diagnostics, found])
+        )
+
+
+def check(
+    given: Input,
+    cls: Any = None,
+    env: Environment | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
+    ignore: frozenset[str] = frozenset(),
+) -> Checked:
+    """Read and check a file or mapping of any format."""
+    env = env or Environment()
+    sources: dict[str, Source] = {}
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
+    try:
+        job = _job(given, env, overrides or {}, sources)
+        reader = formats.recognise(job.document)
+        if model is not None:
+            job = job._replace(model=_read_model(_job(model, env, {}, sources)))
+        reading = formats.read(reader, job)
+    except Refusal as refusal:
+        return Checked(path, Report([refusal.diagnostic]), env, sources, [])
+    if reading.variables is not None:
+        env = dataclasses.replace(env, variables=reading.variables)
+    report = _judge(reading, cls, env, ignore)
+    diagnostics = report.diagnostics
+    if reader != "flat":
+        diagnostics = _with_verified_fixes(diagnostics, reader, job, cls, env)
+    located = [_located(found, reading, job.path) for found in diagnostics]
+    report = dataclasses.replace(report, diagnostics=located)
+    return Checked(path, report, env, sources, reading.notes, reading.spell)
+
+
+def _job(
+    given: Any, env: Environment, overrides: Mapping[str, Any], sources: dict[str, Source]
+) -> Job:
+    if isinstance(given, str | os.PathLike):
+        source = read_source(os.fspath(given))
+        sources[source.path] = source
+        return Job(formats.open_document(source), source.path, env, overrides, None)
+    if not isinstance(given, Mapping):
+        raise Refusal(files.NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
+    try:
+        root = plain(given)
+    except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
+        raise Refusal(files.BAD_INTERPOLATION, str(error).partition("\n")[0]) from None
+    return Job(Document(root), None, env, overrides, None)
+
+
+def _read_model(job: Job) -> Reading:
+    if formats.recognise(job.document) != "huggingface":
+        message = f"the model, {job.path or 'a mapping'}, is no Hugging Face config.json"
+        raise Refusal(files.NOT_A_CONFIG, message, hint="Give a file that has a model_type.")
+    return formats.read("huggingface", job)
+
+
+def _request(reading: Reading, cls: Any, env: Environment) -> tuple[Any, Request]:
+    unknown = frozenset(reading.open | reading.spoiled).difference(reading.values)
+    if cls is None:
+        cls = MoEConfig if "num_moe_experts" in unknown else class_for(reading.values)
+    return cls, Request(env, unknown=unknown.intersection(catalog_of(cls).fields))
+
+
+def _judge(reading: Reading, cls: Any, env: Environment, ignore: frozenset[str]) -> Report:
+    if len(reading.values) > 10 * MOST_FINDINGS:
+        message = f"the file has {len(reading.values):,} keys, and few of them are fields"
+        return Report([files.NOT_A_CONFIG.diagnostic(message)])
+    chosen, request = _request(reading, cls, env)
+    request = request._replace(ignore=ignore | reading.inapplicable)
+    report = construct(chosen, reading.values, request)
+    findings, config = reading.findings + report.diagnostics, report.config
+    if reading.open and Report(findings).ok and config is None:
+        config, doubts = _build_with_assumptions(reading, cls, request)
+        findings += doubts
+
+    silenced = ignore.union(report.values.get("ignored_rules", ()))
+    kept = [f for f in findings if not (f.code in silenced and RULES[f.code].ignorable)]
+    unchecked = {
+        cause: report.unchecked.get(cause, []) + reading.unchecked.get(cause, [])
+        for cause in report.unchecked | reading.unchecked
+        if cause not in reading.spoiled
+    }
+    return Report(kept, config if Report(kept).ok else None, report.values, unchecked)
+
+
+def _build_with_assumptions(
+    reading: Reading, cls: Any, request: Request
+) -> tuple[Any, list[Diagnostic]]:
+    """Build a config as if the trainer left open fields alone. What fails then is a warning."""
+    values = reading.assumed | reading.values
+    if any(name not in values for name in catalog_of(MoEConfig).required):
+        return None, []
+    report = construct(cls or class_for(values), values, request._replace(unknown=frozenset()))
+    doubts = [
+        files.LEFT_TO_TRAINER.diagnostic(
+            f"unless the trainer sets more than the file does, {found.message} ({found.code})",
+            found.fields,
+            found.hint,
+        )
+        for found in report.errors
+    ]
+    return report.config, doubts
+
+
+def _with_verified_fixes(
+    diagnostics: list[Diagnostic], reader: str, job: Job, cls: Any, env: Environment
+) -> list[Diagnostic]:
+    """Keep the fixes that also work through the reader, which has rules and derivations too."""
+    errors = {found.code for found in diagnostics if found.severity == "error"}
+
+    def works(found: Diagnostic, fix: dict[str, Any]) -> bool:
+        edited = formats.read(reader, job._replace(overrides={**job.overrides, **fix}))
+        chosen, request = _request(edited, cls, env)
+        after = edited.findings + [
+            finding.diagnostic for finding in evaluate(chosen, edited.values, request).findings
+        ]
+        return not any(
+            (other.code, other.fields) == (found.code, found.fields)
+            or (other.severity == "error" and other.code not in errors)
+            for other in after
+        )
+
+    return [
+        dataclasses.replace(found, fix=None) if found.fix and not works(found, found.fix) else found
+        for found in diagnostics
+    ]
+
+
+def _located(found: Diagnostic, reading: Reading, path: str | None) -> Diagnostic:
+    """Point a finding of the pipeline at the user's own lines and words."""
+    if found.location is not None or found in reading.findings:
+        return found
+    places: list[Place] = [reading.places[name] for name in found.fields if name in reading.places]
+    locations = [place.location for place in places if place.location]
+    location = min(locations, key=lambda location: location.path != path, default=None)
+    spellings = list(dict.fromkeys(place.spelling for place in places if place.spelling))
+    suffix = f" ({', '.join(spellings[:_MOST_SPELLINGS])})" if spellings and path else ""
+    return dataclasses.replace(found, message=found.message + suffix, location=location)

@@ -1,0 +1,71 @@
+"""Flat YAML or JSON, whose keys are the fields themselves."""
+
+import re
+from typing import Any
+
+from moeconf.config.catalog import catalog_of
+from moeconf.config.classes import MoEConfig
+from moeconf.config.suggestions import suggest
+from moeconf.formats.document import Entry
+from moeconf.formats.interpolation import Resolver
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading
+from moeconf.rules.files import BAD_INTERPOLATION, SURPRISING_NUMBER
+
+
+def read(job: Job) -> Reading:
+    reading, document = Reading(), job.document
+    reading.report_duplicates(document)
+    used = set()
+    for key, value in document.root.items():
+        entry = document.entry(key)
+        reading.set(key, value, entry and Place(entry.location))
+        if entry and entry.anchor in document.aliased:
+            used.add(key)
+        if entry and key not in job.overrides:
+            _check_number(reading, entry, value)
+    reading.values.pop("$schema", None)
+    reading.override(job.overrides)
+    reading.fill_from(job.model)
+    used |= _interpolate(reading, job)
+    for key in list(used - catalog_of(MoEConfig).fields.keys())[:MOST_FINDINGS]:
+        if key in reading.values and _is_helper(key, reading.values):
+            del reading.values[key]
+    return reading
+
+
+def _check_number(reading: Reading, entry: Entry, value: Any) -> None:
+    text = entry.text or ""
+    if type(value) in (int, float) and re.fullmatch(r"0+[1-7][0-7]+|.*:.*", text):
+        message = f"{entry.key} is written {text}, which YAML reads as {value}"
+        reading.report(SURPRISING_NUMBER, message, entry.location, [str(entry.key)])
+
+
+def _interpolate(reading: Reading, job: Job) -> set[Any]:
+    """Resolve every value, and return the keys that others refer to."""
+    values = dict(reading.values)
+    resolver = Resolver(
+        values,
+        job.variable,
+        lambda *path: None if path[0] in job.overrides else job.document.location(*path),
+    )
+    for key, value in values.items():
+        # A caller's containers may be anything, even circular; the type check deals with them.
+        if job.path is None and not isinstance(value, str):
+            continue
+        try:
+            reading.values[key] = resolver.resolve(value, (key,))
+        except Refusal as refusal:
+            too_many = len(reading.spoiled) >= MOST_FINDINGS
+            if refusal.diagnostic.code != BAD_INTERPOLATION.code or too_many:
+                raise
+            reading.refuse(refusal, str(key))
+    return resolver.referenced
+
+
+def _is_helper(key: Any, values: dict[Any, Any]) -> bool:
+    """Whether a key that others draw on is there for that alone, and is no misspelt field."""
+    if isinstance(values[key], dict) or str(key).startswith(("_", ".", "x-")):
+        return True
+    meant = suggest(str(key), catalog_of(MoEConfig).fields)
+    return meant is None or meant in values

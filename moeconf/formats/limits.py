@@ -1,0 +1,45 @@
+"""The bounds on what a file may hold, and the way a reader gives up on one."""
+
+import dataclasses
+
+from moeconf.diagnostics import Location
+from moeconf.rules.files import PAST_A_LIMIT
+from moeconf.rules.registry import Rule
+
+MAX_BYTES = 2 * 2**20
+MAX_DEPTH = 64
+MAX_NODES = 200_000
+
+
+class Refusal(Exception):
+    """A file, or one value in it, cannot be read."""
+
+    def __init__(
+        self, rule: Rule, message: str, location: Location | None = None, hint: str | None = None
+    ) -> None:
+        self.diagnostic = dataclasses.replace(
+            rule.diagnostic(message, hint=hint), location=location
+        )
+
+
+class Budget:
+    """Counts what a file expands to, where an alias or a reference counts at each use."""
+
+    def __init__(self) -> None:
+        self.nodes = self.characters = 0
+
+    def spend(self, nodes: int, characters: int, location: Location | None) -> None:
+        self.nodes += nodes
+        self.characters += characters
+        if self.nodes > MAX_NODES:
+            message = f"the file expands past the limit of {MAX_NODES:,} nodes"
+            raise Refusal(PAST_A_LIMIT, message, location)
+        if self.characters > MAX_BYTES:
+            raise Refusal(PAST_A_LIMIT, "the file expands past the limit of 2 MiB", location)
+
+
+def check_depth(depth: int, location: Location | None) -> None:
+    if depth > MAX_DEPTH:
+        raise Refusal(
+            PAST_A_LIMIT, f"the file nests past the limit of {MAX_DEPTH} levels", location
+        )

@@ -1,0 +1,137 @@
+"""What every reader is given, and what it fills in."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from moeconf.config.plain import show
+from moeconf.config.subject import Unknown
+from moeconf.diagnostics import Diagnostic, Location
+from moeconf.environment import Environment
+from moeconf.formats.document import Document
+from moeconf.formats.limits import Refusal
+from moeconf.rules.files import DUPLICATE_KEY
+from moeconf.rules.registry import Rule
+
+MOST_FINDINGS = 100
+"""A file with more faults of one kind than this is not the file that was meant."""
+
+
+class ListedVariables(dict[str, str]):
+    """Some of the target's variables. One that is not listed is unknown, not absent."""
+
+    def __missing__(self, name: str) -> str:
+        raise Unknown(f"variable {name}")
+
+
+class Place(NamedTuple):
+    """Where a field's value came from."""
+
+    location: Location | None
+    spelling: str | None = None
+    """What the user wrote there, if the field's name alone would not lead them to it."""
+
+
+class Job(NamedTuple):
+    """A document, and what the caller said beside it."""
+
+    document: Document
+    path: str | None
+    env: Environment
+    overrides: Mapping[Any, Any]
+    model: "Reading | None"
+
+    def variable(self, name: str) -> str | None:
+        """The value for `${name}`: the target's, or else this process's."""
+        for variables in (self.env.variables or {}, os.environ):
+            if name in variables:
+                return str(variables[name])
+        return None
+
+
+def as_override(field: str, value: Any) -> str:
+    return f"{field}: {show(value)}"
+
+
+class Reading:
+    """A file in flat terms."""
+
+    def __init__(self) -> None:
+        self.values: dict[Any, Any] = {}
+        self.places: dict[Any, Place] = {}
+        self.open: set[str] = set()
+        """Fields that a trainer fills in, where `values` lacks them."""
+        self.assumed: dict[str, Any] = {}
+        """What to build with for open fields whose default would not do."""
+        self.spoiled: set[str] = set()
+        """Fields that could not be read, which a finding has already said."""
+        self.inapplicable: set[str] = set()
+        """Codes of rules whose premise the file contradicts, outside the fields."""
+        self.findings: list[Diagnostic] = []
+        self.unchecked: dict[str, list[str]] = {}
+        self.notes: list[str] = []
+        """Parts of the file that were not checked, or were taken in a way worth knowing."""
+        self.variables: Mapping[str, str] | None = None
+        """Replaces the target's variables, for a format that sets some."""
+        self.spell: Callable[[str, Any], str] = as_override
+        """How to write a field's value in this format."""
+
+    def set(self, field: str, value: Any, place: Place | None = None) -> None:
+        self.values[field] = value
+        self.spoiled.discard(field)
+        if place is None:
+            self.places.pop(field, None)
+        else:
+            self.places[field] = place
+
+    def spoil(self, field: str) -> None:
+        self.values.pop(field, None)
+        self.spoiled.add(field)
+
+    def report(
+        self,
+        rule: Rule,
+        message: str,
+        location: Location | None,
+        fields: Iterable[str] = (),
+        hint: str | None = None,
+    ) -> None:
+        found = rule.diagnostic(message, fields, hint)
+        self.findings.append(dataclasses.replace(found, location=location))
+
+    def refuse(self, refusal: Refusal, field: str) -> None:
+        """Note that a field is unreadable. Fields that share a cause share its finding."""
+        self.spoil(field)
+        for index, found in enumerate(self.findings):
+            if dataclasses.replace(found, fields=()) == refusal.diagnostic:
+                self.findings[index] = dataclasses.replace(found, fields=(*found.fields, field))
+                return
+        self.findings.append(dataclasses.replace(refusal.diagnostic, fields=(field,)))
+
+    def report_duplicates(self, document: Document) -> None:
+        for _, first, second in document.repeats[:MOST_FINDINGS]:
+            lines = f"on line {first.location.line} and on line {second.location.line}"
+            message = f"the key {show(second.key)} appears twice, {lines}"
+            self.report(DUPLICATE_KEY, message, second.location, [str(second.key)])
+
+    def override(self, overrides: Mapping[Any, Any]) -> None:
+        for field, value in overrides.items():
+            self.set(field, value, Place(None, f"overridden: {as_override(field, value)}"))
+
+    def fill_from(self, model: "Reading | None") -> None:
+        """Take from the model's config.json whatever this file does not say itself."""
+        if model is None:
+            return
+        differing = [f for f, value in model.values.items() if self.values.get(f, value) != value]
+        # These state one fact, so a file with another precision must not inherit half of it.
+        precision = {"bf16", "fp16", "params_dtype", "pipeline_dtype"}
+        passed_over = precision if precision.intersection(differing) else set()
+        for field in model.values.keys() - self.values.keys() - self.spoiled - passed_over:
+            self.set(field, model.values[field], model.places.get(field))
+        self.values = {f: self.values[f] for f in (*model.values, *self.values) if f in self.values}
+        self.spoiled |= model.spoiled - self.values.keys()
+        self.findings += model.findings
+        self.notes += model.notes
+        if differing:
+            self.notes.append(f"the model's config.json is overridden for {', '.join(differing)}")
