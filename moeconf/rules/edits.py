@@ -38,11 +38,13 @@ def changes(c: Subject, edit: Edit) -> dict[str, Any]:
 def near(current: int, fits: Callable[[int], bool]) -> list[int]:
     """A few other sizes that fit, the least disruptive first.
 
-    Divisors of the current size lead, because they tile any GPU count that it tiles.
+    Divisors of the current size lead, because they tile any GPU count that it tiles. Powers of two
+    follow, then 1, and then the rest.
     """
 
-    def disruption(size: int) -> tuple[bool, float]:
-        return current % size != 0 or size == 1, max(size, anchor) / min(size, anchor)
+    def disruption(size: int) -> tuple[int, float]:
+        tier = 2 if size == 1 else 0 if current % size == 0 else 1 if size.bit_count() == 1 else 3
+        return tier, max(size, anchor) / min(size, anchor)
 
     anchor = min(current, _LARGEST_SIZE)
     sizes = [n for n in range(1, min(8 * anchor, _LARGEST_SIZE) + 1) if n != current and fits(n)]
@@ -52,7 +54,10 @@ def near(current: int, fits: Callable[[int], bool]) -> list[int]:
 
 def resized(c: Subject, field: str, fits: Callable[[int], bool]) -> Iterator[Edit]:
     """Other values of a parallel size, for which `fits` holds."""
-    for size in near(getattr(c, field), fits):
+    sizes = near(getattr(c, field), fits)
+    if field == ETP:  # experts are narrow, so they run best unsliced
+        sizes.sort(key=lambda size: size > 1)
+    for size in sizes:
         yield {field: size} | changes(c, _ALONG_WITH_ONE.get(field, {}) if size == 1 else {})
 
 

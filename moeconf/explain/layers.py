@@ -1,0 +1,97 @@
+"""Which kind each layer is, and on which pipeline stage it is built. Layers count from 0."""
+
+from typing import NamedTuple
+
+from moeconf.config.derive.parallelism import layout_of
+from moeconf.config.subject import Subject, Unknown
+
+LINEAR_ATTENTION = ("gdn", "gdn2")
+
+
+class Chunk(NamedTuple):
+    """The run of consecutive layers that one virtual stage holds."""
+
+    layers: range
+    embedding: bool = False
+    mtp_layers: int = 0
+    loss: bool = False
+
+
+def is_plain_stack(c: Subject) -> bool:
+    """Whether the config alone says what the layers are, and not a pattern or file beside it."""
+    return not (c.is_hybrid_model or c.heterogeneous_block_specs)
+
+
+def dense_layers(c: Subject) -> range | list[int]:
+    """The layers that have a plain MLP in place of experts."""
+    if c.num_moe_experts is None:
+        return range(c.num_layers)
+    freq = c.moe_layer_freq
+    if freq == 1:
+        return []
+    if isinstance(freq, list) and len(freq) == c.num_layers:
+        return [layer for layer, moe in enumerate(freq) if not moe]
+    if isinstance(freq, int) and freq > 0:
+        return [layer for layer in range(c.num_layers) if layer % freq]
+    raise Unknown("layer pattern")
+
+
+def has_experts(c: Subject) -> bool:
+    """Whether any MoE layer is built."""
+    if c.num_moe_experts is None:
+        return False
+    return isinstance(c.moe_layer_freq, int) or any(c.moe_layer_freq) or c.is_hybrid_model
+
+
+def linear_attention_layers(c: Subject) -> list[int]:
+    if c.experimental_attention_variant not in LINEAR_ATTENTION:
+        return []
+    freq = c.linear_attention_freq
+    if isinstance(freq, int):
+        return [layer for layer in range(c.num_layers) if (layer + 1) % freq]
+    if freq is None or len(freq) != c.num_layers:
+        raise Unknown("layer pattern")
+    return [layer for layer, linear in enumerate(freq) if linear == 1]
+
+
+def stages(c: Subject) -> list[list[Chunk]]:
+    """The chunks of each pipeline rank. Tokens pass every rank's first chunk, then the second."""
+    chunks, start = [], 0
+    for letters in _letters(c):
+        layers = range(start, start := start + letters.count("t"))
+        chunks.append(Chunk(layers, "E" in letters, letters.count("m"), "L" in letters))
+    ranks = c.pipeline_model_parallel_size
+    if start != c.num_layers or len(chunks) % ranks:
+        raise Unknown("layer split")
+    return [chunks[rank::ranks] for rank in range(ranks)]
+
+
+def _letters(c: Subject) -> tuple[str, ...] | list[str]:
+    """Each chunk in the layout language."""
+    if layout := layout_of(c):
+        return layout.stages
+    rounds = c.virtual_pipeline_model_parallel_size or 1
+    depths = _stage_depths(c)
+    if any(depth % rounds or depth < 0 for depth in depths) or not any(depths):
+        raise Unknown("layer split")
+    counts = [depth // rounds for depth in depths] * rounds
+    counts[0] -= c.account_for_embedding_in_pipeline_split
+    counts[-1] -= c.account_for_loss_in_pipeline_split
+    letters = ["t" * count for count in counts]
+    letters[0] = "E" + letters[0]
+    letters[-1] += "m" * (c.mtp_num_layers or 0) + "L"
+    return letters
+
+
+def _stage_depths(c: Subject) -> list[int]:
+    """The layers of each rank, counting the embedding and the loss where the config does."""
+    first, last = c.num_layers_in_first_pipeline_stage, c.num_layers_in_last_pipeline_stage
+    head, tail = [first] if first else [], [last] if last else []
+    layers = c.num_layers - sum(head + tail)
+    layers += c.account_for_embedding_in_pipeline_split + c.account_for_loss_in_pipeline_split
+    middle = c.pipeline_model_parallel_size - len(head + tail)
+    if middle < 0:
+        return tail
+    if middle > max(layers, 0) or (middle and layers % middle):
+        raise Unknown("layer split")
+    return head + ([layers // middle] * middle if middle else []) + tail

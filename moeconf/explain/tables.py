@@ -1,0 +1,135 @@
+"""A summary as text for a terminal."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from moeconf.explain.memory import GIB
+from moeconf.explain.summary import Section
+
+_WIDEST_PICTURE = 64
+_LEGEND = "E embedding, D dense layer, M MoE layer, P MTP layer, L output and loss"
+
+
+def as_text(summary: Section) -> str:
+    sections: dict[str, tuple[str, Callable[[Section], Iterator[str]]]] = {
+        "grids": ("Rank grids", _grids),
+        "batch": ("Batch", _batch),
+        "pipeline": ("Pipeline stages", _pipeline),
+        "parameters": ("Parameters", _parameters),
+        "memory": ("Memory floor per GPU", _memory),
+        "backend": ("Backend of the MoE layer", _backend),
+    }
+    blocks = []
+    for key, (title, lines) in sections.items():
+        reason = summary[key].get("unavailable")
+        body = [f"Not worked out: {reason}."] if reason else lines(summary)
+        blocks.append("\n".join([title, *(f"  {line}".rstrip() for line in body)]))
+    return "\n\n".join(blocks)
+
+
+def _table(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map("{:{}{}}".format, row, alignment, widths))
+
+
+def _rounded(count: int) -> str:
+    for unit, size in (("T", 10**12), ("B", 10**9), ("M", 10**6), ("K", 10**3)):
+        if count >= size:
+            return f"{count / size:.2f}{unit}"
+    return str(count)
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:,.2f} GiB"
+
+
+def _grids(summary: Section) -> Iterator[str]:
+    gpus = f"{summary['gpus']} GPU{'s' * (summary['gpus'] > 1)}"
+    rows = [
+        (name, " x ".join(f"{axis} {size}" for axis, size in grid.items()), f"= {gpus}")
+        for name, grid in summary["grids"].items()
+    ]
+    yield from _table(rows, "<<<")
+    if summary["gpus_assumed"]:
+        yield "That is the smallest job these sizes allow; give yours with --gpus."
+
+
+def _batch(summary: Section) -> Iterator[str]:
+    batch = summary["batch"]
+    yield (
+        "{global_batch_size} samples = DP {data_parallel_ranks} x {micro_batches} micro-batches "
+        "of {micro_batch_size}".format(**batch)
+    )
+    if idle := batch["pipeline_idle_share"]:
+        yield f"Filling and draining the pipeline takes about {idle:.1%} of a step."
+
+
+def _picture(letters: str, share: int) -> str:
+    """One letter a layer where that fits, and otherwise runs such as M*58."""
+    if len(letters) <= share:
+        return letters
+    runs = ((letter, len(list(run))) for letter, run in itertools.groupby(letters))
+    short = " ".join(letter if n == 1 else f"{letter}*{n}" for letter, n in runs)
+    short = min(short, letters, key=len)
+    return short if len(short) <= _WIDEST_PICTURE else f"{short[:_WIDEST_PICTURE]}..."
+
+
+def _span(chunk: Section) -> str:
+    first, count = chunk["first_layer"], chunk["dense_layers"] + chunk["moe_layers"]
+    return f"{first}-{first + count - 1}" if count > 1 else str(first)
+
+
+def _pipeline(summary: Section) -> Iterator[str]:
+    stages = summary["pipeline"]["stages"]
+    share = _WIDEST_PICTURE // len(stages[0])
+    pictures = [[_picture(chunk["picture"], share) for chunk in chunks] for chunks in stages]
+    widths = [max(map(len, column)) for column in zip(*pictures, strict=True)]
+    rows = [["stage", "holds", "layers"]]
+    for stage, (chunks, drawn) in enumerate(zip(stages, pictures, strict=True)):
+        spans = ", ".join(_span(chunk) for chunk in chunks if chunk["first_layer"])
+        rows.append([str(stage), " | ".join(map(str.ljust, drawn, widths)), spans])
+    if held := summary["memory"].get("parameters_per_gpu"):
+        for row, cell in zip(rows, ["parameters per GPU", *map(_rounded, held)], strict=True):
+            row.append(cell)
+    yield from _table(rows, "><<>")
+    yield _LEGEND + ("; | divides virtual stages" if len(widths) > 1 else "")
+
+
+def _parameters(summary: Section) -> Iterator[str]:
+    found = summary["parameters"]
+    partial = found.get("layers_only")
+    counts, scope = (partial, ", without embeddings") if partial else (found, "")
+    rows = [
+        *found["terms"].items(),
+        (f"total{scope}", counts["total"]),
+        (f"active per token{scope}", counts["active"]),
+    ]
+    if mtp := found.get("mtp"):
+        rows.append(("MTP layers, in addition", mtp["total"]))
+        rows.append((f"total with MTP{scope}", counts["total"] + mtp["total"]))
+    yield from _table([(name, f"{count:,}", _rounded(count)) for name, count in rows], "<>>")
+    if partial:
+        yield "Set vocab_size to count the embedding and the output layer."
+
+
+def _memory(summary: Section) -> Iterator[str]:
+    memory = summary["memory"]
+    parts = ("weights", "gradients", "optimizer", "total")
+    rows = [("optimizer", "fullest stage", "weights", "gradients", "Adam state", "floor")]
+    for kind in ("plain", "distributed"):
+        floor = memory[f"{kind}_optimizer"]
+        rows.append((kind, str(floor["stage"]), *(_gib(floor[part]) for part in parts)))
+    yield from _table(rows, "<>>>>>")
+    yield f"A floor for {memory['dtype']} training: it leaves out {', '.join(memory['leaves_out'])}."
+    if capacity := memory["device_bytes"]:
+        spare = capacity - memory["distributed_optimizer"]["total"]
+        verdict = f"leaves {_gib(spare)}" if spare >= 0 else f"is {_gib(-spare)} too much"
+        yield f"On the {capacity // GIB} GiB of the {memory['device']}, the lower floor {verdict}."
+
+
+def _backend(summary: Section) -> Iterator[str]:
+    backend = summary["backend"]
+    yield "{name}, because {reason}.".format(**backend)
+    if backend["device_assumed"]:
+        yield "CUDA is assumed; name another target with --device."

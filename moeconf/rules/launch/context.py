@@ -1,0 +1,160 @@
+"""Context parallelism against the attention that has to carry it out."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from moeconf.config.subject import Subject
+from moeconf.diagnostics import Edit
+from moeconf.rules.edits import CP, TP, changes, dividing
+from moeconf.rules.launch.examples import TENSOR_PARALLEL
+from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error
+
+COMM, LEVELS = "cp_comm_type", "hierarchical_context_parallel_sizes"
+
+
+def _exchanges(c: Subject) -> set[str]:
+    """The ways in which Transformer Engine's attention is asked to exchange keys and values."""
+    if c.context_parallel_size == 1 or c.transformer_impl == "local":
+        return set()
+    if c.experimental_attention_variant in ("dsa", "dsv4_hybrid"):  # they bring their own
+        return set()
+    kinds = c.cp_comm_type
+    return set(kinds) if isinstance(kinds, list) else {kinds or "p2p"}
+
+
+def _exchange_by(c: Subject, *kinds: str) -> Iterator[Edit]:
+    for kind in kinds:
+        yield {COMM: kind} | changes(c, {LEVELS: None})
+
+
+@launch_error(
+    "CTX501",
+    hint="Use Transformer Engine's flash or fused attention, or set context_parallel_size: 1.",
+    bad={CP: 2, "transformer_impl": "local"},
+    good={"transformer_impl": "transformer_engine"},
+    tags=(MEGATRON_STACK,),
+)
+def attention_has_no_context_parallelism(c: Subject) -> Problems:
+    """Only Transformer Engine's flash and fused kernels attend over a split sequence."""
+    if c.context_parallel_size == 1:
+        return
+    needs = f"CP {c.context_parallel_size} needs Transformer Engine's flash or fused attention"
+    if c.transformer_impl == "local":
+        edit = {"transformer_impl": "transformer_engine"}
+        if c.attention_backend in ("local", "unfused"):
+            edit["attention_backend"] = "auto"
+        message = f"{needs}, but transformer_impl is local"
+        yield Problem(message, (CP, "transformer_impl"), fixes=[edit])
+    elif c.attention_backend == "unfused" and _exchanges(c):
+        message = f"{needs}, but attention_backend is unfused"
+        yield Problem(message, (CP, "attention_backend"), fixes=[{"attention_backend": "auto"}])
+
+
+def _two_levels(c: Subject, inner: int) -> Iterator[Edit]:
+    ranks = c.context_parallel_size
+    for size in dict.fromkeys(math.gcd(ranks, wanted) for wanted in (inner, 8, 4, 2)):
+        yield {LEVELS: [size, ranks // size]}
+
+
+@launch_error(
+    "CTX502",
+    hint="Give sizes whose product is context_parallel_size, or unset them.",
+    bad={CP: 8, COMM: "a2a+p2p", LEVELS: [2, 2]},
+    good={LEVELS: [2, 4]},
+    scope="parallel",
+)
+def levels_do_not_multiply_to_cp(c: Subject) -> Problems:
+    """The levels of hierarchical context parallelism factor the CP group. Process-group set-up
+    checks that with a bare assertion, whichever exchange is used."""
+    levels, ranks = c.hierarchical_context_parallel_sizes, c.context_parallel_size
+    # Levels of 2 or more pass any CP within as many steps as it has bits.
+    larger = (size for size in levels or () if size > 1)
+    if levels and math.prod(itertools.islice(larger, ranks.bit_length() + 1)) != ranks:
+        shown = " x ".join(map(str, levels[:8])) + " x ..." * (len(levels) > 8)
+        fixes = _two_levels(c, levels[0]) if ranks > 1 else [{LEVELS: None}]
+        yield Problem(f"{LEVELS} multiply as {shown}, not to CP {ranks}", (LEVELS, CP), fixes=fixes)
+
+
+@launch_error(
+    "CTX503",
+    hint="Give two sizes, the all-to-all level first, or set cp_comm_type: p2p.",
+    bad={CP: 8, COMM: "a2a+p2p"},
+    good={LEVELS: [2, 4]},
+    tags=(MEGATRON_STACK,),
+)
+def hierarchical_exchange_needs_two_levels(c: Subject) -> Problems:
+    """The a2a+p2p exchange runs all-to-all within the first level and a ring across the second."""
+    if "a2a+p2p" in _exchanges(c) and len(c.hierarchical_context_parallel_sizes or ()) != 2:
+        fixes = itertools.chain(_two_levels(c, 8), _exchange_by(c, "p2p"))
+        yield Problem(f"{COMM} a2a+p2p needs two {LEVELS}", (LEVELS, COMM), fixes=fixes)
+
+
+@launch_error(
+    "CTX504",
+    hint="Set cp_comm_type: p2p, which splits no heads, or lower TP or CP.",
+    bad={**TENSOR_PARALLEL, CP: 4, COMM: "a2a", "num_query_groups": 8},
+    good={COMM: "p2p"},
+    tags=(MEGATRON_STACK,),
+)
+def heads_do_not_split_over_cp(c: Subject) -> Problems:
+    """The all-to-all exchange trades positions for heads, so the KV heads that TP leaves on a rank
+    must split again among the ranks of the exchange."""
+    kinds = _exchanges(c)
+    if "a2a" in kinds:
+        ranks, field = c.context_parallel_size, CP
+    elif "a2a+p2p" in kinds and c.hierarchical_context_parallel_sizes:
+        ranks, field = c.hierarchical_context_parallel_sizes[0], LEVELS
+    else:
+        return
+    heads_field = "num_attention_heads" if c.multi_latent_attention else "num_query_groups"
+    heads, by_tp = getattr(c, heads_field), c.tensor_model_parallel_size
+    if (local := max(1, heads // by_tp)) % ranks:
+        others = dividing(c, CP, local) if field == CP else _two_levels(c, local)
+        yield Problem(
+            f"TP {by_tp} leaves a rank {local} of the {heads} KV heads, "
+            f"which an all-to-all cannot split over {ranks} CP ranks",
+            (COMM, field, heads_field, TP),
+            fixes=itertools.chain(_exchange_by(c, "p2p", "all_gather"), others),
+        )
+
+
+def _windowed_exchanges(c: Subject) -> set[str]:
+    skip, kinds = c.window_attn_skip_freq, c.cp_comm_type
+    per_layer = kinds if isinstance(kinds, list) else [kinds or "p2p"] * c.num_layers
+    if skip is None:
+        return set(per_layer)
+    if isinstance(skip, int):
+        return {kind for number, kind in enumerate(per_layer, 1) if number % skip}
+    return {kind for kind, windowed in zip(per_layer, skip, strict=False) if windowed}
+
+
+@launch_error(
+    "CTX505",
+    hint="Set cp_comm_type to a2a or all_gather.",
+    bad={CP: 2, "window_size": [127, 0]},
+    good={COMM: "a2a"},
+    tags=(MEGATRON_STACK,),
+)
+def window_cannot_use_a_ring(c: Subject) -> Problems:
+    """Transformer Engine's ring exchange, the default, has no sliding-window attention."""
+    window = c.window_size
+    if not window or tuple(window) in ((-1, 0), (-1, -1)) or not _exchanges(c):
+        return
+    if rings := sorted(_windowed_exchanges(c) & {"p2p", "a2a+p2p"}):
+        message = f"sliding-window attention cannot run under CP with {COMM} {rings[0]}"
+        fixes = _exchange_by(c, "a2a", "all_gather")
+        yield Problem(message, (COMM, "window_size", CP), fixes=fixes)
+
+
+@launch_error(
+    "CTX506",
+    hint="Spell it all_gather.",
+    bad={CP: 2, COMM: "allgather"},
+    fix={COMM: "all_gather"},
+    tags=(MEGATRON_STACK,),
+)
+def exchange_is_misspelt(c: Subject) -> Problems:
+    """Sparse attention takes both spellings of all_gather, but Transformer Engine only one."""
+    if "allgather" in _exchanges(c):
+        yield Problem(f"Transformer Engine knows no {COMM} allgather", (COMM,))

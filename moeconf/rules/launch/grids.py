@@ -1,0 +1,97 @@
+"""The parallel sizes against the number of GPUs."""
+
+import math
+from collections.abc import Iterator
+
+from moeconf.config.subject import Subject
+from moeconf.diagnostics import Edit
+from moeconf.explain.grids import Grid, dense_grid, expert_grid, fewest_gpus, gtp_sequence_shards
+from moeconf.rules.edits import CP, EP, ETP, PP, TP, in_turn, resized
+from moeconf.rules.launch.examples import MOE, TENSOR_PARALLEL
+from moeconf.rules.registry import Problem, Problems, launch_error
+
+
+def tensor_parallel_of_experts(c: Subject) -> tuple[str, tuple[str, ...]]:
+    """How to name the experts' TP in a message, and the fields that set it."""
+    size = c.expert_tensor_parallel_size
+    if c.given.expert_tensor_parallel_size is None:
+        return f"ETP {size} ({ETP} is unset, so it copies TP)", (ETP, TP)
+    return f"ETP {size}", (ETP,)
+
+
+def _untiled(c: Subject, grid: Grid, shrink_first: tuple[str, ...]) -> Problem:
+    gpus, block, step = c.gpus, grid.gpus_per_copy, fewest_gpus(c)
+    relation = "more than" if block > gpus else "which does not divide"
+    below = gpus - gpus % step
+    counts = " or ".join(str(count) for count in (below, below + step) if count)
+    return Problem(
+        f"{grid} = {block}, {relation} the {gpus} GPUs",
+        (*(axis.field for axis in grid.axes if axis.size > 1), "gpus"),
+        f"Lower one of these sizes, or run on {counts} GPUs.",
+        in_turn(*(_shrunk(c, field, block, gpus) for field in shrink_first)),
+    )
+
+
+def _shrunk(c: Subject, field: str, block: int, gpus: int) -> Iterator[Edit]:
+    others = block // getattr(c, field)
+    if getattr(c, field) > 1:
+        yield from resized(c, field, lambda size: gpus % (others * size) == 0)
+
+
+@launch_error(
+    "PAR501",
+    hint="Make TP x CP x PP divide the number of GPUs.",
+    bad={**TENSOR_PARALLEL, CP: 2},
+    good={CP: 1},
+    env={"gpus": 12},
+    scope="parallel",
+)
+def dense_grid_does_not_tile(c: Subject) -> Problems:
+    """One copy of the attention and dense layers takes TP x CP x PP GPUs, and the job must hold a
+    whole number of copies. That number is DP."""
+    grid = dense_grid(c)
+    if grid.gpus_per_copy > 1 and c.gpus % grid.gpus_per_copy:
+        yield _untiled(c, grid, (CP, TP, PP))
+
+
+@launch_error(
+    "PAR502",
+    hint="Make ETP x EP x PP divide the number of GPUs.",
+    bad={**MOE, **TENSOR_PARALLEL, EP: 4},
+    good={ETP: 1},
+    env={"gpus": 8},
+    scope="parallel",
+)
+def expert_grid_does_not_tile(c: Subject) -> Problems:
+    """The same GPUs are arranged a second time for the experts, one copy of which takes
+    ETP x EP x PP of them. Left unset, ETP is TP and not 1."""
+    grid = expert_grid(c)
+    # Without sizes of its own this grid is part of the dense one, which has its own rule.
+    shared = math.gcd(c.expert_tensor_parallel_size, c.tensor_model_parallel_size)
+    if grid.gpus_per_copy == shared * c.pipeline_model_parallel_size:
+        return
+    if c.gpus % grid.gpus_per_copy:
+        problem = _untiled(c, grid, (ETP, EP, PP))
+        if c.expert_tensor_parallel_size > 1 and c.given.expert_tensor_parallel_size is None:
+            message = f"{problem.message}; {ETP} is unset, so it copies TP"
+            problem = problem._replace(message=message, fields=(*problem.fields, TP))
+        yield problem
+
+
+@launch_error(
+    "PAR503",
+    hint="Multiply context_parallel_size by the sequence shards, as Megatron's command line does.",
+    bad={"tensor_parallel_num_weight_shards": 2, "tensor_parallel_num_sequence_shards": 2},
+    good={CP: 2},
+    scope="parallel",
+)
+def sequence_shards_exceed_context_parallelism(c: Subject) -> Problems:
+    """In a config object, CP includes the ranks that split a sequence while they share a weight,
+    so process-group set-up needs it to be a multiple of their number."""
+    shards = gtp_sequence_shards(c)
+    if c.context_parallel_size % shards:
+        yield Problem(
+            f"CP {c.context_parallel_size} is no multiple of the {shards} GTP sequence shards",
+            (CP, "tensor_parallel_num_sequence_shards"),
+            fixes=[{CP: c.context_parallel_size * shards}],
+        )
