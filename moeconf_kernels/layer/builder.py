@@ -1,0 +1,97 @@
+"""From a config to a layer, or to every reason why there can be none."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+
+from moeconf import ConfigError, Diagnostic, ModelParallelConfig, TransformerConfig
+from moeconf.backend import choose_backend
+from moeconf.rules.backend import triton_cannot_run
+from moeconf.rules.layer import NO_SUCH_LAYER
+from moeconf_kernels.layer.findings import finding
+from moeconf_kernels.layer.groups import Group, Groups, find_groups, misfits
+from moeconf_kernels.layer.machine import default_device, environment_of
+from moeconf_kernels.layer.module import MoELayer
+from moeconf_kernels.layer.support import refusals
+
+
+def build_moe_layer(
+    config: ModelParallelConfig,
+    device: torch.device | str | int | None = None,
+    layer_number: int | None = None,
+    batch_first: bool = False,
+    ep_group: Group = None,
+    etp_group: Group = None,
+    *,
+    replica_group: Group = None,
+    sequence_group: Group = None,
+) -> MoELayer:
+    """Build and initialise one MoE layer of the model that `config` describes.
+
+    Args:
+        device: By default the current GPU, or the CPU where there is none.
+        layer_number: Counts from 1, as in Megatron. By default the first layer with experts.
+        batch_first: Whether a three-dimensional input is [batch, seq, hidden].
+        ep_group, etp_group: The ranks that share the experts, by number and by width. If neither
+            is given, all ranks must call this together, and both are made from the world.
+        replica_group: The ranks that hold the same expert weights as this one. Without it, every
+            rank of the world is taken to hold this layer.
+        sequence_group: The ranks that hold the other parts of this rank's sequences.
+
+    Raises:
+        ConfigError: The layer cannot be built here. No collective has run by then.
+    """
+    config = copy.copy(with_experts(config))
+    layer_number = _layer_number(config, layer_number)
+    if device is None:
+        deferred = config.init_model_with_meta_device or torch.get_default_device().type == "meta"
+        device = "meta" if deferred else default_device()
+    device = torch.device(device)
+    target = default_device() if device.type == "meta" else device
+
+    given = Groups(ep_group, etp_group, replica_group, sequence_group)
+    if problems := [*refusals(config), *_backend_problems(config, target), *misfits(config, given)]:
+        raise ConfigError(problems)
+    layer = MoELayer(config, find_groups(config, given), layer_number, batch_first, target)
+    if device.type != "meta":
+        layer.to_empty(device=device).reset_parameters()
+    return layer
+
+
+def with_experts(config: ModelParallelConfig) -> TransformerConfig:
+    if not isinstance(config, ModelParallelConfig):
+        raise TypeError(
+            f"expected a moeconf config, not a {type(config).__name__}; moeconf.load makes one "
+            "from a file or a mapping"
+        )
+    if not isinstance(config, TransformerConfig) or config.num_moe_experts is None:
+        message = "num_moe_experts is not set, so the model has no MoE layer"
+        raise ConfigError([NO_SUCH_LAYER.diagnostic(message, ["num_moe_experts"])])
+    return config
+
+
+def _layer_number(config: TransformerConfig, asked: int | None) -> int:
+    pattern = config.moe_layer_freq
+    if isinstance(pattern, int):
+        pattern = [pattern and index % pattern == 0 for index in range(config.num_layers)]
+    numbers = [number for number, has_experts in enumerate(pattern, 1) if has_experts]
+    if numbers and (asked is None or asked in numbers):
+        return numbers[0] if asked is None else asked
+    message = "moe_layer_freq gives no layer experts"
+    if numbers:
+        message = (
+            f"layer {asked} has no experts; counting from 1, the first layer that has is "
+            f"{numbers[0]} and the last {numbers[-1]}"
+        )
+    raise ConfigError([NO_SUCH_LAYER.diagnostic(message, ["moe_layer_freq"])])
+
+
+def _backend_problems(config: TransformerConfig, device: torch.device) -> Iterator[Diagnostic]:
+    if device.type == "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(f"the layer was asked for on {device}, but torch finds no CUDA device")
+    backend = choose_backend(config, environment_of(device))
+    if backend.name == "triton" and backend.obstacles:
+        message = f"{backend.reason}, but {' and '.join(backend.obstacles)}"
+        fields = ["moe_backend", "device"]
+        yield finding(triton_cannot_run, message, fields, config, {"moe_backend": "auto"})

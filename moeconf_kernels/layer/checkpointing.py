@@ -1,0 +1,71 @@
+"""Show a rank's expert weights to `torch.distributed.checkpoint` as parts of whole tensors.
+
+It takes plain tensors of one name for copies of each other, and would keep one rank's experts.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from moeconf_kernels.layer.collectives import all_gather
+from moeconf_kernels.layer.share import WIDTH_DIM, Share
+
+if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
+
+
+def as_global(share: Share, name: str, local: Tensor) -> Tensor:
+    """A DTensor of the whole layer's shape. `local` may be one itself, sharded by FSDP."""
+    if share.groups.shards == 1:
+        return local
+    from torch.distributed.tensor import DTensor, Shard  # slow to import
+
+    ep, etp = share.groups.ep, share.groups.etp
+    axes: list[tuple[ProcessGroup, Any]] = [] if ep is None else [(ep, Shard(0))]
+    if etp is not None:
+        axes.append((etp, Shard(WIDTH_DIM[name])))
+    whole = torch.empty(share.whole_shape(name, local), device="meta")
+    if isinstance(local, DTensor):
+        if etp is not None and Shard(WIDTH_DIM[name]) in local.placements:
+            raise ValueError(f"ETP splits dimension {WIDTH_DIM[name]} of {name}; shard another")
+        axes += zip(local.device_mesh.get_all_groups(), local.placements, strict=True)
+        local = local.to_local()
+    if etp is not None and share.halves(name) == 2:
+        # A placement cannot say "some gate rows and some linear rows", so trade for a plain run.
+        pieces = all_gather(local[None], etp).unflatten(2, (2, -1))
+        local = pieces.movedim(0, 2).flatten(1, 3).chunk(etp.size(), dim=1)[etp.rank()].clone()
+    groups, placements = zip(*axes, strict=True)
+    mesh = _mesh(list(groups), local.device.type)
+    return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
+
+
+def as_local(share: Share, name: str, value: Tensor, parameter: Tensor) -> Tensor:
+    """Lay a tensor from `as_global`, or a plain whole one, out as `parameter`."""
+    if share.groups.shards == 1 or value.shape != share.whole_shape(name, parameter):
+        return value
+    from torch.distributed.tensor import DTensor
+
+    if not isinstance(value, DTensor):
+        return share.slice_width(name, value[share.experts])
+    local = value.to_local()
+    if (etp := share.groups.etp) is not None and share.halves(name) == 2:
+        local = share.slice_width(name, all_gather(local[None], etp).movedim(0, 1).flatten(1, 2))
+    if not isinstance(parameter, DTensor):
+        return local
+    layout = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(local, *layout, shape=parameter.shape, stride=parameter.stride())
+
+
+def _mesh(groups: list[ProcessGroup], device_type: str) -> "DeviceMesh":
+    from torch.distributed.device_mesh import DeviceMesh
+
+    # A rank knows its own line along each axis; the rest of the grid comes from its peers.
+    grid: list[Any] = dist.get_process_group_ranks(groups[-1])
+    for group in reversed(groups[:-1]):
+        line, grid = grid, [None] * group.size()
+        dist.all_gather_object(grid, line, group)
+    names = tuple(f"experts{axis}" for axis in range(len(groups)))
+    return DeviceMesh.from_group(groups, device_type, grid, mesh_dim_names=names)

@@ -1,0 +1,49 @@
+"""Data parallelism around layers whose experts are spread over ranks."""
+
+from typing import TypeVar
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from moeconf_kernels.layer.experts import Experts
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def exclude_experts_from_ddp(model: Model) -> Model:
+    """Keep DDP, which must wrap `model` next, from treating each rank's experts as one set."""
+    ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
+    for prefix, experts in _spread_experts(model):
+        ignored.update(name for name, _ in experts.named_parameters(prefix))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
+    return model
+
+
+def average_expert_gradients(model: nn.Module) -> None:
+    """Do for the experts what DDP does for the rest. Call it once, before the optimizer's step.
+
+    An expert's gradient already sums over the ranks that send it tokens. So it is summed over
+    its replicas only, yet divided by the number of all ranks.
+    """
+    for _, experts in _spread_experts(model):
+        groups = experts.share.groups
+        replicated = groups.ranks > groups.shards
+        if replicated and groups.replicas is None:
+            raise ValueError(
+                f"{groups.ranks} ranks hold experts that are spread over {groups.shards}; "
+                "pass replica_group to build_moe_layer to say which of them hold the same ones"
+            )
+        for parameter in experts.parameters():
+            if parameter.grad is not None:
+                parameter.grad /= groups.ranks
+                if replicated:
+                    dist.all_reduce(parameter.grad, group=groups.replicas)
+
+
+def _spread_experts(model: nn.Module) -> list[tuple[str, Experts]]:
+    return [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, Experts) and module.share.groups.shards > 1
+    ]

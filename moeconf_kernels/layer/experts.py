@@ -1,0 +1,96 @@
+"""This rank's routed experts, as stacked weights."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from moeconf import TransformerConfig
+from moeconf_kernels.layer import checkpointing
+from moeconf_kernels.layer.activations import activation_of
+from moeconf_kernels.layer.groups import Groups, size_of
+from moeconf_kernels.layer.initialization import Initializer, blank
+from moeconf_kernels.layer.inputs import autocast, require_dtype
+from moeconf_kernels.layer.plan import Plan
+from moeconf_kernels.layer.share import Share
+from moeconf_kernels.reference import reference_experts
+
+
+def expert_op(plan: Plan) -> Callable[..., Tensor]:
+    if plan.backend == "triton":
+        from moeconf_kernels.fused import fused_experts  # needs Triton, which may be absent
+
+        return fused_experts
+    if "moe_act" in plan.recompute:
+        return partial(reference_experts, recompute_activation=True)
+    return reference_experts
+
+
+class Experts(nn.Module):
+    """w1 is [E, 2I, H] with the gate's rows first, or [E, I, H] without a gate; w2 is [E, H, I]."""
+
+    op: Callable[..., Tensor]
+
+    def __init__(self, config: TransformerConfig, groups: Groups) -> None:
+        super().__init__()
+        self.share = Share(groups, config.num_moe_experts or 0, config.gated_linear_unit)
+        self.activation = activation_of(config)
+        self.weights_on_input = config.moe_apply_probs_on_input
+        held, hidden = self.share.held, config.moe_latent_size or config.hidden_size
+        width = (config.moe_ffn_hidden_size or 0) // size_of(groups.etp)
+        rows = self.share.halves("w1") * width
+        self.w1 = blank(config, held, rows, hidden)
+        self.w2 = blank(config, held, hidden, width)
+        self.b1 = blank(config, held, rows) if config.add_bias_linear else None
+        self.b2 = blank(config, held, hidden) if config.add_bias_linear else None
+
+    def initialize(self, initializer: Initializer) -> None:
+        share = self.share
+        for name, weight in ("w1", self.w1), ("w2", self.w2):
+            shape = share.whole_shape(name, weight)[1:]
+            seeds = initializer.seeds(share.total)[share.experts]
+            for expert, seed in zip(weight, seeds, strict=True):
+                whole = initializer.draw(shape, seed, output=name == "w2")
+                expert.copy_(share.slice_width(name, whole[None])[0])
+        for bias in self.b1, self.b2:
+            if bias is not None:
+                bias.zero_()
+
+    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+        w1, w2 = autocast(self.w1), autocast(self.w2)
+        b1, b2 = (None if bias is None else autocast(bias) for bias in (self.b1, self.b2))
+        x = autocast(x)
+        require_dtype(x, w1)
+        x, weights = self.weighted_input(x, weights)
+        return self.op(x, w1, w2, expert_ids, weights, b1=b1, b2=b2, activation=self.activation)
+
+    def weighted_input(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Move the routing weights onto the input, if the config says so. Top-k is 1 then."""
+        if self.weights_on_input:
+            return (x * weights).to(x.dtype), torch.ones_like(weights)
+        return x, weights
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not keep_vars:
+            for name, _ in self.named_parameters(recurse=False):
+                destination[prefix + name] = self.as_global(name, destination[prefix + name])
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        for name, _ in self.named_parameters(recurse=False):
+            if prefix + name in state_dict:
+                state_dict[prefix + name] = self.as_local(name, state_dict[prefix + name])
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def as_global(self, name: str, local: Tensor) -> Tensor:
+        """Describe a tensor that is laid out as the parameter `name` as a part of the whole."""
+        return checkpointing.as_global(self.share, name, local)
+
+    def as_local(self, name: str, value: Tensor) -> Tensor:
+        """The inverse of `as_global`. It also takes this rank's part of a whole tensor."""
+        return checkpointing.as_local(self.share, name, value, self.get_parameter(name))
+
+    def extra_repr(self) -> str:
+        return f"w1={list(self.w1.shape)}, w2={list(self.w2.shape)}, bias={self.b1 is not None}"

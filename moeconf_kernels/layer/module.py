@@ -1,0 +1,147 @@
+"""The layer itself."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moeconf import TransformerConfig
+from moeconf_kernels.layer import megatron_state
+from moeconf_kernels.layer.dispatch import Compute, dispatcher
+from moeconf_kernels.layer.experts import Experts, expert_op
+from moeconf_kernels.layer.groups import Groups
+from moeconf_kernels.layer.initialization import Initializer
+from moeconf_kernels.layer.inputs import autocast, require_tokens
+from moeconf_kernels.layer.latent import LatentProjections
+from moeconf_kernels.layer.offload import Offloader
+from moeconf_kernels.layer.plan import make_plan
+from moeconf_kernels.layer.router import Router, Statistics
+from moeconf_kernels.layer.shared_experts import SharedExperts
+
+
+class MoELayer(nn.Module):
+    """Router, routed experts and shared experts, as in Megatron. `build_moe_layer` makes one."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        groups: Groups,
+        layer_number: int,
+        batch_first: bool,
+        device: torch.device,
+    ) -> None:
+        """Lay the parameters out on the meta device, for a layer that will run on `device`."""
+        super().__init__()
+        self.config, self.groups = config, groups
+        self.layer_number, self.batch_first = layer_number, batch_first
+        shared, latent = config.moe_shared_expert_intermediate_size, config.moe_latent_size
+        with torch.device("meta"):
+            self.router = Router(config, groups, layer_number, batch_first, device)
+            self.experts = Experts(config, groups)
+            self.shared_experts = SharedExperts(config, shared) if shared else None
+            self.latent = LatentProjections(config, latent) if latent else None
+        self._plan_for(device)
+
+    def _plan_for(self, device: torch.device) -> None:
+        self.plan = make_plan(self.config, self.groups, self.layer_number, device)
+        self.experts.op = expert_op(self.plan)
+        if self.shared_experts is not None:
+            fused = self.plan.backend == "triton"
+            self.shared_experts.fused_op = self.experts.op if fused else None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        if (device := self.router.weight.device).type not in ("meta", self.plan.device_type):
+            self._plan_for(device)
+        return self
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Initialise as the config says. Under EP or ETP, all ranks call this together."""
+        self.router.reset_buffers()
+        if not self.config.perform_initialization:
+            return
+        initializer = Initializer(self.config, self.groups, self.router.weight.device)
+        initializer.fill(self.router.weight)
+        initializer.fill(self.router.bias)
+        for part in self.experts, self.shared_experts, self.latent:
+            if part is not None:
+                part.initialize(initializer)
+
+    def forward(
+        self, x: Tensor, padding_mask: Tensor | None = None, input_ids: Tensor | None = None
+    ) -> Tensor:
+        """Map x, [seq, batch, hidden] or [tokens, hidden], to a tensor of the same shape.
+
+        `padding_mask`, true for padding, and `input_ids` are [batch, seq] or [tokens].
+        """
+        require_tokens(x, self.config.hidden_size, self.batch_first)
+        x = x.contiguous()
+        if torch.is_grad_enabled() and self.training and "moe" in self.plan.recompute:
+            return _recomputed(
+                self._compute, x, padding_mask, input_ids, random=self.router.is_random
+            )
+        if not (torch.is_grad_enabled() and self.plan.offload):
+            return self._compute(x, padding_mask, input_ids)
+
+        offloader = Offloader(self.plan.offload, self.config.min_offloaded_tensor_size)
+        experts = offloader.around_experts(self.experts, self.experts.w1.shape[1])
+        try:
+            with offloader.around_layer(x):
+                return self._compute(x, padding_mask, input_ids, experts)
+        finally:
+            offloader.release()
+
+    def _compute(
+        self,
+        x: Tensor,
+        padding_mask: Tensor | None,
+        input_ids: Tensor | None,
+        experts: Compute | None = None,
+    ) -> Tensor:
+        expert_ids, weights = self.router(x, padding_mask, input_ids)
+        rows = autocast(x.flatten(0, -2))
+        experts = self.experts if experts is None else experts
+        routed = dispatcher(self.plan.dispatcher, self.groups, experts, self.experts.share.held)
+        if self.latent is None:
+            y = routed(rows, expert_ids, weights)
+        else:
+            y = self.latent.widen(routed(self.latent.narrow(rows), expert_ids, weights))
+        if (shared := self.shared_experts) is not None:
+            recompute = torch.is_grad_enabled() and "shared_experts" in self.plan.recompute
+            y = y + (_recomputed(shared, rows, random=False) if recompute else shared(rows))
+        return y.reshape(x.shape)
+
+    def set_loss_scale(self, scale: float | Tensor) -> None:
+        """Weigh the balancing and z losses as the main loss is weighed: by the gradient scaler's
+        factor, say, or by one over the number of micro-batches."""
+        value = scale.detach().reshape(()) if isinstance(scale, Tensor) else scale
+        self.router.losses.scale.data.fill_(value)
+
+    def statistics(self, all_ranks: bool = False) -> Statistics:
+        """Losses and tokens per expert since `finish_step`. `all_ranks` makes it a collective."""
+        return self.router.statistics(all_ranks)
+
+    def finish_step(self) -> None:
+        """Call once for each optimizer step, on all ranks: updates the router's balancing bias,
+        if it has one, and clears the statistics."""
+        self.router.finish_step()
+
+    def load_megatron_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Load the state dict of Megatron's `MoELayer`: this rank's, or the whole layer's."""
+        megatron_state.load_state(self, state)
+
+    def megatron_state_dict(self, layout: megatron_state.Layout | None = None) -> dict[str, Tensor]:
+        """This rank's weights under Megatron's names, by default as `moe_grouped_gemm` implies."""
+        return megatron_state.export_state(self, layout)
+
+    def extra_repr(self) -> str:
+        return f"layer_number={self.layer_number}, backend={self.plan.backend}"
+
+
+def _recomputed(function: Callable[..., Tensor], *inputs: Tensor | None, random: bool) -> Tensor:
+    # Saving the generator's state costs time, and cannot be captured in a CUDA graph.
+    y: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=random)
+    return y

@@ -1,0 +1,105 @@
+"""What the layer will run for a config on a device, and why."""
+
+import dataclasses
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from moeconf import ConfigWarning, TransformerConfig
+from moeconf.backend import choose_backend
+from moeconf.rules.layer import SETTLED_FOR_TORCH
+from moeconf_kernels.layer.groups import Groups, size_of, world_size
+from moeconf_kernels.layer.machine import environment_of
+from moeconf_kernels.layer.support import notes_on
+
+_DISPATCHERS = {
+    "allgather": "every rank sees every token",
+    "alltoall": "a token travels once for each of its experts",
+    "flex": "a token travels once to each rank that needs it; torch collectives carry it, "
+    "not DeepEP",
+}
+_RECOMPUTE = {
+    "moe": "only the layer's input is kept",
+    "moe_act": "the activation is rebuilt from the first product",
+    "shared_experts": "the shared experts keep only their input",
+}
+_OFFLOAD = {
+    "expert_fc1": "the experts' input waits in host memory",
+    "moe_act": "the first product's output waits in host memory",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Print it for a summary."""
+
+    backend: str
+    dispatcher: str
+    recompute: tuple[str, ...]
+    offload: tuple[str, ...]
+    reasons: dict[str, str]
+    """Why, for each of the four choices above."""
+    notes: tuple[str, ...]
+    """Mostly, what runs in place of the Megatron features that the config asks for."""
+    device_type: str
+
+    def __str__(self) -> str:
+        lines = []
+        for topic, reason in self.reasons.items():
+            choice = getattr(self, topic)
+            shown = choice if isinstance(choice, str) else ", ".join(choice) or "none"
+            lines.append(f"{topic:<12}{shown} ({reason})")
+        return "\n".join([*lines, *(f"{'note':<12}{note}" for note in self.notes)])
+
+
+def make_plan(
+    config: TransformerConfig, groups: Groups, layer_number: int, device: torch.device
+) -> Plan:
+    backend = choose_backend(config, environment_of(device))
+    if backend.settled:
+        message = f"the experts run in plain torch, which is slow on a GPU: {backend.reason}"
+        found = SETTLED_FOR_TORCH.diagnostic(message, ["moe_backend"])
+        warnings.warn(ConfigWarning(found), stacklevel=5)
+    recompute, offload = _recomputed(config), _offloaded(config)
+    reasons = {
+        "backend": backend.reason,
+        "dispatcher": _dispatch_reason(config.moe_token_dispatcher_type, groups),
+        "recompute": "; ".join(_RECOMPUTE[name] for name in recompute)
+        or (_RECOMPUTE["moe_act"] + " anyway" if backend.name == "triton" else "not asked for"),
+        "offload": "; ".join(_OFFLOAD[name] for name in offload) or "not asked for",
+    }
+    notes = (*notes_on(config), *_caveats(config, groups, layer_number))
+    dispatcher = config.moe_token_dispatcher_type
+    return Plan(backend.name, dispatcher, recompute, offload, reasons, notes, device.type)
+
+
+def _recomputed(config: TransformerConfig) -> tuple[str, ...]:
+    asked = set(config.recompute_modules or ())
+    if config.moe_shared_expert_intermediate_size is None:
+        asked.discard("shared_experts")
+    if config.recompute_granularity != "selective":
+        return ()
+    return ("moe",) if "moe" in asked else tuple(name for name in _RECOMPUTE if name in asked)
+
+
+def _offloaded(config: TransformerConfig) -> tuple[str, ...]:
+    asked = config.offload_modules or ()
+    if not config.fine_grained_activation_offloading or "moe" in _recomputed(config):
+        return ()
+    return tuple(name for name in _OFFLOAD if name in asked or "fused_group_mlp" in asked)
+
+
+def _dispatch_reason(kind: str, groups: Groups) -> str:
+    if groups.shards == 1:
+        return f"idle, as this process holds every expert; with EP, {_DISPATCHERS[kind]}"
+    return f"EP {size_of(groups.ep)}, ETP {size_of(groups.etp)}: {_DISPATCHERS[kind]}"
+
+
+def _caveats(config: TransformerConfig, groups: Groups, layer_number: int) -> Iterator[str]:
+    if layer_number <= config.moe_num_hash_layers:
+        yield "router.tid2eid deals token ids out to the experts in turn until a table is loaded"
+    if callable(config.activation_func):
+        yield "activation_func is the config's own function, and runs in torch"
+    if config.pipeline_model_parallel_size > 1 and groups.ranks == world_size() > 1:
+        yield "statistics are summed over the whole world; with pipelining, pass replica_group"

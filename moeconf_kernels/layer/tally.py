@@ -1,0 +1,65 @@
+"""Running sums over the micro-batches of a step."""
+
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+
+class ExactState(nn.Module):
+    """A module whose buffers and tensor attributes follow it to a device, but never to a dtype.
+
+    What differs from rank to rank is an attribute, not a buffer: DDP overwrites buffers with
+    rank 0's. Attributes are in no checkpoint, so they never go to the meta device.
+    """
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        buffers = dict(self.named_buffers(recurse=False))
+        super()._apply(fn, recurse)
+        for name, before in buffers.items():
+            if (after := self.get_buffer(name)).dtype != before.dtype:
+                setattr(self, name, before.to(after.device))
+        for name, value in list(vars(self).items()):
+            if isinstance(value, Tensor) and not (moved := fn(value)).is_meta:
+                setattr(self, name, value.to(moved.device))
+        return self
+
+
+class Tally(ExactState):
+    """A sum that counts each training micro-batch once, however often it is recomputed."""
+
+    def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__()
+        self.total = torch.zeros(size, dtype=dtype, device=device)
+        self.count = torch.zeros((), dtype=torch.int64, device=device)
+
+    def add(self, value: Tensor) -> None:
+        _add_once(self.total, self.count, value.detach(), torch.is_grad_enabled())
+
+    def mean(self) -> Tensor:
+        return self.total / self.count.clamp(min=1)
+
+    def clear(self) -> None:
+        self.total.zero_()
+        self.count.zero_()
+
+
+def backward_may_follow() -> bool:
+    """False under plain `no_grad`. Compiled code cannot tell, and leaves it to `Tally`."""
+    return torch.is_grad_enabled() or torch.compiler.is_compiling() or _in_autograd_function()
+
+
+def _in_autograd_function() -> bool:
+    """Reentrant checkpointing runs its first pass in one. Unlike `no_grad`, that also turns
+    forward-mode gradients off."""
+    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+# An op of its own, so that compiled code asks these questions on each call.
+@torch.library.custom_op("moeconf::add_once", mutates_args=("total", "count"))
+def _add_once(total: Tensor, count: Tensor, value: Tensor, with_grad: bool) -> None:
+    recomputing = torch._C._current_graph_task_id() != -1
+    if not recomputing and (with_grad or _in_autograd_function()):
+        total.add_(value)
+        count.add_(1)
