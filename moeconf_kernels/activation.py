@@ -1,7 +1,10 @@
 """What stands between an expert's two products."""
 
+import ast
+import functools
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional as F
@@ -38,6 +41,8 @@ class Activation:
     """
     linear_tanh_clamp: float | None = None
     """The scale of a soft clamp on the linear half."""
+    key: str = field(init=False, repr=False, compare=False)
+    """All of the above as text, since a torch.library operator takes no objects."""
 
     def __post_init__(self) -> None:
         if self.function not in FUNCTIONS:
@@ -49,8 +54,16 @@ class Activation:
         elif self.tanh_clamp is not None and self.function != "silu":
             raise ValueError(f"with a gate, tanh_clamp needs silu, not {self.function}")
         for name in ("clamp", "tanh_clamp", "linear_tanh_clamp"):
-            if (limit := getattr(self, name)) is not None and not limit > 0:
-                raise ValueError(f"{name} must be above 0, not {limit}")
+            if (limit := getattr(self, name)) is not None and not 0 < limit < math.inf:
+                raise ValueError(f"{name} must be finite and above 0, not {limit}")
+        layout = f"{self.function!r}, {self.gated}, {self.interleaved}"
+        limits = f"{self.clamp}, {self.linear_offset}, {self.tanh_clamp}, {self.linear_tanh_clamp}"
+        object.__setattr__(self, "key", f"{layout}, {limits}")
+
+    @staticmethod
+    @functools.cache
+    def from_key(key: str) -> "Activation":
+        return Activation(*ast.literal_eval(key))
 
     def __call__(self, hidden: torch.Tensor) -> torch.Tensor:
         function = FUNCTIONS[self.function]

@@ -1,0 +1,129 @@
+"""`fused_experts`: its arguments are checked here, so that the kernels can trust them."""
+
+import importlib.util
+import os
+
+import torch
+
+from moeconf_kernels.activation import Activation, ActivationLike
+from moeconf_kernels.fused import ops
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_MOST_SLOTS = 2**30
+_SWIGLU = Activation()
+
+
+def fused_experts(
+    x: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    expert_ids: torch.Tensor,
+    weights: torch.Tensor,
+    *,
+    b1: torch.Tensor | None = None,
+    b2: torch.Tensor | None = None,
+    activation: ActivationLike = _SWIGLU,
+) -> torch.Tensor:
+    """Send each token through its experts and sum the results, with Triton kernels.
+
+    Args:
+        x: [tokens, hidden].
+        w1: [experts, 2 * width, hidden], gate rows first; `width` rows without a gate.
+        w2: [experts, hidden, width]. Both weights may have any strides, and are never copied.
+        expert_ids: [tokens, top_k]. An id outside 0..experts-1 adds nothing and gets no gradient.
+        weights: [tokens, top_k], the factor on each expert's output.
+        b1: [experts, rows of w1].
+        b2: [experts, hidden]; weighted like the rest of the expert's output.
+        activation: an `Activation` or the name of a gated one, which is fused; or any function
+            from the first product's rows to the second's, which runs in torch between the two.
+
+    Returns:
+        [tokens, hidden], differentiable in everything but `expert_ids`.
+    """
+    if obstacle := why_not_fused(x.device):
+        raise RuntimeError(
+            f"fused_experts cannot run on {x.device}: {obstacle}. "
+            "reference_experts computes the same in plain torch on any device."
+        )
+    if isinstance(activation, str):
+        activation = Activation(activation)
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        x, w1, w2 = x.to(dtype), w1.to(dtype), w2.to(dtype)
+        b1, b2 = (None if bias is None else bias.to(dtype) for bias in (b1, b2))
+    operands = {"x": x, "w1": w1, "w2": w2, "b1": b1, "b2": b2}
+    given = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    _check_types(given, expert_ids, weights)
+    _check_shapes(given | {"expert_ids": expert_ids, "weights": weights}, activation)
+
+    tables = ops.sort_slots(expert_ids, w1.shape[0])
+    if isinstance(activation, Activation):
+        keep = torch.is_grad_enabled() and any(t.requires_grad for t in (*given.values(), weights))
+        key = activation.key
+        hidden, activated = ops.expand(x, w1, b1, tables, key, keep)
+    else:
+        key = None
+        hidden = activation(ops.expand(x, w1, b1, tables, key, True)[0]).to(x.dtype)
+        _expect_shape("the activation's output", hidden, (expert_ids.numel(), w2.shape[2]))
+        activated = hidden.detach()
+    y: torch.Tensor = ops.contract(hidden, w2, b2, weights, activated, tables, key)
+    return y
+
+
+def why_not_fused(device: torch.device) -> str | None:
+    """What keeps the kernels from running on `device`, if anything."""
+    interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
+    if device.type != "cuda" and not interpreted:
+        return "the kernels need CUDA, or the CPU with TRITON_INTERPRET=1 set before Python starts"
+    return None if HAS_TRITON else "Triton is not installed"
+
+
+def _check_types(
+    operands: dict[str, torch.Tensor], expert_ids: torch.Tensor, weights: torch.Tensor
+) -> None:
+    x = operands["x"]
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
+    for name, tensor in operands.items():
+        if tensor.dtype != x.dtype:
+            raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}; cast, or use autocast")
+    if expert_ids.dtype not in _ID_DTYPES:
+        raise TypeError(f"expert_ids must hold integers, not {expert_ids.dtype}")
+    if weights.dtype not in (*_DTYPES, torch.float64):
+        raise TypeError(f"weights must hold floats of 16 bits or more, not {weights.dtype}")
+    for name, tensor in (operands | {"expert_ids": expert_ids, "weights": weights}).items():
+        if tensor.device != x.device:
+            raise ValueError(f"{name} is on {tensor.device}, but x is on {x.device}")
+
+
+def _check_shapes(tensors: dict[str, torch.Tensor], activation: ActivationLike) -> None:
+    for name, tensor in tensors.items():
+        dimensions = 3 if name in ("w1", "w2") else 2
+        if tensor.dim() != dimensions:
+            raise ValueError(f"{name} must have {dimensions} dimensions, not {tensor.dim()}")
+    (tokens, hidden), top_k = tensors["x"].shape, tensors["expert_ids"].shape[1]
+    (experts, columns, _), width = tensors["w1"].shape, tensors["w2"].shape[2]
+    if isinstance(activation, Activation):
+        columns = 2 * width if activation.gated else width
+    expected = {
+        "w2": (experts, hidden, width),
+        "w1": (experts, columns, hidden),
+        "b1": (experts, columns),
+        "b2": (experts, hidden),
+        "expert_ids": (tokens, top_k),
+        "weights": (tokens, top_k),
+    }
+    for name, shape in expected.items():
+        if name in tensors:
+            _expect_shape(name, tensors[name], shape)
+    if experts * hidden * width * columns * top_k == 0:
+        raise ValueError("only the number of tokens may be 0, not experts, top-k or a width")
+    if tokens * top_k > _MOST_SLOTS:
+        raise ValueError(f"tokens x top-k is {tokens * top_k}; the limit is 2^30")
+
+
+def _expect_shape(name: str, tensor: torch.Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but must have {shape}")

@@ -1,0 +1,36 @@
+"""Operations that Triton's interpreter gets wrong, in forms that are right there and on a GPU."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if INTERPRETED:  # it would multiply bfloat16's bit patterns
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
+    """Store float32 values, rounded to the pointer's type."""
+    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:  # it would truncate
+        bits = value.to(tl.uint32, bitcast=True)
+        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
+        value = rounded.to(tl.bfloat16, bitcast=True)
+    tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
+
+
+if INTERPRETED:
+
+    def loop_bound(scalar: tl.tensor) -> int:
+        # Triton 3.6 cannot hand a scalar to `range` under numpy 2.4.
+        return int(scalar.handle.data.item())
+
+else:
+
+    @triton.jit
+    def loop_bound(scalar: tl.tensor) -> int:
+        return scalar

@@ -1,0 +1,206 @@
+"""The `torch.library` operators, and their gradients.
+
+An expert is split where its activation stands: `expand` is the first product and `contract` the
+second. A caller's own function can run between the two, and autograd frees the first product's
+output half-way through the backward pass. An activation goes by its key; None is no activation.
+
+The kernels are imported on first use, so that this module loads without Triton.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeconf_kernels.activation import Activation
+from moeconf_kernels.fused.layout import empty_like_weight
+from moeconf_kernels.fused.routing import Routing, empty_routing
+
+Gradients = tuple[Tensor | list[None] | None, ...]
+
+
+@torch.library.custom_op("moeconf::sort_slots", mutates_args=())
+def sort_slots(expert_ids: Tensor, experts: int) -> list[Tensor]:
+    """The tables of a `Routing`."""
+    from moeconf_kernels.fused import sort
+
+    with torch.cuda.device_of(expert_ids):
+        return list(sort.sort_slots(expert_ids, experts))
+
+
+@sort_slots.register_fake
+def _(expert_ids: Tensor, experts: int) -> list[Tensor]:
+    return list(empty_routing(expert_ids, experts))
+
+
+@torch.library.custom_op("moeconf::expand", mutates_args=())
+def expand(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    tables: Sequence[Tensor],
+    activation: str | None,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    """The first product (empty unless `keep`) and its activation (empty if there is none).
+
+    Gradients flow through the product alone: `contract` differentiates the activation.
+    """
+    from moeconf_kernels.fused import passes
+
+    hidden, activated = _expand_outputs(x, w1, b1, tables, activation, keep)
+    with torch.cuda.device_of(x):
+        passes.expand(x, w1, b1, Routing(*tables), _parse(activation), hidden, activated)
+    return hidden, activated
+
+
+def _expand_outputs(
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    tables: Sequence[Tensor],
+    activation: str | None,
+    keep: bool,
+) -> tuple[Tensor, Tensor]:
+    rows, columns = Routing(*tables).rows, w1.shape[1]
+    parsed = _parse(activation)
+    width = 0 if parsed is None else columns // 2 if parsed.gated else columns
+    return x.new_empty(rows, columns if keep else 0), x.new_empty(rows, width)
+
+
+expand.register_fake(_expand_outputs)
+
+
+@torch.library.custom_op("moeconf::expand_backward", mutates_args=())
+def expand_backward(
+    grad_hidden: Tensor,
+    x: Tensor | None,
+    w1: Tensor,
+    tables: Sequence[Tensor],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """The `wanted` ones among the gradients of x, w1 and b1."""
+    from moeconf_kernels.fused import passes
+
+    with torch.cuda.device_of(w1):
+        return passes.expand_backward(grad_hidden, x, w1, Routing(*tables), wanted)
+
+
+@expand_backward.register_fake
+def _(
+    grad_hidden: Tensor,
+    x: Tensor | None,
+    w1: Tensor,
+    tables: Sequence[Tensor],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    tokens = Routing(*tables).row_of_slot.shape[0]
+    gradients = (
+        w1.new_empty(tokens, w1.shape[2]),
+        empty_like_weight(w1),
+        w1.new_empty(w1.shape[:2]),
+    )
+    return [gradient for gradient, asked in zip(gradients, wanted, strict=True) if asked]
+
+
+def _keep_for_expand(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, w1, b1, tables, _, _ = inputs
+    ctx.wanted = _wanted(x, w1, b1)
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(x if w1.requires_grad else None, w1, *tables)
+
+
+def _expand_gradients(ctx: Any, grad_hidden: Tensor | None, _: Tensor | None) -> Gradients:
+    x, w1, *tables = ctx.saved_tensors
+    gradients: Gradients = (None, None, None)
+    if grad_hidden is not None:
+        gradients = _spread(expand_backward(grad_hidden, x, w1, tables, ctx.wanted), ctx.wanted)
+    return *gradients, [None] * len(tables), None, None
+
+
+expand.register_autograd(_expand_gradients, setup_context=_keep_for_expand)
+
+
+@torch.library.custom_op("moeconf::contract", mutates_args=())
+def contract(
+    hidden: Tensor,
+    w2: Tensor,
+    b2: Tensor | None,
+    weights: Tensor,
+    activated: Tensor,
+    tables: Sequence[Tensor],
+    activation: str | None,
+) -> Tensor:
+    """The second product of `activated`, which is `activation(hidden)`, summed for each token."""
+    from moeconf_kernels.fused import passes
+
+    with torch.cuda.device_of(w2):
+        return passes.contract(activated, w2, b2, weights, Routing(*tables))
+
+
+@contract.register_fake
+def _(hidden: Tensor, w2: Tensor, b2: Tensor | None, weights: Tensor, *_: Any) -> Tensor:
+    return w2.new_empty(weights.shape[0], w2.shape[1])
+
+
+@torch.library.custom_op("moeconf::contract_backward", mutates_args=())
+def contract_backward(
+    grad_y: Tensor,
+    hidden: Tensor,
+    w2: Tensor,
+    b2: Tensor | None,
+    weights: Tensor,
+    tables: Sequence[Tensor],
+    activation: str | None,
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    """The `wanted` ones among the gradients of hidden, w2, b2 and weights."""
+    from moeconf_kernels.fused import passes
+
+    with torch.cuda.device_of(w2):
+        return passes.contract_backward(
+            grad_y, hidden, w2, b2, weights, Routing(*tables), _parse(activation), wanted
+        )
+
+
+@contract_backward.register_fake
+def _(
+    grad_y: Tensor, hidden: Tensor, w2: Tensor, b2: Tensor | None, weights: Tensor, *rest: Any
+) -> list[Tensor]:
+    gradients = (
+        hidden.new_empty(hidden.shape),
+        empty_like_weight(w2),
+        w2.new_empty(w2.shape[:2]),
+        weights.new_empty(weights.shape),
+    )
+    return [gradient for gradient, asked in zip(gradients, rest[-1], strict=True) if asked]
+
+
+def _keep_for_contract(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    hidden, w2, b2, weights, _, tables, ctx.activation = inputs
+    ctx.wanted = _wanted(hidden, w2, b2, weights)
+    ctx.save_for_backward(hidden, w2, b2, weights, *tables)
+
+
+def _contract_gradients(ctx: Any, grad_y: Tensor) -> Gradients:
+    hidden, w2, b2, weights, *tables = ctx.saved_tensors
+    found = contract_backward(grad_y, hidden, w2, b2, weights, tables, ctx.activation, ctx.wanted)
+    return *_spread(found, ctx.wanted), None, [None] * len(tables), None
+
+
+contract.register_autograd(_contract_gradients, setup_context=_keep_for_contract)
+
+
+def _parse(key: str | None) -> Activation | None:
+    return None if key is None else Activation.from_key(key)
+
+
+def _wanted(*inputs: Tensor | None) -> list[bool]:
+    return [tensor is not None and tensor.requires_grad for tensor in inputs]
+
+
+def _spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
+    remaining = iter(found)
+    return tuple(next(remaining) if asked else None for asked in wanted)

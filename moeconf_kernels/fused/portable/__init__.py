@@ -1,0 +1,1 @@
+"""Grouped products in plain Triton: any GPU from Ampere on, any dtype, shape and strides."""

@@ -1,0 +1,39 @@
+"""The routing tables.
+
+A *slot* is one of a token's top-k choices, numbered `token * top_k + k`. A *row* is a slot's place
+once the slots are sorted by expert. Slots with an id out of range get the last rows, which belong
+to no expert.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+
+class Routing(NamedTuple):
+    offsets: torch.Tensor
+    """[experts + 1]: each expert's first row, then the number of rows that have an expert."""
+    slot_of_row: torch.Tensor
+    row_of_slot: torch.Tensor
+    """[tokens, top_k]; -1 where the slot has no expert."""
+
+    @property
+    def experts(self) -> int:
+        return self.offsets.numel() - 1
+
+    @property
+    def rows(self) -> int:
+        return self.slot_of_row.numel()
+
+    @property
+    def top_k(self) -> int:
+        return self.row_of_slot.shape[1]
+
+    def most_tiles(self, tile_rows: int) -> int:
+        """An upper bound on the row tiles, which spares reading their number back to the host."""
+        return min(self.rows, self.rows // tile_rows + self.experts)
+
+
+def empty_routing(expert_ids: torch.Tensor, experts: int) -> Routing:
+    shapes = ((experts + 1,), (expert_ids.numel(),), expert_ids.shape)
+    return Routing(*(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes))

@@ -1,0 +1,41 @@
+"""Device code that maps a program to its tile."""
+
+import triton
+import triton.language as tl
+
+GROUP = tl.constexpr(16)
+"""Row tiles that are visited together, so that they share their operands in the L2 cache."""
+
+
+@triton.jit
+def visit(index: tl.tensor, row_tiles: tl.tensor, column_tiles: int) -> tuple[tl.tensor, tl.tensor]:
+    """The row tile and column tile that come `index`th."""
+    first = index // (GROUP * column_tiles) * GROUP
+    height = tl.minimum(row_tiles - first, GROUP)
+    within = index - first * column_tiles
+    return first + within % height, within // height
+
+
+@triton.jit
+def expert_spans(offsets: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """Every expert with its first row and its row count, padded with empty ones."""
+    expert = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    start = tl.load(offsets + expert, expert < EXPERTS, other=0)
+    return expert, start, tl.load(offsets + expert + 1, expert < EXPERTS, other=0) - start
+
+
+@triton.jit
+def find_row_tile(
+    offsets: tl.tensor, index: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A row tile's expert, first row and row count (0 past the last tile), and the tile count."""
+    expert, start, count = expert_spans(offsets, EXPERTS)
+    tiles = (count + ROWS - 1) // ROWS
+    within = index - (tl.cumsum(tiles, 0) - tiles)
+    here = (within >= 0) & (within < tiles)
+    return (
+        tl.sum(tl.where(here, expert, 0)),
+        tl.sum(tl.where(here, start + within * ROWS, 0)),
+        tl.sum(tl.where(here, tl.minimum(count - within * ROWS, ROWS), 0)),
+        tl.sum(tiles),
+    )

@@ -1,0 +1,99 @@
+"""Random expert problems, and their comparison with the float32 reference."""
+
+import dataclasses
+
+import torch
+
+from moeconf_kernels import Activation, fused_experts, reference_experts
+
+# Relative error of the whole tensor. The worst element may be WORST times as far off.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+WORST = 12
+SWIGLU = Activation()
+
+
+@dataclasses.dataclass
+class Problem:
+    tensors: dict
+    """The differentiable arguments."""
+    expert_ids: torch.Tensor
+    activation: object
+    grad_y: torch.Tensor
+
+    def run(self, experts=fused_experts, dtype=None):
+        """The output, and the gradient of each argument that requires one."""
+        tensors = {
+            name: tensor.detach().to(dtype or tensor.dtype).requires_grad_(tensor.requires_grad)
+            for name, tensor in self.tensors.items()
+        }
+        y = experts(**tensors, expert_ids=self.expert_ids, activation=self.activation)
+        leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
+        gradients = torch.autograd.grad(y, list(leaves.values()), self.grad_y.to(y.dtype))
+        return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
+
+    def forward(self):
+        return fused_experts(**self.tensors, expert_ids=self.expert_ids, activation=self.activation)
+
+    def check(self, slack=1):
+        soil_memory(self.grad_y.device)
+        found = self.run()
+        expected = self.run(reference_experts, torch.float32)
+        for name in expected:
+            assert_close(found[name], expected[name], slack * TOLERANCE[self.grad_y.dtype], name)
+        return found
+
+
+def make_problem(
+    device,
+    tokens=37,
+    hidden=48,
+    width=24,
+    experts=5,
+    top_k=2,
+    dtype=torch.float32,
+    activation=SWIGLU,
+    bias=False,
+    transposed=False,
+):
+    """Values of a trained layer's scale. Where top-k allows it, expert 1 gets no token."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def normal(*shape, scale=1.0):
+        return torch.empty(shape, device=device, dtype=dtype).normal_(0, scale, generator=generator)
+
+    def weight(rows, depth):
+        if transposed:
+            return normal(experts, depth, rows, scale=depth**-0.5).mT
+        return normal(experts, rows, depth, scale=depth**-0.5)
+
+    columns = 2 * width if getattr(activation, "gated", True) else width
+    logits = normal(tokens, experts).float()
+    if top_k < experts:
+        logits[:, 1] = -torch.inf
+    scores, expert_ids = logits.topk(top_k)
+    tensors = {
+        "x": normal(tokens, hidden),
+        "w1": weight(columns, hidden),
+        "w2": weight(hidden, width),
+        "weights": scores.softmax(dim=-1),
+    }
+    if bias:
+        tensors |= {"b1": normal(experts, columns), "b2": normal(experts, hidden)}
+    tensors = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
+    return Problem(tensors, expert_ids, activation, normal(tokens, hidden))
+
+
+def assert_close(found, expected, tolerance, name=""):
+    assert found.shape == expected.shape, name
+    error = found.float() - expected
+    assert error.norm() <= tolerance * expected.norm(), f"{name}: {error.norm() / expected.norm()}"
+    if error.numel():
+        assert error.abs().max() <= WORST * tolerance * expected.abs().max(), name
+
+
+def soil_memory(device):
+    """Leave NaN in the allocator's free blocks, so that an unwritten element shows."""
+    sizes = [2**power for power in range(7, 27 if device.type == "cuda" else 17) for _ in range(4)]
+    blocks = [torch.full((size,), torch.nan, device=device) for size in sizes]
+    for block in blocks:
+        block.view(torch.int32).fill_(-1)  # NaN in 16-bit floats too
