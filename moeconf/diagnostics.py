@@ -37,7 +37,10 @@ class Diagnostic:
 
     def __str__(self) -> str:
         place = "{}:{}:{}: ".format(*self.location) if self.location else ""
-        return f"{place}{self.severity} {self.code}: {self.message}\n  hint: {self.hint}"
+        text = f"{place}{self.severity} {self.code}: {self.message}\n  hint: {self.hint}"
+        if self.fix:
+            text += "\n  fix: " + ", ".join(f"{name}={new!r}" for name, new in self.fix.items())
+        return text
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Report:
     config: "ModelParallelConfig | None" = None
     """None unless the config is valid and complete."""
     values: dict[str, Any] = field(default_factory=dict)
-    """The resolved values, as far as they could be worked out."""
+    """The resolved values in plain form, as far as they could be worked out."""
     unchecked: dict[str, list[str]] = field(default_factory=dict)
     """For each fact or field that was not given, the codes of the rules that needed it."""
 

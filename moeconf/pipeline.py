@@ -5,21 +5,27 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from moeconf.config.catalog import Catalog, catalog_of
+from moeconf.config.catalog import OWNERS, Catalog, catalog_of
 from moeconf.config.derive import DERIVED, derive
+from moeconf.config.fields import MLAFields, TransformerFields
 from moeconf.config.plain import show
-from moeconf.config.subject import Recorder, Scope, Subject, Unknown
+from moeconf.config.subject import Scope, Subject, Unknown
 from moeconf.config.suggestions import suggest
 from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import Diagnostic, Edit
 from moeconf.environment import Environment, find_device
 from moeconf.rules import RULES, Rule
-from moeconf.rules.registry import Check, Problem
+from moeconf.rules.registry import Check
 from moeconf.rules.values import INTERPOLATION, MISMATCHES, MISSING_KEY, UNKNOWN_KEY
 
 MLA_DEFAULTS = {"normalization": "RMSNorm"}
 _MOST_SUGGESTIONS = 50
 """Guessing takes milliseconds a key, and a file with more unknown keys is of another kind."""
+_WIDER_CLASSES: dict[type, str] = {
+    TransformerFields: "Fields of the model need TransformerConfig or MoEConfig.",
+    MLAFields: "Fields of multi-latent attention need multi_latent_attention: true, and in Python "
+    "MLATransformerConfig or MoEConfig.",
+}
 
 
 class Request(NamedTuple):
@@ -61,6 +67,10 @@ def evaluate(cls: Any, given: Mapping[str, Any], request: Request) -> Evaluation
     causes = derive(subject, scopes)
     state = vars(subject)
     resolved = {name: state[name] for name in catalog.fields if name in state}
+    # A value that was given stands, unless a mistake, not an open field, kept it from resolving.
+    for name, cause in causes.items():
+        if cause in request.unknown and name in given and values.get(name) is not None:
+            resolved[name] = values[name]
 
     ignored = request.ignore.union(values.get("ignored_rules", ()))
     unchecked: dict[str, list[str]] = {}
@@ -77,49 +87,63 @@ def evaluate(cls: Any, given: Mapping[str, Any], request: Request) -> Evaluation
                 unchecked.setdefault(cause, []).append(rule.code)
             continue
         if not (rule.code in ignored and rule.ignorable):
-            findings.extend(_explain(rule, check, subject, catalog))
-            for name in rule.spoils:
-                state.pop(name, None)
-                vars(subject.given).pop(name, None)
+            findings.extend(_explain(rule, subject))
+            if rule.spoils:
+                subject = _without(subject, rule.spoils)
     return Evaluation(findings, resolved, unchecked)
 
 
 def _check_types(
-    catalog: Catalog, given: Mapping[str, Any], unknown: frozenset[str]
+    catalog: Catalog, given: Mapping[Any, Any], unknown: frozenset[str]
 ) -> tuple[dict[str, Any], list[Finding]]:
+    """The values that can be relied on, defaults included, and findings about the others."""
     values = catalog.fresh_defaults()
-    findings: list[Finding] = []
     for name in unknown:
-        values.pop(name, None)
-    interpolated = []
+        # Nothing fills in a deprecated field, and leaving one open would leave its successor so.
+        if name in values and not catalog.fields[name].deprecated:
+            del values[name]
+    findings: list[Finding] = []
+    interpolated: dict[str, str] = {}
+    strays = []
     for name, value in given.items():
-        field = catalog.fields.get(name)
-        if field is None:
-            findings.append(_unknown_key(name, catalog, guess=len(findings) < _MOST_SUGGESTIONS))
-        elif isinstance(value, str) and "${" in value:
+        if (field := catalog.fields.get(name)) is None:
+            strays.append(name)
+            continue
+        try:
+            values[name] = field.shape.check(value)
+        except Mismatch as mismatch:
             values.pop(name, None)
-            interpolated.append(name)
-        else:
-            try:
-                values[name] = field.shape.check(value)
-            except Mismatch as mismatch:
-                values.pop(name, None)
+            if mismatch.kind == "interpolation":
+                interpolated[name] = f"{name}{mismatch.path} {mismatch.message}"
+            else:
                 findings.append(_mismatch(name, mismatch))
     if interpolated:
-        listed = ", ".join(f"{name} is {show(given[name])}" for name in interpolated)
-        message = f"an interpolation was left unresolved: {listed}"
+        message = f"an interpolation was left unresolved: {', '.join(interpolated.values())}"
         findings.append(Finding(INTERPOLATION.diagnostic(message, interpolated)))
+
+    for diagnostic, meant in _unknown_keys(strays, catalog):
+        findings.append(Finding(diagnostic))
+        if meant and meant not in given:
+            values.pop(meant, None)
     for name in catalog.required:
-        if name not in given and name not in unknown:
-            del values[name]
+        if name not in given and values.pop(name, None) is not None:
             findings.append(Finding(MISSING_KEY.diagnostic(f"{name} is missing", [name])))
     return values, findings
 
 
-def _unknown_key(key: Any, catalog: Catalog, guess: bool) -> Finding:
-    meant = suggest(str(key), catalog.fields) if guess else None
-    hint = f"Did you mean {meant}?" if meant else None
-    return Finding(UNKNOWN_KEY.diagnostic(f"{show(key)} is no field", [str(key)], hint))
+def _unknown_keys(keys: list[Any], catalog: Catalog) -> Iterator[tuple[Diagnostic, str | None]]:
+    """Findings about keys that are no fields, each with the field that was probably meant."""
+    for index, key in enumerate(key for key in keys if key not in OWNERS):
+        name = key if isinstance(key, str) else show(key)
+        meant = suggest(name, OWNERS) if index < _MOST_SUGGESTIONS else None
+        hint = meant and f"Did you mean {meant}?"
+        if meant and meant not in catalog.fields:
+            hint = f"{hint} {_WIDER_CLASSES[OWNERS[meant]]}"
+        yield UNKNOWN_KEY.diagnostic(f"{show(key)} is no field", [name], hint), meant
+    for owner, hint in _WIDER_CLASSES.items():
+        if misplaced := [key for key in keys if OWNERS.get(key) is owner]:
+            message = f"this kind of config has no {', '.join(misplaced)}"
+            yield UNKNOWN_KEY.diagnostic(message, misplaced, hint), None
 
 
 def _mismatch(name: str, mismatch: Mismatch) -> Finding:
@@ -158,14 +182,17 @@ def _rules_for(scopes: frozenset[Scope], registered: int) -> list[tuple[Check, R
     return [(rule.check, rule) for rule in RULES.values() if rule.check and rule.scope in scopes]
 
 
-def _explain(rule: Rule, check: Check, subject: Subject, catalog: Catalog) -> Iterator[Finding]:
+def _explain(rule: Rule, subject: Subject) -> Iterator[Finding]:
     """Run a failed rule again, this time noting what it reads."""
-    reads: dict[str, None] = {}
-    try:
-        for yielded in check(Recorder(subject, reads)):
-            problem = Problem(yielded) if isinstance(yielded, str) else yielded
-            read = [name for name in reads if name in catalog.fields or name in ("gpus", "device")]
-            diagnostic = rule.diagnostic(problem.message, problem.fields or read, problem.hint)
-            yield Finding(diagnostic, itertools.chain(problem.fixes, filter(None, [rule.fix])))
-    except Unknown:
-        return
+    for problem in rule.problems(subject):
+        diagnostic = rule.diagnostic(problem.message, problem.fields, problem.hint)
+        yield Finding(diagnostic, itertools.chain(problem.fixes, filter(None, [rule.fix])))
+
+
+def _without(subject: Subject, names: tuple[str, ...]) -> Subject:
+    """A copy in which `names` are unknown. Fixes that are yet to be proposed read the original."""
+    copy = object.__new__(Subject)
+    copy.__dict__ = {name: value for name, value in vars(subject).items() if name not in names}
+    if "given" in vars(subject):
+        copy.given = _without(subject.given, names)
+    return copy

@@ -1,18 +1,25 @@
 """The behaviour that all config classes share."""
 
+import contextlib
 import copy
 import dataclasses
 import inspect
 import warnings
 from collections.abc import Mapping
+from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from moeconf.config.catalog import catalog_of
-from moeconf.config.plain import plain
+from moeconf.config.catalog import Catalog, catalog_of
+from moeconf.config.export import build_megatron, megatron_values, plain_values
+from moeconf.config.init_methods import NormalInit
 from moeconf.config.subject import Scope
-from moeconf.diagnostics import ConfigError, ConfigWarning, Report
+from moeconf.config.typecheck import Mismatch
+from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Edit, Report
 from moeconf.fixes import with_fixes
-from moeconf.pipeline import Request, evaluate
+from moeconf.pipeline import Finding, Request, evaluate
+from moeconf.rules.values import REFUSED_BY_SUBCLASS
+
+_SCALARS = frozenset({bool, int, float, str, NoneType, NormalInit})
 
 
 class _Signature:
@@ -39,45 +46,65 @@ class SelfChecking:
     _scopes: ClassVar[frozenset[Scope]]
     _request = Request()
     _passed: dict[str, Any]
-    """The constructor's keywords, which `with_overrides` starts from."""
-    _resolved: dict[str, Any]
+    """The constructor's arguments, which `with_overrides` starts from."""
+    _resolved: Mapping[str, Any] = {}
     """The fields as construction left them, to tell later assignments apart."""
 
     def __new__(cls, /, *args: Any, **passed: Any) -> Self:
         self = super().__new__(cls)
-        self._passed = passed
+        self._passed = dict(zip(getattr(cls, "__match_args__", ()), args, strict=False)) | passed
         # A subclass's generated __init__ would stop at its first unknown keyword.
-        if cls.__init__ is not SelfChecking.__init__ and (stray := _stray_keys(cls, passed)):
-            fields = catalog_of(cls).fields
-            kept = {key: passed[key] for key in passed if key in fields or key in stray}
-            raise ConfigError(_check(cls, _own_defaults(cls) | kept, cls._request).errors)
+        if cls.__init__ is not SelfChecking.__init__ and _stray_keys(cls, passed):
+            raise ConfigError(construct(cls, self._passed, Request()).errors)
         return self
 
     def __init__(self, /, **passed: Any) -> None:
-        vars(self).update(catalog_of(type(self)).fresh_defaults())
-        vars(self).update((key, passed[key]) for key in passed if key in self.__dataclass_fields__)
-        self._stray = {key: passed[key] for key in passed if key not in self.__dataclass_fields__}
+        state = vars(self)
+        state.update(catalog_of(type(self)).fresh_defaults())
+        for key, value in passed.items():
+            (state if key in self.__dataclass_fields__ else state.setdefault("_stray", {}))[key] = (
+                value
+            )
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        state, defaults = vars(self), catalog_of(type(self)).defaults
+        state, catalog = vars(self), catalog_of(type(self))
         # Read the attributes, not the keywords: a subclass may have edited them by now.
-        given = {name: state[name] for name in self._passed if name in defaults}
-        for name, default in defaults.items():
-            if state[name] is not default and name not in given and state[name] != default:
-                given[name] = state[name]
-        report = _check(type(self), given | state.pop("_stray", {}), self._request)
+        given = {name: state[name] for name in self._passed if name in catalog.defaults}
+        for name, default in catalog.defaults.items():
+            value = state[name] if name in state else getattr(self, name)
+            if value is not default and name not in given and value != default:
+                given[name] = value
+        reports = state.pop("_reports", None)
+        given |= state.pop("_stray", {})
+        report = _check(type(self), given, self._request, fix_warnings=reports is not None)
 
-        if (reports := state.pop("_reports", None)) is not None:
+        if reports is not None:
             reports.append(report)
-        if not report.ok or len(report.values) < len(defaults):
+        if not report.ok or len(report.values) < len(catalog.defaults):
             raise ConfigError(report.errors)
         state.update(report.values)
-        self._resolved = dict(report.values)
-        self._passed = {name: _snapshot(value) for name, value in self._passed.items()}
+        self._resolved = _unshared(report.values, catalog)
+        self._passed = _unshared(self._passed, catalog)
         if reports is None:
             for found in report.warnings:
                 warnings.warn(ConfigWarning(found), stacklevel=3)
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """An independent copy of `config` that is of this class.
+
+        As in Megatron, values and added attributes are copied as they are, and nothing is derived
+        or checked again. One of Megatron's own configs is converted, and checked.
+        """
+        if not isinstance(config, SelfChecking):
+            return cls(**megatron_values(config, catalog_of(cls)))
+        clone = cls.__new__(cls)
+        for field in dataclasses.fields(cls):
+            if field.default_factory is not dataclasses.MISSING:
+                setattr(clone, field.name, field.default_factory())
+        vars(clone).update(copy.deepcopy(vars(config), {id(config): clone}))
+        return clone
 
     def with_overrides(self, /, **overrides: Any) -> Self:
         """A new config from the values as they were given, edited, and derived again."""
@@ -86,14 +113,26 @@ class SelfChecking:
             for name, resolved in self._resolved.items()
             if (value := getattr(self, name)) is not resolved and value != resolved
         }
-        report = construct(type(self), self._passed | assigned | overrides, self._request)
-        config = config_or_raise(report)
-        assert isinstance(config, type(self))
+        earlier = self._passed | assigned
+        # After `from_config`, some may be fields of another class.
+        for key in _stray_keys(type(self), earlier):
+            del earlier[key]
+        config: Self = config_or_raise(construct(type(self), earlier | overrides, self._request))
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain YAML values, from which the constructor builds an equal config."""
-        return {name: _plain_copy(value) for name, value in self._items()}
+        """The fields as plain YAML values, from which the constructor builds an equal config.
+
+        Init methods that were derived are None. A callable of your own stays what it is.
+        """
+        fields = dataclasses.fields(self)
+        return plain_values(
+            {field.name: getattr(self, field.name) for field in fields if field.init}
+        )
+
+    def to_megatron(self) -> Any:
+        """The same config as an object of megatron-core, which must be installed."""
+        return build_megatron(self.to_dict(), self._scopes)
 
     def _items(self) -> list[tuple[str, Any]]:
         return [(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)]
@@ -109,18 +148,32 @@ class SelfChecking:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def construct(cls: Any, values: Mapping[str, Any], request: Request) -> Report:
+def construct(cls: Any, values: Mapping[Any, Any], request: Request) -> Report:
     """Run the constructor for a target, and report instead of raising or warning."""
-    if any(not isinstance(key, str) for key in values) or _stray_keys(cls, values):
-        return _check(cls, values, request)
+    stray = _stray_keys(cls, values)
+    accepted = {key: values[key] for key in values if key not in stray}
     reports: list[Report] = []
-    config = cls.__new__(cls, **values)
-    vars(config).update(_request=request, _reports=reports)
+    config = cls.__new__(cls, **accepted)
+    unknown = {key: values[key] for key in values if key in stray}
+    vars(config).update(_request=request, _reports=reports, _stray=unknown)
+    raised: list[Diagnostic] = []
     try:
-        config.__init__(**values)
+        config.__init__(**accepted)
+        if not reports:  # a subclass's __post_init__ did not call this one
+            SelfChecking.__post_init__(config)
     except ConfigError as error:
-        return reports[0] if reports else Report(error.diagnostics)
-    return dataclasses.replace(reports[0], config=config)
+        config, raised = None, error.diagnostics
+    except Exception as error:
+        if cls.__module__.startswith("moeconf."):
+            raise
+        message = f"{cls.__name__} raised {type(error).__name__}: {error}"
+        config, raised = None, [REFUSED_BY_SUBCLASS.diagnostic(message)]
+    if not reports:  # a subclass stopped before the shared checks ran
+        shared = {key: accepted[key] for key in accepted if key in catalog_of(cls).fields}
+        reports.append(_check(cls, _own_defaults(cls) | shared | unknown, request))
+    report = reports[0]
+    diagnostics = report.diagnostics + [d for d in raised if d not in report.diagnostics]
+    return Report(diagnostics, config, plain_values(report.values), report.unchecked)
 
 
 def config_or_raise(report: Report) -> Any:
@@ -132,19 +185,23 @@ def config_or_raise(report: Report) -> Any:
     return report.config
 
 
-def _check(cls: Any, given: Mapping[str, Any], request: Request) -> Report:
+def _check(
+    cls: Any, given: Mapping[str, Any], request: Request, fix_warnings: bool = True
+) -> Report:
+    def recheck(edit: Edit) -> list[Finding]:
+        return evaluate(cls, {**given, **edit}, request).findings
+
     findings, values, unchecked = evaluate(cls, given, request)
-    diagnostics = with_fixes(findings, lambda edit: evaluate(cls, {**given, **edit}, request)[0])
-    return Report(diagnostics, None, values, unchecked)
+    return Report(with_fixes(findings, recheck, values, fix_warnings), None, values, unchecked)
 
 
-def _stray_keys(cls: Any, values: Mapping[str, Any]) -> set[str]:
-    """The keys that are neither fields nor parameters of a hand-written `__init__`."""
-    stray: set[str] = values.keys() - cls.__dataclass_fields__.keys()
+def _stray_keys(cls: Any, values: Mapping[Any, Any]) -> set[Any]:
+    """The keys that the constructor of `cls` does not take."""
+    stray = values.keys() - cls.__dataclass_fields__.keys()
     if stray and cls.__init__ is not SelfChecking.__init__:
         parameters = inspect.signature(cls.__init__).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-            return set()
+            return {key for key in stray if not isinstance(key, str)}
         stray -= parameters.keys()
     return stray
 
@@ -155,19 +212,11 @@ def _own_defaults(cls: Any) -> dict[str, Any]:
     return {n: getattr(cls, n) for n in defaults if getattr(cls, n, defaults[n]) != defaults[n]}
 
 
-def _snapshot(value: Any) -> Any:
-    """Copy containers, so that a caller's later edits do not reach the config."""
-    value = plain(value)
-    if isinstance(value, list):
-        return [_snapshot(entry) for entry in value]
-    return copy.copy(value) if isinstance(value, dict) else value
-
-
-def _plain_copy(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain_copy(entry) for entry in value]
-    if dataclasses.is_dataclass(value) and not callable(value):
-        value = vars(value)
-    if isinstance(value, dict):
-        return {key: _plain_copy(entry) for key, entry in value.items()}
-    return value
+def _unshared(values: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
+    """Copy the fields' lists and mappings, so that later edits to those do not reach them."""
+    copies = dict(values)
+    for name, value in values.items():
+        if type(value) not in _SCALARS and name in catalog.fields:
+            with contextlib.suppress(Mismatch):  # a subclass may take what moeconf does not
+                copies[name] = catalog.fields[name].shape.check(value)
+    return copies

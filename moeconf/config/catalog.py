@@ -8,7 +8,15 @@ from collections.abc import Callable
 from typing import Any
 
 from moeconf.config.declare import Deprecated, Extension, Required
+from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
 from moeconf.config.typecheck import Shape, shape_of
+
+OWNERS: dict[str, type] = {
+    field.name: owner
+    for owner in (ModelParallelFields, TransformerFields, MLAFields)
+    for field in dataclasses.fields(owner)
+}
+"""The name of every field, with the group of fields that declares it."""
 
 
 class Field:
@@ -59,6 +67,11 @@ class Catalog:
 
 
 catalog_of: Callable[[type], Catalog] = functools.cache(Catalog)
+
+
+def declared(name: str) -> Field:
+    """A field of any config class, by its name."""
+    return catalog_of(OWNERS[name]).fields[name]
 
 
 def _own_classes(cls: type) -> list[type]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from moeconf.config.base import SelfChecking
 from moeconf.config.declare import topic
+from moeconf.config.derive.parallelism import gtp_sequence_shards
 from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
 
 
@@ -13,6 +14,11 @@ class ModelParallelConfig(ModelParallelFields, SelfChecking):
     """How a model is spread over GPUs, and the precision in which it trains."""
 
     _scopes = frozenset({"parallel"})
+
+    @property
+    def gtp_remat_num_sequence_shards(self) -> int:
+        """Pieces into which weight-sharing ranks cut a sequence, beyond sequence parallelism."""
+        return gtp_sequence_shards(self)
 
 
 @topic
@@ -45,4 +51,6 @@ def class_for(values: Mapping[str, Any]) -> type[TransformerConfig]:
     """The class that a mapping describes, where the caller names none."""
     if values.get("num_moe_experts") is not None:
         return MoEConfig
-    return MLATransformerConfig if values.get("multi_latent_attention") else TransformerConfig
+    # A flag that is no boolean is reported alone, not with every MLA key beside it.
+    flag = values.get("multi_latent_attention", False)
+    return TransformerConfig if flag is False else MLATransformerConfig

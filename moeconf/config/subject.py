@@ -71,17 +71,20 @@ class Subject(_Fields):
 
     def has(self, package: str, version: str = "0") -> bool:
         """Whether the target has `package` (lower case, underscores) at `version` or later."""
-        releases = self.env.releases()
-        if package not in releases:
-            raise Unknown(f"version of {package}")
-        release = releases[package]
-        return release is not None and release >= parse_version(version)
+        for name, release in self.env.releases().items():
+            # People write deep_gemm and DeepGEMM alike.
+            if name.replace("_", "") == package.replace("_", ""):
+                return release is not None and release >= parse_version(version)
+        raise Unknown(f"version of {package}")
 
     def variable(self, name: str) -> str | None:
         """An environment variable of the target; None if it is not among those given."""
         if self.env.variables is None:
             raise Unknown(f"variable {name}")
-        return self.env.variables.get(name)
+        try:  # not `get`: a reader's mapping raises Unknown for what its file does not list
+            return self.env.variables[name]
+        except KeyError:
+            return None
 
 
 class Recorder(Subject):

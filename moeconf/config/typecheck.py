@@ -25,7 +25,7 @@ class Mismatch(Exception):
 
     def __init__(
         self,
-        kind: Literal["type", "choice", "range", "pattern"],
+        kind: Literal["type", "choice", "range", "pattern", "interpolation"],
         message: str,
         *,
         hint: str | None = None,
@@ -48,7 +48,14 @@ class Shape(ABC):
         """The canonical form of a plain value, sharing no list with it, or raise `Mismatch`."""
 
     def check(self, value: Any) -> Any:
-        return self.coerce(plain(value))
+        try:
+            value = plain(value)
+        except Exception as error:  # an OmegaConf container resolves itself, and that may fail
+            cause = str(error).partition("\n")[0]
+            raise Mismatch("type", f"cannot be read: {cause}") from None
+        if isinstance(value, str) and "${" in value:
+            raise Mismatch("interpolation", f"is {show(value)}")
+        return self.coerce(value)
 
     def check_part(self, value: Any, path: str) -> Any:
         try:
@@ -221,8 +228,9 @@ class Record(Shape):
         return f"a mapping with the keys {', '.join(self.items)}"
 
     def coerce(self, value: Any) -> Any:
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            value = dataclasses.asdict(value)
+        # Another callable does something else, even if its fields are the same.
+        if type(value) is self.cls or (dataclasses.is_dataclass(value) and not callable(value)):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         if not isinstance(value, dict):
             raise Mismatch("type", self.refusal(value))
         keys = Choice(tuple(self.items))

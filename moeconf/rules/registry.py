@@ -1,7 +1,7 @@
 """How a rule is declared.
 
     @megatron_error(
-        "MOE014",
+        "DSP001",
         hint="Set moe_token_dispatcher_type: flex.",
         bad={"num_moe_experts": 8, "moe_enable_deepep": True},
         fix={"moe_token_dispatcher_type": "flex"},
@@ -19,7 +19,8 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
-from moeconf.config.subject import Scope, Subject
+from moeconf.config.catalog import OWNERS
+from moeconf.config.subject import Recorder, Scope, Subject, Unknown
 from moeconf.diagnostics import Diagnostic, Edit, Origin, Severity
 
 EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
@@ -80,6 +81,17 @@ class Rule(NamedTuple):
     @property
     def ignorable(self) -> bool:
         return self.severity == "warning" or self.origin == "launch"
+
+    def problems(self, subject: Subject) -> Iterator[Problem]:
+        """Run the check for as long as its inputs are known, and name each problem's fields."""
+        reads: dict[str, None] = {}
+        try:
+            for yielded in self.check(Recorder(subject, reads)) if self.check else ():
+                problem = Problem(yielded) if isinstance(yielded, str) else yielded
+                read = (name for name in reads if name in OWNERS or name in ("gpus", "device"))
+                yield problem._replace(fields=problem.fields or tuple(read))
+        except Unknown:
+            return
 
     def diagnostic(
         self, message: str, fields: Iterable[str] = (), hint: str | None = None

@@ -97,3 +97,16 @@ def ignored_rule_has_no_effect(c: Subject) -> Problems:
             yield f"ignored_rules lists {code!r}, which is no rule's code"
         elif not RULES[code].ignorable:
             yield f"ignored_rules lists {code}, but a {RULES[code].origin} error cannot be silenced"
+
+
+REFUSED_BY_SUBCLASS = register(
+    Rule(
+        "CFG010",
+        "refused_by_subclass",
+        "schema",
+        "error",
+        "A subclass may require fields and run checks of its own. `validate` reports what they "
+        "raise instead of raising it.",
+        "Give the subclass what it asks for.",
+    )
+)

@@ -1,0 +1,171 @@
+"""The findings that most rules make: a setting needs another, rules one out, or needs a package.
+
+Each comes with the actual values, the fields involved and the edits worth trying.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from moeconf.config.catalog import declared
+from moeconf.config.plain import show
+from moeconf.config.subject import Subject, Unknown
+from moeconf.diagnostics import Edit
+from moeconf.rules.edits import rounded
+from moeconf.rules.registry import Problem, Problems
+
+Setting = str | tuple[str, str]
+"""A field as it is set, or one entry of a list: `("recompute_modules", "moe_act")`."""
+
+SET = object()
+"""Required of a field that may have any value but None."""
+
+# A fix may alter one of these as a last resort, but never drops one.
+_DEFINES_THE_MODEL = frozenset(
+    {
+        "activation_func",
+        "activation_func_clamp_value",
+        "activation_func_tanh_clamp_scale",
+        "activation_func_tanh_clamp_scale_linear",
+        "add_bias_linear",
+        "add_qkv_bias",
+        "attention_dropout",
+        "attention_output_gate",
+        "enable_mhc_connections",
+        "experimental_attention_variant",
+        "gated_linear_unit",
+        "glu_linear_offset",
+        "hidden_dropout",
+        "is_hybrid_model",
+        "layernorm_zero_centered_gamma",
+        "moe_apply_probs_on_input",
+        "moe_latent_size",
+        "moe_num_hash_layers",
+        "moe_router_group_topk",
+        "moe_router_load_balancing_type",
+        "moe_router_score_function",
+        "moe_router_topk",
+        "moe_shared_expert_intermediate_size",
+        "moe_shortcut_connection",
+        "moe_shortcut_post_norm",
+        "mtp_num_layers",
+        "multi_latent_attention",
+        "no_rope_freq",
+        "normalization",
+        "num_moe_experts",
+        "rope_type",
+        "wide_residual",
+    }
+)
+
+
+def needs(c: Subject, *causes: Setting, **required: Any) -> Problems:
+    """Report, as one problem, the `required` fields that lack the value which `causes` call for.
+
+    A required value may be `SET`, or a tuple of alternatives with the best first.
+    """
+    if unmet := _failing(required, lambda name: _meets(getattr(c, name), required[name])):
+        wants = " and ".join(_want(name, required[name], getattr(c, name)) for name in unmet)
+        edit = {name: _alternatives(required[name])[0] for name in unmet}
+        edits = [] if SET in edit.values() else [edit]
+        yield Problem(
+            f"{_spell(c, causes)} needs {wants}",
+            _fields([*causes, *unmet]),
+            fixes=_edits(c, causes, edits),
+        )
+
+
+def clash(c: Subject, first: Setting, *others: Setting) -> Problem:
+    """Report that `first` cannot be combined with `others`. Fixes drop them in that order."""
+    settings = [first, *others]
+    message = f"{_spell(c, [first])} cannot be combined with {_spell(c, others)}"
+    return Problem(message, _fields(settings), fixes=_edits(c, settings))
+
+
+def needs_packages(c: Subject, *causes: Setting, **versions: str) -> Problems:
+    """Report the packages that the target lacks at these versions; "0" stands for any."""
+    if lacking := _failing(versions, lambda package: c.has(package, versions[package])):
+        wants = " and ".join(p if versions[p] == "0" else f"{p}>={versions[p]}" for p in lacking)
+        message = f"{_spell(c, causes)} needs {wants}, which the target lacks"
+        yield Problem(message, _fields(causes), fixes=_edits(c, causes))
+
+
+def multiple_of(c: Subject, name: str, size: str) -> Problems:
+    """Report a count that is no multiple of the parallel size `size`."""
+    count, step = getattr(c, name), getattr(c, size)
+    if count % step:
+        message = f"{name}={count} is no multiple of {size}={step}"
+        yield Problem(message, fixes=rounded(name, count, step, "nearest"))
+
+
+def recently_allowed(combination: str) -> str:
+    return f"{combination} needs a recent Megatron: it was refused until shortly before 0.20.1"
+
+
+def turned_on(c: Subject, *names: str) -> list[str]:
+    """Those of the fields `names` that are true, set or above 0."""
+    return _failing(names, lambda name: not getattr(c, name))
+
+
+def listed(c: Subject, name: str, *entries: str) -> list[Setting]:
+    """Those of `entries` that the list field `name` holds."""
+    return [(name, entry) for entry in entries if entry in (getattr(c, name) or ())]
+
+
+def _failing(names: Iterable[str], passes: Callable[[str], bool]) -> list[str]:
+    """The names that fail. One that is unknown does not hide the others."""
+    failing, unknown = [], None
+    for name in names:
+        try:
+            if not passes(name):
+                failing.append(name)
+        except Unknown as error:
+            unknown = unknown or error
+    if unknown and not failing:
+        raise unknown
+    return failing
+
+
+def _alternatives(required: Any) -> tuple[Any, ...]:
+    return required if isinstance(required, tuple) else (required,)
+
+
+def _meets(value: Any, required: Any) -> bool:
+    if isinstance(required, bool):
+        return bool(value) is required
+    return value is not None if required is SET else value in _alternatives(required)
+
+
+def _want(name: str, required: Any, value: Any) -> str:
+    if required is SET:
+        return f"{name} to be set"
+    wanted = " or ".join(map(show, _alternatives(required)))
+    if isinstance(required, bool):
+        return f"{name} to be {wanted}"
+    return f"{name} to be {wanted} (it is {show(value)})"
+
+
+def _spell(c: Subject, settings: Iterable[Setting]) -> str:
+    def spell(setting: Setting) -> str:
+        if isinstance(setting, tuple):
+            return f"{setting[1]} in {setting[0]}"
+        value = getattr(c, setting)
+        speaks_for_itself = value is True or setting == "wide_residual"
+        return setting if speaks_for_itself else f"{setting}={show(value)}"
+
+    return " with ".join(map(spell, settings))
+
+
+def _fields(settings: Iterable[Setting]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(s if isinstance(s, str) else s[0] for s in settings))
+
+
+def _edits(c: Subject, settings: Iterable[Setting], edits: Iterable[Edit] = ()) -> Iterator[Edit]:
+    """`edits`, then the dropping of each setting; whatever alters the model comes last."""
+    candidates = list(edits)
+    for setting in settings:
+        if isinstance(setting, tuple):
+            name, entry = setting
+            candidates.append({name: [kept for kept in getattr(c, name) if kept != entry]})
+        elif setting not in _DEFINES_THE_MODEL:
+            candidates.append({setting: declared(setting).default})
+    yield from sorted(candidates, key=lambda edit: not _DEFINES_THE_MODEL.isdisjoint(edit))
