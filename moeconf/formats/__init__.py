@@ -5,15 +5,18 @@ line in `_READERS`. It is imported only when a file needs it.
 """
 
 import importlib
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from moeconf.config.plain import plain, show
+from moeconf.environment import Environment
 from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import Job, Reading
-from moeconf.formats.source import Source
-from moeconf.rules.files import NOT_A_CONFIG, OTHER_TRAINER, SHELL_SCRIPT
+from moeconf.formats.source import Source, read_source
+from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, OTHER_TRAINER, SHELL_SCRIPT
 
 Root = Mapping[Any, Any]
 
@@ -61,7 +64,34 @@ _READERS: dict[str, Callable[[Root], bool]] = {
 _FLAT_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 
 
-def open_document(source: Source) -> Document:
+def open_job(
+    given: Any, env: Environment, overrides: Mapping[str, Any], sources: dict[str, Source]
+) -> Job:
+    """Open a path, or wrap a mapping."""
+    if isinstance(given, str | os.PathLike):
+        source = read_source(os.fspath(given))
+        sources[source.path] = source
+        return Job(_open_document(source), source.path, env, overrides, None, sources)
+    if not isinstance(given, Mapping):
+        raise Refusal(NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
+    try:
+        root = plain(given)
+    except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
+        raise Refusal(BAD_INTERPOLATION, str(error).partition("\n")[0]) from None
+    return Job(Document(root), None, env, overrides, None, sources)
+
+
+def read_model(given: Any, beside: Job) -> Reading:
+    """Read the config.json that supplies another job's architecture."""
+    shortened = {key: beside.overrides[key] for key in ["num_layers"] if key in beside.overrides}
+    job = open_job(given, beside.env, shortened, beside.sources)
+    if recognise(job.document) != "huggingface":
+        message = f"the model, {job.path or 'a mapping'}, is no Hugging Face config.json"
+        raise Refusal(NOT_A_CONFIG, message, hint="Give a file that has a model_type.")
+    return read("huggingface", job)
+
+
+def _open_document(source: Source) -> Document:
     """Parse a file. The root of the result is a mapping, or the text of a list of flags."""
     if source.path.endswith(_SCRIPT_SUFFIXES) or source.text.startswith("#!"):
         raise _script_refusal(source)

@@ -9,13 +9,11 @@ from moeconf import formats
 from moeconf.config.base import construct
 from moeconf.config.catalog import catalog_of
 from moeconf.config.classes import MoEConfig, class_for
-from moeconf.config.plain import plain, show
 from moeconf.diagnostics import Diagnostic, Report
 from moeconf.environment import Environment
-from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading, as_override
-from moeconf.formats.source import Source, read_source
+from moeconf.formats.source import Source
 from moeconf.pipeline import Request, evaluate
 from moeconf.rules import RULES, files
 
@@ -61,10 +59,10 @@ def check(
     sources: dict[str, Source] = {}
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
     try:
-        job = _job(given, env, overrides or {}, sources)
+        job = formats.open_job(given, env, overrides or {}, sources)
         reader = formats.recognise(job.document)
         if model is not None:
-            job = job._replace(model=_read_model(_job(model, env, {}, sources)))
+            job = job._replace(model=formats.read_model(model, job))
         reading = formats.read(reader, job)
     except Refusal as refusal:
         return Checked(path, Report([refusal.diagnostic]), env, sources, [])
@@ -77,29 +75,6 @@ def check(
     located = [_located(found, reading, job.path) for found in diagnostics]
     report = dataclasses.replace(report, diagnostics=located)
     return Checked(path, report, env, sources, reading.notes, reading.spell)
-
-
-def _job(
-    given: Any, env: Environment, overrides: Mapping[str, Any], sources: dict[str, Source]
-) -> Job:
-    if isinstance(given, str | os.PathLike):
-        source = read_source(os.fspath(given))
-        sources[source.path] = source
-        return Job(formats.open_document(source), source.path, env, overrides, None)
-    if not isinstance(given, Mapping):
-        raise Refusal(files.NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
-    try:
-        root = plain(given)
-    except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
-        raise Refusal(files.BAD_INTERPOLATION, str(error).partition("\n")[0]) from None
-    return Job(Document(root), None, env, overrides, None)
-
-
-def _read_model(job: Job) -> Reading:
-    if formats.recognise(job.document) != "huggingface":
-        message = f"the model, {job.path or 'a mapping'}, is no Hugging Face config.json"
-        raise Refusal(files.NOT_A_CONFIG, message, hint="Give a file that has a model_type.")
-    return formats.read("huggingface", job)
 
 
 def _request(reading: Reading, cls: Any, env: Environment) -> tuple[Any, Request]:
@@ -122,13 +97,23 @@ def _judge(reading: Reading, cls: Any, env: Environment, ignore: frozenset[str])
         findings += doubts
 
     silenced = ignore.union(report.values.get("ignored_rules", ()))
-    kept = [f for f in findings if not (f.code in silenced and RULES[f.code].ignorable)]
+    kept = [
+        found
+        for found in findings
+        if not (found.code in silenced and RULES[found.code].ignorable)
+        and not _blames_a_default(found, reading)
+    ]
     unchecked = {
         cause: report.unchecked.get(cause, []) + reading.unchecked.get(cause, [])
         for cause in report.unchecked | reading.unchecked
         if cause not in reading.spoiled
     }
     return Report(kept, config if Report(kept).ok else None, report.values, unchecked)
+
+
+def _blames_a_default(found: Diagnostic, reading: Reading) -> bool:
+    about_a_setting = found.severity == "warning" and found.code.startswith("IGN")
+    return about_a_setting and found.fields[0] in reading.implied
 
 
 def _build_with_assumptions(

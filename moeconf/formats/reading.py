@@ -7,15 +7,25 @@ from typing import Any, NamedTuple
 
 from moeconf.config.plain import show
 from moeconf.config.subject import Unknown
-from moeconf.diagnostics import Diagnostic, Location
+from moeconf.diagnostics import Diagnostic, Edit, Location
 from moeconf.environment import Environment
 from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
+from moeconf.formats.source import Source
 from moeconf.rules.files import DUPLICATE_KEY
 from moeconf.rules.registry import Rule
 
 MOST_FINDINGS = 100
 """A file with more faults of one kind than this is not the file that was meant."""
+
+
+def precision_fields(dtype: str) -> dict[str, Any]:
+    """The four fields that state one fact, the precision of training."""
+    flags = {"bf16": dtype == "bfloat16", "fp16": dtype == "float16"}
+    return flags | {"params_dtype": dtype, "pipeline_dtype": dtype}
+
+
+PRECISION = frozenset(precision_fields("float32"))
 
 
 class ListedVariables(dict[str, str]):
@@ -41,6 +51,8 @@ class Job(NamedTuple):
     env: Environment
     overrides: Mapping[Any, Any]
     model: "Reading | None"
+    sources: dict[str, Source]
+    """Every file opened so far, for the excerpts beside findings."""
 
     def variable(self, name: str) -> str | None:
         """The value for `${name}`: the target's, or else this process's."""
@@ -51,7 +63,9 @@ class Job(NamedTuple):
 
 
 def as_override(field: str, value: Any) -> str:
-    return f"{field}: {show(value)}"
+    return f"{field}: {value if isinstance(value, str) and value.isidentifier() else show(value)}"[
+        :200
+    ]
 
 
 class Reading:
@@ -66,6 +80,8 @@ class Reading:
         """What to build with for open fields whose default would not do."""
         self.spoiled: set[str] = set()
         """Fields that could not be read, which a finding has already said."""
+        self.implied: set[str] = set()
+        """Fields whose value is the format's own default, which nobody should be warned about."""
         self.inapplicable: set[str] = set()
         """Codes of rules whose premise the file contradicts, outside the fields."""
         self.findings: list[Diagnostic] = []
@@ -96,9 +112,13 @@ class Reading:
         location: Location | None,
         fields: Iterable[str] = (),
         hint: str | None = None,
+        fix: Edit | None = None,
     ) -> None:
+        """Add a finding. Its `fix` is a candidate, which is verified before anyone sees it."""
         found = rule.diagnostic(message, fields, hint)
-        self.findings.append(dataclasses.replace(found, location=location))
+        self.findings.append(
+            dataclasses.replace(found, location=location, fix=dict(fix) if fix else None)
+        )
 
     def refuse(self, refusal: Refusal, field: str) -> None:
         """Note that a field is unreadable. Fields that share a cause share its finding."""
@@ -123,15 +143,35 @@ class Reading:
         """Take from the model's config.json whatever this file does not say itself."""
         if model is None:
             return
-        differing = [f for f, value in model.values.items() if self.values.get(f, value) != value]
-        # These state one fact, so a file with another precision must not inherit half of it.
-        precision = {"bf16", "fp16", "params_dtype", "pipeline_dtype"}
-        passed_over = precision if precision.intersection(differing) else set()
-        for field in model.values.keys() - self.values.keys() - self.spoiled - passed_over:
-            self.set(field, model.values[field], model.places.get(field))
-        self.values = {f: self.values[f] for f in (*model.values, *self.values) if f in self.values}
+        stated = dict(self.values)
+        for field, value in model.values.items():
+            if field not in stated and field not in self.spoiled:
+                self.set(field, value, model.places.get(field))
+        self.settle_precision(stated)
         self.spoiled |= model.spoiled - self.values.keys()
         self.findings += model.findings
         self.notes += model.notes
+        differing = [
+            field
+            for field, value in model.values.items()
+            if value is not None and field not in PRECISION and stated.get(field, value) != value
+        ]
         if differing:
             self.notes.append(f"the model's config.json is overridden for {', '.join(differing)}")
+
+    def settle_precision(self, stated: Mapping[Any, Any]) -> None:
+        """Make the precision fields that are not `stated` agree with those that are."""
+        if stated.get("fp16") is True or stated.get("bf16") is True:
+            dtype = "bfloat16" if stated.get("bf16") is True else "float16"
+        elif stated.get("params_dtype") in ("bfloat16", "float16", "float32"):
+            dtype = stated["params_dtype"]
+        elif any(stated.get(flag) is False and self._uses(flag) for flag in ("bf16", "fp16")):
+            dtype = "float32"
+        else:
+            return
+        for field, value in precision_fields(dtype).items():
+            if field not in stated and field not in self.spoiled:
+                self.set(field, value)
+
+    def _uses(self, flag: str) -> bool:
+        return self.values.get("params_dtype") == {"bf16": "bfloat16", "fp16": "float16"}[flag]

@@ -1,10 +1,11 @@
 """From a path to text."""
 
+import functools
 import json
 import os
 import re
 import sys
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from moeconf.diagnostics import Location
 from moeconf.formats.limits import MAX_BYTES, Refusal
@@ -32,7 +33,7 @@ def read_source(path: str) -> Source:
         path = inside
     try:
         if path == STANDARD_INPUT:
-            data = sys.stdin.buffer.read(MAX_BYTES + 1)
+            data = _drain(sys.stdin.buffer)
         else:
             with open(path, "rb") as file:
                 data = file.read(MAX_BYTES + 1)
@@ -49,3 +50,9 @@ def read_source(path: str) -> Source:
     if "\0" in text:
         raise Refusal(UNREADABLE, f"{path} is binary, not text")
     return Source(path, text)
+
+
+@functools.lru_cache(maxsize=1)
+def _drain(stream: BinaryIO) -> bytes:
+    """A stream can be read only once, but a command may check its FILE several times."""
+    return stream.read(MAX_BYTES + 1)

@@ -119,25 +119,24 @@ BAD_EXTRA_CONFIG = declare(
     "extra_config is a JSON object, or the path of one, whose keys are paths into Bridge's config.",
     'Write it as \'{"model.moe_router_topk": 4, "train.train_iters": 100}\'.',
 )
-GATHER_OVERLAP = declare(
-    "LLF003",
-    "gather_overlap_needs_its_partners",
-    "Only the distributed optimizer gathers parameters, and only an overlapped reduce lets it "
-    "overlap that.",
-    "Turn on use_distributed_optimizer and overlap_grad_reduce, or turn off overlap_param_gather.",
-    origin="launch",
-)
 
-BAD_BRIDGE_SETTING = declare(
+BAD_BRIDGE_SECTION = declare(
     "BRG001",
-    "bad_bridge_setting",
-    "Megatron Bridge expects sections to be mappings, and objects to be ones that it knows.",
-    "Correct the setting.",
+    "bad_bridge_section",
+    "Megatron Bridge takes `model`, `train` and `comm_overlap` as mappings.",
+    "Write one `key: value` a line below it, indented.",
 )
-STRAY_MODEL_KEY = declare(
+MISSPELT_SETTING = declare(
     "BRG002",
-    "stray_model_key",
-    "A key of `model` that resembles a field without being one leaves that field as it was.",
-    "Correct the key, unless the model's provider declares it.",
+    "misspelt_setting",
+    "A key that is nearly a field's name leaves that field as it was, or stops the trainer.",
+    "Correct the key.",
+)
+UNKNOWN_RECIPE = declare(
+    "BRG003",
+    "unknown_precision_recipe",
+    "Megatron Bridge stops at a mixed-precision recipe that it has not registered.",
+    "Name a recipe such as bf16_mixed or bf16_with_fp8_current_scaling_mixed.",
+    origin="launch",
     severity="warning",
 )

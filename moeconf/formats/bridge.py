@@ -1,0 +1,269 @@
+"""Megatron Bridge: a dump of its whole config, or the overrides of a Python recipe."""
+
+import re
+from typing import Any
+
+from moeconf.config.catalog import catalog_of
+from moeconf.config.classes import MoEConfig, TransformerConfig
+from moeconf.config.plain import show
+from moeconf.config.typecheck import Mismatch
+from moeconf.formats.reading import PRECISION, Job, Place, Reading, as_override, precision_fields
+from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
+from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
+
+FIELDS = catalog_of(MoEConfig).fields
+_LATENT_FIELDS = FIELDS.keys() - catalog_of(TransformerConfig).fields.keys()
+
+QUANTIZATION = frozenset({"fp8", "fp8_recipe", "fp8_param", "fp4", "fp4_param"})
+_SET_BY_RECIPES = (
+    PRECISION
+    | QUANTIZATION
+    | frozenset(
+        """
+    tensor_model_parallel_size pipeline_model_parallel_size virtual_pipeline_model_parallel_size
+    context_parallel_size expert_model_parallel_size expert_tensor_parallel_size sequence_parallel
+    pipeline_model_parallel_layout num_layers_in_first_pipeline_stage
+    num_layers_in_last_pipeline_stage account_for_embedding_in_pipeline_split
+    account_for_loss_in_pipeline_split overlap_p2p_comm batch_p2p_comm
+    overlap_moe_expert_parallel_comm recompute_granularity recompute_method recompute_num_layers
+    recompute_modules moe_token_dispatcher_type moe_flex_dispatcher_backend moe_grouped_gemm
+    moe_router_dtype cuda_graph_impl calculate_per_token_loss cross_entropy_loss_fusion
+    seq_length micro_batch_size global_batch_size
+    """.split()  # noqa: SIM905
+    )
+)
+_FROM_TRAIN = ("micro_batch_size", "global_batch_size")
+_RENAMED = {"fp8_param_gather": "fp8_param", "fp4_param_gather": "fp4_param"}
+_DTYPES = {
+    "half": "float16",
+    "float": "float32",
+    "bf16": "bfloat16",
+    "fp16": "float16",
+    "fp32": "float32",
+}
+_ATTENTION_BACKENDS = dict(enumerate(["flash", "fused", "unfused", "local", "auto"], start=1))
+_QUANTIZED_RECIPES: dict[str, dict[str, Any]] = {
+    "": {},
+    "fp8_delayed_scaling": {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_param": True},
+    "fp8_current_scaling": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": True},
+    "fp8_subchannel_scaling": {"fp8": "hybrid", "fp8_recipe": "blockwise"},
+    "mxfp8": {"fp8": "e4m3", "fp8_recipe": "mxfp8", "fp8_param": True},
+    "nvfp4": {"fp4": "e2m1"},
+}
+
+
+class _Opaque(Exception):
+    """An object that its dump does not describe."""
+
+
+def read(job: Job) -> Reading:
+    settings, root = Settings(job), job.document.root
+    reading = settings.reading
+    model = _section(settings, "model")
+    is_dump = "_target_" in model
+    _read_model_section(settings, model, is_dump)
+    for key, value in _section(settings, "train").items():
+        if key in _FROM_TRAIN:
+            _take(settings, key, value, ("train", key))
+    _read_precision(settings, root.get("mixed_precision"))
+    _read_overlap(settings, _section(settings, "comm_overlap"), is_dump)
+    reading.override({field_at(key) or key: value for key, value in job.overrides.items()})
+    if is_dump:
+        reading.fill_from(job.model)
+    else:
+        reading.open |= _SET_BY_RECIPES
+        settings.add_model(model.get("hf_model_id"))
+    train = root.get("train") if isinstance(root.get("train"), dict) else {}
+    if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
+        reading.set("global_batch_size", None)
+    if not is_dump or _shrinks_optimizer_state(root):
+        reading.inapplicable.add(ADAM_MEMORY_FLOOR)
+    finalize(reading)
+    return reading
+
+
+def field_at(path: Any) -> str | None:
+    """The field that a dotted path into Bridge's config sets, such as `model.hidden_size`."""
+    section, _, key = str(path).partition(".")
+    key = _RENAMED.get(key, key)
+    sets_fields = section in ("model", "mixed_precision", "comm_overlap")
+    return (
+        key
+        if (sets_fields and key in FIELDS) or (section == "train" and key in _FROM_TRAIN)
+        else None
+    )
+
+
+def _section(settings: Settings, name: str) -> dict[Any, Any]:
+    section = settings.job.document.root.get(name)
+    if section is not None and not isinstance(section, dict):
+        location = settings.job.document.location(name)
+        settings.reading.report(
+            BAD_BRIDGE_SECTION, f"{name} is {show(section)}, not a mapping", location
+        )
+    return section if isinstance(section, dict) else {}
+
+
+def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool) -> None:
+    # Newer dumps keep Megatron's config in a section of its own.
+    inner = model.get("transformer")
+    entries = [(("model", key), value) for key, value in model.items() if key != "transformer"]
+    if isinstance(inner, dict):
+        entries += [(("model", "transformer", key), value) for key, value in inner.items()]
+    passed_over = []
+    for path, value in entries:
+        key = path[-1]
+        if key in FIELDS:
+            _take(settings, key, value, path)
+        elif not str(key).startswith("_") and (
+            is_dump
+            or not settings.report_if_misspelt(key, FIELDS, settings.place(path, key, value))
+        ):
+            passed_over.append(str(key))
+    if passed_over:
+        listed = ", ".join(passed_over[:5]) + (", ..." if len(passed_over) > 5 else "")
+        settings.reading.notes.append(
+            f"{len(passed_over)} keys of model are no fields of 0.20.1, and went unchecked: {listed}"
+        )
+    values = settings.reading.values
+    if is_dump and not values.get("multi_latent_attention"):
+        for name in _LATENT_FIELDS:  # the provider's own rotary settings share these names
+            values.pop(name, None)
+
+
+def _take(settings: Settings, field: str, value: Any, path: tuple[Any, ...]) -> None:
+    value = settings.resolve(value, path, field)
+    if field not in settings.reading.spoiled:
+        set_field(settings.reading, field, value, settings.place(path, field, value))
+
+
+def set_field(reading: Reading, field: str, value: Any, place: Place) -> None:
+    """Set a field from Bridge's spelling of its value."""
+    try:
+        value = _by_name(value, field)
+    except _Opaque:
+        reading.values.pop(field, None)
+        if not field.endswith(("_func", "init_method")) or field == "activation_func":
+            reading.open.add(field)
+            reading.notes.append(f"{field} is an object that moeconf does not know")
+        return
+    if field.endswith("_dtype") and field != "moe_router_dtype" and isinstance(value, str):
+        value = value.removeprefix("torch.")
+        value = _DTYPES.get(value, value)
+    if value is None and not _takes(
+        field, None
+    ):  # Bridge's providers leave such a field to Megatron
+        reading.values.pop(field, None)
+    else:
+        reading.set(field, value, place)
+
+
+def _takes(field: str, value: Any) -> bool:
+    try:
+        FIELDS[field].shape.check(value)
+    except Mismatch:
+        return False
+    return True
+
+
+def _by_name(value: Any, field: str) -> Any:
+    """Replace `{_target_: torch.bfloat16}` by its name. Nothing is imported or called."""
+    if isinstance(value, list):
+        return [_by_name(entry, field) for entry in value]
+    if not (isinstance(value, dict) and "_target_" in value):
+        return value
+    name = str(value["_target_"]).rpartition(".")[2]
+    arguments = {key: entry for key, entry in value.items() if not str(key).startswith("_")}
+    candidates = [value.get("_name_"), _DTYPES.get(name, name), arguments.get("input_data")]
+    match name, value.get("_args_"):
+        case "AttnBackend", [int(number)]:
+            candidates.append(_ATTENTION_BACKENDS.get(number))
+        case "normal_", _:
+            candidates.append({"std": arguments.get("std")})
+        case "WideResidualConfig", _:
+            return arguments
+    for candidate in filter(None, candidates):
+        if field != "quant_recipe" and (_takes(field, candidate) or _takes(field, [candidate])):
+            return candidate
+    raise _Opaque
+
+
+def _read_precision(settings: Settings, precision: Any) -> None:
+    """`mixed_precision` overwrites `model` at start-up, nulls included."""
+    path = ("mixed_precision",)
+    if isinstance(precision, dict):
+        for key, value in precision.items():
+            field = _RENAMED.get(key, key)
+            if field in FIELDS and (key == field or not precision.get(field)):
+                _take(settings, field, value, (*path, key))
+    elif precision is not None:
+        name = settings.resolve(precision, path, "params_dtype")
+        apply_recipe(settings.reading, name, settings.place(path, "", name))
+
+
+def apply_recipe(reading: Reading, name: Any, place: Place | None) -> None:
+    """Set the precision that one of Bridge's named recipes stands for."""
+    parts = re.fullmatch(
+        r"(?:\w+_)??(bf16|fp16)(?:_with_(\w+))?_mixed", str(name)[:100].replace("-", "_")
+    )
+    if parts is None or (parts[2] or "") not in _QUANTIZED_RECIPES:
+        message = f"{as_override('mixed_precision', name)} is no recipe that moeconf knows"
+        reading.report(UNKNOWN_RECIPE, message, place and place.location, ["mixed_precision"])
+        reading.open |= PRECISION | QUANTIZATION
+        return
+    fields = precision_fields(_DTYPES[parts[1]]) | {"fp8": None, "fp4": None, "fp8_param": False}
+    for field, value in (fields | _QUANTIZED_RECIPES[parts[2] or ""]).items():
+        reading.set(field, value, place)
+
+
+def _read_overlap(settings: Settings, overlap: dict[Any, Any], is_dump: bool) -> None:
+    """`comm_overlap` overwrites `model` too, but a null there lets Bridge decide."""
+    reading = settings.reading
+    if overlap and is_dump:
+        pipelined = reading.values.get("pipeline_model_parallel_size", 1) != 1
+        interleaved = reading.values.get("virtual_pipeline_model_parallel_size") not in (None, 1)
+        reading.set("overlap_p2p_comm", pipelined and interleaved)
+        reading.set("batch_p2p_comm", pipelined and not interleaved)
+    for key, value in overlap.items():
+        if key in FIELDS and value is not None:
+            _take(settings, key, value, ("comm_overlap", key))
+    unsplit = reading.values.get("tensor_model_parallel_size") == 1
+    if overlap.get("tp_comm_overlap") and (
+        unsplit or reading.values.get("sequence_parallel") is False
+    ):
+        reading.set("tp_comm_overlap", False)
+        reading.notes.append("Bridge turns tp_comm_overlap off without sequence parallelism")
+
+
+def _shrinks_optimizer_state(root: dict[Any, Any]) -> bool:
+    switches = (
+        "optimizer_cpu_offload",
+        "use_precision_aware_optimizer",
+        "use_megatron_fsdp",
+        "use_torch_fsdp2",
+    )
+    sections = [
+        root[name] for name in ("optimizer", "dist", "ddp") if isinstance(root.get(name), dict)
+    ]
+    return bool(root.get("peft")) or any(
+        section.get("optimizer", "adam") != "adam" or any(map(section.get, switches))
+        for section in sections
+    )
+
+
+def finalize(reading: Reading) -> None:
+    """Make the adjustments that Bridge makes before it lets Megatron check a config."""
+    values = reading.values
+    if values.get("pipeline_dtype") is None and _takes("params_dtype", values.get("params_dtype")):
+        reading.set("pipeline_dtype", values["params_dtype"])
+    if values.get("tensor_model_parallel_size") == 1:
+        if values.get("sequence_parallel") is True:
+            reading.set("sequence_parallel", False)
+            reading.notes.append("sequence_parallel is turned off at a tensor-parallel size of 1")
+        if "expert_tensor_parallel_size" in reading.open:
+            values.setdefault("expert_tensor_parallel_size", 1)
+    if values.get("expert_model_parallel_size", 1) != 1:
+        if "expert_tensor_parallel_size" in reading.open:
+            reading.assumed["expert_tensor_parallel_size"] = 1
+        elif values.get("expert_tensor_parallel_size") is None:
+            reading.set("expert_tensor_parallel_size", 1)

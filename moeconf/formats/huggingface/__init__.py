@@ -1,0 +1,93 @@
+"""A Hugging Face config.json, which gives the architecture and nothing of how it is run."""
+
+from typing import Annotated, Any, Literal
+
+from moeconf.config.declare import MAX_LAYERS, NonNegativeFloat, NonNegativeInt, PositiveInt, Range
+from moeconf.config.plain import show
+from moeconf.formats.document import Document
+from moeconf.formats.huggingface.attention import read_attention
+from moeconf.formats.huggingface.experts import read_experts
+from moeconf.formats.huggingface.families import COMMON_FIELDS, FAMILIES, Family
+from moeconf.formats.huggingface.keys import Keys
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import PRECISION, Job, Reading, precision_fields
+from moeconf.rules.files import OTHER_FAMILY
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "relu": "relu",
+    "relu2": "squared_relu",
+    "quick_gelu": "quick_gelu",
+}
+_MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
+
+
+def read(job: Job) -> Reading:
+    family, reading = _family_of(job.document), Reading()
+    reading.report_duplicates(job.document)
+    keys = Keys(job.document, family, reading)
+    reading.values.update(COMMON_FIELDS | family.fields)
+
+    keys.copy("num_layers", Annotated[int, Range(ge=1, le=MAX_LAYERS)], "num_hidden_layers")
+    layers = _overridden_layers(job, reading)
+    keys.copy("hidden_size", PositiveInt, "hidden_size")
+    if family.experts and family.linear_attention:  # every layer may have experts
+        keys.copy("ffn_hidden_size", PositiveInt | None, "intermediate_size", default=None)
+    else:
+        keys.copy("ffn_hidden_size", PositiveInt, "intermediate_size")
+    keys.copy("vocab_size", PositiveInt | None, "vocab_size", default=None)
+    keys.copy("layernorm_epsilon", NonNegativeFloat, "rms_norm_eps")
+    keys.copy("init_method_std", NonNegativeFloat, "initializer_range")
+    with keys.making("share_embeddings_and_output_weights"):
+        # The output layer belongs to the whole model, so the outer key wins over text_config's.
+        outer = job.document.root.get("tie_word_embeddings")
+        tied = outer if isinstance(outer, bool) else keys.get(bool, "tie_word_embeddings")
+        keys.set("share_embeddings_and_output_weights", tied)
+    with keys.making("activation_func"):
+        if "activation_func" not in family.fields:
+            names: Any = tuple(_ACTIVATIONS)
+            keys.set("activation_func", _ACTIVATIONS[keys.get(Literal[names], "hidden_act")])
+    with keys.making("mtp_num_layers"):
+        keys.set("mtp_num_layers", keys.get(NonNegativeInt | None, *_MTP_KEYS, default=0) or None)
+    _read_precision(keys)
+    read_attention(keys, layers)
+    if family.experts:
+        read_experts(keys, layers)
+    if reading.values.get("num_moe_experts"):
+        reading.values.update(family.fields)
+    if "vision_config" in job.document.root:
+        reading.notes.append("only the language model was read, not vision_config")
+
+    reading.override(job.overrides)
+    reading.settle_precision(stated=job.overrides)
+    return reading
+
+
+def _family_of(document: Document) -> Family:
+    name = document.root.get("model_type")
+    if isinstance(name, str) and (family := FAMILIES.get(name.removesuffix("_text"))):
+        return family
+    if name is None:
+        message = "the file has no model_type, so the model's family is unknown"
+    else:
+        message = f"the model family {show(name)} is not one that moeconf reads"
+    hint = f"{OTHER_FAMILY.hint} The families read are {', '.join(FAMILIES)}."
+    raise Refusal(OTHER_FAMILY, message, document.location("model_type"), hint)
+
+
+def _overridden_layers(job: Job, reading: Reading) -> int | None:
+    """The layer count that patterns are built for, so that a shortened model keeps its shape."""
+    layers = job.overrides.get("num_layers")
+    valid = type(layers) is int and 0 < layers <= MAX_LAYERS
+    return layers if valid else reading.values.get("num_layers")
+
+
+def _read_precision(keys: Keys) -> None:
+    with keys.making(*sorted(PRECISION)):
+        kind = Literal["bfloat16", "float16", "float32"] | None
+        # A file without the key is one of quantized weights, such as gpt-oss's, trained in bf16.
+        dtype = keys.get(kind, "dtype", "torch_dtype", default=None) or "bfloat16"
+        for field, value in precision_fields(dtype).items():
+            keys.set(field, value)

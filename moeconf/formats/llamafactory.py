@@ -1,0 +1,284 @@
+"""LlamaFactory's training YAML, for its Megatron Bridge and mcore_adapter back ends."""
+
+import json
+from typing import Any
+
+from moeconf import formats
+from moeconf.config.declare import PositiveInt
+from moeconf.config.plain import show
+from moeconf.config.typecheck import Mismatch, shape_of
+from moeconf.formats import bridge
+from moeconf.formats.bridge import FIELDS
+from moeconf.formats.document import parse_document
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import PRECISION, Job, Place, Reading, as_override
+from moeconf.formats.source import Source
+from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
+from moeconf.rules.files import BAD_EXTRA_CONFIG, BAD_TRAINER_SETTING
+
+# MegatronBridgeArguments: the fields that it hands to the model, and its own settings.
+_BRIDGE_FIELDS = frozenset(
+    """
+    tensor_model_parallel_size pipeline_model_parallel_size expert_model_parallel_size
+    context_parallel_size virtual_pipeline_model_parallel_size sequence_parallel
+    recompute_granularity recompute_method recompute_num_layers
+    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split
+    bias_activation_fusion apply_rope_fusion masked_softmax_fusion cross_entropy_loss_fusion
+    moe_grouped_gemm moe_token_dispatcher_type calculate_per_token_loss
+    """.split()  # noqa: SIM905
+)
+_BRIDGE_ONLY: dict[str, Any] = {
+    "use_packed_sequences": bool,
+    "mixed_precision": str,
+    "megatron_pretrained_checkpoint": str,
+    "export_hf_on_finish": bool,
+    "extra_config": object,
+}
+_OWN: dict[str, Any] = _BRIDGE_ONLY | {
+    "use_distributed_optimizer": bool,
+    "overlap_param_gather": bool,
+    "overlap_grad_reduce": bool,
+    "gradient_accumulation_steps": PositiveInt,
+    "additional_configs": object,
+    "model_name_or_path": str,
+}
+_RENAMED = {"cutoff_len": "seq_length", "per_device_train_batch_size": "micro_batch_size"}
+_NOT_MEGATRONS = ("fp8", "moe_aux_loss_coef")
+"""LlamaFactory's keys for its other trainers, which look like fields."""
+_SIZES = tuple(f"{axis}_parallel_size" for axis in ("tensor_model", "pipeline_model", "context"))
+_FILLED_IN = frozenset(
+    """
+    expert_tensor_parallel_size moe_token_dispatcher_type moe_grouped_gemm global_batch_size
+    """.split()  # noqa: SIM905
+)
+_SECTIONS = frozenset(
+    """
+    model train optimizer scheduler ddp dataset logger tokenizer checkpoint rng mixed_precision peft
+    validation dist comm_overlap profiling rerun_state_machine ft straggler nvrx_straggler
+    inprocess_restart tensor_inspect
+    """.split()  # noqa: SIM905
+)
+
+
+def read(job: Job) -> Reading:
+    settings = Settings(job)
+    reading = settings.reading
+    keys = {**job.document.root, **job.overrides}
+    back_end = _back_end(job, keys)
+    own = _read_keys(settings, keys, back_end)
+    for size in (*_SIZES, "expert_model_parallel_size"):
+        if size not in reading.spoiled:
+            reading.values.setdefault(size, 1)
+    if back_end != "mca":
+        _check_as_bridge_arguments(reading)
+    if back_end == "bridge":
+        _apply_bridge_defaults(settings, own, keys)
+    _read_extra_config(settings, own.get("extra_config"))
+    _read_additional_configs(settings, own.get("additional_configs"))
+    reading.override(
+        {
+            field: value
+            for key, value in job.overrides.items()
+            if (field := bridge.field_at(key) or key) not in (*_OWN, *_RENAMED)
+            and (field in FIELDS or key not in job.document.root)
+        }
+    )
+    reading.settle_precision(dict(reading.values))
+    reading.open |= _FILLED_IN | PRECISION
+    settings.add_model(own.get("model_name_or_path"))
+    _fill_in(reading, back_end)
+    _set_global_batch(reading, job, own.get("gradient_accumulation_steps", 1), back_end)
+    if keys.get("finetuning_type", "lora") != "full" or keys.get("optimizer_cpu_offload"):
+        reading.inapplicable.add(ADAM_MEMORY_FLOOR)
+    bridge.finalize(reading)
+    return reading
+
+
+def _back_end(job: Job, keys: dict[Any, Any]) -> str | None:
+    """`bridge` or `mca`, where a variable or a key tells which of the two will run."""
+    for back_end, variable in (("bridge", "USE_MEGATRON_BRIDGE"), ("mca", "USE_MCA")):
+        if (job.variable(variable) or "").lower() in ("1", "y", "true"):
+            return back_end
+    return "bridge" if keys.keys() & _BRIDGE_ONLY.keys() else None
+
+
+def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -> dict[str, Any]:
+    """Set the fields, and return LlamaFactory's own settings. A null leaves the default."""
+    reading, own = settings.reading, {}
+    for key, written in keys.items():
+        field, overridden = _RENAMED.get(key, key), key in settings.job.overrides
+        place = settings.place((key,), field, written)
+        if overridden:
+            place = Place(None, f"overridden: {as_override(key, written)}")
+        if key in _NOT_MEGATRONS or written is None:
+            continue
+        if field not in FIELDS and key not in _OWN:
+            if not overridden:
+                settings.report_if_misspelt(key, [*FIELDS, *_OWN, *_RENAMED], place)
+            continue
+        value = settings.resolve(written, (key,), field)
+        if value is None:
+            continue
+        if key in _OWN:
+            try:
+                own[key] = shape_of(_OWN[key]).check(value)
+            except Mismatch as mismatch:
+                reading.report(
+                    BAD_TRAINER_SETTING, f"{key} {mismatch.message}", place.location, [key]
+                )
+        elif (
+            back_end == "bridge"
+            and not overridden
+            and key not in (*_BRIDGE_FIELDS, *_RENAMED, "bf16", "fp16")
+        ):
+            message = f"LlamaFactory's Megatron Bridge back end has no key {key}"
+            hint = f'Move it into extra_config, as "model.{key}".'
+            reading.report(BAD_TRAINER_SETTING, message, place.location, [key], hint)
+        elif key == "recompute_modules" and isinstance(value, str):
+            reading.set(field, value.split(","), place)
+        else:
+            reading.set(field, value, place)
+    return own
+
+
+def _check_as_bridge_arguments(reading: Reading) -> None:
+    """The two checks of MegatronBridgeArguments that the fields' types and bounds do not make."""
+    values, fields = reading.values, ("sequence_parallel", "tensor_model_parallel_size")
+    if values.get(fields[0]) is True and values.get(fields[1]) in (1, "1"):
+        message = "sequence_parallel is on, which needs a tensor_model_parallel_size above 1"
+        hint = "Turn it off. Only the mcore_adapter back end (--var USE_MCA=1) does so by itself."
+        location = reading.places[fields[0]].location
+        reading.report(BAD_TRAINER_SETTING, message, location, fields, hint, {fields[0]: False})
+        reading.spoil(fields[0])
+    layers = values.get("recompute_num_layers")
+    if layers in (0, "0") and layers is not False:
+        location = reading.places["recompute_num_layers"].location
+        message = "recompute_num_layers must be at least 1, not 0"
+        reading.report(BAD_TRAINER_SETTING, message, location, ["recompute_num_layers"])
+        reading.spoil("recompute_num_layers")
+
+
+def _apply_bridge_defaults(settings: Settings, own: dict[str, Any], keys: dict[Any, Any]) -> None:
+    reading, name = settings.reading, own.get("mixed_precision")
+    place = settings.place(("mixed_precision",), "", name) if name else None
+    if reading.values.get("fp16") is True and not name:
+        reading.notes.append("fp16 does not reach the model: mixed_precision is bf16_mixed")
+    bridge.apply_recipe(reading, name or "bf16_mixed", place)
+    ranks = reading.values.get("context_parallel_size")
+    if type(ranks) is int and ranks > 1 and keys.get("stage", "sft") == "sft":
+        reading.set("calculate_per_token_loss", True)
+
+
+def _open_json(settings: Settings, key: str, value: Any) -> dict[Any, tuple[Any, Place]]:
+    """The entries of a mapping that is given as such, as JSON text or as the path of a file."""
+    job = settings.job
+    document, prefix = job.document, (key,)
+    location = document.location(key)
+    if isinstance(value, str) and value.strip().startswith("{"):
+        try:
+            parse_document(Source(key, value))  # for its limits
+            value = {name: _typed(entry) for name, entry in json.loads(value).items()}
+        except (Refusal, ValueError) as error:
+            cause = error.diagnostic.message if isinstance(error, Refusal) else error
+            raise Refusal(BAD_EXTRA_CONFIG, f"{key} is no valid JSON: {cause}", location) from None
+    elif isinstance(value, str):
+        if (path := settings.find_file(value.strip())) is None:
+            raise Refusal(
+                BAD_EXTRA_CONFIG, f"{key} names {show(value)}, which is no file", location
+            )
+        document, prefix = formats.open_job(path, job.env, {}, job.sources).document, ()
+        value = document.root
+    if not isinstance(value, dict):
+        raise Refusal(BAD_EXTRA_CONFIG, f"{key} is {show(value)}, not a JSON object", location)
+    return {
+        name: (
+            entry,
+            Place(document.location(*prefix, name), f"{key}'s {as_override(name, entry)}"),
+        )
+        for name, entry in value.items()
+    }
+
+
+def _typed(value: Any) -> Any:
+    """LlamaFactory reads a quoted true or false in inline JSON as the boolean."""
+    return (
+        {"true": True, "false": False}.get(value.lower(), value)
+        if isinstance(value, str)
+        else value
+    )
+
+
+def _entries(settings: Settings, key: str, value: Any) -> dict[Any, tuple[Any, Place]]:
+    try:
+        return {} if value is None else _open_json(settings, key, value)
+    except Refusal as refusal:
+        settings.reading.refuse(refusal, key)
+        return {}
+
+
+def _read_extra_config(settings: Settings, extra: Any) -> None:
+    reading = settings.reading
+    for path, (value, place) in _entries(settings, "extra_config", extra).items():
+        section, dot, key = str(path).partition(".")
+        if field := bridge.field_at(path):
+            bridge.set_field(reading, field, value, place)
+        elif path == "mixed_precision" and isinstance(value, str):
+            bridge.apply_recipe(reading, value, place)
+        elif section == "model" and dot:
+            if not settings.report_if_misspelt(key, FIELDS, place):
+                reading.notes.append(f"{path} in extra_config is no field, and went unchecked")
+        elif section not in _SECTIONS or (not dot and value is not None):
+            message = f"the key {show(path)} of extra_config is no path to a setting of Bridge's"
+            hint = f'Write "model.{path}".' if path in FIELDS else None
+            reading.report(BAD_EXTRA_CONFIG, message, place.location, ["extra_config"], hint)
+
+
+def _read_additional_configs(settings: Settings, additional: Any) -> None:
+    """mcore_adapter's counterpart of extra_config, whose keys are plain fields."""
+    for key, (value, place) in _entries(settings, "additional_configs", additional).items():
+        if key in FIELDS:
+            settings.reading.set(key, value, place)
+        else:
+            settings.report_if_misspelt(key, FIELDS, place)
+
+
+def _fill_in(reading: Reading, back_end: str | None) -> None:
+    """What mcore_adapter sets by itself. Where it may not be the back end, that is left open."""
+    values, filled = reading.values, dict[str, Any]()
+    recompute = {"recompute_method": "uniform", "recompute_num_layers": 1}
+    if values.get("recompute_granularity") == "full" and values.keys().isdisjoint(recompute):
+        filled |= recompute
+    if (
+        1
+        not in (values.get("tensor_model_parallel_size"), values.get("expert_model_parallel_size"))
+        and back_end != "bridge"
+    ):
+        filled["sequence_parallel"] = True
+    reading.open |= filled.keys()
+    if back_end == "mca":
+        for field in filled.keys() - reading.spoiled:
+            if not values.get(field):
+                reading.set(field, filled[field])
+    else:
+        reading.assumed |= filled if back_end is None else {}
+    if values.get("num_moe_experts"):
+        reading.assumed["moe_token_dispatcher_type"] = (
+            "allgather" if back_end == "mca" else "alltoall"
+        )
+
+
+def _set_global_batch(reading: Reading, job: Job, steps: int, back_end: str | None) -> None:
+    values = reading.values
+    names = ("micro_batch_size", *_SIZES, "expert_model_parallel_size")
+    sizes = [values.get(name) for name in names]
+    if not (job.env.gpus and back_end and all(type(size) is int and size > 0 for size in sizes)):
+        return
+    micro, tensor, pipeline, context, expert = (values[name] for name in names)
+    # The Bridge back end divides by the expert ranks as well.
+    ranks = tensor * pipeline * context * (expert if back_end == "bridge" else 1)
+    if "global_batch_size" not in values:
+        place = Place(
+            job.document.location("gradient_accumulation_steps"),
+            f"gradient_accumulation_steps: {steps}",
+        )
+        reading.set("global_batch_size", max(micro * steps * job.env.gpus // ranks, micro), place)

@@ -1,0 +1,209 @@
+"""The parsed command line, and what Megatron works out from it before it builds a config."""
+
+from typing import Any, NamedTuple
+
+from moeconf.config.declare import MAX_LAYERS
+from moeconf.config.layout import LayoutError, parse_layout
+from moeconf.config.subject import Subject, Unknown
+from moeconf.diagnostics import Location
+from moeconf.environment import Environment, find_device
+from moeconf.formats.megatron.flags import DEFAULTS, names_of
+from moeconf.formats.megatron.hybrid import HybridPattern, parse_hybrid
+
+
+class Written(NamedTuple):
+    """How a destination got its value."""
+
+    location: Location | None
+    spelling: str
+
+
+class Arguments:
+    """Destinations as attributes, as the user set them. Properties give Megatron's adjusted values.
+
+    As with a `Subject`, reading what is not to be had raises `Unknown`. So does a property whose
+    inputs contradict each other, and a rule then says why.
+    """
+
+    def __init__(self, env: Environment) -> None:
+        self.values = dict(DEFAULTS)
+        self.written: dict[str, Written] = {}
+        self.reads: dict[str, None] = {}
+        self.target = object.__new__(Subject)
+        self.target.env = env
+        if env.gpus is not None:
+            self.target.gpus = env.gpus
+        if env.device is not None:
+            self.target.device = find_device(env.device)
+
+    def __getattr__(self, dest: str) -> Any:
+        if dest not in DEFAULTS:
+            raise AttributeError(dest)
+        self.reads[dest] = None
+        if dest not in self.values:
+            raise Unknown(dest)
+        return self.values[dest]
+
+    def flags_set(self, *dests: str) -> list[str]:
+        """The flags of those of `dests` that differ from their default."""
+        return [names_of(dest)[0] for dest in dests if getattr(self, dest) != DEFAULTS[dest]]
+
+    @property
+    def hybrid_text(self) -> str | None:
+        """The hybrid pattern, with its two deprecated forerunners worked in."""
+        text: str | None = self.hybrid_layer_pattern
+        if text is None:
+            text = self.hybrid_override_pattern
+        mtp = self.mtp_hybrid_override_pattern
+        if mtp is not None and self.mtp_num_layers and "/" not in (text or ""):
+            depths = min(self.mtp_num_layers, MAX_LAYERS // max(len(mtp), 1) + 1)
+            return "/".join([text or "", *[mtp] * depths])
+        return text
+
+    @property
+    def hybrid(self) -> HybridPattern | None:
+        if (text := self.hybrid_text) is None:
+            return None
+        if (pattern := parse_hybrid(text)).fault():
+            raise Unknown("hybrid_layer_pattern")
+        return pattern
+
+    @property
+    def layers(self) -> int | None:
+        if hybrid := self.hybrid:
+            return hybrid.decoder_layers
+        layers: int | None = self.num_layers
+        return self.encoder_num_layers if layers is None else layers
+
+    @property
+    def mtp_layers(self) -> int | None:
+        hybrid = self.hybrid
+        return len(hybrid.depths) if hybrid and hybrid.depths else self.mtp_num_layers
+
+    @property
+    def latent_attention(self) -> bool:
+        return bool(self.multi_latent_attention or (self.hybrid and self.hybrid.latent_attention))
+
+    @property
+    def uneven_stages(self) -> list[str]:
+        return self.flags_set(
+            "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+        )
+
+    @property
+    def virtual_stage_flags(self) -> list[str]:
+        return self.flags_set(
+            "num_layers_per_virtual_pipeline_stage",
+            "num_virtual_stages_per_pipeline_rank",
+            "pipeline_model_parallel_layout",
+        )
+
+    @property
+    def pipeline_slots(self) -> int:
+        """The layers that are split over the pipeline, with embedding and loss where they count."""
+        if (layers := self.layers) is None:
+            raise Unknown("num_layers")
+        extra = (
+            self.account_for_embedding_in_pipeline_split + self.account_for_loss_in_pipeline_split
+        )
+        return int(layers + extra)
+
+    @property
+    def virtual_stages(self) -> int | None:
+        """Chunks per pipeline rank; None where the schedule is not interleaved."""
+        if len(self.virtual_stage_flags) + bool(self.hybrid) > 1:
+            raise Unknown("virtual_pipeline_model_parallel_size")
+        if (stages := self.num_virtual_stages_per_pipeline_rank) is None:
+            chunks = self._chunks()
+            stages = chunks and _exactly(chunks, self.pipeline_model_parallel_size)
+        return None if stages == 1 else stages
+
+    def _chunks(self) -> int | None:
+        if (size := self.num_layers_per_virtual_pipeline_stage) is not None:
+            if self.uneven_stages:
+                raise Unknown("virtual_pipeline_model_parallel_size")
+            return _exactly(self.pipeline_slots, size)
+        if (layout := self.pipeline_model_parallel_layout) is not None:
+            try:
+                return len(parse_layout(layout).stages)
+            except LayoutError:
+                raise Unknown("pipeline_model_parallel_layout") from None
+        hybrid = self.hybrid
+        return len(hybrid.segments) if hybrid and len(hybrid.segments) > 1 else None
+
+    @property
+    def splits_sequence(self) -> bool:
+        return bool(self.sequence_parallel and self.tensor_model_parallel_size > 1)
+
+    @property
+    def weight_remat(self) -> int:
+        """GTP's degree: how many further shards each tensor-parallel shard of a weight is cut into."""
+        shards = self.tensor_parallel_num_weight_shards
+        return 1 if shards is None else _exactly(shards, self.tensor_model_parallel_size)
+
+    @property
+    def uses_gtp(self) -> bool:
+        if self.weight_remat > 1:
+            return True
+        shards = self.expert_tensor_parallel_num_weight_shards
+        ranks = self.expert_tensor_parallel_size or self.tensor_model_parallel_size
+        return shards is not None and _exactly(shards, ranks) > 1
+
+    @property
+    def sequence_remat(self) -> int:
+        """How many of GTP's ranks also split the sequence, which joins them to CP's group."""
+        if (shards := self.tensor_parallel_num_sequence_shards) is None:
+            return 1
+        return _exactly(shards, self.tensor_model_parallel_size if self.sequence_parallel else 1)
+
+    @property
+    def context_ranks(self) -> int:
+        return int(self.context_parallel_size * self.sequence_remat)
+
+    @property
+    def batch_ranks(self) -> int:
+        model = self.tensor_model_parallel_size * self.pipeline_model_parallel_size
+        return _exactly(self.target.gpus, model * self.context_ranks)
+
+    @property
+    def sequence_length(self) -> int | None:
+        length: int | None = self.seq_length
+        return self.encoder_seq_length if length is None else length
+
+    @property
+    def position_embedding(self) -> str:
+        return "rope" if self.use_rotary_position_embeddings else str(self.position_embedding_type)
+
+    @property
+    def fsdp(self) -> list[str]:
+        return self.flags_set("use_torch_fsdp2", "use_megatron_fsdp")
+
+    @property
+    def granularity(self) -> str | None:
+        return "selective" if self.recompute_activations else self.recompute_granularity
+
+    @property
+    def packing_scheduler(self) -> str | None:
+        scheduler: str | None = self.sequence_packing_scheduler
+        if scheduler is None and self.use_varlen_dataset and not self.varlen_sbhd_validation:
+            return "dp_balanced"
+        return scheduler
+
+    @property
+    def graph_modules(self) -> list[str]:
+        modules = self.cuda_graph_scope_deprecated or self.cuda_graph_modules or []
+        return modules.split(",") if isinstance(modules, str) else list(modules)
+
+    @property
+    def graph_impl(self) -> str:
+        if "full_iteration" in self.graph_modules:
+            return "full_iteration"
+        if self.enable_cuda_graph or self.external_cuda_graph:
+            return "local" if self.enable_cuda_graph else "transformer_engine"
+        return str(self.cuda_graph_impl)
+
+
+def _exactly(total: int, parts: int) -> int:
+    if parts < 1 or total < 1 or total % parts:
+        raise Unknown("an exact quotient")
+    return total // parts

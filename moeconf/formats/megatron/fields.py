@@ -1,0 +1,148 @@
+"""From the parsed command line to config fields, as Megatron's training script goes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from moeconf.config.subject import Unknown
+from moeconf.formats.megatron.arguments import Arguments
+from moeconf.formats.megatron.flags import DEFAULTS
+
+_WIDE_RESIDUAL = "wide_residual_"
+WIDE_RESIDUAL_CONTROLS = [
+    dest for dest in DEFAULTS if dest.startswith(_WIDE_RESIDUAL) and not dest.endswith("streams")
+]
+
+
+def xavier_uniform(tensor: Any) -> Any:
+    import torch
+
+    return torch.nn.init.xavier_uniform_(tensor)
+
+
+def _alone(value: Any) -> Any:
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
+
+
+def _dtype(a: Arguments) -> str:
+    return "bfloat16" if a.bf16 else "float16" if a.fp16 else "float32"
+
+
+def _activation(a: Arguments) -> str:
+    if a.squared_relu:
+        return "squared_relu"
+    return "quick_gelu" if a.quick_geglu else "silu" if a.swiglu else "gelu"
+
+
+def _ffn_width(a: Arguments) -> Any:
+    """SwiGLU has three matrices to GELU's two, so by default it is two thirds as wide."""
+    if a.ffn_hidden_size is not None or not a.swiglu:
+        return a.ffn_hidden_size
+    if a.hidden_size is None:
+        raise Unknown("hidden_size")
+    return a.hidden_size * 8 // 3 // 64 * 64
+
+
+def _activation_fusion(a: Arguments) -> Any:
+    return a.bias_swiglu_fusion if a.swiglu else a.bias_gelu_fusion and a.add_bias_linear
+
+
+def _overlaps_p2p(a: Arguments) -> bool:
+    return bool(a.overlap_p2p_comm and a.virtual_stages is not None)
+
+
+def _attention_variant(a: Arguments) -> Any:
+    if (hybrid := a.hybrid) and hybrid.compressed_attention:
+        return "dsv4_hybrid"
+    if a.experimental_attention_variant is None and hybrid and "D" in hybrid.symbols:
+        return "dsa"
+    return a.experimental_attention_variant
+
+
+def _compression_ratios(a: Arguments) -> Any:
+    hybrid = a.hybrid
+    return (
+        hybrid.compression_ratios()
+        if hybrid and hybrid.compressed_attention
+        else a.csa_compress_ratios
+    )
+
+
+def _wide_residual(a: Arguments) -> dict[str, Any] | None:
+    if a.wide_residual_num_streams is None:
+        return None
+    dests = ["wide_residual_num_streams", *WIDE_RESIDUAL_CONTROLS]
+    return {dest.removeprefix(_WIDE_RESIDUAL): getattr(a, dest) for dest in dests}
+
+
+def _global_batch(a: Arguments) -> Any:
+    """None where Megatron picks the size as it goes."""
+    if a.decrease_batch_size_if_needed or a.step_batch_size_schedule is not None:
+        return None
+    if a.global_batch_size is None and a.micro_batch_size is not None:
+        try:
+            return a.micro_batch_size * a.batch_ranks
+        except Unknown:
+            return None
+    return a.global_batch_size
+
+
+def _rng_tracker(a: Arguments) -> bool:
+    graphs = a.graph_impl
+    return bool(
+        a.te_rng_tracker
+        or (graphs != "none" and "transformer_engine" in (graphs, a.transformer_impl))
+    )
+
+
+COMPUTED: dict[str, Callable[[Arguments], Any]] = {
+    "num_layers": lambda a: a.layers,
+    "mtp_num_layers": lambda a: a.mtp_layers,
+    "is_hybrid_model": lambda a: a.is_hybrid_model or a.hybrid is not None,
+    "multi_latent_attention": lambda a: a.latent_attention,
+    "experimental_attention_variant": _attention_variant,
+    "csa_compress_ratios": _compression_ratios,
+    "mtp_hybrid_override_pattern": lambda a: (
+        None if a.hybrid and a.hybrid.depths else a.mtp_hybrid_override_pattern
+    ),
+    "num_query_groups": lambda a: a.num_query_groups if a.group_query_attention else None,
+    "rope_type": lambda a: a.rope_type or "yarn",
+    "ffn_hidden_size": _ffn_width,
+    "activation_func": _activation,
+    "gated_linear_unit": lambda a: a.swiglu or (a.quick_geglu and not a.squared_relu),
+    "add_qkv_bias": lambda a: a.add_qkv_bias or a.add_bias_linear,
+    "share_embeddings_and_output_weights": lambda a: not a.untie_embeddings_and_output_weights,
+    "wide_residual": _wide_residual,
+    "init_method": lambda a: xavier_uniform if a.init_method_xavier_uniform else None,
+    "hash_moe_vocab_size": lambda a: a.vocab_size,
+    "moe_router_load_balancing_type": lambda a: _alone(a.moe_router_load_balancing_type),
+    "moe_aux_loss_coeff": lambda a: _alone(a.moe_aux_loss_coeff),
+    # Parallelism
+    "sequence_parallel": lambda a: a.splits_sequence,
+    "context_parallel_size": lambda a: a.context_ranks,
+    "cp_comm_type": lambda a: _alone(a.cp_comm_type),
+    "virtual_pipeline_model_parallel_size": lambda a: a.virtual_stages,
+    "overlap_p2p_comm": _overlaps_p2p,
+    "batch_p2p_comm": lambda a: not _overlaps_p2p(a),
+    "deallocate_pipeline_outputs": lambda a: (
+        not (a.use_megatron_fsdp and a.megatron_fsdp_version == 2)
+    ),
+    "sequence_packing_scheduler": lambda a: a.packing_scheduler,
+    "seq_length": lambda a: a.sequence_length,
+    "global_batch_size": _global_batch,
+    # Precision, memory and fusions
+    "params_dtype": _dtype,
+    "pipeline_dtype": _dtype,
+    "mamba_training_ssm_states_dtype": lambda a: {
+        "fp32": "float32",
+        "bf16": "bfloat16",
+        "fp16": "float16",
+    }.get(a.mamba_training_ssm_states_dtype, a.mamba_training_ssm_states_dtype),
+    "fp8_param": lambda a: a.fp8_param_gather and not a.use_torch_fsdp2,
+    "recompute_granularity": lambda a: a.granularity,
+    "cpu_offloading": lambda a: a.cpu_offloading_num_layers > 0,
+    "bias_activation_fusion": _activation_fusion,
+    "apply_rope_fusion": lambda a: a.apply_rope_fusion and a.position_embedding == "rope",
+    "persist_layer_norm": lambda a: not a.no_persist_layer_norm,
+    "use_te_rng_tracker": _rng_tracker,
+}
+"""The fields that are more than a copy of one destination."""

@@ -1,0 +1,52 @@
+"""Hybrid layer patterns: `MEM*E|MEM*E/*E` is two pipeline segments and one MTP depth."""
+
+from typing import NamedTuple
+
+from moeconf.config.declare import MAX_LAYERS
+from moeconf.config.plain import show
+
+_SYMBOLS = "MG*DCH+W-E"
+_LATENT_ATTENTION = frozenset("+DCHW")
+_COMPRESSION = {"C": 4, "H": 128, "W": 0}
+
+
+class HybridPattern(NamedTuple):
+    segments: list[str]
+    depths: list[str]
+    """The layers of each multi-token prediction depth."""
+
+    @property
+    def decoder_layers(self) -> int:
+        return sum(map(len, self.segments))
+
+    @property
+    def symbols(self) -> str:
+        return "".join(self.segments + self.depths)
+
+    @property
+    def latent_attention(self) -> bool:
+        return not _LATENT_ATTENTION.isdisjoint(self.symbols)
+
+    @property
+    def compressed_attention(self) -> bool:
+        return not _COMPRESSION.keys().isdisjoint(self.symbols)
+
+    def compression_ratios(self, padded: bool = True) -> list[int]:
+        """The ratio of each layer, or without `padded`, of each layer that has one."""
+        return [_COMPRESSION.get(s, 0) for s in self.symbols if padded or s in _COMPRESSION]
+
+    def fault(self) -> str | None:
+        if len(self.symbols) > MAX_LAYERS:
+            return f"it passes the limit of {MAX_LAYERS:,} layers"
+        if stray := set(self.symbols).difference(_SYMBOLS):
+            return f"{show(min(stray))} is none of the layer symbols {_SYMBOLS}"
+        if len(set(self.depths)) > 1:
+            return "its MTP depths differ from one another"
+        if "*" in self.symbols and self.latent_attention:
+            return "it mixes ordinary attention (*) with latent attention (+, D, C, H, W)"
+        return None
+
+
+def parse_hybrid(text: str) -> HybridPattern:
+    decoder, *depths = text.split("/")
+    return HybridPattern(decoder.split("|"), depths if any(depths) else [])

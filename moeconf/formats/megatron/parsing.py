@@ -1,0 +1,164 @@
+"""Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from moeconf.config.catalog import catalog_of
+from moeconf.config.classes import MoEConfig
+from moeconf.config.plain import show
+from moeconf.config.typecheck import Mismatch
+from moeconf.formats.limits import Refusal
+from moeconf.formats.megatron.arguments import Arguments, Written
+from moeconf.formats.megatron.flags import (
+    DEFAULTS,
+    FLAGS,
+    RENAMED,
+    BadValue,
+    convert,
+    dest_of,
+    names_of,
+)
+from moeconf.formats.megatron.words import Use, as_text, unset_variables, use_of
+from moeconf.formats.reading import MOST_FINDINGS, Reading, as_override
+from moeconf.rules.command_line import parser as rules
+from moeconf.rules.files import NOT_A_CONFIG
+
+FIELDS = catalog_of(MoEConfig).fields
+_MOST_GUESSES = 20
+# Their flags count only beside another, so the field is set after the flags are worked through.
+_SET_LAST = ("num_query_groups",)
+
+
+class Parser:
+    def __init__(self, arguments: Arguments, reading: Reading) -> None:
+        self.arguments, self.reading = arguments, reading
+        self.bad: dict[str, tuple[Use, BadValue]] = {}
+        self.unset: dict[str, Use] = {}
+        """The flags whose value waits for a variable, by destination."""
+        self._last: dict[str, Use] = {}
+
+    def take_flags(self, uses: Iterable[Use]) -> None:
+        strangers = repeats = 0
+        for use in uses:
+            if use.name in FLAGS:
+                repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
+                self._last[FLAGS[use.name].dest] = use
+            elif use.words is not None:
+                strangers += 1
+                if strangers > MOST_FINDINGS:
+                    message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
+                    raise Refusal(NOT_A_CONFIG, message, use.location)
+                self._report_stranger(use, guess=strangers <= _MOST_GUESSES)
+        for use in self._last.values():
+            self._take(use)
+
+    def _warn_of_repeat(self, use: Use) -> bool:
+        earlier = self._last.get(dest := FLAGS[use.name].dest)
+        if earlier is None or _meaning(earlier) == _meaning(use):
+            return False
+        where = f" on line {earlier.location.line}" if earlier.location else ""
+        message = f"{use} replaces {earlier}{where}"
+        self.reading.report(rules.REPEATED_FLAG, message, use.location, [RENAMED.get(dest, dest)])
+        return True
+
+    def _report_stranger(self, use: Use, guess: bool) -> None:
+        meant = _flag_meant(use.name) if guess else None
+        message = f"{show(use.name)} is no flag of megatron-core 0.20.1"
+        if meant is None:
+            self.reading.report(rules.FOREIGN_FLAG, message, use.location, [use.name])
+            return
+        self.reading.report(
+            rules.MISSPELT_FLAG, message, use.location, [use.name], f"Did you mean {meant}?"
+        )
+        self.arguments.values.pop(FLAGS[meant].dest, None)
+
+    def _take(self, use: Use) -> None:
+        flag, arguments = FLAGS[use.name], self.arguments
+        self.bad.pop(flag.dest, None)
+        self.unset.pop(flag.dest, None)
+        if use.words is None:
+            arguments.values[flag.dest] = DEFAULTS[flag.dest]
+            arguments.written.pop(flag.dest, None)
+            return
+        arguments.written[flag.dest] = Written(use.location, str(use))
+        arguments.values.pop(flag.dest, None)
+        if unset_variables(use.words):
+            self.unset[flag.dest] = use
+            return
+        try:
+            arguments.values[flag.dest] = convert(flag, use.words)
+        except BadValue as error:
+            self.bad[flag.dest] = use, error
+
+    def take_overrides(self, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Apply those that stand for a flag, so that what follows from them is worked out again.
+
+        Returns the others.
+        """
+        rest = {}
+        for key, value in overrides.items():
+            name = "--" + str(key).lstrip("-").replace("_", "-")
+            if key not in FIELDS and name in FLAGS:
+                self._take(use_of(name, "false" if value is None else as_text(value), None))
+            elif key in FIELDS and key not in _SET_LAST and (dest := dest_of(key)):
+                self._take(Use(names_of(dest)[0], None, None))
+                self.arguments.values[dest] = value
+                self.arguments.written[dest] = Written(
+                    None, f"overridden: {as_override(key, value)}"
+                )
+                if key == "virtual_pipeline_model_parallel_size":
+                    self._take(Use("--num-layers-per-virtual-pipeline-stage", None, None))
+            else:
+                rest[key] = value
+        return rest
+
+    def take_model(self, model: Reading) -> None:
+        """Let a config.json stand in for the flags that are not given."""
+        values, written = self.arguments.values, self.arguments.written
+        implied = {"position_embedding_type": "rope"}
+        implied |= {
+            dest: value
+            for field, value in model.values.items()
+            if field not in _SET_LAST and (dest := dest_of(field))
+        }
+        if written.keys() & {"bf16", "fp16"}:
+            implied = {dest: implied[dest] for dest in implied.keys() - {"bf16", "fp16"}}
+        if not written.keys() & {"swiglu", "quick_geglu", "squared_relu"}:
+            gate = (
+                "quick_geglu" if model.values.get("activation_func") == "quick_gelu" else "swiglu"
+            )
+            values[gate] = True
+        values.update({dest: value for dest, value in implied.items() if dest not in written})
+        if "max_position_embeddings" not in written:
+            values.pop("max_position_embeddings", None)
+
+    def check_types(self) -> dict[str, Any]:
+        """Withhold values that their field refuses. Return them by field, for the type check."""
+        values, refused = self.arguments.values, {}
+        if values.get("num_experts") == 0:
+            values["num_experts"] = None
+        for dest, value in list(values.items()):
+            field = FIELDS.get(RENAMED.get(dest, dest))
+            if field and (dest in self.arguments.written or value is not DEFAULTS[dest]):
+                try:
+                    values[dest] = field.shape.check(value)
+                except Mismatch:
+                    refused[field.name] = values.pop(dest)
+        return refused
+
+
+def _meaning(use: Use) -> Any:
+    try:
+        return None if use.words is None else convert(FLAGS[use.name], use.words)
+    except BadValue:
+        return use.words
+
+
+def _flag_meant(name: str) -> str | None:
+    dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
+    if dashed in FLAGS:
+        return dashed
+    if (field := dashed[2:].replace("-", "_")) in FIELDS and (dest := dest_of(field)):
+        return names_of(dest)[0]
+    return next(iter(difflib.get_close_matches(dashed, FLAGS, n=1, cutoff=0.85)), None)

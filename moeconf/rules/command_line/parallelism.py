@@ -1,0 +1,248 @@
+"""Rules about the flags that spread a model over GPUs."""
+
+from moeconf.rules.command_line.declare import Arguments, Messages, flag_rule, listed
+
+_TP2 = "--tensor-model-parallel-size 2"
+_PP2 = "--pipeline-model-parallel-size 2"
+_LAYERS_PER_CHUNK = "--num-layers-per-virtual-pipeline-stage"
+_CHUNKS_PER_RANK = "--num-virtual-stages-per-pipeline-rank"
+_GTP = "--tensor-parallel-num-weight-shards 2"
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+@flag_rule("ARG201", "Keep one of them.", f"{_PP2} {_LAYERS_PER_CHUNK} 2 {_CHUNKS_PER_RANK} 2")
+def pipeline_split_given_twice(a: Arguments) -> Messages:
+    """Each of these flags settles how layers fall into stages, so two of them would compete."""
+    flags = a.virtual_stage_flags
+    if hybrid := a.hybrid:
+        flags += a.flags_set(
+            "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+        )
+        flags += a.uneven_stages if len(hybrid.segments) > 1 else []
+        if flags:
+            yield f"a hybrid pattern marks its own stages with |, but {listed(flags)} is given too"
+    elif len(flags) > 1:
+        yield f"{listed(flags)} are given together"
+    elif flags == [_LAYERS_PER_CHUNK] and a.uneven_stages:
+        yield f"{listed(a.uneven_stages)} goes with {_CHUNKS_PER_RANK}, not with {_LAYERS_PER_CHUNK}"
+
+
+@flag_rule(
+    "ARG202",
+    "Pick a chunk size that divides the layers of one pipeline rank.",
+    f"{_PP2} {_LAYERS_PER_CHUNK} 3",
+)
+def layers_do_not_fill_chunks(a: Arguments) -> Messages:
+    """Every pipeline rank holds the same number of whole chunks."""
+    size = a.num_layers_per_virtual_pipeline_stage
+    if size is not None and not (a.hybrid or a.uneven_stages):
+        ranks, layers = a.pipeline_model_parallel_size, a.pipeline_slots
+        if size < 1 or layers % (ranks * size):
+            yield (
+                f"{layers} layers do not divide over {ranks} pipeline ranks in chunks of "
+                f"{size} ({_LAYERS_PER_CHUNK})"
+            )
+
+
+@flag_rule(
+    "ARG203",
+    "Make the number of segments a multiple of the pipeline size.",
+    f"{_PP2} --hybrid-layer-pattern 'MM|M*|MM*M'",
+)
+def segments_do_not_fill_ranks(a: Arguments) -> Messages:
+    """The segments of a hybrid pattern are dealt out to the pipeline ranks in turn."""
+    ranks = a.pipeline_model_parallel_size
+    if (hybrid := a.hybrid) and (segments := len(hybrid.segments)) > 1 and segments % ranks:
+        yield f"the pattern's {segments} segments do not divide over {ranks} pipeline ranks"
+
+
+@flag_rule(
+    "ARG204",
+    "Use more pipeline ranks, or no virtual stages; with two ranks, keep the p2p overlap on.",
+    f"{_PP2} {_CHUNKS_PER_RANK} 2 --no-overlap-p2p-communication",
+)
+def too_few_ranks_to_interleave(a: Arguments) -> Messages:
+    """Interleaving needs a pipeline. Batched transfers between only two ranks would be confused."""
+    ranks = a.pipeline_model_parallel_size
+    if a.virtual_stages is not None and ranks < (2 if a.overlap_p2p_comm else 3):
+        overlap = "" if a.overlap_p2p_comm else " and no p2p overlap"
+        yield f"there are {a.virtual_stages} virtual stages, with a pipeline size of {ranks}{overlap}"
+
+
+@flag_rule(
+    "ARG205",
+    "Add --sequence-parallel with a tensor-parallel size above 1, or remove --tp-comm-overlap.",
+    "--tp-comm-overlap --sequence-parallel",
+    fix={"tp_comm_overlap": False},
+)
+def tp_overlap_needs_sequence_parallelism(a: Arguments) -> Messages:
+    """The overlap hides the collectives of sequence parallelism, which is off at a TP of 1."""
+    if not a.splits_sequence and a.tp_comm_overlap:
+        why = " (Megatron turns it off at a tensor-parallel size of 1)" * a.sequence_parallel
+        yield f"--tp-comm-overlap is given without sequence parallelism{why}"
+
+
+@flag_rule(
+    "ARG206",
+    f"Set {_CONNECTIONS}: 1 in ENV_VARS.",
+    _TP2,
+    device="h100",
+    variables={_CONNECTIONS: "8"},
+)
+def collectives_need_one_connection(a: Arguments) -> Messages:
+    """Before Blackwell, a collective starts ahead of the product that it overlaps only if both go
+    through one queue."""
+    if a.fsdp or a.overlap_moe_expert_parallel_comm:
+        return
+    if a.context_ranks * a.tensor_model_parallel_size > 1:
+        value = a.target.variable(_CONNECTIONS)
+        if value != "1" and a.target.capability < (10, 0):
+            yield f"tensor or context parallelism is on, but {_CONNECTIONS} is {value!r}"
+
+
+@flag_rule(
+    "ARG207",
+    "Remove the conflicting flag, or add the missing one.",
+    "--hybrid-context-parallel --max-seqlen-per-dp-cp-rank 1024",
+)
+def hybrid_context_parallelism_conflict(a: Arguments) -> Messages:
+    """Regrouping ranks for each sample needs eager, unpipelined steps and a loss per token."""
+    if a.hybrid_context_parallel:
+        faults = a.flags_set("pipeline_model_parallel_size", "use_megatron_fsdp")
+        faults += ["CUDA graphs"] * (a.graph_impl != "none")
+        faults += ["--dataloader-type"] * (a.dataloader_type not in (None, "single"))
+        if faults:
+            yield f"--hybrid-context-parallel does not work with {listed(faults)}"
+        if not a.calculate_per_token_loss:
+            yield "--hybrid-context-parallel is given without --calculate-per-token-loss"
+
+
+@flag_rule(
+    "ARG208",
+    "Remove the conflicting flag, or add the missing one.",
+    "--use-torch-fsdp2",
+)
+def torch_fsdp_conflict(a: Arguments) -> Messages:
+    """Torch's FSDP shards whole, untied modules itself, and keeps its own gradients and state."""
+    if not a.use_torch_fsdp2:
+        return
+    if flags := a.flags_set(
+        "pipeline_model_parallel_size",
+        "expert_model_parallel_size",
+        "use_distributed_optimizer",
+        "fp16",
+    ):
+        yield f"--use-torch-fsdp2 does not work with {listed(flags)}"
+    missing = ["--no-gradient-accumulation-fusion"] * a.gradient_accumulation_fusion
+    missing += ["--untie-embeddings-and-output-weights"] * (
+        not a.untie_embeddings_and_output_weights
+    )
+    missing += ["--ckpt-format torch_dist"] * (a.ckpt_format not in ("torch_dist", "torch_dcp"))
+    if missing:
+        yield f"--use-torch-fsdp2 needs {listed(missing)}"
+
+
+@flag_rule("ARG209", "Remove the conflicting flag, or add the missing one.", "--use-megatron-fsdp")
+def megatron_fsdp_conflict(a: Arguments) -> Messages:
+    """Megatron's FSDP has its own checkpoint format, and shards only ordinary tensors."""
+    if not a.use_megatron_fsdp:
+        return
+    flags = a.flags_set("moe_single_grouped_weight", "moe_single_grouped_bias")
+    flags += a.flags_set("use_distributed_optimizer") if a.megatron_fsdp_version == 2 else []
+    strategies = {a.data_parallel_sharding_strategy, a.expert_data_parallel_sharding_strategy}
+    if strategies <= {"no_shard", None}:
+        flags += a.flags_set("init_model_with_meta_device")
+    if "optim_grads_params" in strategies:
+        flags += a.flags_set("check_weight_hash_across_dp_replicas_interval")
+    if flags:
+        yield f"--use-megatron-fsdp, as it is set up here, does not work with {listed(flags)}"
+    if a.ckpt_format != "fsdp_dtensor":
+        yield "--use-megatron-fsdp needs --ckpt-format fsdp_dtensor"
+
+
+@flag_rule(
+    "ARG210",
+    "Use the distributed optimizer in place of FSDP.",
+    "--use-megatron-fsdp --ckpt-format fsdp_dtensor --optimizer muon",
+)
+def feature_bypasses_fsdp(a: Arguments) -> Messages:
+    """FSDP gathers weights in hooks on each layer, and steps them with Adam or SGD."""
+    if a.fsdp:
+        flags = a.flags_set("moe_shortcut_connection")
+        flags += ["the mok megakernel"] * (a.moe_megakernel_backend == "mok")
+        flags += [f"--optimizer {a.optimizer}"] * (a.optimizer not in ("adam", "sgd"))
+        if flags:
+            yield f"{a.fsdp[0]} does not work with {listed(flags)}"
+
+
+@flag_rule(
+    "ARG211",
+    f"Unset {_CONNECTIONS}, or raise it.",
+    "--use-megatron-fsdp --ckpt-format fsdp_dtensor",
+    variables={_CONNECTIONS: "1"},
+)
+def fsdp_needs_several_connections(a: Arguments) -> Messages:
+    """FSDP overlaps its gathers with compute, which a single queue to the GPU would serialise."""
+    if a.fsdp and a.target.variable(_CONNECTIONS) == "1":
+        yield f"{a.fsdp[0]} is given, but {_CONNECTIONS} is 1"
+
+
+@flag_rule("ARG212", "Add the FSDP flag, or remove this one.", "--ckpt-format fsdp_dtensor")
+def flag_needs_fsdp(a: Arguments) -> Messages:
+    """Two checkpoint formats, and manual buffer registration, belong to one kind of FSDP."""
+    if a.ckpt_format == "fsdp_dtensor" and not a.use_megatron_fsdp:
+        yield "--ckpt-format fsdp_dtensor is given without --use-megatron-fsdp"
+    if a.ckpt_format == "torch_dcp" and (not a.use_torch_fsdp2 or a.tensor_model_parallel_size > 1):
+        yield "--ckpt-format torch_dcp needs --use-torch-fsdp2, and no tensor parallelism"
+    if a.fsdp_manual_registration and not (a.use_megatron_fsdp and a.nccl_ub):
+        yield "--fsdp-manual-registration needs --use-megatron-fsdp and --use-nccl-ub"
+
+
+@flag_rule(
+    "ARG213",
+    "Remove the conflicting flag, or add the missing one.",
+    f"{_GTP} --ddp-average-in-collective",
+)
+def weight_sharding_conflict(a: Arguments) -> Messages:
+    """With extra weight shards (GTP), weights are gathered in the precision in which they are
+    kept, and gradients are summed, not averaged."""
+    if not a.uses_gtp:
+        return
+    flags = a.flags_set("ddp_average_in_collective")
+    flags += [f"--ckpt-format {a.ckpt_format}"] * (a.ckpt_format not in ("torch", "torch_dist"))
+    if a.dist_ckpt_optim_fully_reshardable:
+        flags += a.flags_set("distrib_optim_fully_reshardable_mem_efficient")
+    if a.gtp_remat_nccl_ub or a.gtp_expert_remat_nccl_ub:
+        flags += a.flags_set("disable_symmetric_registration")
+    if flags:
+        yield f"extra weight shards do not work with {listed(flags)}"
+    if a.fp4 and not a.fp4_param_gather:
+        yield "extra weight shards in FP4 need --fp4-param-gather"
+    if a.fp8_recipe == "mxfp8" and not (a.fp8_param_gather and a.reuse_grad_buf_for_mxfp8_param_ag):
+        yield "extra weight shards in MXFP8 need --fp8-param-gather and --reuse-grad-buf-for-mxfp8-param-ag"
+    variable = "CUDA_GRAPHS_USE_NODE_PRIORITY"
+    if (
+        a.graph_impl != "none"
+        and a.target.capability >= (10, 0)
+        and a.target.variable(variable) != "1"
+    ):
+        yield f"extra weight shards in CUDA graphs need {variable}=1 on this GPU"
+
+
+@flag_rule(
+    "ARG214",
+    "Make the sequence shards a multiple of TP that divides the weight shards.",
+    f"{_GTP} --tensor-parallel-num-sequence-shards 4",
+)
+def sequence_shards_do_not_fit(a: Arguments) -> Messages:
+    """Sequence shards beyond those of sequence parallelism borrow ranks from the weight shards."""
+    if (shards := a.tensor_parallel_num_sequence_shards) is None:
+        return
+    own = a.tensor_model_parallel_size if a.sequence_parallel else 1
+    if shards % own or a.weight_remat % (shards // own):
+        yield f"{shards} sequence shards do not fit {own} sequence-parallel x {a.weight_remat} GTP ranks"
+    elif shards > own:
+        flags = a.fsdp + a.flags_set("use_tp_pp_dp_mapping", "ckpt_format")
+        flags += ["TP without --sequence-parallel"] * (own < a.tensor_model_parallel_size)
+        if flags:
+            yield f"extra sequence shards do not work with {listed(flags)}"
