@@ -37,14 +37,16 @@ def with_fixes(
     for index in sorted(reported, key=lambda i: reported[i].severity != "error"):
         if index not in reported or not (warnings_too or reported[index].severity == "error"):
             continue
-        if (found := search.fix(findings[index])) is None:
+        if (outcome := search.fix(findings[index])) is None:
             continue
-        edit, after = found
-        cause = dataclasses.replace(reported[index], fix=dict(edit))
-        for later in [i for i in reported if i > index]:
-            if _is_consequence(reported[later], findings[index].diagnostic, edit, after):
-                cause = _folded(cause, reported.pop(later))
-        reported[index] = cause
+        edit, after = outcome
+        cause, remaining = reported[index], {found.code for found in after}
+        reported[index] = dataclasses.replace(cause, fix=dict(edit))
+        for later in [i for i in reported if i > index and reported[i].code not in remaining]:
+            if _has_same_cause(reported[later], cause, edit):
+                reported[index] = _folded(reported[index], reported.pop(later))
+            elif _only_echoes(reported[later], cause):
+                del reported[later]
     return list(reported.values())
 
 
@@ -80,10 +82,8 @@ class _Search:
             return
 
 
-def _is_consequence(
-    later: Diagnostic, cause: Diagnostic, edit: Edit, after: list[Diagnostic]
-) -> bool:
-    """Whether two errors stem from one wrong size, which `edit` puts right.
+def _has_same_cause(later: Diagnostic, cause: Diagnostic, edit: Edit) -> bool:
+    """Whether two errors that `edit` clears stem from one wrong size.
 
     A size of 1 switches its parallelism off, and that clears unrelated mistakes too.
     """
@@ -93,8 +93,13 @@ def _is_consequence(
         and cause.origin in ("megatron", later.origin)
         and len(edit) == 1
         and bool(resized.intersection(cause.fields, later.fields))
-        and all(remaining.code != later.code for remaining in after)
     )
+
+
+def _only_echoes(later: Diagnostic, cause: Diagnostic) -> bool:
+    """Whether a warning is about a setting that an error has covered already."""
+    kinds = (cause.severity, later.severity, later.origin)
+    return kinds == ("error", "warning", "launch") and set(later.fields) <= set(cause.fields)
 
 
 def _folded(cause: Diagnostic, later: Diagnostic) -> Diagnostic:

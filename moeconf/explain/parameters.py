@@ -132,8 +132,7 @@ def _grouped_query_attention(c: Subject) -> _Terms:
 def _latent_attention(c: Subject) -> _Terms:
     heads, q_rank, kv_rank = c.num_attention_heads, c.q_lora_rank or 0, c.kv_lora_rank
     # Transformer Engine keeps a copy of the down projections on each TP rank, unless it fuses them.
-    split_down = c.transformer_impl == "local" or c.mla_down_proj_fusion
-    down = _SPLIT_ATTENTION if split_down else _WHOLE_ATTENTION
+    down = _SPLIT_ATTENTION if c.mla_down_proj_fusion else _WHOLE_ATTENTION
     yield down, c.hidden_size * (q_rank + kv_rank + c.qk_pos_emb_head_dim)
     queries = heads * (c.qk_head_dim + c.qk_pos_emb_head_dim)
     yield _SPLIT_ATTENTION, (q_rank or c.hidden_size) * queries

@@ -115,7 +115,7 @@ def _memory(c: Subject, gpus: int, env: Environment) -> Section:
     capacity = find_device(env.device).memory_gib if env.device else None
     return {
         "dtype": memory.working_dtype(c),
-        "leaves_out": ["activations", "buffers"] + ["embeddings"] * (c.vocab_size is None),
+        "leaves_out": ["activations"] + ["embeddings"] * (c.vocab_size is None),
         "plain_optimizer": floor(plain),
         "distributed_optimizer": floor(memory.footprints(c, gpus)),
         "parameters_per_gpu": [stage.parameters for stage in plain],

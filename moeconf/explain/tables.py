@@ -116,12 +116,13 @@ def _parameters(summary: Section) -> Iterator[str]:
 def _memory(summary: Section) -> Iterator[str]:
     memory = summary["memory"]
     parts = ("weights", "gradients", "optimizer", "total")
-    rows = [("optimizer", "fullest stage", "weights", "gradients", "Adam state", "floor")]
+    rows = [["optimizer", "fullest stage", "weights", "gradients", "Adam state", "floor"]]
     for kind in ("plain", "distributed"):
         floor = memory[f"{kind}_optimizer"]
-        rows.append((kind, str(floor["stage"]), *(_gib(floor[part]) for part in parts)))
+        rows.append([kind, str(floor["stage"]), *(_gib(floor[part]) for part in parts)])
     yield from _table(rows, "<>>>>>")
-    yield f"A floor for {memory['dtype']} training: it leaves out {', '.join(memory['leaves_out'])}."
+    left_out = " and ".join(memory["leaves_out"])
+    yield f"This is a floor for {memory['dtype']} training: it leaves out {left_out}."
     if capacity := memory["device_bytes"]:
         spare = capacity - memory["distributed_optimizer"]["total"]
         verdict = f"leaves {_gib(spare)}" if spare >= 0 else f"is {_gib(-spare)} too much"

@@ -63,7 +63,9 @@ def input_scaling_needs_top1(c: Subject) -> Problems:
 )
 def shared_expert_has_no_bias(c: Subject) -> Problems:
     """The shared expert cannot be built with biases, which are on by default."""
-    if c.moe_shared_expert_intermediate_size and c.add_bias_linear and has_experts(c):
+    if not (c.moe_shared_expert_intermediate_size and c.add_bias_linear):
+        return
+    if has_experts(c) and not c.moe_megakernel_backend:  # with one, the constructor objects
         message = "there is a shared expert, but add_bias_linear is on"
         yield Problem(message, ("add_bias_linear", SHARED))
 

@@ -1,11 +1,12 @@
 """Settings that Megatron never reads, because the switch that they belong to is off."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+import copy
+import operator
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from moeconf.config.catalog import catalog_of
-from moeconf.config.fields import ModelParallelFields, TransformerFields
+from moeconf.config.catalog import declared
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
 from moeconf.explain.layers import LINEAR_ATTENTION
@@ -22,7 +23,7 @@ from moeconf.rules.launch.examples import (
     TENSOR_PARALLEL,
 )
 from moeconf.rules.launch.routing import BALANCING, GROUP_TOPK, GROUPS, WEIGHT
-from moeconf.rules.registry import Problem, Problems, Rule, register
+from moeconf.rules.registry import Check, Problem, Problems, Rule, register
 
 
 class Switch(NamedTuple):
@@ -31,7 +32,7 @@ class Switch(NamedTuple):
     code: str
     name: str
     condition: str
-    """Completes "read only ..."."""
+    """Completes "it applies only ..."."""
     holds: Callable[[Subject], object]
     dependents: tuple[str, ...]
     example: Edit
@@ -138,7 +139,7 @@ SWITCHES = (
         {"moe_token_dispatcher_type": "flex"},
     ),
     Switch(
-        "IGN511", "hybridep", "by the flex dispatcher's hybridep backend",
+        "IGN511", "hybridep", "with the flex dispatcher's hybridep backend",
         lambda c: _flex(c, "hybridep"),
         _names(
             "moe_permute_fusion_into_hybridep moe_hybridep_pad_uneven_dispatch_inputs "
@@ -149,14 +150,14 @@ SWITCHES = (
         {"moe_flex_dispatcher_backend": "hybridep"},
     ),
     Switch(
-        "IGN512", "ncclep", "by the flex dispatcher's ncclep backend",
+        "IGN512", "ncclep", "with the flex dispatcher's ncclep backend",
         lambda c: _flex(c, "ncclep"),
         ("moe_ncclep_zero_copy",),
         {**FLEX, "moe_ncclep_zero_copy": True},
         {"moe_flex_dispatcher_backend": "ncclep", **_FIXED_BUFFERS},
     ),
     Switch(
-        "IGN513", "grouped_experts", "by gated experts with moe_grouped_gemm",
+        "IGN513", "grouped_experts", "to gated experts with moe_grouped_gemm",
         lambda c: c.moe_grouped_gemm and c.gated_linear_unit,
         ("moe_mlp_glu_interleave_size",),
         {**MOE, "gated_linear_unit": True, "moe_mlp_glu_interleave_size": 32},
@@ -339,32 +340,32 @@ def _is_set(c: Subject, field: str) -> bool:
 
 def unset(c: Subject, fields: Iterable[str]) -> dict[str, Any]:
     """The edit that returns those of `fields` that were set to their defaults."""
-    defaults = (
-        catalog_of(ModelParallelFields).defaults | catalog_of(TransformerFields).fresh_defaults()
+    return {name: copy.copy(declared(name).default) for name in fields if _is_set(c, name)}
+
+
+def _check_of(switch: Switch) -> Check:
+    read = operator.attrgetter(*switch.dependents)
+    untouched = read(
+        SimpleNamespace(**{name: declared(name).default for name in switch.dependents})
     )
-    return {name: defaults[name] for name in fields if _is_set(c, name)}
 
+    def check(c: Subject) -> Problems:
+        try:  # one comparison settles it for nearly every config
+            if read(c.given) == untouched or switch.holds(c):
+                return
+        except Unknown:
+            pass
+        idle = [field for field in switch.dependents if _is_set(c, field)]
+        if idle and not switch.holds(c):
+            one = len(idle) == 1
+            yield Problem(
+                f"{', '.join(idle)} {'has' if one else 'have'} no effect: "
+                f"{'it applies' if one else 'they apply'} only {switch.condition}",
+                (*idle, next(iter(switch.turn_on))),
+                fixes=[unset(c, idle)],
+            )
 
-def _unset_lazily(c: Subject, fields: Iterable[str]) -> Iterator[Edit]:
-    yield unset(c, fields)
-
-
-def _check(switch: Switch, c: Subject) -> Problems:
-    try:
-        if switch.holds(c):
-            return
-    except Unknown:
-        if any(_is_set(c, field) for field in switch.dependents):
-            raise
-        return
-    if idle := [field for field in switch.dependents if _is_set(c, field)]:
-        one = len(idle) == 1
-        yield Problem(
-            f"{', '.join(idle)} {'has' if one else 'have'} no effect: "
-            f"{'it applies' if one else 'they apply'} only {switch.condition}",
-            (*idle, next(iter(switch.turn_on))),
-            fixes=_unset_lazily(c, idle),
-        )
+    return check
 
 
 for _switch in SWITCHES:
@@ -377,7 +378,7 @@ for _switch in SWITCHES:
             f"These settings apply only {_switch.condition}, and otherwise Megatron passes over "
             f"them in silence: {', '.join(_switch.dependents)}.",
             "Turn on what it belongs to, or remove it.",
-            functools.partial(_check, _switch),
+            _check_of(_switch),
             bad=_switch.example,
             good=_switch.turn_on,
         )

@@ -134,6 +134,25 @@ def fused_down_projection_needs_query_latent(c: Subject) -> Problems:
 
 @launch_error(
     "ATT507",
+    hint="Unset num_query_groups.",
+    bad={**MLA, "num_query_groups": 4},
+    fix={"num_query_groups": None},
+    scope="mla",
+    tags=(MEGATRON_STACK,),
+)
+def latent_attention_has_no_groups(c: Subject) -> Problems:
+    """Multi-latent attention expands its latent into a key and a value for every head. The
+    attention kernel, told to expect fewer, stops on the first forward pass."""
+    groups, heads = c.num_query_groups, c.num_attention_heads
+    if groups == heads or heads % groups or not c.multi_latent_attention:
+        return
+    if c.experimental_attention_variant not in ("dsa", "dsv4_hybrid"):
+        message = f"multi-latent attention has {heads} KV heads, but num_query_groups is {groups}"
+        yield Problem(message, ("num_query_groups", "multi_latent_attention"))
+
+
+@launch_error(
+    "ATT508",
     hint="Supply what sparse attention needs, or unset experimental_attention_variant.",
     bad={**MLA, VARIANT: "dsa"},
     good=DSA,
@@ -155,7 +174,7 @@ def sparse_attention_is_incomplete(c: Subject) -> Problems:
 
 
 @launch_error(
-    "ATT508",
+    "ATT509",
     hint="Set activation_func: silu.",
     bad={**GDN, "activation_func": "gelu"},
     fix={"activation_func": "silu"},
@@ -184,12 +203,15 @@ def linear_attention_needs_silu(c: Subject) -> Problems:
     tags=(MEGATRON_STACK,),
 )
 def local_layers_lack_a_feature(c: Subject) -> Problems:
-    """Megatron's local layers have no experimental attention, and for RMSNorm they use torch's
-    plain module, which refuses the options of the fused norms."""
+    """Megatron's local layers have no multi-latent or experimental attention, and for RMSNorm
+    they use torch's plain module, which refuses the options of the fused norms."""
     if c.transformer_impl != "local" or c.is_hybrid_model:
         return
     if variant := c.experimental_attention_variant:
         yield Problem(f"the local layers have no {variant} attention", (IMPLEMENTATION, VARIANT))
+    elif c.multi_latent_attention and not c.use_kitchen:
+        fields = (IMPLEMENTATION, "multi_latent_attention")
+        yield Problem("the local layers have no multi-latent attention", fields)
     options = (
         "sequence_parallel",
         "layernorm_zero_centered_gamma",

@@ -142,7 +142,7 @@ def sends_cannot_overlap(c: Subject) -> Problems:
             fixes=[{"overlap_p2p_comm": False, "overlap_p2p_comm_warmup_flush": False}]
             * c.overlap_p2p_comm_warmup_flush,
         )
-    elif c.batch_p2p_comm:
+    elif c.batch_p2p_comm and not c.overlap_p2p_comm_warmup_flush:  # or the constructor objects
         yield Problem(
             "overlap_p2p_comm is on, but so is batch_p2p_comm",
             ("overlap_p2p_comm", "batch_p2p_comm"),

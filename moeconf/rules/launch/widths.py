@@ -58,7 +58,7 @@ def projection_widths(c: Subject) -> Iterator[Width]:
         output = c.num_attention_heads * c.kv_channels
         yield Width(output, "kv_channels", label="the attention output's width")
     elif c.mla and c.experimental_attention_variant is None:
-        split_by = TP if c.transformer_impl == "local" or c.mla_down_proj_fusion else None
+        split_by = TP if c.mla_down_proj_fusion else None
         if c.q_lora_rank:
             yield Width(c.q_lora_rank, "q_lora_rank", split_by)
         latent = c.kv_lora_rank + c.qk_pos_emb_head_dim
@@ -111,7 +111,7 @@ def mlp_does_not_split(c: Subject) -> Problems:
 )
 def projection_does_not_split(c: Subject) -> Problems:
     """Whole heads are not all that TP deals out: with fewer KV groups than ranks it cuts through
-    them, and it also splits the MTP projection and, in some forms of MLA, the latents."""
+    them, and it also splits the MTP projection and, under mla_down_proj_fusion, the latents."""
     ranks = c.tensor_model_parallel_size
     if ranks == 1 or c.num_attention_heads % ranks:  # Megatron's constructor refuses that
         return

@@ -1,0 +1,120 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from moeconf.cli import main
+
+ROOT = Path(__file__).parents[2]
+DEEPSEEK, TINY = str(ROOT / "configs/deepseek-v3.yaml"), str(ROOT / "configs/tiny.yaml")
+
+
+@pytest.fixture
+def explain(capsys):
+    def run(path, *options, form="json", **overrides):
+        settings = [f"--set={name}={json.dumps(value)}" for name, value in overrides.items()]
+        assert main(["explain", path, "--format", form, *options, *settings]) == 0
+        printed = capsys.readouterr().out
+        return json.loads(printed) if form == "json" else printed
+
+    return run
+
+
+def test_grids_and_batch(explain):
+    summary = explain(DEEPSEEK, "--gpus", "2048")
+    assert summary["grids"] == {
+        "dense": {"TP": 2, "CP": 1, "DP": 64, "PP": 16},
+        "expert": {"ETP": 1, "EP": 64, "expert DP": 2, "PP": 16},
+    }
+    assert summary["batch"]["micro_batches"] == 8192 // 64
+    assert not summary["gpus_assumed"]
+
+
+def test_stages_of_a_layout(explain):
+    stages = explain(DEEPSEEK)["pipeline"]["stages"]
+    pictures = [[chunk["picture"] for chunk in chunks] for chunks in stages]
+    assert pictures == [["EDDD", "MM"], *[["MM", "MM"]] * 13, ["MM", "P"], ["MM", "L"]]
+    assert [chunk["first_layer"] for chunk in stages[1]] == [4, 36]
+
+
+def test_a_deep_stage_is_drawn_in_runs(explain):
+    assert "E M*200 L" in explain(TINY, form="text", num_layers=200)
+
+
+@pytest.mark.parametrize(
+    ("precision", "plain", "shared"),
+    [
+        ({}, 18, 12),
+        ({"bf16": False, "fp16": True, "params_dtype": "float16"}, 20, 16),
+        ({"bf16": False, "params_dtype": "float32"}, 16, 8),
+        ({"fp8": "hybrid", "fp8_param": True}, 17, 12),
+    ],
+)
+def test_bytes_for_each_parameter(explain, precision, plain, shared):
+    summary = explain(TINY, "--gpus", "4", **precision)
+    count, memory = summary["parameters"]["total"], summary["memory"]
+    assert memory["plain_optimizer"]["total"] == plain * count
+    assert memory["distributed_optimizer"]["total"] == (plain - shared + shared / 4) * count
+
+
+def test_expert_state_is_shared_only_among_copies_of_the_expert(explain):
+    summary = explain(TINY, "--gpus", "8", expert_model_parallel_size=4)
+    experts = summary["parameters"]["terms"]["routed experts"]
+    rest = summary["parameters"]["total"] - experts
+    optimizer = summary["memory"]["distributed_optimizer"]["optimizer"]
+    assert optimizer == 12 * (experts / 4 / 2 + rest / 8)
+
+
+def test_validate_warns_exactly_where_the_smaller_floor_is_too_large(explain, capsys):
+    mixtral = str(ROOT / "configs/mixtral-8x7b.yaml")
+    for device, too_large in (("a100-40gb", False), ("a10", True)):
+        target = ["--gpus", "32", "--device", device]
+        memory = explain(mixtral, *target, pipeline_model_parallel_size=4)["memory"]
+        assert (memory["distributed_optimizer"]["total"] > memory["device_bytes"]) == too_large
+        assert main(["validate", mixtral, *target]) == 0
+        assert ("MEM501" in capsys.readouterr().out) == too_large
+
+
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        {"is_hybrid_model": True},
+        {"enable_mhc_connections": True},
+        {"heterogeneous_block_specs": True},
+    ],
+)
+def test_an_unknown_architecture_gets_no_number(explain, architecture):
+    summary = explain(TINY, **architecture)
+    assert list(summary["parameters"]) == list(summary["memory"]) == ["unavailable"]
+    assert summary["parameters"]["unavailable"] in explain(TINY, form="text", **architecture)
+
+
+def test_no_total_without_a_vocabulary(explain):
+    whole, partial = (explain(TINY, vocab_size=size)["parameters"] for size in (1024, None))
+    assert partial["total"] is None
+    assert partial["layers_only"]["total"] == whole["total"] - 2 * 1024 * 128
+    assert "Set vocab_size" in explain(TINY, form="text", vocab_size=None)
+
+
+def test_an_ignored_error_leaves_out_only_what_it_spoils(explain):
+    uneven = {"num_layers": 3, "pipeline_model_parallel_size": 2, "pipeline_dtype": "bfloat16"}
+    summary = explain(TINY, "--ignore", "PIP501", **uneven)
+    assert "unavailable" in summary["pipeline"]
+    assert summary["parameters"]["total"] > 0
+
+
+def test_backend_follows_the_device(explain):
+    assert explain(TINY)["backend"]["name"] == "triton"
+    assert "torch, because the device is npu" in explain(TINY, "--device", "npu", form="text")
+
+
+def test_an_invalid_config_gets_its_findings(capsys):
+    assert main(["explain", DEEPSEEK, "--gpus", "1000"]) == 1
+    printed = capsys.readouterr()
+    assert printed.out == ""
+    assert "PAR501" in printed.err
+
+
+def test_the_manual_shows_what_the_command_prints(explain):
+    manual = (ROOT / "docs/explain.md").read_text(encoding="utf-8")
+    assert explain(DEEPSEEK, "--gpus", "2048", "--device", "h100", form="text") in manual

@@ -1,0 +1,115 @@
+import itertools
+
+import pytest
+
+from moeconf import Environment, TransformerConfig, validate
+from moeconf.config import base as constructor
+from moeconf.rules.edits import EP, FIRST, LAST, LAYOUT, PP, TP, VPP
+from moeconf.rules.launch.examples import MOE, PIPELINE
+from moeconf.rules.registry import EXAMPLE_BASE
+
+
+def errors(edit, **env):
+    return validate(EXAMPLE_BASE | edit, env=Environment(**env)).errors
+
+
+@pytest.fixture
+def evaluations(monkeypatch):
+    """The values of each run of the pipeline."""
+    runs, evaluate = [], constructor.evaluate
+
+    def counted(cls, given, *rest):
+        runs.append(given)
+        return evaluate(cls, given, *rest)
+
+    monkeypatch.setattr(constructor, "evaluate", counted)
+    return runs
+
+
+@pytest.mark.parametrize("env", [{}, {"gpus": 8}, {"gpus": 240}])
+def test_the_layout_changes_before_the_model(env):
+    (found,) = errors({**MOE, "num_moe_experts": 60, EP: 8}, **env)
+    assert found.fix == {EP: 4}
+
+
+def test_61_layers_keep_their_16_stages():
+    (found,) = errors({**PIPELINE, "num_layers": 61, PP: 16})
+    assert found.fix == {FIRST: 3, LAST: 2}
+
+
+def test_every_uneven_pipeline_gets_a_split_on_the_same_stages():
+    for layers, stages, chunks in itertools.product(range(16, 64, 3), (2, 3, 8), (None, 2)):
+        edit = {**PIPELINE, "num_layers": layers, PP: stages, VPP: chunks, "mtp_num_layers": 1}
+        for found in errors(edit):
+            assert found.fix, edit
+            assert found.fix.keys().isdisjoint({"num_layers", PP}), edit
+            assert errors(edit | found.fix) == []
+
+
+def test_a_layout_is_written_where_edge_stages_cannot_help():
+    (found,) = errors({**PIPELINE, "num_layers": 61, PP: 16, VPP: 2, "mtp_num_layers": 1})
+    assert found.fix == {LAYOUT: "Et|(tt|)*30mL"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fixed"),
+    [
+        ([0, 1, 1, 1], [0, 1, 1, 1, 1, 1, 1, 1]),
+        ([0, 1], [0, 1] * 4),
+        ([1, 0, 1, 0, 1], [1, 0] * 4),
+        ([0, 0] + [1] * 10, [0, 0] + [1] * 6),
+    ],
+)
+def test_a_pattern_is_carried_on_as_it_began(pattern, fixed):
+    (found,) = errors({**MOE, "moe_layer_freq": pattern})
+    assert found.fix == {"moe_layer_freq": fixed}
+
+
+def test_an_edit_that_adds_an_error_is_passed_over():
+    (found,) = errors({**MOE, "num_moe_experts": 30, EP: 7}, gpus=21)
+    assert found.fix == {EP: 1}  # 2, 5 and 6 divide the experts too, but not the GPUs
+
+
+def test_an_edit_that_adds_a_warning_comes_second():
+    wide = {**MOE, "bf16": True, "hidden_size": 4096, "moe_ffn_hidden_size": 16384}
+    edit = {**wide, "num_moe_experts": 16, "moe_router_topk": 16, EP: 6}
+    assert errors(edit, gpus=48)[0].fix == {EP: 2}
+    assert errors(edit, gpus=48, device="a40")[0].fix == {EP: 8}
+
+
+def test_one_wrong_size_gives_one_error():
+    (found,) = errors({**MOE, TP: 3, "sequence_parallel": True, "seq_length": 4096}, gpus=8)
+    assert found.origin == "megatron"
+    assert found.fix == {TP: 4}
+    assert "(PAR501)" in found.message
+    assert {"num_attention_heads", "gpus", "seq_length"} <= set(found.fields)
+
+
+def test_independent_mistakes_stay_apart_and_each_get_a_fix():
+    edit = {**MOE, TP: 2, "sequence_parallel": True, "moe_ffn_hidden_size": 511, "seq_length": 1023}
+    first, second = errors(edit)
+    assert errors(edit | first.fix | second.fix) == []
+
+
+def test_a_warning_does_not_repeat_an_error():
+    report = validate(EXAMPLE_BASE | MOE | {"moe_flex_dispatcher_backend": "ncclep"})
+    assert [found.origin for found in report.diagnostics] == ["megatron"]
+
+
+def test_a_valid_config_is_checked_once(evaluations):
+    TransformerConfig(**EXAMPLE_BASE)
+    with pytest.warns(UserWarning, match="IGN524"):
+        TransformerConfig(**EXAMPLE_BASE, window_attn_skip_freq=2)
+    assert len(evaluations) == 2
+
+
+def test_the_search_is_short_for_a_huge_config(evaluations):
+    edit = {**MOE, **PIPELINE, "num_layers": 99_999, "moe_layer_freq": [1] * 99_999, EP: 7, TP: 2}
+    assert len(errors(edit, gpus=10**8 + 7, device="h100")) >= 4
+    assert len(evaluations) <= 3
+
+
+@pytest.mark.parametrize("size", [TP, PP, VPP, EP, "context_parallel_size", "micro_batch_size"])
+def test_absurd_sizes_get_findings(size):
+    batch = {"seq_length": 4096, "micro_batch_size": 1, "global_batch_size": 64}
+    assert errors({**MOE, **PIPELINE, **batch, size: 10**18}, gpus=8, device="h100")
