@@ -20,6 +20,7 @@ from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, OTHER_TRAINER, 
 
 Root = Mapping[Any, Any]
 
+_FLAT_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 _BRIDGE_SECTIONS = ("model", "train", "optimizer", "mixed_precision", "comm_overlap", "checkpoint")
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
 _SCRIPT_LINE = r"(?m)^[ \t]*+(export |source |set -|srun |torchrun |[A-Z_][A-Z_0-9]*+=)"
@@ -61,7 +62,6 @@ _READERS: dict[str, Callable[[Root], bool]] = {
         or (_has_section(root, *_BRIDGE_SECTIONS) and root.keys().isdisjoint(_FLAT_KEYS))
     ),
 }
-_FLAT_KEYS = ("num_layers", "hidden_size", "num_attention_heads")
 
 
 def open_job(

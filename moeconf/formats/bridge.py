@@ -7,6 +7,7 @@ from moeconf.config.catalog import catalog_of
 from moeconf.config.classes import MoEConfig, TransformerConfig
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch
+from moeconf.formats.document import Path
 from moeconf.formats.reading import PRECISION, Job, Place, Reading, as_override, precision_fields
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
 from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
@@ -67,6 +68,8 @@ def read(job: Job) -> Reading:
             _take(settings, key, value, ("train", key))
     _read_precision(settings, root.get("mixed_precision"))
     _read_overlap(settings, _section(settings, "comm_overlap"), is_dump)
+    if is_dump:
+        _drop_inert_values(reading)
     reading.override({field_at(key) or key: value for key, value in job.overrides.items()})
     if is_dump:
         reading.fill_from(job.model)
@@ -107,7 +110,9 @@ def _section(settings: Settings, name: str) -> dict[Any, Any]:
 def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool) -> None:
     # Newer dumps keep Megatron's config in a section of its own.
     inner = model.get("transformer")
-    entries = [(("model", key), value) for key, value in model.items() if key != "transformer"]
+    entries: list[tuple[Path, Any]] = [
+        (("model", key), value) for key, value in model.items() if key != "transformer"
+    ]
     if isinstance(inner, dict):
         entries += [(("model", "transformer", key), value) for key, value in inner.items()]
     passed_over = []
@@ -123,15 +128,24 @@ def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool
     if passed_over:
         listed = ", ".join(passed_over[:5]) + (", ..." if len(passed_over) > 5 else "")
         settings.reading.notes.append(
-            f"{len(passed_over)} keys of model are no fields of 0.20.1, and went unchecked: {listed}"
+            f"{len(passed_over)} keys of model are no fields, and went unchecked: {listed}"
         )
-    values = settings.reading.values
-    if is_dump and not values.get("multi_latent_attention"):
+
+
+def _drop_inert_values(reading: Reading) -> None:
+    """A dump holds every field, with the defaults of its day, whether the model reads it or not."""
+    values = reading.values
+    if not values.get("multi_latent_attention"):
         for name in _LATENT_FIELDS:  # the provider's own rotary settings share these names
             values.pop(name, None)
+    if values.get("transformer_impl") != "inference_optimized":
+        for name in [name for name in values if name.startswith("inference_")]:
+            if not _takes(name, values[name]):
+                del values[name]
+    reading.implied = set(values)
 
 
-def _take(settings: Settings, field: str, value: Any, path: tuple[Any, ...]) -> None:
+def _take(settings: Settings, field: str, value: Any, path: Path) -> None:
     value = settings.resolve(value, path, field)
     if field not in settings.reading.spoiled:
         set_field(settings.reading, field, value, settings.place(path, field, value))

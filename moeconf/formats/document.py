@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from moeconf.config.plain import show
 from moeconf.diagnostics import Location
-from moeconf.formats.limits import Budget, Refusal, check_depth
+from moeconf.formats.limits import Budget, Refusal, check_depth, too_deep
 from moeconf.formats.source import Source
 from moeconf.rules.files import BAD_SYNTAX, NOT_A_CONFIG
 
@@ -92,12 +92,14 @@ def _syntax_error(source: Source, error: Any) -> Refusal:
     # A fault that is noticed only on a later line began where the context did.
     if error.context_mark and (mark.line >= len(lines) - 1 or "simple key" in error.context):
         mark = error.context_mark
+    location = Location(source.path, mark.line + 1, mark.column + 1)
+    if "nesting depth" in error.problem:  # libyaml reads ahead, and meets its own limit first
+        return too_deep(location)
     line = lines[mark.line][:1000] if mark.line < len(lines) else ""
     hint = next((hint for slip, hint in _COMMON_SLIPS.items() if re.search(slip, line)), None)
     cause = " ".join(filter(None, [error.problem, error.context]))
     if line[mark.column : mark.column + 1] == "\t":
         cause = "a tab is used for indentation"
-    location = Location(source.path, mark.line + 1, mark.column + 1)
     return Refusal(BAD_SYNTAX, f"invalid YAML or JSON: {cause}", location, hint)
 
 
@@ -181,7 +183,8 @@ class _Builder:
     def mapping(self, depth: int) -> _Node:
         values: dict[Any, Any] = {}
         entries: dict[Any, Entry] = {}
-        merged, height = [], 0
+        merged: list[dict[Any, Any]] = []
+        height = 0
         while type(event := self.loader.get_event()).__name__ != "MappingEndEvent":
             key, location = self.node(event, depth).value, self.at(event)
             if isinstance(key, list | dict):

@@ -85,7 +85,7 @@ class Resolver:
 
         # The key is text in OmegaConf 2.3, and an object that holds the text in 2.4.
         visitor = GrammarVisitor(
-            lambda key, _: self._reference(getattr(key, "raw", key)), self._call, memo=None
+            lambda key, _: self._reference(str(getattr(key, "raw", key))), self._call, memo=None
         )
         try:
             return visitor.visit(parse(text, parser_rule=rule, lexer_mode=mode))

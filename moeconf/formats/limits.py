@@ -38,8 +38,10 @@ class Budget:
             raise Refusal(PAST_A_LIMIT, "the file expands past the limit of 2 MiB", location)
 
 
+def too_deep(location: Location | None) -> Refusal:
+    return Refusal(PAST_A_LIMIT, f"the file nests past the limit of {MAX_DEPTH} levels", location)
+
+
 def check_depth(depth: int, location: Location | None) -> None:
     if depth > MAX_DEPTH:
-        raise Refusal(
-            PAST_A_LIMIT, f"the file nests past the limit of {MAX_DEPTH} levels", location
-        )
+        raise too_deep(location)

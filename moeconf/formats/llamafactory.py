@@ -172,7 +172,8 @@ def _apply_bridge_defaults(settings: Settings, own: dict[str, Any], keys: dict[A
 def _open_json(settings: Settings, key: str, value: Any) -> dict[Any, tuple[Any, Place]]:
     """The entries of a mapping that is given as such, as JSON text or as the path of a file."""
     job = settings.job
-    document, prefix = job.document, (key,)
+    document = job.document
+    prefix: tuple[str, ...] = (key,)
     location = document.location(key)
     if isinstance(value, str) and value.strip().startswith("{"):
         try:

@@ -96,6 +96,7 @@ class Reading:
     def set(self, field: str, value: Any, place: Place | None = None) -> None:
         self.values[field] = value
         self.spoiled.discard(field)
+        self.implied.discard(field)
         if place is None:
             self.places.pop(field, None)
         else:

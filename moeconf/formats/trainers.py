@@ -73,7 +73,7 @@ class Settings:
         meant = _OTHER_NAMES.get(plain) or next(
             iter(get_close_matches(plain, known, 1, 0.92)), None
         )
-        if meant not in known or (meant in plain and len(plain) > len(meant) + 1):
+        if meant is None or meant not in known or (meant in plain and len(plain) > len(meant) + 1):
             return False
         message = f"{show(name)} is no setting of Megatron's"
         self.reading.report(
@@ -95,7 +95,7 @@ class Settings:
         return next(filter(os.path.isfile, paths), None)
 
     def add_model(self, name: Any) -> None:
-        """Fill in the architecture from --model or from the local folder `name`, or leave it open."""
+        """Take the architecture from --model or the local folder `name`, or leave it open."""
         model, reading = self.job.model, self.reading
         if model is None and (path := self.find_file(name, "config.json")):
             try:

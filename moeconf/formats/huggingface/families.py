@@ -1,4 +1,4 @@
-"""What each model family implies, and what transformers takes for the keys that a file leaves out."""
+"""What each model family implies, and what transformers takes for keys that a file lacks."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -64,7 +64,7 @@ _QWEN_HYBRID_EXPERTS = (
 _QWEN_HYBRID_FIELDS = _QK_NORM | {
     "layernorm_zero_centered_gamma": True,
     "attention_output_gate": True,
-    "experimental_attention_variant": "gated_delta_net",
+    "experimental_attention_variant": "gdn",
 }
 _LATENT = {
     "q_lora_rank": 1536,

@@ -15,7 +15,7 @@ REQUIRED: Any = object()
 
 
 class Keys:
-    """The language model's keys. They lie in `text_config` where the model also has a vision part."""
+    """The language model's keys. A model with a vision part keeps them in `text_config`."""
 
     def __init__(self, document: Document, family: Family, reading: Reading) -> None:
         self.document, self.family, self.reading = document, family, reading

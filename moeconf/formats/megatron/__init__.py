@@ -15,9 +15,9 @@ from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron import words
 from moeconf.formats.megatron.arguments import Arguments
 from moeconf.formats.megatron.fields import COMPUTED
-from moeconf.formats.megatron.flags import RENAMED, dest_of, spell
+from moeconf.formats.megatron.flags import RENAMED, dest_of, names_of, spell
 from moeconf.formats.megatron.parsing import FIELDS, Parser
-from moeconf.formats.reading import PRECISION, Job, ListedVariables, Place, Reading
+from moeconf.formats.reading import PRECISION, Job, ListedVariables, Place, Reading, as_override
 from moeconf.formats.source import Source
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, ARCHITECTURE
 from moeconf.rules.command_line import CHECKS
@@ -118,25 +118,34 @@ def _set_fields(arguments: Arguments, reading: Reading, refused: dict[str, Any])
     """Work out each field. Return the destinations that some field could not do without."""
     needed = set()
     for name in _fields_in_use(arguments):
-        field, dest, compute = FIELDS[name], dest_of(name), COMPUTED.get(name)
+        dest, compute = dest_of(name), COMPUTED.get(name)
         arguments.reads = {dest: None} if dest else {}
         try:
             value = compute(arguments) if compute else getattr(arguments, dest or name)
         except Unknown as unknown:
-            if name not in refused:
-                if name not in _INCIDENTAL:
-                    needed.add(unknown.name)
-                    (reading.open or reading.spoiled).add(name)
+            if name in _INCIDENTAL and name not in refused:
                 continue
-        value = refused[name] if name in refused else value
-        sources = [arguments.written[read] for read in arguments.reads if read in arguments.written]
-        if value is None and field.required:
-            continue
-        # The default of normalization depends on the class, and the command line's does not.
-        if sources or value != field.default or name == "normalization":
-            reading.set(name, value, Place(*sources[0]) if sources else None)
-    reading.implied = reading.values.keys() - reading.places.keys()
+            if name not in refused:
+                needed.add(unknown.name)
+                (reading.open or reading.spoiled).add(name)
+                continue
+            value = None
+        value = refused.get(name, value)
+        _set_field(reading, arguments, name, value)
     return needed
+
+
+def _set_field(reading: Reading, arguments: Arguments, name: str, value: Any) -> None:
+    field = FIELDS[name]
+    sources = [arguments.written[dest] for dest in arguments.reads if dest in arguments.written]
+    if value is None and field.required:
+        reading.places[name] = Place(None, names_of(name)[0])
+    elif sources and name != "hash_moe_vocab_size":  # which merely echoes --vocab-size
+        reading.set(name, value, Place(*sources[0]))
+    # The default of normalization depends on the class, and the command line's does not.
+    elif value != field.default or name == "normalization":
+        reading.set(name, value, Place(None, f"by default {as_override(name, value)}"))
+        reading.implied.add(name)
 
 
 def _fields_in_use(arguments: Arguments) -> list[str]:
@@ -168,6 +177,7 @@ def _run_checks(arguments: Arguments, reading: Reading, parser: Parser) -> set[s
                 fields = [RENAMED.get(dest, dest) for dest in given or arguments.reads]
                 location = next(filter(None, places), None)
                 reading.report(check.rule, problem, location, fields, fix=check.rule.fix)
+                reading.inapplicable.update(check.covers)
         except Unknown as unknown:
             cause = unknown.name
             consulted.add(cause)

@@ -137,7 +137,7 @@ class Arguments:
 
     @property
     def weight_remat(self) -> int:
-        """GTP's degree: how many further shards each tensor-parallel shard of a weight is cut into."""
+        """GTP's degree: into how many pieces each tensor-parallel shard of a weight is cut."""
         shards = self.tensor_parallel_num_weight_shards
         return 1 if shards is None else _exactly(shards, self.tensor_model_parallel_size)
 

@@ -13,12 +13,6 @@ WIDE_RESIDUAL_CONTROLS = [
 ]
 
 
-def xavier_uniform(tensor: Any) -> Any:
-    import torch
-
-    return torch.nn.init.xavier_uniform_(tensor)
-
-
 def _alone(value: Any) -> Any:
     return value[0] if isinstance(value, list) and len(value) == 1 else value
 
@@ -28,6 +22,8 @@ def _dtype(a: Arguments) -> str:
 
 
 def _activation(a: Arguments) -> str:
+    if a.swiglu and (a.squared_relu or a.quick_geglu):
+        raise Unknown("activation_func")
     if a.squared_relu:
         return "squared_relu"
     return "quick_gelu" if a.quick_geglu else "silu" if a.swiglu else "gelu"
@@ -112,7 +108,6 @@ COMPUTED: dict[str, Callable[[Arguments], Any]] = {
     "add_qkv_bias": lambda a: a.add_qkv_bias or a.add_bias_linear,
     "share_embeddings_and_output_weights": lambda a: not a.untie_embeddings_and_output_weights,
     "wide_residual": _wide_residual,
-    "init_method": lambda a: xavier_uniform if a.init_method_xavier_uniform else None,
     "hash_moe_vocab_size": lambda a: a.vocab_size,
     "moe_router_load_balancing_type": lambda a: _alone(a.moe_router_load_balancing_type),
     "moe_aux_loss_coeff": lambda a: _alone(a.moe_aux_loss_coeff),

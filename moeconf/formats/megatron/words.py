@@ -64,14 +64,14 @@ def has_surplus(use: Use) -> bool:
 def uses_in_mapping(document: Document, block: dict[Any, Any], expand: Expander) -> Iterator[Use]:
     """The flags of a `MODEL_ARGS` mapping. A key that is written twice comes twice."""
     entries = document.entries.get(id(block), {})
-    # Megatron-LM's own tests pass each value through a shell, which the ModelZoo's launcher skips.
+    # Megatron-LM's own tests unquote each value twice, in xargs and in eval. The ModelZoo does not.
     through_shell = "TEST_TYPE" in document.root
 
     def use(key: Any, value: Any, entry: Entry | None) -> Use:
         location = entry and entry.location
         text = expand(as_text(value, entry), location).strip()
-        if through_shell:
-            text = _unquoted(text)
+        if through_shell and not text.startswith('{"'):
+            text = _unquoted(_unquoted(text))
         return use_of(str(key), text, location)
 
     for mapping, earlier, _ in document.repeats:

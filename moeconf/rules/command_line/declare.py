@@ -24,7 +24,9 @@ class FlagCheck(NamedTuple):
     rule: Rule
     run: Callable[[Arguments], Messages]
     bad: str
-    """Flags that break the rule."""
+    """Flags that break the rule; empty where it takes a missing flag to."""
+    covers: tuple[str, ...]
+    """Launch rules that would find the same fault a second time."""
     env: dict[str, Any]
     """What the example needs of its `Environment`."""
 
@@ -38,12 +40,15 @@ def flag_rule(
     bad: str,
     fix: Edit | None = None,
     severity: Severity = "error",
+    covers: tuple[str, ...] = (),
     **env: Any,
 ) -> Callable[[Callable[[Arguments], Messages]], Rule]:
     def declare(run: Callable[[Arguments], Messages]) -> Rule:
-        reason = f"{run.__doc__} On a command line, `{bad}` breaks it."
+        reason = run.__doc__ or ""
+        if bad:
+            reason += f" An example is `{bad}`."
         rule = register(Rule(code, run.__name__, "megatron", severity, reason, hint, fix=fix))
-        CHECKS.append(FlagCheck(rule, run, bad, env))
+        CHECKS.append(FlagCheck(rule, run, bad, covers, env))
         return rule
 
     return declare

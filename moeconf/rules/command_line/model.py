@@ -19,10 +19,15 @@ def sequence_outruns_positions(a: Arguments) -> Messages:
     """Megatron wants room for every position of a sequence, even with rotary embeddings."""
     longest = max(a.sequence_length or 0, a.decoder_seq_length or 0)
     if a.max_position_embeddings is not None and a.max_position_embeddings < longest:
-        yield f"sequences have {longest} tokens, but --max-position-embeddings is {a.max_position_embeddings}"
+        yield f"--max-position-embeddings {a.max_position_embeddings} is below the length {longest}"
 
 
-@flag_rule("ARG103", "Give --kv-channels, or change the heads.", "--num-attention-heads 24")
+@flag_rule(
+    "ARG103",
+    "Give --kv-channels, or change the heads.",
+    "--num-attention-heads 24",
+    covers=("ATT504",),
+)
 def head_size_is_no_whole_number(a: Arguments) -> Messages:
     """Without --kv-channels a head gets an equal share of the hidden size, which must be exact."""
     if a.kv_channels is None and (a.hidden_size or 0) % (a.num_attention_heads or 1):
@@ -40,6 +45,7 @@ def two_activations(a: Arguments) -> Messages:
     "ARG105",
     "Remove --group-query-attention.",
     "--multi-latent-attention --group-query-attention",
+    covers=("ATT507",),
 )
 def grouped_and_latent_attention(a: Arguments) -> Messages:
     """Latent attention compresses keys and values in its own way, and has no query groups."""
@@ -91,7 +97,7 @@ def mtp_needs_rotary_positions(a: Arguments) -> Messages:
 def position_embedding_lacks_its_partner(a: Arguments) -> Messages:
     """Some kinds of position embedding need another flag beside them."""
     if a.position_embedding != "rope" and not a.add_position_embedding:
-        yield "--no-position-embedding is accepted only with rope; use --position-embedding-type none"
+        yield "--no-position-embedding goes only with rope; use --position-embedding-type none"
     if a.position_embedding == "relative" and a.transformer_impl != "transformer_engine":
         yield f"relative position embeddings need Transformer Engine, not {a.transformer_impl}"
     if a.position_embedding == "mrope" and a.mrope_section is None:
@@ -119,7 +125,7 @@ def bad_hybrid_pattern(a: Arguments) -> Messages:
 @flag_rule(
     "ARG112",
     "Remove the flag: the pattern's C, H and W symbols decide it.",
-    f"{_HYBRID} CEHE --csa-compress-ratios [4,4]",
+    f"{_HYBRID} CEHE --q-lora-rank 64 --csa-compress-ratios [4,4]",
 )
 def flags_contradict_hybrid_pattern(a: Arguments) -> Messages:
     """C, H and W stand for DeepSeek-V4's attention with compression ratios of 4, 128 and 0."""
@@ -159,8 +165,20 @@ def qk_clip_out_of_range(a: Arguments) -> Messages:
         yield f"QK clipping has alpha {a.qk_clip_alpha} and threshold {a.qk_clip_threshold}"
 
 
-@flag_rule("ARG115", "Keep one of the two.", "--freeze-base-model-for-mtp --freeze-all-layers")
+@flag_rule(
+    "ARG115",
+    "Keep one of the two.",
+    "--freeze-base-model-for-mtp --freeze-all-layers",
+    covers=("MTP501",),
+)
 def two_ways_to_freeze(a: Arguments) -> Messages:
     """With every layer frozen, no MTP layer is left to train."""
     if a.freeze_base_model_for_mtp and a.freeze_all_layers:
         yield "--freeze-base-model-for-mtp is given together with --freeze-all-layers"
+
+
+@flag_rule("ARG116", "Remove the flag.", "--init-method-xavier-uniform")
+def xavier_flag_is_broken(a: Arguments) -> Messages:
+    """In 0.20.1 this flag hands the config a keyword that it does not have."""
+    if a.init_method_xavier_uniform:
+        yield "Megatron crashes on --init-method-xavier-uniform"

@@ -24,7 +24,7 @@ def pipeline_split_given_twice(a: Arguments) -> Messages:
     elif len(flags) > 1:
         yield f"{listed(flags)} are given together"
     elif flags == [_LAYERS_PER_CHUNK] and a.uneven_stages:
-        yield f"{listed(a.uneven_stages)} goes with {_CHUNKS_PER_RANK}, not with {_LAYERS_PER_CHUNK}"
+        yield f"{listed(a.uneven_stages)} needs {_CHUNKS_PER_RANK}, not {_LAYERS_PER_CHUNK}"
 
 
 @flag_rule(
@@ -42,6 +42,11 @@ def layers_do_not_fill_chunks(a: Arguments) -> Messages:
                 f"{layers} layers do not divide over {ranks} pipeline ranks in chunks of "
                 f"{size} ({_LAYERS_PER_CHUNK})"
             )
+    # The rules on fields leave a hybrid model's split to its pattern, but here it has none.
+    elif a.is_hybrid_model and not (a.hybrid or a.uneven_stages or a.virtual_stage_flags):
+        ranks, layers = a.pipeline_model_parallel_size, a.pipeline_slots
+        if layers % ranks:
+            yield f"{layers} layers do not divide over {ranks} pipeline ranks"
 
 
 @flag_rule(
@@ -66,7 +71,7 @@ def too_few_ranks_to_interleave(a: Arguments) -> Messages:
     ranks = a.pipeline_model_parallel_size
     if a.virtual_stages is not None and ranks < (2 if a.overlap_p2p_comm else 3):
         overlap = "" if a.overlap_p2p_comm else " and no p2p overlap"
-        yield f"there are {a.virtual_stages} virtual stages, with a pipeline size of {ranks}{overlap}"
+        yield f"{a.virtual_stages} virtual stages meet a pipeline size of {ranks}{overlap}"
 
 
 @flag_rule(
@@ -219,7 +224,8 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
     if a.fp4 and not a.fp4_param_gather:
         yield "extra weight shards in FP4 need --fp4-param-gather"
     if a.fp8_recipe == "mxfp8" and not (a.fp8_param_gather and a.reuse_grad_buf_for_mxfp8_param_ag):
-        yield "extra weight shards in MXFP8 need --fp8-param-gather and --reuse-grad-buf-for-mxfp8-param-ag"
+        flags = ["--fp8-param-gather", "--reuse-grad-buf-for-mxfp8-param-ag"]
+        yield f"extra weight shards in MXFP8 need {listed(flags)}"
     variable = "CUDA_GRAPHS_USE_NODE_PRIORITY"
     if (
         a.graph_impl != "none"
@@ -231,18 +237,21 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
 
 @flag_rule(
     "ARG214",
-    "Make the sequence shards a multiple of TP that divides the weight shards.",
-    f"{_GTP} --tensor-parallel-num-sequence-shards 4",
+    "Remove the conflicting flag, or --tensor-parallel-num-sequence-shards.",
+    f"{_GTP} --tensor-parallel-num-sequence-shards 2 --use-tp-pp-dp-mapping",
 )
-def sequence_shards_do_not_fit(a: Arguments) -> Messages:
-    """Sequence shards beyond those of sequence parallelism borrow ranks from the weight shards."""
-    if (shards := a.tensor_parallel_num_sequence_shards) is None:
-        return
-    own = a.tensor_model_parallel_size if a.sequence_parallel else 1
-    if shards % own or a.weight_remat % (shards // own):
-        yield f"{shards} sequence shards do not fit {own} sequence-parallel x {a.weight_remat} GTP ranks"
-    elif shards > own:
-        flags = a.fsdp + a.flags_set("use_tp_pp_dp_mapping", "ckpt_format")
-        flags += ["TP without --sequence-parallel"] * (own < a.tensor_model_parallel_size)
-        if flags:
-            yield f"extra sequence shards do not work with {listed(flags)}"
+def sequence_sharding_conflict(a: Arguments) -> Messages:
+    """Sequence shards beyond TP join ranks in a way that only Megatron's DDP, its default rank
+    order and its default checkpoint format know."""
+    if a.sequence_remat > 1 and (
+        flags := a.fsdp + a.flags_set("use_tp_pp_dp_mapping", "ckpt_format")
+    ):
+        yield f"extra sequence shards do not work with {listed(flags)}"
+
+
+@flag_rule("ARG215", "Raise --context-parallel-size, or remove the flag.", "--cp-comm-type a2a+p2p")
+def hierarchy_without_context_parallelism(a: Arguments) -> Messages:
+    """The command line wants the levels of this exchange even where there is one context rank."""
+    unsplit = a.context_ranks == 1 and a.hierarchical_context_parallel_sizes is None
+    if unsplit and "a2a+p2p" in (a.cp_comm_type or ()):
+        yield "--cp-comm-type a2a+p2p is given without --hierarchical-context-parallel-sizes"

@@ -71,7 +71,7 @@ def retired_flag(a: Arguments) -> Messages:
 @flag_rule(
     "ARG009",
     "Add the flag, unless your launcher appends it.",
-    "--set max-position-embeddings=false",
+    "",
     severity="warning",
 )
 def required_flag_is_missing(a: Arguments) -> Messages:

@@ -76,6 +76,7 @@ def fusion_is_not_deterministic(a: Arguments) -> Messages:
     "ARG305",
     "Remove the variable, and Megatron sets a deterministic value.",
     "--deterministic-mode",
+    covers=("IMP502",),
     variables={"NCCL_ALGO": "Tree"},
 )
 def variable_is_not_deterministic(a: Arguments) -> Messages:
@@ -110,6 +111,7 @@ def unstable_cross_entropy_kernel(a: Arguments) -> Messages:
     "ARG307",
     "Upgrade the package, or remove the flag.",
     "--qk-clip",
+    covers=("IMP503",),
     versions={"transformer_engine": "2.8"},
 )
 def package_is_too_old_for_flag(a: Arguments) -> Messages:
@@ -229,7 +231,7 @@ def packing_conflict(a: Arguments) -> Messages:
     if graphed and not (
         a.use_varlen_dataset and a.micro_batch_size == 1 and a.step_batch_size_schedule is None
     ):
-        yield "packing in CUDA graphs needs --use-varlen-dataset and a fixed batch of single samples"
+        yield "packing in CUDA graphs needs --use-varlen-dataset and fixed batches of one sample"
 
 
 @flag_rule(
@@ -239,13 +241,15 @@ def packing_conflict(a: Arguments) -> Messages:
     gpus=8,
 )
 def batch_sizes_conflict(a: Arguments) -> Messages:
-    """A batch has one source for its size, and evaluation too deals it out in whole micro-batches."""
+    """A batch has one source for its size, and evaluation too needs whole micro-batches."""
     if a.step_batch_size_schedule is not None and a.global_batch_size is not None:
         yield "--global-batch-size is given beside --step-batch-size-schedule"
     own = a.flags_set(
         "eval_global_batch_size", "eval_micro_batch_size", "decrease_batch_size_if_needed"
     )
-    if own and a.micro_batch_size is not None:
+    if a.eval_micro_batch_size == 0:
+        yield "--eval-micro-batch-size is 0"
+    elif own and a.micro_batch_size is not None and a.eval_global_batch_size != 0:
         whole = (
             a.eval_global_batch_size or a.global_batch_size or a.micro_batch_size * a.batch_ranks
         )
@@ -260,7 +264,7 @@ def batch_sizes_conflict(a: Arguments) -> Messages:
 @flag_rule(
     "ARG314",
     "Remove --moe-grouped-gemm.",
-    "--num-experts 8 --moe-grouped-gemm",
+    "--num-experts 8 --moe-grouped-gemm --swiglu --disable-bias-linear",
     fix={"moe_grouped_gemm": False},
     device="v100",
 )

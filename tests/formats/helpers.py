@@ -1,0 +1,68 @@
+"""Small files of our own, and the third-party samples where a checkout has them beside it."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from moeconf import Environment, validate
+
+DENSE = "num_layers: 8\nhidden_size: 1024\nnum_attention_heads: 16\n"
+MOE = DENSE + "num_moe_experts: 8\nmoe_ffn_hidden_size: 512\nadd_bias_linear: false\n"
+QWEN3_MOE = {
+    "model_type": "qwen3_moe",
+    "num_hidden_layers": 12,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "num_experts": 24,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+    "norm_topk_prob": True,
+    "vocab_size": 32000,
+    "torch_dtype": "bfloat16",
+}
+
+SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+
+
+def samples(*folders):
+    """Parameters `path, answer` for each sample in the folders."""
+    if not SAMPLES.is_dir():
+        return [pytest.param(None, None, marks=pytest.mark.skip(reason="needs ../shared/samples"))]
+    answers = json.loads((SAMPLES / "expected.json").read_text())["samples"]
+    return [
+        pytest.param(SAMPLES / name, answer, id=name)
+        for name, answer in answers.items()
+        if name.split("/")[0] in folders
+    ]
+
+
+def write(folder, content, name="config.yaml"):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, dict):
+        content = json.dumps(content, indent=2)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def check(folder, content, name="config.yaml", *, overrides=None, model=None, **env):
+    path = write(folder, content, name)
+    return validate(path, env=Environment(**env), overrides=overrides, model=model)
+
+
+def codes(diagnostics):
+    return [found.code for found in diagnostics]
+
+
+def only_error(report):
+    assert len(report.errors) == 1, report.errors
+    assert report.config is None
+    return report.errors[0]
+
+
+def assert_values(report, **expected):
+    found = {name: report.values.get(name, "absent") for name in expected}
+    assert found == expected, {name: found[name] for name in found if found[name] != expected[name]}

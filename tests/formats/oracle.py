@@ -1,0 +1,107 @@
+"""Megatron's own verdict on a command line, with its probes describing a chosen target."""
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import functools
+import importlib
+import io
+import logging
+import os
+import types
+import warnings
+from unittest import mock
+
+from moeconf import Environment
+from moeconf.config.plain import plain
+from moeconf.environment import find_device, parse_version
+from moeconf.formats.megatron.parsing import FIELDS
+
+TARGET = Environment(
+    gpus=8,
+    device="h100",
+    versions={"transformer_engine": "2.19.0", "torch": "2.11.0", "flashinfer": "0.6.4"},
+    variables={"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NVTE_CPU_OFFLOAD_V1": "1"},
+)
+
+
+@functools.cache
+def _parser():
+    from scripts.generate_flag_table import real_parser
+
+    return real_parser()
+
+
+@contextlib.contextmanager
+def _pretend(env):
+    import torch
+
+    def module(name):
+        return importlib.import_module(f"megatron.{name}")
+
+    def at_least(package):
+        return lambda version, **_: env.releases()[package] >= parse_version(version)
+
+    arguments, configs = module("training.arguments"), module("core.transformer.transformer_config")
+    module("core.models.gpt.experimental_attention_variant_module_specs")
+    capability = find_device(env.device).capability
+    patches = [
+        (arguments, "is_te_min_version", at_least("transformer_engine")),
+        (arguments, "is_flashinfer_min_version", at_least("flashinfer")),
+        (arguments, "get_device_arch_version", lambda: capability[0]),
+        (arguments, "_print_args", lambda *_: None),
+        (configs, "is_te_min_version", at_least("transformer_engine")),
+        (module("core.utils"), "_missing_tilelang_dsa_kernel_dependencies", list),
+        (module("core.utils"), "_missing_cudnn_dsa_kernel_dependencies", list),
+        (torch.cuda, "get_device_capability", lambda *_: capability),
+        (torch, "use_deterministic_algorithms", lambda *_: None),
+        (torch.utils, "deterministic", types.SimpleNamespace()),
+    ]
+    for name in ("core.models.common.embeddings.rope_utils", "core.transformer.moe.moe_utils"):
+        missing = [key for key, value in vars(module(name)).items() if value is None]
+        patches += [(module(name), key, object()) for key in missing if key.startswith("fused_")]
+    with contextlib.ExitStack() as stack:
+        for target, name, value in patches:
+            stack.enter_context(mock.patch.object(target, name, value))
+        stack.enter_context(mock.patch.dict(os.environ, env.variables))
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        stack.callback(logging.disable, logging.NOTSET)
+        logging.disable()
+        yield arguments
+
+
+def ask_megatron(words, env=TARGET):
+    """The config that Megatron builds from `words`, or the exception with which it stops."""
+    with _pretend(env) as arguments:
+        try:
+            args = copy.deepcopy(_parser().parse_args(words))
+            args.rank, args.world_size = 0, env.gpus
+            arguments.validate_args(args)
+            return arguments.core_transformer_config_from_args(args)
+        except (Exception, SystemExit) as error:
+            return error
+
+
+def _comparable(value):
+    if isinstance(value, enum.Enum) or not isinstance(value := plain(value), list):
+        return dataclasses.asdict(value) if dataclasses.is_dataclass(value) else plain(value)
+    return [_comparable(entry) for entry in value]
+
+
+def _held_differently(name):
+    """A parsed layout, a function, a migrated field, or a shard count that None stands for."""
+    field = FIELDS[name]
+    return field.deprecated or name.endswith(("_layout", "init_method", "_shards", "_func"))
+
+
+def differences(theirs, values):
+    """The fields whose resolved values differ, as (Megatron's, ours)."""
+    pairs = {
+        field.name: (_comparable(getattr(theirs, field.name)), _comparable(values[field.name]))
+        for field in dataclasses.fields(theirs)
+        if not _held_differently(field.name)
+    }
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

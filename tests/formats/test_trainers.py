@@ -1,0 +1,200 @@
+"""LlamaFactory and Megatron Bridge, whose files leave much to the trainer."""
+
+import pytest
+
+from moeconf import ConfigError, load, validate
+from tests.formats.helpers import (
+    QWEN3_MOE,
+    SAMPLES,
+    assert_values,
+    check,
+    codes,
+    only_error,
+    samples,
+    write,
+)
+
+FACTORY = "model_name_or_path: Qwen/Qwen3-30B-A3B\nstage: sft\ncutoff_len: 2048\nbf16: true\n"
+DUMP = """\
+_target_: megatron.bridge.training.config.ConfigContainer
+model:
+  _target_: megatron.bridge.models.gpt_provider.GPTModelProvider
+  num_layers: 8
+  tensor_model_parallel_size: 1
+  hidden_size: 1024
+  num_attention_heads: 16
+  activation_func: {_call_: false, _target_: torch.nn.functional.silu}
+  attention_backend: {_args_: [1], _call_: true, _target_: megatron.core.transformer.enums.AttnBackend}
+  init_method: {_partial_: true, _target_: torch.nn.init.normal_, mean: 0.0, std: 0.01}
+  grad_scale_func: {_call_: false, _target_: no.such.module.scale}
+  fp8: null
+  rotary_base: 500000.0
+  inference_grouped_gemm_backend: auto
+  hf_model_id: someone/something
+mixed_precision:
+  fp8: hybrid
+  bf16: true
+  params_dtype: {_call_: false, _target_: torch.bfloat16}
+comm_overlap: {tp_comm_overlap: true, overlap_p2p_comm: null}
+train: {global_batch_size: 16, micro_batch_size: 2, train_iters: 5}
+"""
+
+
+@pytest.fixture(autouse=True)
+def no_back_end(monkeypatch):
+    monkeypatch.delenv("USE_MCA", raising=False)
+    monkeypatch.delenv("USE_MEGATRON_BRIDGE", raising=False)
+
+
+@pytest.mark.parametrize(("path", "answer"), samples("llamafactory", "bridge"))
+def test_samples(path, answer):
+    report = validate(path)
+    assert_values(report, **answer["fields"])
+    if "dataclass_run" in answer:
+        assert "moe_hybridep_num_sms" in only_error(report).fields
+        assert validate(path, overrides=report.errors[0].fix).config is not None
+    else:
+        assert (report.diagnostics, report.config) == ([], None)
+        assert "num_layers" not in report.values
+
+
+@pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs ../shared/samples")
+@pytest.mark.parametrize(
+    "name",
+    ["llamafactory/qwen3_moe_full.yaml", "bridge/qwen3_moe_30b_a3b_pretrain_override_example.yaml"],
+)
+def test_samples_with_their_model_build_a_config(name):
+    report = validate(SAMPLES / name, model=SAMPLES / "hf/Qwen3-30B-A3B.json")
+    assert (report.diagnostics, report.config.num_moe_experts) == ([], 128)
+
+
+def test_without_a_model_the_report_says_what_was_not_checked(tmp_path):
+    report = check(tmp_path, FACTORY + "expert_model_parallel_size: 16\n")
+    assert report.ok
+    assert "num_moe_experts" in report.unchecked
+    with pytest.raises(ConfigError, match="--model"):
+        load(tmp_path / "config.yaml")
+
+
+def test_a_local_model_folder_is_read(tmp_path):
+    write(tmp_path, QWEN3_MOE, "Qwen/Qwen3-30B-A3B/config.json")
+    found = only_error(check(tmp_path, FACTORY + "expert_model_parallel_size: 16\n"))
+    assert found.location[:2] == (str(tmp_path / "config.yaml"), 5)
+    write(tmp_path, {"model_type": "qwen2_vl"}, "Qwen/Qwen3-30B-A3B/config.json")
+    assert validate(tmp_path / "config.yaml").ok
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "tensor_model_parallel_size: 0",
+        "pipeline_model_parallel_size: 0",
+        "expert_model_parallel_size: -1",
+        "context_parallel_size: 0",
+        "virtual_pipeline_model_parallel_size: 0",
+        "sequence_parallel: true",
+        "recompute_granularity: partial",
+        "recompute_method: even",
+        "recompute_num_layers: 0",
+        "moe_token_dispatcher_type: standard",
+        "overlap_grad_reduce: maybe",
+        "tensor_model_paralel_size: 2",
+        "extra_config: '{not json}'",
+        "extra_config: no/such/file.json",
+        "extra_config: '{\"moe_router_topk\": 2}'",
+        "extra_config: '{\"model.moe_router_topkk\": 2}'",
+        "extra_config: '{\"model.hidden_dropout\": 2}'",
+        "moe_router_dtype: fp32\nmixed_precision: bf16_mixed",
+    ],
+)
+def test_llamafactorys_checks(tmp_path, line):
+    assert only_error(check(tmp_path, f"{FACTORY}{line}\n")).location.line == 5
+
+
+@pytest.mark.parametrize("model", [None, QWEN3_MOE])
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "moe_token_dispatcher_type: null",
+        "recompute_granularity: full",
+        "tensor_model_parallel_size: 2\nexpert_model_parallel_size: 2",
+        "pipeline_model_parallel_size: 2",
+        "fp8: true\nmoe_aux_loss_coef: 0.1\nlora_rank: 8",
+    ],
+)
+def test_what_the_trainer_may_fill_in_is_no_fault(tmp_path, lines, model):
+    report = check(tmp_path, f"{FACTORY}{lines}\n", model=model)
+    assert report.diagnostics == []
+    assert (report.config is None) == (model is None)
+
+
+def test_the_back_end_decides_what_is_filled_in(tmp_path):
+    text = FACTORY + "sequence_parallel: true\nrecompute_granularity: full\n"
+    report = check(tmp_path, text, model=QWEN3_MOE, variables={"USE_MCA": "1"})
+    assert report.ok
+    assert_values(report, sequence_parallel=False, recompute_method="uniform")
+    text = FACTORY + "recompute_granularity: full\n"
+    report = check(tmp_path, text, model=QWEN3_MOE, variables={"USE_MEGATRON_BRIDGE": "1"})
+    assert set(codes(report.diagnostics)) == {"FIL011"}
+
+
+@pytest.mark.parametrize("form", ["'{}'", "{}", "extra.json"])
+def test_extra_config_overrides_the_model(tmp_path, form):
+    extra = '{"model.moe_router_topk": 2, "train.global_batch_size": 32, "logger.log_interval": 1}'
+    write(tmp_path, extra, "extra.json")
+    report = check(tmp_path, f"{FACTORY}extra_config: {form.format(extra)}\n", model=QWEN3_MOE)
+    assert report.diagnostics == []
+    assert_values(report, moe_router_topk=2, global_batch_size=32, seq_length=2048)
+
+
+def test_llamafactory_keys_keep_their_own_names(tmp_path):
+    text = FACTORY + "context_parallel_size: 2\nuse_packed_sequences: false\n"
+    assert (
+        "cutoff_len: 1001"
+        in only_error(
+            check(tmp_path, text, model=QWEN3_MOE, overrides={"cutoff_len": 1001})
+        ).message
+    )
+    assert_values(check(tmp_path, text), calculate_per_token_loss=True)
+
+
+def test_precision_recipes(tmp_path):
+    report = check(tmp_path, FACTORY + "mixed_precision: fp16-with-mxfp8-mixed\n")
+    assert_values(report, fp16=True, bf16=False, fp8="e4m3", fp8_recipe="mxfp8")
+    assert codes(check(tmp_path, FACTORY + "mixed_precision: int3\n").diagnostics) == ["BRG003"]
+
+
+def test_a_dump_is_read_as_bridge_starts_it(tmp_path):
+    report = check(tmp_path, DUMP)
+    assert report.diagnostics == []
+    assert report.config.init_method.std == 0.01
+    assert_values(
+        report,
+        activation_func="silu",
+        attention_backend="flash",
+        fp8="hybrid",
+        pipeline_dtype="bfloat16",
+        tp_comm_overlap=False,
+        global_batch_size=16,
+    )
+
+
+def test_a_dump_is_overridden_by_field_or_by_path(tmp_path):
+    report = check(tmp_path, DUMP, overrides={"model.num_layers": 4, "fp8": None})
+    assert_values(report, num_layers=4, fp8=None)
+
+
+def test_an_override_file_is_checked_where_it_speaks(tmp_path):
+    text = "model:\n  sequence_parallel: true\n  seq_length: ${dataset.seq_length}\n"
+    report = check(tmp_path, text + "dataset: {seq_length: 64, path: '${oc.env:NOT_SET}'}\n")
+    assert (report.diagnostics, report.values["seq_length"]) == ([], 64)
+    assert "tensor_model_parallel_size" not in report.values
+    assert only_error(check(tmp_path, "model:\n  hidden_dropout: 2\n")).location[1:] == (2, 3)
+    assert only_error(check(tmp_path, "model:\n  num_experts: 8\n")).code == "BRG002"
+    assert only_error(check(tmp_path, "model: [1]\ntrain: {}\n")).code == "BRG001"
+
+
+def test_a_fault_that_the_recipe_could_mend_is_a_warning(tmp_path):
+    report = check(tmp_path, "model:\n  pipeline_model_parallel_size: 5\n", model=QWEN3_MOE)
+    assert codes(report.diagnostics) == ["FIL011"]
+    assert not check(tmp_path, "model:\n  expert_model_parallel_size: 5\n", model=QWEN3_MOE).ok
