@@ -22,8 +22,8 @@ _Tally = Counter[tuple[str, frozenset[str]]]
 def with_fixes(
     findings: list[Finding],
     recheck: Recheck,
-    values: Mapping[str, Any] | None = None,
-    warnings_too: bool = True,
+    values: Mapping[str, Any],
+    warnings_too: bool,
 ) -> list[Diagnostic]:
     """Give each finding an edit that clears it, and report each mistake once.
 
@@ -31,7 +31,7 @@ def with_fixes(
     """
     if not findings:
         return []
-    search = _Search(findings, recheck, values or {})
+    search = _Search(findings, recheck, values)
     reported = dict(enumerate(finding.diagnostic for finding in findings))
     # Errors go first, so that warnings cannot use up the search.
     for index in sorted(reported, key=lambda i: reported[i].severity != "error"):

@@ -1,5 +1,6 @@
 """The memory that weights, gradients and Adam's state take on a GPU. Activations come on top."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
 from moeconf.config.subject import Subject
@@ -48,9 +49,13 @@ def footprints(c: Subject, sharded_over: int | None) -> list[Footprint]:
 
     1 stands for the plain optimizer, and None for a job so large that its state vanishes.
     """
-    model = Model(c)
-    held = map(model.held, stages(c))
-    return [_footprint(c, stage, counts, sharded_over) for stage, counts in enumerate(held)]
+    model, found = Model(c), []
+    alike: dict[Hashable, Footprint] = {}
+    for stage, chunks in enumerate(stages(c)):
+        if (signature := model.signature(chunks)) not in alike:
+            alike[signature] = _footprint(c, stage, model.held(chunks), sharded_over)
+        found.append(Footprint(stage, *alike[signature][1:]))
+    return found
 
 
 def fullest(candidates: list[Footprint]) -> Footprint:

@@ -1,7 +1,7 @@
 """The parameters of Megatron's GPT model, term by term."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject
@@ -44,8 +44,8 @@ class Model:
 
     def __init__(self, c: Subject) -> None:
         self._c = c
-        self._dense = set(dense_layers(c))
-        self._linear = set(linear_attention_layers(c))
+        dense, linear = set(dense_layers(c)), set(linear_attention_layers(c))
+        self._kinds = tuple((layer in dense, layer in linear) for layer in range(c.num_layers))
         self._layer_counts: dict[tuple[bool, bool], Counts] = {}
 
     def backbone(self) -> Counts:
@@ -57,7 +57,7 @@ class Model:
         c = self._c
         layers = min(c.mtp_num_layers or 0, 1) if c.mtp_use_repeated_layer else c.mtp_num_layers
         own = {Term("MTP projection", "tp"): 2 * c.hidden_size**2, _NORMS: 3 * _norm(c)}
-        return _times(self._layer(*self._kind(c.num_layers - 1)) + Counter(own), layers or 0)
+        return _times(self._layer(*self._kinds[-1]) + Counter(own), layers or 0)
 
     def held(self, chunks: Iterable[Chunk]) -> Counts:
         """What these chunks allocate, with their copies of the embedding."""
@@ -66,7 +66,7 @@ class Model:
         for chunk in chunks:
             if chunk.embedding or chunk.mtp_layers:
                 counts[EMBEDDING] += table
-            for kind, layers in Counter(map(self._kind, chunk.layers)).items():
+            for kind, layers in Counter(self._kinds_in(chunk)).items():
                 counts += _times(self._layer(*kind), layers)
             if chunk.loss if c.mtp_num_layers is None else c.num_layers - 1 in chunk.layers:
                 counts[_NORMS] += _norm(c)
@@ -82,8 +82,14 @@ class Model:
         used = routed * self._c.moe_router_topk // (self._c.num_moe_experts or 1)
         return counts.total() - routed + used
 
-    def _kind(self, layer: int) -> tuple[bool, bool]:
-        return layer in self._dense, layer in self._linear
+    def signature(self, chunks: Iterable[Chunk]) -> Hashable:
+        """Equal for stages that hold the same parameters."""
+        last = self._c.num_layers - 1
+        return tuple((self._kinds_in(chunk), last in chunk.layers, chunk[1:]) for chunk in chunks)
+
+    def _kinds_in(self, chunk: Chunk) -> tuple[tuple[bool, bool], ...]:
+        """For each layer, whether it is dense and whether its attention is linear."""
+        return self._kinds[chunk.layers.start : chunk.layers.stop]
 
     def _layer(self, dense: bool, linear: bool) -> Counts:
         if (dense, linear) not in self._layer_counts:

@@ -25,6 +25,7 @@ FUSED = {"moe_grouped_gemm": True, "use_transformer_engine_op_fuser": True}
 WINDOW_CP = {CP: 2, "window_size": [127, 0], "window_attn_skip_freq": 2}
 LOSSES = "moe_router_load_balancing_type"
 WEIGHTS = {"moe_aux_loss_coeff": [0.1, 0.1]}
+OLD_ENGINE = {"versions": {"transformer_engine": "2.5"}}
 HUGE = {**base.MOE, **base.BF16, "hidden_size": 8192, "moe_ffn_hidden_size": 16384}
 
 
@@ -65,6 +66,7 @@ def launch_findings(edit, **env):
         ("CTX501", {CP: 2, "attention_backend": "unfused"}, {}),
         ("CTX504", {CP: 2, "num_query_groups": 1, "cp_comm_type": ["p2p", "a2a"] * 4}, {}),
         ("CTX505", {**WINDOW_CP, "cp_comm_type": ["p2p", "a2a"] * 4}, {}),
+        ("IMP503", {**base.MOE, "moe_router_fusion": True}, OLD_ENGINE),
         ("REC502", {"cpu_offloading": True}, {}),
         ("QNT502", FP4, {"device": "h200"}),
         ("QNT502", {**base.FP8, "fp8_recipe": "blockwise"}, {"device": "l40s"}),

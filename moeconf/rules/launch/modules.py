@@ -8,6 +8,14 @@ from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_err
 
 VARIANT, IMPLEMENTATION = "experimental_attention_variant", "transformer_impl"
 _UNIFORM = {"recompute_granularity": "full", "recompute_method": "uniform"}
+_SAME_MODEL = {
+    "fp8_recipe": "delayed",
+    "delay_wgrad_compute": False,
+    "moe_router_fusion": False,
+    "log_max_attention_logit": False,
+    "use_transformer_engine_op_fuser": False,
+}
+"""Values that an old Transformer Engine takes, and that leave the model as it is."""
 _INDEXER_SIZES = ("dsa_indexer_n_heads", "dsa_indexer_head_dim", "dsa_indexer_topk")
 
 
@@ -287,4 +295,6 @@ def transformer_engine_is_too_old(c: Subject) -> Problems:
     ):
         if used and not c.has("transformer_engine", version):
             setting = f"{field}: {str(getattr(c, field)).lower()}"
-            yield Problem(f"{setting} needs Transformer Engine {version} or later", (field,))
+            message = f"{setting} needs Transformer Engine {version} or later"
+            fixes = [{field: _SAME_MODEL[field]}] if field in _SAME_MODEL else []
+            yield Problem(message, (field,), fixes=fixes)
