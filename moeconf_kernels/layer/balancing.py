@@ -50,7 +50,7 @@ class RouterLosses(ExactState):
 
     def _switch_loss(self, mass: Tensor, counts: Tensor, tokens: Tensor) -> Tensor:
         """E times the dot product of mean score and share of slots: 1 for an even load."""
-        rate = (mass.shape[-1] / self.top_k) / tokens.clamp(min=1).square()
+        rate = (mass.shape[-1] / self.top_k) / tokens.clamp(min=1).float().square()
         return (mass * (counts * rate)).sum()
 
     def attach(

@@ -21,24 +21,27 @@ def exclude_experts_from_ddp(model: Model) -> Model:
 
 
 def average_expert_gradients(model: nn.Module) -> None:
-    """Do for the experts what DDP does for the rest. Call it once, before the optimizer's step.
+    """Make the experts' gradients means over all ranks, as DDP and FSDP2 make the others.
 
-    An expert's gradient already sums over the ranks that send it tokens. So it is summed over
-    its replicas only, yet divided by the number of all ranks.
+    Call it once, after the last backward pass of a step. An expert's gradient already sums over
+    the ranks that send it tokens, so it is divided by their number and averaged over its replicas.
     """
+    from torch.distributed.tensor import DTensor  # slow to import
+
     for _, experts in _spread_experts(model):
         groups = experts.share.groups
-        replicated = groups.ranks > groups.shards
-        if replicated and groups.replicas is None:
-            raise ValueError(
-                f"{groups.ranks} ranks hold experts that are spread over {groups.shards}; "
-                "pass replica_group to build_moe_layer to say which of them hold the same ones"
-            )
         for parameter in experts.parameters():
-            if parameter.grad is not None:
-                parameter.grad /= groups.ranks
-                if replicated:
-                    dist.all_reduce(parameter.grad, group=groups.replicas)
+            if (grad := parameter.grad) is None:
+                continue
+            if isinstance(grad, DTensor) or groups.ranks == groups.shards:
+                grad /= groups.shards  # FSDP2 has averaged over the replicas, or there are none
+            elif groups.replicas is not None:
+                dist.all_reduce(grad.div_(groups.ranks), group=groups.replicas)
+            else:
+                raise ValueError(
+                    f"{groups.ranks} ranks hold experts that are spread over {groups.shards}; "
+                    "pass replica_group to build_moe_layer to say which of them hold the same ones"
+                )
 
 
 def _spread_experts(model: nn.Module) -> list[tuple[str, Experts]]:

@@ -217,7 +217,7 @@ class Router(ExactState):
         holders = self.groups.holders
         if self.expert_bias is not None:
             load = summed(self.load.total, *holders)
-            underused = (load.sum() - load * self.num_experts).sign()
+            underused = (load.sum() - load * self.num_experts).sign().float()
             self.expert_bias += underused * self.config.moe_router_bias_update_rate
         if self.qb_beta is not None:
             count = summed(self.thresholds.count, *holders)

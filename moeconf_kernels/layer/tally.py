@@ -38,7 +38,7 @@ class Tally(ExactState):
         _add_once(self.total, self.count, value.detach(), torch.is_grad_enabled())
 
     def mean(self) -> Tensor:
-        return self.total / self.count.clamp(min=1)
+        return self.total.float() / self.count.clamp(min=1)
 
     def clear(self) -> None:
         self.total.zero_()
