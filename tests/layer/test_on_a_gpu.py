@@ -96,7 +96,7 @@ def test_a_training_step_can_be_captured(router):
             train(each, x.clone().requires_grad_(), grad)
     torch.cuda.current_stream().wait_stream(warm_up)
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, stream=warm_up):
         found = train(layer, x.requires_grad_(), grad)
 
     for seed in 1, 2:
