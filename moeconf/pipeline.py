@@ -19,6 +19,7 @@ from moeconf.rules.registry import Check
 from moeconf.rules.values import INTERPOLATION, MISMATCHES, MISSING_KEY, UNKNOWN_KEY
 
 MLA_DEFAULTS = {"normalization": "RMSNorm"}
+_BESIDE_FIELDS = ("given", "mla", "env", "gpus", "device", "_differs")
 _MOST_SUGGESTIONS = 50
 """Guessing takes milliseconds a key, and a file with more unknown keys is of another kind."""
 _WIDER_CLASSES: dict[type, str] = {
@@ -65,8 +66,9 @@ def evaluate(cls: Any, given: Mapping[str, Any], request: Request) -> Evaluation
 
     subject = _subject(values, defaults, scopes, request.env)
     causes = derive(subject, scopes)
-    state = vars(subject)
-    resolved = {name: state[name] for name in catalog.fields if name in state}
+    resolved = vars(subject).copy()
+    for name in _BESIDE_FIELDS:
+        resolved.pop(name, None)
     # A value that was given stands, unless a mistake, not an open field, kept it from resolving.
     for name, cause in causes.items():
         if cause in request.unknown and name in given and values.get(name) is not None:
@@ -98,7 +100,7 @@ def _check_types(
 ) -> tuple[dict[str, Any], list[Finding]]:
     """The values that can be relied on, defaults included, and findings about the others."""
     values = catalog.fresh_defaults()
-    for name in unknown:
+    for name in unknown.difference(given) if unknown else ():
         # Nothing fills in a deprecated field, and leaving one open would leave its successor so.
         if name in values and not catalog.fields[name].deprecated:
             del values[name]
@@ -110,7 +112,7 @@ def _check_types(
             strays.append(name)
             continue
         try:
-            values[name] = field.shape.check(value)
+            values[name] = field.check(value)
         except Mismatch as mismatch:
             values.pop(name, None)
             if mismatch.kind == "interpolation":

@@ -59,12 +59,9 @@ class SelfChecking:
         return self
 
     def __init__(self, /, **passed: Any) -> None:
-        state = vars(self)
-        state.update(catalog_of(type(self)).fresh_defaults())
-        for key, value in passed.items():
-            (state if key in self.__dataclass_fields__ else state.setdefault("_stray", {}))[key] = (
-                value
-            )
+        self.__dict__ = catalog_of(type(self)).fresh_defaults() | vars(self) | passed
+        if stray := _stray_keys(type(self), passed):
+            self._stray = {key: vars(self).pop(key) for key in passed if key in stray}
         self.__post_init__()
 
     def __post_init__(self) -> None:
@@ -72,9 +69,8 @@ class SelfChecking:
         # Read the attributes, not the keywords: a subclass may have edited them by now.
         given = {name: state[name] for name in self._passed if name in catalog.defaults}
         for name, default in catalog.defaults.items():
-            value = state[name] if name in state else getattr(self, name)
-            if value is not default and name not in given and value != default:
-                given[name] = value
+            if state[name] is not default and name not in given and state[name] != default:
+                given[name] = state[name]
         reports = state.pop("_reports", None)
         given |= state.pop("_stray", {})
         report = _check(type(self), given, self._request, fix_warnings=reports is not None)
@@ -84,7 +80,9 @@ class SelfChecking:
         if not report.ok or len(report.values) < len(catalog.defaults):
             raise ConfigError(report.errors)
         state.update(report.values)
-        self._resolved = _unshared(report.values, catalog)
+        self._resolved = report.values | {
+            name: value.copy() for name, value in report.values.items() if type(value) is list
+        }
         self._passed = _unshared(self._passed, catalog)
         if reports is None:
             for found in report.warnings:
@@ -197,7 +195,7 @@ def _check(
 
 def _stray_keys(cls: Any, values: Mapping[Any, Any]) -> set[Any]:
     """The keys that the constructor of `cls` does not take."""
-    stray = values.keys() - cls.__dataclass_fields__.keys()
+    stray: set[Any] = values.keys() - cls.__dataclass_fields__.keys()
     if stray and cls.__init__ is not SelfChecking.__init__:
         parameters = inspect.signature(cls.__init__).parameters
         if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
@@ -218,5 +216,5 @@ def _unshared(values: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:
     for name, value in values.items():
         if type(value) not in _SCALARS and name in catalog.fields:
             with contextlib.suppress(Mismatch):  # a subclass may take what moeconf does not
-                copies[name] = catalog.fields[name].shape.check(value)
+                copies[name] = catalog.fields[name].check(value)
     return copies

@@ -27,10 +27,18 @@ class Field:
         factory = declared.default_factory
         self.default = declared.default if factory is dataclasses.MISSING else factory()
         self.markers: tuple[Any, ...] = getattr(self.annotation, "__metadata__", ())
+        self._default_is_valid = Required not in self.markers and factory is dataclasses.MISSING
 
     @functools.cached_property
     def shape(self) -> Shape:
         return shape_of(self.annotation)
+
+    def check(self, value: Any) -> Any:
+        """The canonical form of `value`, or raise `Mismatch`."""
+        # Most of a resolved config is defaults, and those need no shape.
+        if value is self.default and self._default_is_valid:
+            return value
+        return self.shape.check(value)
 
     @property
     def required(self) -> bool:

@@ -71,12 +71,10 @@ def megatron_values(config: Any, catalog: Catalog) -> dict[str, Any]:
     """The fields of a resolved Megatron config that `catalog` has too."""
     if not dataclasses.is_dataclass(config):
         raise TypeError(f"expected a config of moeconf or Megatron, not {type(config).__name__}")
+    values = {name: getattr(config, name) for name in catalog.fields if hasattr(config, name)}
     # Megatron leaves migrated fields set, and refuses some of them beside their successors.
-    return {
-        name: getattr(config, name)
-        for name, field in catalog.fields.items()
-        if hasattr(config, name) and not (field.deprecated and name in DERIVED)
-    }
+    migrated = {name for name in DERIVED if declared(name).deprecated and values.get(name)}
+    return {name: value for name, value in values.items() if name not in migrated}
 
 
 def build_megatron(values: Mapping[str, Any], scopes: Container[Scope]) -> Any:

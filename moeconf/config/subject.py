@@ -24,8 +24,9 @@ else:
 class Unknown(Exception):
     """A value is not to be had, so whatever reads it is skipped."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    @property
+    def name(self) -> str:
+        return str(self.args[0])
 
 
 class Subject(_Fields):
@@ -42,7 +43,7 @@ class Subject(_Fields):
     num_query_groups: int
     embedding_init_method_std: float
     recompute_modules: "list[RecomputeModule]"
-    cuda_graph_modules: "list[GraphModule]"  # type: ignore[assignment]
+    cuda_graph_modules: "list[GraphModule]"
 
     given: "Subject"
     """The values after the type check and before derivation."""

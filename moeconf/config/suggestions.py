@@ -17,6 +17,7 @@ _OTHER_NAMES = {
     "silu": "swish swiglu",
     "gelu": "geglu",
     "squared_relu": "relu2",
+    "hybrid": "e5m2",
     "RMSNorm": "rms",
     "LayerNorm": "ln",
     "transformer_engine": "te",

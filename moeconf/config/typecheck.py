@@ -4,6 +4,7 @@
 """
 
 import collections.abc
+import contextlib
 import dataclasses
 import math
 import re
@@ -120,9 +121,9 @@ class Number(Shape):
 
     def coerce(self, value: Any) -> int | float:
         number = value
-        if isinstance(value, str) and len(value) < 100 and re.fullmatch(NUMERIC_TEXT, value):
+        if type(value) is str and len(value) < 100 and re.fullmatch(NUMERIC_TEXT, value):
             number = int(value) if value.lstrip("+-").isdigit() else float(value)
-        if isinstance(number, bool) or not isinstance(number, int | float):
+        if isinstance(number, bool) or not isinstance(number, (int, float)):
             raise Mismatch("type", self.refusal(value))
         if isinstance(number, float) and not math.isfinite(number):
             raise Mismatch("range", f"must be finite, not {show(value)}")
@@ -150,7 +151,7 @@ class Choice(Shape):
         return f"one of {listed}" if len(self.choices) > 1 else listed
 
     def coerce(self, value: Any) -> Any:
-        if isinstance(value, list | dict):
+        if isinstance(value, (list, dict)):
             raise Mismatch("type", self.refusal(value))
         for choice in self.choices:
             if type(value) is type(choice) and value == choice:
@@ -183,6 +184,12 @@ class ListOf(Shape):
             raise Mismatch("type", self.refusal(value))
         if len(value) > MAX_LAYERS:
             raise Mismatch("range", f"has {len(value):,} entries; the limit is {MAX_LAYERS:,}")
+        # Patterns are long, and whole numbers are within bounds if their extremes are.
+        if set(map(type, value)) == {int} and isinstance(self.item, Number) and self.item.whole:
+            with contextlib.suppress(Mismatch):
+                self.item.coerce(min(value))
+                self.item.coerce(max(value))
+                return list(value)
         return [self.item.check_part(entry, f"[{index}]") for index, entry in enumerate(value)]
 
 
@@ -245,6 +252,7 @@ class AnyOf(Shape):
     def __init__(self, options: list[Shape]) -> None:
         self.options = options
         self.nullable = any(getattr(option, "kind", None) is NoneType for option in options)
+        self._lists_first = sorted(options, key=lambda option: not isinstance(option, ListOf))
 
     def describe(self) -> str:
         return ", or ".join(option.describe() for option in self.options)
@@ -253,7 +261,8 @@ class AnyOf(Shape):
         if value is None and self.nullable:
             return None
         mismatches = []
-        for option in self.options:
+        listed = isinstance(value, list) or (isinstance(value, str) and "[" in value)
+        for option in self._lists_first if listed else self.options:
             try:
                 return option.coerce(value)
             except Mismatch as mismatch:

@@ -16,7 +16,7 @@ from moeconf.config.declare import (
 )
 
 Backend = Literal["auto", "triton", "torch"]
-DeviceType = Literal["cpu", "cuda", "npu", "mps", "xpu"]
+DeviceType = Literal["cpu", "cuda", "npu", "xpu", "mps", "hpu", "mlu", "musa", "xla", "meta"]
 Balancing = Literal[
     "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "quantile_balancing", "none"
 ]

@@ -15,6 +15,7 @@ from moeconf.rules.megatron import (
     memory,
     residuals,
     cuda_graphs,
+    packed_graphs,
     inference,
     deprecations,
 )
@@ -30,6 +31,7 @@ __all__ = [
     "inference",
     "memory",
     "overlap",
+    "packed_graphs",
     "parallelism",
     "pipeline",
     "precision",

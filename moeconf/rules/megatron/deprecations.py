@@ -1,6 +1,5 @@
 """Deprecated fields, and what their migration leads to."""
 
-import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +13,7 @@ from moeconf.config.derive.cuda_graphs import (
 )
 from moeconf.config.fields.cuda_graphs import GraphModule
 from moeconf.config.plain import show
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.rules.megatron.examples import (
     EP2,
@@ -23,7 +22,7 @@ from moeconf.rules.megatron.examples import (
     MOE,
     graphs,
 )
-from moeconf.rules.megatron.findings import clash, turned_on
+from moeconf.rules.megatron.findings import clash, failing, turned_on
 from moeconf.rules.registry import (
     RULES,
     Problem,
@@ -48,16 +47,15 @@ _SUCCESSORS = {
 }
 
 
-def _migrated(c: Subject) -> Iterator[str]:
+def _migrated(c: Subject) -> list[str]:
     """The deprecated fields that derivation has carried over to their successors."""
-    for name in _SUCCESSORS:
-        with contextlib.suppress(Unknown):
-            if getattr(c.given, name) != getattr(c, name):
-                yield name
+    given = c.given
+    return failing(_SUCCESSORS, lambda name: getattr(given, name) == getattr(c, name))
 
 
 def _retired(c: Subject) -> list[GraphModule]:
-    return [name for name in RETIRED_MODULES if name in asked_modules(c.given)]
+    modules = asked_modules(c.given)
+    return [name for name in RETIRED_MODULES if name in modules]
 
 
 @megatron_warning(
@@ -207,9 +205,13 @@ def migration_breaks_a_rule(c: Subject) -> Problems:
     through what it otherwise refuses. The resolved config, as a checkpoint or dataclasses.replace
     hands it back, is refused."""
     causes = list(_migrated(c)) or ([modules_field(c.given)] if _retired(c) else [])
-    for rule in RULES.values() if causes else ():
-        if rule.origin == "megatron" and rule.severity == "error" and not _problems(rule, c):
-            for problem in _problems(rule, _Resolved(c)):
+    if not causes:
+        return
+    resolved = _Resolved(c)
+    for rule in RULES.values():
+        if rule.origin == "megatron" and rule.severity == "error":
+            problems = _problems(rule, resolved)
+            for problem in [] if problems and _problems(rule, c) else problems:
                 message = f"once {' and '.join(causes)} is migrated, {problem.message}"
                 fields = tuple(dict.fromkeys([*causes, *problem.fields]))
                 yield Problem(f"{message} ({rule.code})", fields, rule.hint, problem.fixes)

@@ -13,6 +13,7 @@ TP2: Settings = {"tensor_model_parallel_size": 2, "sequence_parallel": True}
 PP2: Settings = {"pipeline_model_parallel_size": 2, "pipeline_dtype": "bfloat16"}
 MLA: Settings = {"multi_latent_attention": True}
 SWIGLU: Settings = {"gated_linear_unit": True, "activation_func": "silu"}
+FUSED_EXPERTS: Settings = GROUPED | SWIGLU | {"use_transformer_engine_op_fuser": True}
 MXFP8: Settings = {"fp8": "e4m3", "fp8_recipe": "mxfp8"}
 PACKING: Settings = {"sequence_packing_scheduler": "dp_balanced", "max_seqlen_per_dp_cp_rank": 4096}
 FULL_RECOMPUTE: Settings = {

@@ -63,7 +63,7 @@ def needs(c: Subject, *causes: Setting, **required: Any) -> Problems:
 
     A required value may be `SET`, or a tuple of alternatives with the best first.
     """
-    if unmet := _failing(required, lambda name: _meets(getattr(c, name), required[name])):
+    if unmet := failing(required, lambda name: _meets(getattr(c, name), required[name])):
         wants = " and ".join(_want(name, required[name], getattr(c, name)) for name in unmet)
         edit = {name: _alternatives(required[name])[0] for name in unmet}
         edits = [] if SET in edit.values() else [edit]
@@ -83,7 +83,7 @@ def clash(c: Subject, first: Setting, *others: Setting) -> Problem:
 
 def needs_packages(c: Subject, *causes: Setting, **versions: str) -> Problems:
     """Report the packages that the target lacks at these versions; "0" stands for any."""
-    if lacking := _failing(versions, lambda package: c.has(package, versions[package])):
+    if lacking := failing(versions, lambda package: c.has(package, versions[package])):
         wants = " and ".join(p if versions[p] == "0" else f"{p}>={versions[p]}" for p in lacking)
         message = f"{_spell(c, causes)} needs {wants}, which the target lacks"
         yield Problem(message, _fields(causes), fixes=_edits(c, causes))
@@ -103,7 +103,7 @@ def recently_allowed(combination: str) -> str:
 
 def turned_on(c: Subject, *names: str) -> list[str]:
     """Those of the fields `names` that are true, set or above 0."""
-    return _failing(names, lambda name: not getattr(c, name))
+    return failing(names, lambda name: not getattr(c, name))
 
 
 def listed(c: Subject, name: str, *entries: str) -> list[Setting]:
@@ -111,18 +111,18 @@ def listed(c: Subject, name: str, *entries: str) -> list[Setting]:
     return [(name, entry) for entry in entries if entry in (getattr(c, name) or ())]
 
 
-def _failing(names: Iterable[str], passes: Callable[[str], bool]) -> list[str]:
+def failing(names: Iterable[str], passes: Callable[[str], bool]) -> list[str]:
     """The names that fail. One that is unknown does not hide the others."""
-    failing, unknown = [], None
+    failed, unknown = [], None
     for name in names:
         try:
             if not passes(name):
-                failing.append(name)
+                failed.append(name)
         except Unknown as error:
             unknown = unknown or error
-    if unknown and not failing:
+    if unknown and not failed:
         raise unknown
-    return failing
+    return failed
 
 
 def _alternatives(required: Any) -> tuple[Any, ...]:

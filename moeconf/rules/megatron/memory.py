@@ -5,9 +5,11 @@ from moeconf.rules.megatron.examples import (
     EP2,
     FLEX,
     FULL_RECOMPUTE,
+    FUSED_EXPERTS,
     GROUPED,
     MOE,
     PP2,
+    SWIGLU,
     TP2,
     Settings,
     offloading,
@@ -26,7 +28,7 @@ from moeconf.rules.megatron.findings import (
 from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning
 
 _HOST: Settings = {"cpu_offloading": True, "cpu_offloading_num_layers": 4}
-_STASH = FLEX | {"moe_paged_stash": True, "moe_flex_dispatcher_backend": "ncclep"}
+_STASH = FLEX | FUSED_EXPERTS | {"moe_paged_stash": True, "moe_flex_dispatcher_backend": "ncclep"}
 EXPERT_PARTS = ("expert_fc1", "moe_act", "fused_group_mlp")
 """The modules inside an MoE layer that can be offloaded."""
 
@@ -292,7 +294,7 @@ def recomputed_inputs_are_not_offloaded(c: Subject) -> Problems:
     "OFF008",
     hint="Set use_transformer_engine_op_fuser: true, and drop expert_fc1 and moe_act from "
     "offload_modules.",
-    bad=GROUPED | offloading("fused_group_mlp"),
+    bad=GROUPED | SWIGLU | offloading("fused_group_mlp"),
     good={"use_transformer_engine_op_fuser": True},
 )
 def fused_experts_are_offloaded_whole(c: Subject) -> Problems:

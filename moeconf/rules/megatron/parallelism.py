@@ -187,7 +187,11 @@ def sequence_shards_divide_weight_shards(c: Subject) -> Problems:
     "PAR011",
     hint="Leave tensor_parallel_num_sequence_shards unset, or turn packing off.",
     bad=PACKING
-    | {"tensor_parallel_num_weight_shards": 2, "tensor_parallel_num_sequence_shards": 2},
+    | {
+        "context_parallel_size": 2,
+        "tensor_parallel_num_weight_shards": 2,
+        "tensor_parallel_num_sequence_shards": 2,
+    },
     good={"tensor_parallel_num_sequence_shards": None},
     scope="parallel",
 )

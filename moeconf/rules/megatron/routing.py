@@ -4,7 +4,16 @@ from moeconf.config.derive.parallelism import layout_of
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.rules.edits import dividing
-from moeconf.rules.megatron.examples import BF16, EP2, FLEX, MOE, PP2, Settings, with_engine
+from moeconf.rules.megatron.examples import (
+    BF16,
+    EP2,
+    FLEX,
+    FUSED_EXPERTS,
+    MOE,
+    PP2,
+    Settings,
+    with_engine,
+)
 from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages
 from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning
 
@@ -342,7 +351,7 @@ def mxfp8_transfers_need_fused_experts(c: Subject) -> Problems:
 @megatron_error(
     "DSP006",
     hint="Use the hybridep or ncclep backend, or unset moe_expert_rank_capacity_factor.",
-    bad=FLEX | {"moe_expert_rank_capacity_factor": 1.5},
+    bad=FLEX | FUSED_EXPERTS | {"moe_expert_rank_capacity_factor": 1.5},
     good={"moe_flex_dispatcher_backend": "ncclep"},
 )
 def rank_capacity_needs_static_buffers(c: Subject) -> Problems:

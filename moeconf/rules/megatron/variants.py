@@ -9,7 +9,7 @@ from moeconf.rules.edits import (
     TP,
     resized,
 )
-from moeconf.rules.megatron.examples import MLA, Settings
+from moeconf.rules.megatron.examples import MLA, SWIGLU, Settings
 from moeconf.rules.megatron.findings import SET, needs, needs_packages, recently_allowed, turned_on
 from moeconf.rules.registry import (
     Problem,
@@ -20,7 +20,7 @@ from moeconf.rules.registry import (
 )
 
 _VARIANT = "experimental_attention_variant"
-_GDN: Settings = {_VARIANT: "gdn", "linear_attention_freq": 4}
+_GDN = SWIGLU | {_VARIANT: "gdn", "linear_attention_freq": 4}
 _INDEXER: Settings = {"dsa_indexer_n_heads": 8, "dsa_indexer_head_dim": 64, "dsa_indexer_topk": 32}
 _DSA = MLA | _INDEXER | {_VARIANT: "dsa", "add_bias_linear": False}
 _DSV4 = _DSA | {_VARIANT: "dsv4_hybrid", "csa_compress_ratios": [0, 4, 128, 4] * 2}
@@ -50,7 +50,7 @@ def gated_delta_net_is_renamed(c: Subject) -> Problems:
 @megatron_error(
     "VAR002",
     hint="Set the fields named; linear_attention_freq: 4 makes three layers in four linear.",
-    bad={_VARIANT: "gdn"},
+    bad=SWIGLU | {_VARIANT: "gdn"},
     good={"linear_attention_freq": 4},
 )
 def gdn_needs_its_sizes(c: Subject) -> Problems:

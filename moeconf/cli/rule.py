@@ -1,0 +1,56 @@
+"""List the rules, or explain one."""
+
+import argparse
+import textwrap
+
+from moeconf.config.plain import show
+from moeconf.config.suggestions import suggest
+from moeconf.rules import RULES, Rule
+from moeconf.rules.reference import example_lines, reason, sorted_rules, title
+
+_ORIGINS = {
+    "schema": "the key, the value or the file is malformed",
+    "megatron": "Megatron's own constructor objects",
+    "launch": "Megatron's constructor lets it through",
+}
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "code",
+        nargs="?",
+        metavar="CODE",
+        help="a rule's code or name, or the start of some codes, such as MOE",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    wanted = (args.code or "").strip()
+    names = {title(rule): rule for rule in RULES.values()}
+    if rule := RULES.get(wanted.upper()) or names.get(wanted.lower().replace("_", "-")):
+        print(_explanation(rule))
+        return 0
+    listed = [rule for rule in sorted_rules() if rule.code.startswith(wanted.upper())]
+    if not listed:
+        meant = suggest(wanted, [*RULES, *names])
+        advice = f"did you mean {meant}?" if meant else "`moeconf rule` lists them all"
+        args.parser.error(f"there is no rule {show(wanted)}; {advice}")
+    for rule in listed:
+        print(f"{rule.code}  {rule.severity:<7}  {rule.origin:<8}  {title(rule)}")
+    return 0
+
+
+def _explanation(rule: Rule) -> str:
+    silencing = f"Silence it with --ignore {rule.code}, or in ignored_rules."
+    paragraphs = [
+        reason(rule),
+        f"Hint: {rule.hint}",
+        f"{rule.severity.capitalize()} of origin {rule.origin}: {_ORIGINS[rule.origin]}. "
+        + (silencing if rule.ignorable else "It cannot be silenced."),
+    ]
+    parts = [f"{rule.code} {title(rule)}"]
+    parts += [textwrap.fill(text, 88, break_on_hyphens=False) for text in paragraphs]
+    if lines := example_lines(rule):
+        example = textwrap.indent("\n".join(lines), "    ")
+        parts.append(f"Example (fails with the - lines, passes with the + lines):\n{example}")
+    return "\n\n".join(parts)

@@ -1,0 +1,54 @@
+"""A rule as people read it, for `moeconf rule` and the rule reference."""
+
+from typing import Any
+
+import yaml
+
+from moeconf.diagnostics import Edit
+from moeconf.rules.registry import EXAMPLE_BASE, RULES, Rule
+
+
+def sorted_rules() -> list[Rule]:
+    return [RULES[code] for code in sorted(RULES)]
+
+
+def title(rule: Rule) -> str:
+    return rule.name.replace("_", "-")
+
+
+def reason(rule: Rule) -> str:
+    return " ".join(rule.reason.split())
+
+
+def examples(rule: Rule) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The failing and the passing config, in full. A finding about a file has neither."""
+    if rule.bad is None:
+        return None
+    failing = _edited(EXAMPLE_BASE, rule.bad)
+    return failing, _edited(failing, rule.good or rule.fix or {})
+
+
+def example_lines(rule: Rule) -> list[str]:
+    """Both examples as one diff, less the lines of `EXAMPLE_BASE` that neither changes."""
+    if (pair := examples(rule)) is None:
+        return []
+    failing, passing = pair
+    lines = [f"# on a target with {flow(rule.env)}"] if rule.env else []
+    for name in failing | passing:
+        before, after = failing.get(name, ...), passing.get(name, ...)
+        if before != after:
+            signed = (("-", before), ("+", after))
+            lines += [f"{sign} {name}: {flow(value)}" for sign, value in signed if value is not ...]
+        elif before != EXAMPLE_BASE.get(name, ...):
+            lines.append(f"  {name}: {flow(before)}")
+    return lines
+
+
+def flow(value: Any) -> str:
+    """A value as YAML on one line."""
+    # Inside a list, a scalar gets no document end marker.
+    return yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6)[1:-2]
+
+
+def _edited(values: Edit, edit: Edit) -> dict[str, Any]:
+    return {name: value for name, value in {**values, **edit}.items() if value is not ...}

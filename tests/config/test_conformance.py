@@ -1,0 +1,71 @@
+"""moeconf against the recorded verdicts of megatron-core 0.20.1."""
+
+import pytest
+
+from moeconf.rules import RULES
+from tests.config.corpus import CASES, ORACLE_TARGET, check, disagreements
+
+# Most cases are no jobs that could run, and launch rules are not under test here.
+LAUNCH_ERRORS = frozenset(
+    code
+    for code, rule in RULES.items()
+    if rule.origin == "launch" and rule.severity == "error" and code != "DEP009"
+)
+
+
+@pytest.fixture(scope="module")
+def judged():
+    return [
+        (case, check(case, ORACLE_TARGET if case.get("environment") else None, LAUNCH_ERRORS))
+        for case in CASES
+    ]
+
+
+@pytest.mark.parametrize("kind", ["site", "derive", "crash", "random"])
+def test_verdicts_fields_derived_values_and_warnings_agree(judged, kind):
+    pairs = [(case, report) for case, report in judged if case["id"].startswith(kind)]
+    assert pairs
+    assert [
+        (case["id"], why) for case, report in pairs for why in disagreements(case, report)
+    ] == []
+
+
+def test_breaking_one_of_megatrons_checks_gives_one_error(judged):
+    counts = {
+        case["id"]: len([found for found in report.errors if found.origin != "launch"])
+        for case, report in judged
+        if "fields" in case and "also" not in case
+    }
+    assert len(counts) == 396
+    assert {name: count for name, count in counts.items() if count != 1} == {}
+
+
+def test_resolving_is_a_fixed_point(judged):
+    accepted = [(case, report) for case, report in judged if report.ok]
+    assert len(accepted) > 1190
+    for case, report in accepted:
+        again = check(case | {"config": report.config.to_dict()}, ignore=frozenset(RULES))
+        assert again.config == report.config, case["id"]
+        assert again.values == report.values == report.config.to_dict(), case["id"]
+
+
+def test_every_fix_clears_its_finding_and_adds_no_error(judged):
+    tried = 0
+    for case, report in judged:
+        for found in report.errors if "fields" in case else ():
+            if found.fix:
+                edited = case | {"config": case["config"] | found.fix}
+                after = check(
+                    edited, ORACLE_TARGET if "environment" in case else None, LAUNCH_ERRORS
+                )
+                others = {other.code for other in report.errors if other is not found}
+                assert {error.code for error in after.errors} <= others, case["id"]
+                tried += 1
+    assert tried > 300
+
+
+def test_what_an_earlier_megatron_refused_draws_a_warning(judged):
+    lifted = [report for case, report in judged if case.get("snapshot_verdict") == "reject"]
+    assert lifted
+    for report in lifted:
+        assert any("0.20.1" in found.message for found in report.warnings)

@@ -1,0 +1,42 @@
+"""Every registered rule: its declaration, and its failing and passing example."""
+
+import re
+
+import pytest
+
+from moeconf import Environment, MoEConfig
+from moeconf.config.base import construct
+from moeconf.config.catalog import OWNERS
+from moeconf.config.classes import class_for
+from moeconf.pipeline import Request
+from moeconf.rules import RULES
+from moeconf.rules.reference import examples
+
+WITH_EXAMPLES = [rule for rule in RULES.values() if rule.bad is not None]
+
+
+def check(rule, values):
+    cls = MoEConfig if rule.scope == "moe" else class_for(values)
+    return construct(cls, values, Request(Environment(**rule.env or {})))
+
+
+def test_declarations_are_complete():
+    assert len({rule.name for rule in RULES.values()}) == len(RULES)
+    for rule in RULES.values():
+        assert re.fullmatch("[A-Z]{3}[0-9]{3}", rule.code)
+        assert rule.reason.strip(), rule.code
+        assert rule.hint, rule.code
+        assert set(rule.spoils) <= OWNERS.keys(), rule.code
+        assert rule.check is None or (rule.bad is not None and (rule.good or rule.fix)), rule.code
+
+
+@pytest.mark.parametrize("rule", WITH_EXAMPLES, ids=lambda rule: rule.code)
+def test_the_rule_tells_its_examples_apart(rule):
+    failing, passing = (check(rule, values) for values in examples(rule))
+    own = [found for found in failing.diagnostics if found.code == rule.code]
+    assert own, failing.diagnostics
+    if rule.severity == "error":
+        assert failing.errors == own
+    assert all(found.fields for found in own)
+    assert passing.errors == []
+    assert rule.code not in [found.code for found in passing.diagnostics]
