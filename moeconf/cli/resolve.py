@@ -23,10 +23,7 @@ def run(args: argparse.Namespace) -> int:
     notes = list(checked.notes)
     if report.config is None:
         notes.append("this is part of a config: fields that the trainer fills in are left out")
-    values = report.config.to_dict() if report.config else dict(report.values)
-    for name in [name for name, value in values.items() if callable(value)]:
-        notes.append(f"{name} is a function, which a file cannot hold")
-        del values[name]
+    values = report.config.to_dict() if report.config else report.values
     for note in notes:
         print(f"note: {output.printable(note)}", file=sys.stderr)
     print(json.dumps(values, indent=2) if args.format == "json" else _as_yaml(values))

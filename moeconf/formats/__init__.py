@@ -25,7 +25,7 @@ _BRIDGE_SECTIONS = ("model", "train", "optimizer", "mixed_precision", "comm_over
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
 _SCRIPT_LINE = r"(?m)^[ \t]*+(export |source |set -|srun |torchrun |[A-Z_][A-Z_0-9]*+=)"
 # Flags, perhaps after comments, and perhaps after the command that takes them.
-_FLAG_LIST = r"""(?:\s++|\#[^\n]*+|\\\r?\n)*+
+_FLAG_LIST = r"""(?:\s++|\#[^\n]*+|\\\n)*+
     (?: ["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))
       | (?:\+[ ])?(?:[\w./-]*/)?(?:torchrun|python[0-9.]*|[\w-]+\.py)\s )"""
 

@@ -3,17 +3,21 @@
 import re
 from typing import Any
 
-from moeconf.config.catalog import catalog_of
-from moeconf.config.classes import MoEConfig, TransformerConfig
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch
 from moeconf.formats.document import Path
-from moeconf.formats.reading import PRECISION, Job, Place, Reading, as_override, precision_fields
+from moeconf.formats.reading import (
+    FIELDS,
+    LATENT_FIELDS,
+    PRECISION,
+    Job,
+    Place,
+    Reading,
+    as_override,
+    precision_fields,
+)
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
 from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
-
-FIELDS = catalog_of(MoEConfig).fields
-_LATENT_FIELDS = FIELDS.keys() - catalog_of(TransformerConfig).fields.keys()
 
 QUANTIZATION = frozenset({"fp8", "fp8_recipe", "fp8_param", "fp4", "fp4_param"})
 _SET_BY_RECIPES = (
@@ -136,7 +140,7 @@ def _drop_inert_values(reading: Reading) -> None:
     """A dump holds every field, with the defaults of its day, whether the model reads it or not."""
     values = reading.values
     if not values.get("multi_latent_attention"):
-        for name in _LATENT_FIELDS:  # the provider's own rotary settings share these names
+        for name in LATENT_FIELDS:  # the provider's own rotary settings share these names
             values.pop(name, None)
     if values.get("transformer_impl") != "inference_optimized":
         for name in [name for name in values if name.startswith("inference_")]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,12 +10,12 @@ from moeconf import formats
 from moeconf.config.base import construct
 from moeconf.config.catalog import catalog_of
 from moeconf.config.classes import MoEConfig, class_for
-from moeconf.diagnostics import Diagnostic, Report
+from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.environment import Environment
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading, as_override
 from moeconf.formats.source import Source
-from moeconf.pipeline import Request, evaluate
+from moeconf.pipeline import Request
 from moeconf.rules import RULES, files
 
 Input = str | os.PathLike[str] | Mapping[str, Any]
@@ -66,30 +67,33 @@ def check(
         reading = formats.read(reader, job)
     except Refusal as refusal:
         return Checked(path, Report([refusal.diagnostic]), env, sources, [])
-    if reading.variables is not None:
-        env = dataclasses.replace(env, variables=reading.variables)
-    report = _judge(reading, cls, env, ignore)
+    variables = env.variables if reading.variables is None else reading.variables
+    target = dataclasses.replace(env, variables=variables)
+    report = _judge(reading, cls, target, ignore)
+
+    def recheck(edit: Edit) -> list[Diagnostic]:
+        edited = formats.read(reader, job._replace(overrides={**job.overrides, **edit}))
+        return _judge(edited, cls, target, ignore).diagnostics
+
     diagnostics = report.diagnostics
     if reader != "flat":
-        diagnostics = _with_verified_fixes(diagnostics, reader, job, cls, env)
+        diagnostics = _with_verified_fixes(diagnostics, recheck)
     located = [_located(found, reading, job.path) for found in diagnostics]
+    located.sort(key=lambda found: found.severity != "error")
     report = dataclasses.replace(report, diagnostics=located)
-    return Checked(path, report, env, sources, reading.notes, reading.spell)
-
-
-def _request(reading: Reading, cls: Any, env: Environment) -> tuple[Any, Request]:
-    unknown = frozenset(reading.open | reading.spoiled).difference(reading.values)
-    if cls is None:
-        cls = MoEConfig if "num_moe_experts" in unknown else class_for(reading.values)
-    return cls, Request(env, unknown=unknown.intersection(catalog_of(cls).fields))
+    binding = ignore.intersection(found.code for found in report.errors)
+    notes = [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
+    return Checked(path, report, target, sources, reading.notes + notes, reading.spell)
 
 
 def _judge(reading: Reading, cls: Any, env: Environment, ignore: frozenset[str]) -> Report:
     if len(reading.values) > 10 * MOST_FINDINGS:
         message = f"the file has {len(reading.values):,} keys, and few of them are fields"
         return Report([files.NOT_A_CONFIG.diagnostic(message)])
-    chosen, request = _request(reading, cls, env)
-    request = request._replace(ignore=ignore | reading.inapplicable)
+    unknown = frozenset(reading.open | reading.spoiled).difference(reading.values)
+    chosen = cls or (MoEConfig if "num_moe_experts" in unknown else class_for(reading.values))
+    unknown = unknown.intersection(catalog_of(chosen).fields)
+    request = Request(env, ignore | reading.inapplicable, unknown)
     report = construct(chosen, reading.values, request)
     findings, config = reading.findings + report.diagnostics, report.config
     if reading.open and Report(findings).ok and config is None:
@@ -136,22 +140,18 @@ def _build_with_assumptions(
 
 
 def _with_verified_fixes(
-    diagnostics: list[Diagnostic], reader: str, job: Job, cls: Any, env: Environment
+    diagnostics: list[Diagnostic], recheck: Callable[[Edit], list[Diagnostic]]
 ) -> list[Diagnostic]:
     """Keep the fixes that also work through the reader, which has rules and derivations too."""
-    errors = {found.code for found in diagnostics if found.severity == "error"}
+    before = Counter(found.code for found in diagnostics)
 
-    def works(found: Diagnostic, fix: dict[str, Any]) -> bool:
-        edited = formats.read(reader, job._replace(overrides={**job.overrides, **fix}))
-        chosen, request = _request(edited, cls, env)
-        after = edited.findings + [
-            finding.diagnostic for finding in evaluate(chosen, edited.values, request).findings
-        ]
-        return not any(
-            (other.code, other.fields) == (found.code, found.fields)
-            or (other.severity == "error" and other.code not in errors)
-            for other in after
+    def works(found: Diagnostic, fix: Edit) -> bool:
+        after = Counter(
+            other.code
+            for other in recheck(fix)
+            if other.severity == "error" or other.code == found.code
         )
+        return after <= before - Counter([found.code])
 
     return [
         dataclasses.replace(found, fix=None) if found.fix and not works(found, found.fix) else found

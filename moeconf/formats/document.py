@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from moeconf.config.plain import show
 from moeconf.diagnostics import Location
-from moeconf.formats.limits import Budget, Refusal, check_depth, too_deep
+from moeconf.formats.limits import MAX_DEPTH, MAX_NODES, Budget, Refusal, check_depth, too_deep
 from moeconf.formats.source import Source
 from moeconf.rules.files import BAD_SYNTAX, NOT_A_CONFIG
 
@@ -19,12 +19,20 @@ Path = tuple[Any, ...]
 _STANDARD = "tag:yaml.org,2002:"
 _TYPED = {_STANDARD + name for name in ("null", "bool", "int", "float")}
 _UNTYPED = {None, "!", _STANDARD + "str", _STANDARD + "seq", _STANDARD + "map"}
+_NESTING = {
+    "MappingStartEvent": 1,
+    "SequenceStartEvent": 1,
+    "MappingEndEvent": -1,
+    "SequenceEndEvent": -1,
+}
 _LONGEST_NUMBER = 100
 _COMMON_SLIPS = {
     r"^\s*\t": "Indent with spaces: YAML allows no tabs there.",
+    r"^```": "Remove the Markdown fence around the config.",
+    "\xa0": "Replace the no-break space near here with an ordinary one.",
     r"\]\s*[*+]": "Put the pattern in parentheses or quotes: ([0]*3+[1]*58).",
     r"[\[{,]\s*\$\{": "Inside brackets, put quotes around ${...}.",
-    r"^\s*(//|/\*)": "Remove the comment: JSON has none, and YAML's begin with #.",
+    r"(^|\s)(//|/\*)": "Remove the comment: JSON has none, and YAML's begin with #.",
     r"^(<{7}|={7}|>{7})": "Resolve the merge conflict.",
     r"^\s*[\w-]+(:\S|\s*=)": "Write a colon and a space between a key and its value.",
 }
@@ -75,15 +83,26 @@ def parse_document(source: Source) -> Document:
     """Parse the one document of a file; `root` is None if it has none."""
     import yaml
 
+    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)(source.text)
-        return _Builder(source.path, loader).build()
+        if len(source.text) > MAX_NODES:
+            _count_nodes(loader(source.text))
+        return _Builder(source.path, loader(source.text)).build()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(source, error) from None
     except (yaml.YAMLError, UnicodeError):
         control = re.search("[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x84\x86-\x9f]|$", source.text)
         location = control and source.locate(control.start())
         raise Refusal(BAD_SYNTAX, "the file holds a control character", location) from None
+
+
+def _count_nodes(loader: Any) -> None:
+    """Refuse a file with too many nodes several times sooner than building them would."""
+    nodes = depth = 0
+    while nodes <= MAX_NODES and depth <= MAX_DEPTH and (event := loader.get_event()) is not None:
+        nodes += hasattr(event, "anchor")
+        depth += _NESTING.get(type(event).__name__, 0)
+    Budget().spend(nodes, 0, None)
 
 
 def _syntax_error(source: Source, error: Any) -> Refusal:
@@ -95,8 +114,10 @@ def _syntax_error(source: Source, error: Any) -> Refusal:
     location = Location(source.path, mark.line + 1, mark.column + 1)
     if "nesting depth" in error.problem:  # libyaml reads ahead, and meets its own limit first
         return too_deep(location)
-    line = lines[mark.line][:1000] if mark.line < len(lines) else ""
-    hint = next((hint for slip, hint in _COMMON_SLIPS.items() if re.search(slip, line)), None)
+    nearby = [text[:1000] for text in reversed(lines[max(mark.line - 2, 0) : mark.line + 1])]
+    line = nearby[0] if nearby else ""
+    hints = (h for text in nearby for s, h in _COMMON_SLIPS.items() if re.search(s, text))
+    hint = next(hints, None)
     cause = " ".join(filter(None, [error.problem, error.context]))
     if line[mark.column : mark.column + 1] == "\t":
         cause = "a tab is used for indentation"

@@ -3,13 +3,11 @@
 import re
 from typing import Any
 
-from moeconf.config.catalog import catalog_of
-from moeconf.config.classes import MoEConfig
 from moeconf.config.suggestions import suggest
 from moeconf.formats.document import Entry
 from moeconf.formats.interpolation import Resolver
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading
+from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Job, Place, Reading
 from moeconf.rules.files import BAD_INTERPOLATION, SURPRISING_NUMBER
 
 
@@ -28,7 +26,7 @@ def read(job: Job) -> Reading:
     reading.override(job.overrides)
     reading.fill_from(job.model)
     used |= _interpolate(reading, job)
-    for key in list(used - catalog_of(MoEConfig).fields.keys())[:MOST_FINDINGS]:
+    for key in list(used - FIELDS.keys())[:MOST_FINDINGS]:
         if key in reading.values and _is_helper(key, reading.values):
             del reading.values[key]
     return reading
@@ -67,5 +65,5 @@ def _is_helper(key: Any, values: dict[Any, Any]) -> bool:
     """Whether a key that others draw on is there for that alone, and is no misspelt field."""
     if isinstance(values[key], dict) or str(key).startswith(("_", ".", "x-")):
         return True
-    meant = suggest(str(key), catalog_of(MoEConfig).fields)
+    meant = suggest(str(key), FIELDS)
     return meant is None or meant in values

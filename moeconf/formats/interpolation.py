@@ -5,6 +5,7 @@ bounds, reads only this process's variables, and would call whatever resolvers t
 registered, such as `eval`.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -79,6 +80,8 @@ class Resolver:
         if self._parsed_text > MAX_EXPRESSION_TEXT:
             message = f"the interpolations pass the limit of {MAX_EXPRESSION_TEXT:,} characters"
             raise Refusal(PAST_A_LIMIT, message, self.locate(*self._pending[-1]))
+        brackets = (1 if mark in "{[" else -1 for mark in re.findall(r"[{}\[\]]", text))
+        check_depth(max(itertools.accumulate(brackets), default=0), self.locate(*self._pending[-1]))
         from omegaconf.errors import OmegaConfBaseException
         from omegaconf.grammar_parser import parse
         from omegaconf.grammar_visitor import GrammarVisitor

@@ -8,10 +8,9 @@ from moeconf.config.declare import PositiveInt
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats import bridge
-from moeconf.formats.bridge import FIELDS
 from moeconf.formats.document import parse_document
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import PRECISION, Job, Place, Reading, as_override
+from moeconf.formats.reading import FIELDS, PRECISION, Job, Place, Reading, as_override
 from moeconf.formats.source import Source
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
 from moeconf.rules.files import BAD_EXTRA_CONFIG, BAD_TRAINER_SETTING
@@ -43,14 +42,16 @@ _OWN: dict[str, Any] = _BRIDGE_ONLY | {
     "model_name_or_path": str,
 }
 _RENAMED = {"cutoff_len": "seq_length", "per_device_train_batch_size": "micro_batch_size"}
+_BRIDGE_KEYS = _BRIDGE_FIELDS.union(_RENAMED, ["bf16", "fp16"])
 _NOT_MEGATRONS = ("fp8", "moe_aux_loss_coef")
 """LlamaFactory's keys for its other trainers, which look like fields."""
 _SIZES = tuple(f"{axis}_parallel_size" for axis in ("tensor_model", "pipeline_model", "context"))
-_FILLED_IN = frozenset(
-    """
-    expert_tensor_parallel_size moe_token_dispatcher_type moe_grouped_gemm global_batch_size
-    """.split()  # noqa: SIM905
-)
+_FILLED_IN = {
+    "expert_tensor_parallel_size",
+    "moe_token_dispatcher_type",
+    "moe_grouped_gemm",
+    "global_batch_size",
+}
 _SECTIONS = frozenset(
     """
     model train optimizer scheduler ddp dataset logger tokenizer checkpoint rng mixed_precision peft
@@ -120,17 +121,8 @@ def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -
         if value is None:
             continue
         if key in _OWN:
-            try:
-                own[key] = shape_of(_OWN[key]).check(value)
-            except Mismatch as mismatch:
-                reading.report(
-                    BAD_TRAINER_SETTING, f"{key} {mismatch.message}", place.location, [key]
-                )
-        elif (
-            back_end == "bridge"
-            and not overridden
-            and key not in (*_BRIDGE_FIELDS, *_RENAMED, "bf16", "fp16")
-        ):
+            own |= _own_setting(reading, key, value, place)
+        elif back_end == "bridge" and not overridden and key not in _BRIDGE_KEYS:
             message = f"LlamaFactory's Megatron Bridge back end has no key {key}"
             hint = f'Move it into extra_config, as "model.{key}".'
             reading.report(BAD_TRAINER_SETTING, message, place.location, [key], hint)
@@ -141,17 +133,25 @@ def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -
     return own
 
 
+def _own_setting(reading: Reading, key: str, value: Any, place: Place) -> dict[str, Any]:
+    try:
+        return {key: shape_of(_OWN[key]).check(value)}
+    except Mismatch as mismatch:
+        reading.report(BAD_TRAINER_SETTING, f"{key} {mismatch.message}", place.location, [key])
+        return {}
+
+
 def _check_as_bridge_arguments(reading: Reading) -> None:
     """The two checks of MegatronBridgeArguments that the fields' types and bounds do not make."""
     values, fields = reading.values, ("sequence_parallel", "tensor_model_parallel_size")
-    if values.get(fields[0]) is True and values.get(fields[1]) in (1, "1"):
+    if values.get(fields[0]) is True and values.get(fields[1]) == 1:
         message = "sequence_parallel is on, which needs a tensor_model_parallel_size above 1"
         hint = "Turn it off. Only the mcore_adapter back end (--var USE_MCA=1) does so by itself."
         location = reading.places[fields[0]].location
         reading.report(BAD_TRAINER_SETTING, message, location, fields, hint, {fields[0]: False})
         reading.spoil(fields[0])
     layers = values.get("recompute_num_layers")
-    if layers in (0, "0") and layers is not False:
+    if layers == 0 and layers is not False:
         location = reading.places["recompute_num_layers"].location
         message = "recompute_num_layers must be at least 1, not 0"
         reading.report(BAD_TRAINER_SETTING, message, location, ["recompute_num_layers"])
@@ -260,8 +260,8 @@ def _fill_in(reading: Reading, back_end: str | None) -> None:
         for field in filled.keys() - reading.spoiled:
             if not values.get(field):
                 reading.set(field, filled[field])
-    else:
-        reading.assumed |= filled if back_end is None else {}
+    elif back_end is None:
+        reading.assumed |= filled
     if values.get("num_moe_experts"):
         reading.assumed["moe_token_dispatcher_type"] = (
             "allgather" if back_end == "mca" else "alltoall"

@@ -1,12 +1,17 @@
 """What every reader is given, and what it fills in."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from moeconf.config.catalog import catalog_of
+from moeconf.config.classes import MoEConfig
+from moeconf.config.fields import MLAFields
 from moeconf.config.plain import show
 from moeconf.config.subject import Unknown
+from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import Diagnostic, Edit, Location
 from moeconf.environment import Environment
 from moeconf.formats.document import Document
@@ -15,6 +20,8 @@ from moeconf.formats.source import Source
 from moeconf.rules.files import DUPLICATE_KEY
 from moeconf.rules.registry import Rule
 
+FIELDS = catalog_of(MoEConfig).fields
+LATENT_FIELDS = MLAFields.__dataclass_fields__.keys()
 MOST_FINDINGS = 100
 """A file with more faults of one kind than this is not the file that was meant."""
 
@@ -62,6 +69,14 @@ class Job(NamedTuple):
         return None
 
 
+def _unquoted_number(field: Any, value: Any) -> Any:
+    """Readers compare sizes before the type check runs, and "1" must be 1 to them too."""
+    if isinstance(value, str) and value[:1].isdigit() and field in FIELDS:
+        with contextlib.suppress(Mismatch):
+            return FIELDS[field].shape.check(value)
+    return value
+
+
 def as_override(field: str, value: Any) -> str:
     return f"{field}: {value if isinstance(value, str) and value.isidentifier() else show(value)}"[
         :200
@@ -94,7 +109,7 @@ class Reading:
         """How to write a field's value in this format."""
 
     def set(self, field: str, value: Any, place: Place | None = None) -> None:
-        self.values[field] = value
+        self.values[field] = _unquoted_number(field, value)
         self.spoiled.discard(field)
         self.implied.discard(field)
         if place is None:

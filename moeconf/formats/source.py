@@ -12,7 +12,7 @@ from moeconf.formats.limits import MAX_BYTES, Refusal
 from moeconf.rules.files import PAST_A_LIMIT, UNREADABLE
 
 STANDARD_INPUT = "-"
-_LINE_BREAK = "\r\n|[\n\r\x85\u2028\u2029]"  # as YAML counts lines
+_LINE_BREAK = "[\n\x85\u2028\u2029]"  # as YAML counts lines
 
 
 class Source(NamedTuple):
@@ -49,7 +49,7 @@ def read_source(path: str) -> Source:
         raise Refusal(UNREADABLE, f"{path} is binary, or text but not UTF-8", location) from None
     if "\0" in text:
         raise Refusal(UNREADABLE, f"{path} is binary, not text")
-    return Source(path, text)
+    return Source(path, re.sub("\r\n?", "\n", text))
 
 
 @functools.lru_cache(maxsize=1)

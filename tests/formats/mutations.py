@@ -8,7 +8,7 @@ from pathlib import Path
 
 from moeconf import validate
 from moeconf.formats.megatron.flags import DEFAULTS, FLAGS, RENAMED
-from moeconf.formats.megatron.parsing import FIELDS
+from moeconf.formats.reading import FIELDS
 from moeconf.rules.command_line import CHECKS
 from tests.formats.oracle import TARGET, ask_megatron, differences
 

@@ -16,7 +16,7 @@ from unittest import mock
 from moeconf import Environment
 from moeconf.config.plain import plain
 from moeconf.environment import find_device, parse_version
-from moeconf.formats.megatron.parsing import FIELDS
+from moeconf.formats.reading import FIELDS
 
 TARGET = Environment(
     gpus=8,

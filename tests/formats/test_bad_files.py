@@ -53,6 +53,8 @@ BAD_FILES = {
     "long text by aliases": (f"a: &a {'x' * 100_000}\nb: [{'*a,' * 99}]", "FIL004", "2 MiB"),
     "list bomb": (doubling("[]", lambda n: [f"${{k{n - 1}}}"] * 2), "FIL004", "200,000 nodes"),
     "text bomb": (doubling("x", lambda n: f"${{k{n - 1}}}" * 2), "FIL004", "2 MiB"),
+    "deep interpolation": ("a: " + "${" * 999 + "b" + "}" * 999, "FIL004", "levels"),
+    "too many words": ("--bf16 " * (MAX_NODES + 1), "FIL004", "200,000 nodes"),
     "long chain": ("".join(f"k{n}: ${{k{n + 1}}}\n" for n in range(500)), "FIL004", "levels"),
     "long interpolation": (DENSE + "a: " + "${num_layers}" * 9999, "FIL004", "characters"),
     "too many keys": ("".join(f"k{n}: 1\n" for n in range(5000)), "FIL003", "5,000 keys"),
@@ -84,7 +86,12 @@ def test_nesting_up_to_the_limit_is_read(tmp_path):
 
 @pytest.mark.parametrize(
     ("line", "advice"),
-    [("moe_layer_freq: [0]*2+[1]*6", "parentheses"), ("kv_channels=64\nbf16: true", "a colon")],
+    [
+        ("moe_layer_freq: [0]*2+[1]*6", "parentheses"),
+        ("kv_channels=64\nbf16: true", "a colon"),
+        ("```", "Markdown"),
+        ("bf16:\xa0true\nfp16: false", "no-break"),
+    ],
 )
 def test_common_slips_get_their_own_hint(tmp_path, line, advice):
     found = only_error(check(tmp_path, f"{MOE}{line}\n"))

@@ -70,6 +70,7 @@ def test_the_command_lines_own_defaults_draw_no_warning(tmp_path):
         "# a comment\n" + EXAMPLE_FLAGS.replace(" --", " \\\r\n    --") + " \\\n",
         f"torchrun --nproc_per_node 8 pretrain_gpt.py {EXAMPLE_FLAGS}",
         EXAMPLE_FLAGS.replace(" ", "\n"),
+        EXAMPLE_FLAGS.replace(" --", " \\\r--"),
         " ".join(f'"{word}"' for word in EXAMPLE_FLAGS.split()),
         MODEL_ARGS,
         MODEL_ARGS.removeprefix("MODEL_ARGS:\n"),

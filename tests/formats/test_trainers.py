@@ -24,7 +24,7 @@ model:
   hidden_size: 1024
   num_attention_heads: 16
   activation_func: {_call_: false, _target_: torch.nn.functional.silu}
-  attention_backend: {_args_: [1], _call_: true, _target_: megatron.core.transformer.enums.AttnBackend}
+  attention_backend: {_args_: [1], _target_: megatron.core.transformer.enums.AttnBackend}
   init_method: {_partial_: true, _target_: torch.nn.init.normal_, mean: 0.0, std: 0.01}
   grad_scale_func: {_call_: false, _target_: no.such.module.scale}
   fp8: null
@@ -93,6 +93,7 @@ def test_a_local_model_folder_is_read(tmp_path):
         "context_parallel_size: 0",
         "virtual_pipeline_model_parallel_size: 0",
         "sequence_parallel: true",
+        "sequence_parallel: true\ntensor_model_parallel_size: '1'",
         "recompute_granularity: partial",
         "recompute_method: even",
         "recompute_num_layers: 0",

@@ -8,23 +8,29 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
-from moeconf.config.catalog import catalog_of
-from moeconf.config.classes import TransformerConfig
 from moeconf.config.subject import Unknown
 from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron import words
 from moeconf.formats.megatron.arguments import Arguments
 from moeconf.formats.megatron.fields import COMPUTED
 from moeconf.formats.megatron.flags import RENAMED, dest_of, names_of, spell
-from moeconf.formats.megatron.parsing import FIELDS, Parser
-from moeconf.formats.reading import PRECISION, Job, ListedVariables, Place, Reading, as_override
+from moeconf.formats.megatron.parsing import Parser
+from moeconf.formats.reading import (
+    FIELDS,
+    LATENT_FIELDS,
+    PRECISION,
+    Job,
+    ListedVariables,
+    Place,
+    Reading,
+    as_override,
+)
 from moeconf.formats.source import Source
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, ARCHITECTURE
 from moeconf.rules.command_line import CHECKS
 from moeconf.rules.command_line import parser as rules
 from moeconf.rules.files import NOT_A_CONFIG
 
-_LATENT_FIELDS = FIELDS.keys() - catalog_of(TransformerConfig).fields.keys()
 # No verdict depends on these, so they keep their default where their flag cannot be read.
 _INCIDENTAL = ("inference_sampling_seed", "config_logger_dir")
 _SMALLER_OPTIMIZER_STATE = (
@@ -151,9 +157,9 @@ def _set_field(reading: Reading, arguments: Arguments, name: str, value: Any) ->
 def _fields_in_use(arguments: Arguments) -> list[str]:
     """The fields that flags reach. Only a model with latent attention is given the MLA ones."""
     try:
-        left_out = set() if arguments.latent_attention else _LATENT_FIELDS
+        left_out = () if arguments.latent_attention else LATENT_FIELDS
     except Unknown:
-        left_out = _LATENT_FIELDS
+        left_out = LATENT_FIELDS
     return [name for name in FIELDS if (dest_of(name) or name in COMPUTED) and name not in left_out]
 
 

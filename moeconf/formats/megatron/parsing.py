@@ -4,8 +4,6 @@ import difflib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from moeconf.config.catalog import catalog_of
-from moeconf.config.classes import MoEConfig
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch
 from moeconf.formats.limits import Refusal
@@ -20,11 +18,10 @@ from moeconf.formats.megatron.flags import (
     names_of,
 )
 from moeconf.formats.megatron.words import Use, as_text, unset_variables, use_of
-from moeconf.formats.reading import MOST_FINDINGS, Reading, as_override
+from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading, as_override
 from moeconf.rules.command_line import parser as rules
 from moeconf.rules.files import NOT_A_CONFIG
 
-FIELDS = catalog_of(MoEConfig).fields
 _MOST_GUESSES = 20
 # Their flags count only beside another, so the field is set after the flags are worked through.
 _SET_LAST = ("num_query_groups",)

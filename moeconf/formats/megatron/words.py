@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from moeconf.diagnostics import Location
 from moeconf.formats.document import Document, Entry
-from moeconf.formats.limits import Budget, Refusal
+from moeconf.formats.limits import MAX_NODES, Budget, Refusal
 from moeconf.formats.megatron.flags import FLAGS, Flag
 from moeconf.formats.source import Source
 from moeconf.rules.files import BAD_SYNTAX, SHELL_SCRIPT
@@ -14,7 +14,7 @@ from moeconf.rules.files import BAD_SYNTAX, SHELL_SCRIPT
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*+)(?::?-([^{}]*+))?\}|([A-Za-z_]\w*+))")
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]++|\\.)*+"|\\."""
 _TOKEN = re.compile(
-    rf"""(?:\s++|\\\r?\n|\#[^\n]*+)++|(?P<word>(?:[^\s'"\\]++|(?!\\\r?\n)(?:{_QUOTED}))++)""", re.S
+    rf"""(?:\s++|\\\n|\#[^\n]*+)++|(?P<word>(?:[^\s'"\\]++|(?!\\\n)(?:{_QUOTED}))++)""", re.S
 )
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -127,6 +127,7 @@ def _only_launcher(uses: list[Use]) -> bool:
 
 def _words(source: Source, expand: Expander) -> Iterator[tuple[str, Location]]:
     text, offset, line, line_start = source.text, 0, 1, 0
+    expand.budget.spend(len(text.split(maxsplit=MAX_NODES)), 0, None)
     while offset < len(text):
         location = Location(source.path, line, offset - line_start + 1)
         token = _TOKEN.match(text, offset)
@@ -135,7 +136,6 @@ def _words(source: Source, expand: Expander) -> Iterator[tuple[str, Location]]:
         if token is None:
             raise Refusal(BAD_SYNTAX, "a quote is never closed", location)
         if word := token["word"]:
-            expand.budget.spend(1, 0, location)
             if re.search(r"\$\(|`|\[@\]", word):
                 raise Refusal(SHELL_SCRIPT, "only a shell could work out this value", location)
             expanded = expand(word, location)
