@@ -57,6 +57,8 @@ class Subject(_Fields):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
+            if name == "given":  # these are the given values already
+                return self
             raise Unknown(name)
 
     def changed(self, name: str) -> bool:

@@ -269,7 +269,11 @@ class AnyOf(Shape):
                 mismatches.append(mismatch)
         # The option that got furthest says best what is wrong.
         closest = max(mismatches, key=lambda m: (bool(m.path), m.kind != "type", bool(m.hint)))
-        if closest.kind == "type" and not closest.path:
+        # A list of choices alone would hide that a number is welcome too.
+        takes_numbers = any(isinstance(option, Number) for option in self.options)
+        if not closest.path and (
+            closest.kind == "type" or (closest.kind == "choice" and takes_numbers)
+        ):
             closest.message = self.refusal(value)
         raise closest
 

@@ -9,6 +9,7 @@ from moeconf import MLATransformerConfig, MoEConfig, validate
 from moeconf.config.catalog import catalog_of, declared
 from moeconf.config.derive import DERIVED
 from moeconf.config.typecheck import Mismatch
+from moeconf.environment import DEVICE_TYPES
 from tests.config.corpus import BASE, FIELDS
 
 EXTENSIONS = {
@@ -58,6 +59,11 @@ def test_declared_choices_and_nulls_are_accepted():
     for field in FIELDS:
         for value in [*field.get("allowed", []), *[None] * ("None" in field["type"])]:
             assert declared(field["name"]).shape.check(value) == value
+
+
+def test_the_backend_can_be_chosen_for_every_type_of_device():
+    by_device = dict.fromkeys(DEVICE_TYPES, "torch")
+    assert declared("moe_backend").check(by_device) == by_device
 
 
 def test_an_unknown_choice_is_one_schema_error():

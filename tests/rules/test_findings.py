@@ -67,9 +67,22 @@ def test_a_bad_value_does_not_hide_its_neighbours_in_a_rule():
     assert codes(values) == ["CFG003", "INF001"]
 
 
-def test_a_fix_leaves_the_model_alone_where_it_can():
-    values = BASE | {"fused_residual_rmsnorm": True}
-    assert validate(values).errors[0].fix == {"fused_residual_rmsnorm": False}
+@pytest.mark.parametrize(
+    ("values", "fix"),
+    [
+        ({"fused_residual_rmsnorm": True}, {"fused_residual_rmsnorm": False}),
+        (selective("mla_up_proj", "mlp"), {"recompute_modules": ["mlp"]}),
+        (selective("mla_up_proj"), {"recompute_granularity": None, "recompute_modules": None}),
+        (HOST | selective("mlp"), {"cpu_offloading": False, "cpu_offloading_num_layers": 0}),
+        (HOST | PP2, {"cpu_offloading": False, "cpu_offloading_num_layers": 0}),
+        (
+            FLEX | {"moe_token_dispatcher_type": "alltoall", "moe_enable_deepep": True},
+            {"moe_token_dispatcher_type": "flex", "moe_enable_deepep": False},
+        ),
+    ],
+)
+def test_a_fix_leaves_the_model_alone_and_nothing_idle(values, fix):
+    assert validate(BASE | values).errors[0].fix == fix
 
 
 def test_the_fix_of_a_deprecation_means_the_same():
@@ -125,6 +138,7 @@ def test_this_process_is_not_the_target(monkeypatch):
         (MOE | HOST | {"moe_layer_recompute": True}, "OFF003"),
         (MOE | {"moe_layer_recompute": True, "recompute_num_layers": 1}, "REC002"),
         (MOE | {"moe_layer_recompute": True, "recompute_modules": ["moe_act"]}, "REC004"),
+        (EP2 | {"num_moe_experts": 7, "moe_router_topk_limited_devices": 1}, "RTR006"),
         (EP2 | {"moe_router_topk_limited_devices": 4}, "RTR007"),
         ({"moe_router_topk_limited_devices": 1}, "RTR005"),
         ({"wide_residual": {"num_streams": 2}, "cuda_graph_modules": "full_iteration"}, "RES009"),

@@ -1,9 +1,14 @@
 """The generated references, and `moeconf rule`."""
 
+import importlib
+import pkgutil
 import re
+import subprocess
+import sys
 
 import pytest
 
+import moeconf.rules
 from moeconf.cli import main
 from moeconf.rules import RULES
 from scripts.generate_reference import DOCS, pages
@@ -19,6 +24,14 @@ def test_the_written_pages_cite_real_rules(page):
     cited = set(re.findall(r"\b[A-Z]{3}[0-9]{3}\b", (DOCS / page).read_text("utf-8")))
     assert cited
     assert cited <= RULES.keys()
+
+
+def test_importing_the_registry_registers_every_rule():
+    program = "from moeconf.rules import RULES; print(*RULES)"
+    listed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    for module in pkgutil.walk_packages(moeconf.rules.__path__, "moeconf.rules."):
+        importlib.import_module(module.name)
+    assert set(listed.stdout.split()) == RULES.keys()
 
 
 def test_rule_lists_every_rule_or_those_of_a_topic(capsys):

@@ -3,6 +3,7 @@
 Each comes with the actual values, the fields involved and the edits worth trying.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,7 +11,7 @@ from moeconf.config.catalog import declared
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
-from moeconf.rules.edits import rounded
+from moeconf.rules.edits import changes, rounded
 from moeconf.rules.registry import Problem, Problems
 
 Setting = str | tuple[str, str]
@@ -19,7 +20,7 @@ Setting = str | tuple[str, str]
 SET = object()
 """Required of a field that may have any value but None."""
 
-# A fix may alter one of these as a last resort, but never drops one.
+# A fix alters one of these only where nothing else can give way, and never drops one.
 _DEFINES_THE_MODEL = frozenset(
     {
         "activation_func",
@@ -57,6 +58,21 @@ _DEFINES_THE_MODEL = frozenset(
     }
 )
 
+_SWITCHES = {
+    "recompute_modules": "recompute_granularity",
+    "offload_modules": "fine_grained_activation_offloading",
+    "cuda_graph_modules": "cuda_graph_impl",
+}
+"""What to turn off when a list loses its last entry."""
+_DETAILS = {
+    "recompute_granularity": ("recompute_method", "recompute_num_layers", "recompute_modules"),
+    "fine_grained_activation_offloading": ("offload_modules",),
+    "cuda_graph_impl": ("cuda_graph_modules",),
+    "cpu_offloading": ("cpu_offloading_num_layers",),
+    "moe_megakernel_backend": ("moe_megakernel_backend_config",),
+}
+"""What is left idle when a switch is turned off, and is reset with it."""
+
 
 def needs(c: Subject, *causes: Setting, **required: Any) -> Problems:
     """Report, as one problem, the `required` fields that lack the value which `causes` call for.
@@ -77,7 +93,7 @@ def needs(c: Subject, *causes: Setting, **required: Any) -> Problems:
 def clash(c: Subject, first: Setting, *others: Setting) -> Problem:
     """Report that `first` cannot be combined with `others`. Fixes drop them in that order."""
     settings = [first, *others]
-    message = f"{_spell(c, [first])} cannot be combined with {_spell(c, others)}"
+    message = f"{_spell(c, [first])} cannot be combined with {_spell(c, others, ' and ')}"
     return Problem(message, _fields(settings), fixes=_edits(c, settings))
 
 
@@ -144,7 +160,7 @@ def _want(name: str, required: Any, value: Any) -> str:
     return f"{name} to be {wanted} (it is {show(value)})"
 
 
-def _spell(c: Subject, settings: Iterable[Setting]) -> str:
+def _spell(c: Subject, settings: Iterable[Setting], link: str = " with ") -> str:
     def spell(setting: Setting) -> str:
         if isinstance(setting, tuple):
             return f"{setting[1]} in {setting[0]}"
@@ -152,7 +168,8 @@ def _spell(c: Subject, settings: Iterable[Setting]) -> str:
         speaks_for_itself = value is True or setting == "wide_residual"
         return setting if speaks_for_itself else f"{setting}={show(value)}"
 
-    return " with ".join(map(spell, settings))
+    first, *others = map(spell, settings)
+    return first + link + " and ".join(others) if others else first
 
 
 def _fields(settings: Iterable[Setting]) -> tuple[str, ...]:
@@ -160,12 +177,25 @@ def _fields(settings: Iterable[Setting]) -> tuple[str, ...]:
 
 
 def _edits(c: Subject, settings: Iterable[Setting], edits: Iterable[Edit] = ()) -> Iterator[Edit]:
-    """`edits`, then the dropping of each setting; whatever alters the model comes last."""
+    """`edits`, then the dropping of each setting."""
     candidates = list(edits)
     for setting in settings:
         if isinstance(setting, tuple):
             name, entry = setting
-            candidates.append({name: [kept for kept in getattr(c, name) if kept != entry]})
+            kept = [other for other in getattr(c, name) if other != entry]
+            candidates.append({name: kept} if kept else _defaults(_SWITCHES[name]))
         elif setting not in _DEFINES_THE_MODEL:
-            candidates.append({setting: declared(setting).default})
-    yield from sorted(candidates, key=lambda edit: not _DEFINES_THE_MODEL.isdisjoint(edit))
+            candidates.append(_defaults(setting))
+    for edit in [edit for edit in candidates if _DEFINES_THE_MODEL.isdisjoint(edit)] or candidates:
+        idle = [
+            detail
+            for name, details in _DETAILS.items()
+            if name in edit and edit[name] == declared(name).default
+            for detail in details
+            if getattr(c, detail)
+        ]
+        yield {**edit, **changes(c, _defaults(*idle))}
+
+
+def _defaults(*names: str) -> dict[str, Any]:
+    return {name: copy.copy(declared(name).default) for name in names}

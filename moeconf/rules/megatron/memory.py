@@ -322,7 +322,9 @@ def paged_stash_needs_a_budget(c: Subject) -> Problems:
 @megatron_error(
     "OFF010",
     hint="Make offload_modules a list without expert_fc1, moe_act and fused_group_mlp.",
-    bad=_STASH | offloading("moe_act", "mlp_norm") | {"moe_expert_rank_capacity_factor": 1.5},
+    bad=_STASH
+    | offloading("fused_group_mlp", "mlp_norm")
+    | {"moe_expert_rank_capacity_factor": 1.5},
     good={"offload_modules": ["mlp_norm"]},
 )
 def stashed_activations_are_not_offloaded(c: Subject) -> Problems:

@@ -1,9 +1,11 @@
 """The router, expert capacity and the token dispatchers."""
 
+import itertools
+
 from moeconf.config.derive.parallelism import layout_of
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
-from moeconf.rules.edits import dividing
+from moeconf.rules.edits import changes, dividing
 from moeconf.rules.megatron.examples import (
     BF16,
     EP2,
@@ -269,12 +271,10 @@ def hash_layers_sit_with_the_embedding(c: Subject) -> Problems:
 def deepep_flag_needs_flex_deepep(c: Subject) -> Problems:
     """DeepEP is one backend of the flex dispatcher; no other dispatcher can call it."""
     if c.given.moe_enable_deepep:
-        yield from needs(
-            c.given,
-            "moe_enable_deepep",
-            moe_token_dispatcher_type="flex",
-            moe_flex_dispatcher_backend="deepep",
-        )
+        deepep = {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
+        for problem in needs(c.given, "moe_enable_deepep", **deepep):
+            modern = changes(c, {**deepep, "moe_enable_deepep": False})
+            yield problem._replace(fixes=itertools.chain([modern], problem.fixes))
 
 
 @megatron_error(
