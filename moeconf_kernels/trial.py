@@ -217,6 +217,7 @@ def _descend(layer: MoELayer, loss: float) -> None:
 
 def _report(layer: MoELayer, batch: _Batch, losses: list[float], seconds: list[float]) -> None:
     step = statistics.median(seconds[1:])  # the first one compiles kernels
+    peak = torch.cuda.max_memory_allocated(batch.x.device) if batch.x.is_cuda else None
     arrived: list[Tensor] = []
     watch = layer.experts.register_forward_pre_hook(lambda _, args: arrived.extend(args))
     with watch, torch.no_grad():
@@ -230,8 +231,8 @@ def _report(layer: MoELayer, batch: _Batch, losses: list[float], seconds: list[f
     _say("loss", f"{losses[0]:.4f} -> {losses[-1]:.4f}")
     _say("step time", f"{step * 1e3:.2f} ms, forward and backward (median of {len(seconds) - 1})")
     _say("throughput", f"{rate:.3g} TFLOP/s" + (" on rank 0" if world_size() > 1 else ""))
-    if x.is_cuda:
-        _say("memory", f"{torch.cuda.max_memory_allocated(x.device) / 2**30:.1f} GiB at the peak")
+    if peak is not None:
+        _say("memory", f"{peak / 2**30:.1f} GiB at the peak")
     _say(
         "error",
         f"output {output:.1e}, worst gradient {errors[worst]:.1e} ({worst}), relative to the "

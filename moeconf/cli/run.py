@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     not_in_use = [code for code, rule in RULES.items() if MEGATRON_STACK in rule.tags]
     checked = check_file(args, ignore=not_in_use)
     speaks = os.environ.get("RANK", "0") == "0"
-    config = config_or_findings(checked) if speaks else checked.report.config
+    config = config_or_findings(checked) if speaks else checked.complete().report.config
     if config is None:
         return 1
     if importlib.util.find_spec("torch") is None:

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 import torch
 
 from moeconf import ConfigError, Diagnostic, ModelParallelConfig, TransformerConfig
-from moeconf.backend import choose_backend
 from moeconf.rules.backend import triton_cannot_run
 from moeconf.rules.layer import NO_SUCH_LAYER
 from moeconf_kernels.layer.findings import finding
 from moeconf_kernels.layer.groups import Group, Groups, find_groups, misfits
-from moeconf_kernels.layer.machine import default_device, environment_of
+from moeconf_kernels.layer.machine import backend_on, default_device
 from moeconf_kernels.layer.module import MoELayer
 from moeconf_kernels.layer.support import refusals
 
@@ -90,7 +89,7 @@ def _layer_number(config: TransformerConfig, asked: int | None) -> int:
 def _backend_problems(config: TransformerConfig, device: torch.device) -> Iterator[Diagnostic]:
     if device.type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError(f"the layer was asked for on {device}, but torch finds no CUDA device")
-    backend = choose_backend(config, environment_of(device))
+    backend = backend_on(device, config)
     if backend.name == "triton" and backend.obstacles:
         message = f"{backend.reason}, but {' and '.join(backend.obstacles)}"
         fields = ["moe_backend", "device"]

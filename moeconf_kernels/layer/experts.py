@@ -1,31 +1,27 @@
 """This rank's routed experts, as stacked weights."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from moeconf import TransformerConfig
+from moeconf_kernels.fused import fused_experts
 from moeconf_kernels.layer import checkpointing
 from moeconf_kernels.layer.activations import activation_of
-from moeconf_kernels.layer.groups import Groups, size_of
 from moeconf_kernels.layer.initialization import Initializer, blank
 from moeconf_kernels.layer.inputs import autocast, require_dtype
 from moeconf_kernels.layer.plan import Plan
+from moeconf_kernels.layer.saving import experts_without_activation
 from moeconf_kernels.layer.share import Share
 from moeconf_kernels.reference import reference_experts
 
 
 def expert_op(plan: Plan) -> Callable[..., Tensor]:
     if plan.backend == "triton":
-        from moeconf_kernels.fused import fused_experts  # needs Triton, which may be absent
-
         return fused_experts
-    if "moe_act" in plan.recompute:
-        return partial(reference_experts, recompute_activation=True)
-    return reference_experts
+    return experts_without_activation if "moe_act" in plan.recompute else reference_experts
 
 
 class Experts(nn.Module):
@@ -33,16 +29,15 @@ class Experts(nn.Module):
 
     op: Callable[..., Tensor]
 
-    def __init__(self, config: TransformerConfig, groups: Groups) -> None:
+    def __init__(self, config: TransformerConfig, share: Share) -> None:
         super().__init__()
-        self.share = Share(groups, config.num_moe_experts or 0, config.gated_linear_unit)
+        self.share = share
         self.activation = activation_of(config)
         self.weights_on_input = config.moe_apply_probs_on_input
-        held, hidden = self.share.held, config.moe_latent_size or config.hidden_size
-        width = (config.moe_ffn_hidden_size or 0) // size_of(groups.etp)
-        rows = self.share.halves("w1") * width
+        held, rows = share.held, share.product_width
+        hidden = config.moe_latent_size or config.hidden_size
         self.w1 = blank(config, held, rows, hidden)
-        self.w2 = blank(config, held, hidden, width)
+        self.w2 = blank(config, held, hidden, share.width)
         self.b1 = blank(config, held, rows) if config.add_bias_linear else None
         self.b2 = blank(config, held, hidden) if config.add_bias_linear else None
 

@@ -33,16 +33,13 @@ class Groups:
     """Ranks with different parts of the same sequences."""
     holders: tuple[ProcessGroup, ...] = ()
     """Reducing over each of these in turn reaches every rank that holds the layer."""
+    ranks: int = 1
+    """How many ranks that is."""
 
     @property
     def shards(self) -> int:
         """How many ranks share one copy of the experts."""
         return size_of(self.ep) * size_of(self.etp)
-
-    @property
-    def ranks(self) -> int:
-        """How many ranks hold the layer."""
-        return math.prod([group.size() for group in self.holders])
 
     def __deepcopy__(self, memo: object) -> "Groups":
         return self
@@ -83,6 +80,7 @@ def find_groups(config: TransformerConfig, given: Groups) -> Groups:
         replicas=replicas,
         sequence=_unless_alone(given.sequence),
         holders=tuple(filter(None, map(_unless_alone, holders))),
+        ranks=math.prod(map(size_of, holders)),
     )
 
 

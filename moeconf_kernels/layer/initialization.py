@@ -53,7 +53,7 @@ class Initializer:
 
     def fill(self, parameter: Tensor | None, output: bool = False) -> None:
         if parameter is not None:
-            parameter.copy_(self.draw(parameter.shape, *self.seeds(1), output=output))
+            parameter.copy_(self.draw(parameter.shape, self.seeds(1)[0], output))
 
 
 @contextlib.contextmanager

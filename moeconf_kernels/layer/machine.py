@@ -2,10 +2,12 @@
 
 import importlib.util
 import os
+from typing import cast
 
 import torch
 
-from moeconf import Environment
+from moeconf import Environment, TransformerConfig
+from moeconf.backend import Backend, BackendSettings, choose_backend
 
 
 def default_device() -> torch.device:
@@ -15,6 +17,10 @@ def default_device() -> torch.device:
     if torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def backend_on(device: torch.device, config: TransformerConfig) -> Backend:
+    return choose_backend(cast(BackendSettings, config), environment_of(device))
 
 
 def environment_of(device: torch.device) -> Environment:

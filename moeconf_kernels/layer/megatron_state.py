@@ -53,7 +53,7 @@ def load_state(layer: "MoELayer", given: Mapping[str, Any]) -> None:
     state = _unstacked({k: v for k, v in given.items() if not k.endswith("_extra_state")})
     sequential = any(key.startswith("experts.local_experts.") for key in state)
     layout: Layout = "sequential" if sequential else "grouped"
-    share = layer.experts.share
+    share = layer.share
     everyone = set(_expert_keys(layer, layout, range(share.total)))
     # The state of the whole layer serves every rank; that of one rank numbers its experts from 0.
     whole = everyone <= state.keys()
@@ -67,6 +67,11 @@ def load_state(layer: "MoELayer", given: Mapping[str, Any]) -> None:
 
 def _entries(layer: "MoELayer", layout: Layout, first: int) -> Iterator[_Entry]:
     for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
+        if tensor.is_meta or type(tensor.data) is not Tensor:
+            raise ValueError(
+                f"{name} is on the meta device or sharded by FSDP; Megatron's state dict needs a "
+                "layer that holds its own weights"
+            )
         if not name.startswith("experts."):
             ours = next((start for start in _RENAMED if name.startswith(start)), None)
             yield _Entry(name.replace(ours, _RENAMED[ours]) if ours else name, tensor.detach())
@@ -104,19 +109,19 @@ def _check_keys(expected: set[str], found: set[str]) -> None:
 
 def _fitted(layer: "MoELayer", layout: Layout, entry: _Entry, value: Any) -> Tensor:
     key, target, part = entry
-    share = layer.experts.share
+    share = layer.share
     shapes = {tuple(target.shape)}
     if part is not None:
         shapes.add(share.whole_shape(part, target[None])[1:])
     if not isinstance(value, Tensor) or tuple(value.shape) not in shapes:
         found = f"has shape {list(value.shape)}" if torch.is_tensor(value) else "is no tensor"
         raise ValueError(f"{key} {found}; this layer needs {list(target.shape)}")
-    value = value.detach()
+    tensor = value.detach()
     if block := _interleaving(layer, layout, part):
-        value = _swap_blocks(value, (-1, 2, block))
-    if part is not None and value.shape != target.shape:
-        value = share.slice_width(part, value[None])[0]
-    return value
+        tensor = _swap_blocks(tensor, (-1, 2, block))
+    if part is not None and tensor.shape != target.shape:
+        tensor = share.slice_width(part, tensor[None])[0]
+    return tensor
 
 
 def _interleaving(layer: "MoELayer", layout: Layout, part: str | None) -> int | None:
@@ -126,4 +131,4 @@ def _interleaving(layer: "MoELayer", layout: Layout, part: str | None) -> int | 
 
 
 def _swap_blocks(rows: Tensor, blocks: tuple[int, int, int]) -> Tensor:
-    return rows.unflatten(0, blocks).transpose(0, 1).flatten(0, 2)
+    return torch.unflatten(rows, 0, blocks).transpose(0, 1).flatten(0, 2)

@@ -1,11 +1,10 @@
 """The layer itself."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from moeconf import TransformerConfig
 from moeconf_kernels.layer import megatron_state
@@ -17,8 +16,12 @@ from moeconf_kernels.layer.inputs import autocast, require_tokens
 from moeconf_kernels.layer.latent import LatentProjections
 from moeconf_kernels.layer.offload import Offloader
 from moeconf_kernels.layer.plan import make_plan
-from moeconf_kernels.layer.router import Router, Statistics
+from moeconf_kernels.layer.router import Router, Statistics, is_random
+from moeconf_kernels.layer.saving import recomputed
+from moeconf_kernels.layer.share import Share
 from moeconf_kernels.layer.shared_experts import SharedExperts
+
+_Part = TypeVar("_Part", bound=nn.Module)
 
 
 class MoELayer(nn.Module):
@@ -36,24 +39,28 @@ class MoELayer(nn.Module):
         super().__init__()
         self.config, self.groups = config, groups
         self.layer_number, self.batch_first = layer_number, batch_first
+        self.share = Share.of(config, groups)
         shared, latent = config.moe_shared_expert_intermediate_size, config.moe_latent_size
         with torch.device("meta"):
             self.router = Router(config, groups, layer_number, batch_first, device)
-            self.experts = Experts(config, groups)
+            self.experts = Experts(config, self.share)
             self.shared_experts = SharedExperts(config, shared) if shared else None
             self.latent = LatentProjections(config, latent) if latent else None
         self._plan_for(device)
 
     def _plan_for(self, device: torch.device) -> None:
         self.plan = make_plan(self.config, self.groups, self.layer_number, device)
-        self.experts.op = expert_op(self.plan)
+        op = self._part(Experts).op = expert_op(self.plan)
         if self.shared_experts is not None:
-            fused = self.plan.backend == "triton"
-            self.shared_experts.fused_op = self.experts.op if fused else None
+            self._part(SharedExperts).fused_op = op if self.plan.backend == "triton" else None
+
+    def _part(self, kind: type[_Part]) -> _Part:
+        """Look through the wrappers that PEFT, for one, puts in a submodule's place."""
+        return next(module for module in self.modules() if isinstance(module, kind))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        if (device := self.router.weight.device).type not in ("meta", self.plan.device_type):
+        if (device := next(self.parameters()).device).type not in ("meta", self.plan.device_type):
             self._plan_for(device)
         return self
 
@@ -80,14 +87,14 @@ class MoELayer(nn.Module):
         require_tokens(x, self.config.hidden_size, self.batch_first)
         x = x.contiguous()
         if torch.is_grad_enabled() and self.training and "moe" in self.plan.recompute:
-            return _recomputed(
-                self._compute, x, padding_mask, input_ids, random=self.router.is_random
+            return recomputed(
+                self._compute, x, padding_mask, input_ids, random=is_random(self.config)
             )
         if not (torch.is_grad_enabled() and self.plan.offload):
             return self._compute(x, padding_mask, input_ids)
 
         offloader = Offloader(self.plan.offload, self.config.min_offloaded_tensor_size)
-        experts = offloader.around_experts(self.experts, self.experts.w1.shape[1])
+        experts = offloader.around_experts(self.experts, self.share.product_width)
         try:
             with offloader.around_layer(x):
                 return self._compute(x, padding_mask, input_ids, experts)
@@ -104,30 +111,30 @@ class MoELayer(nn.Module):
         expert_ids, weights = self.router(x, padding_mask, input_ids)
         rows = autocast(x.flatten(0, -2))
         experts = self.experts if experts is None else experts
-        routed = dispatcher(self.plan.dispatcher, self.groups, experts, self.experts.share.held)
+        routed = dispatcher(self.plan.dispatcher, self.groups, experts, self.share.held)
         if self.latent is None:
             y = routed(rows, expert_ids, weights)
         else:
             y = self.latent.widen(routed(self.latent.narrow(rows), expert_ids, weights))
         if (shared := self.shared_experts) is not None:
             recompute = torch.is_grad_enabled() and "shared_experts" in self.plan.recompute
-            y = y + (_recomputed(shared, rows, random=False) if recompute else shared(rows))
+            y = y + (recomputed(shared, rows, random=False) if recompute else shared(rows))
         return y.reshape(x.shape)
 
     def set_loss_scale(self, scale: float | Tensor) -> None:
         """Weigh the balancing and z losses as the main loss is weighed: by the gradient scaler's
         factor, say, or by one over the number of micro-batches."""
         value = scale.detach().reshape(()) if isinstance(scale, Tensor) else scale
-        self.router.losses.scale.data.fill_(value)
+        self._part(Router).losses.scale.data.fill_(value)
 
     def statistics(self, all_ranks: bool = False) -> Statistics:
         """Losses and tokens per expert since `finish_step`. `all_ranks` makes it a collective."""
-        return self.router.statistics(all_ranks)
+        return self._part(Router).statistics(all_ranks)
 
     def finish_step(self) -> None:
         """Call once for each optimizer step, on all ranks: updates the router's balancing bias,
         if it has one, and clears the statistics."""
-        self.router.finish_step()
+        self._part(Router).finish_step()
 
     def load_megatron_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the state dict of Megatron's `MoELayer`: this rank's, or the whole layer's."""
@@ -139,9 +146,3 @@ class MoELayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"layer_number={self.layer_number}, backend={self.plan.backend}"
-
-
-def _recomputed(function: Callable[..., Tensor], *inputs: Tensor | None, random: bool) -> Tensor:
-    # Saving the generator's state costs time, and cannot be captured in a CUDA graph.
-    y: Tensor = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=random)
-    return y

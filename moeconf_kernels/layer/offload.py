@@ -2,15 +2,13 @@
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
 from moeconf_kernels.layer.dispatch import Compute
-
-_Restore = Callable[[], Tensor]
+from moeconf_kernels.layer.saving import Restore, intercepting, same_view
 
 
 class Offloader:
@@ -50,25 +48,19 @@ class Offloader:
         self._copies.clear()
 
     def _hooks(self, wanted: Callable[[Tensor], bool]) -> saved_tensors_hooks:
-        # torch runs the innermost hooks only, so the rest goes by hand to any that were there.
-        outer: Any = torch._C._autograd._top_saved_tensors_default_hooks(False)
-
-        def pack(saved: Tensor) -> _Restore:
+        def substitute(saved: Tensor) -> Restore | None:
             elements = saved.untyped_storage().nbytes() // saved.itemsize
-            if elements >= max(self._least_elements, 1) and wanted(saved):
-                return self._offload(saved)
-            if outer is None:
-                return saved.detach().detach
-            return functools.partial(outer[1], outer[0](saved))
+            large = elements >= max(self._least_elements, 1)
+            return self._offload(saved) if large and wanted(saved) else None
 
-        return saved_tensors_hooks(pack, lambda restore: restore())
+        return intercepting(substitute)
 
-    def _offload(self, saved: Tensor) -> _Restore:
+    def _offload(self, saved: Tensor) -> Restore:
         if _address(saved) not in self._copies:
             storage = saved.detach().new_empty(0).set_(saved.untyped_storage())
             self._copies[_address(saved)] = storage, _HostCopy(storage)
         _, copy = self._copies[_address(saved)]
-        return functools.partial(copy.view, saved.shape, saved.stride(), saved.storage_offset())
+        return same_view(saved, copy.fetch)
 
 
 def _address(tensor: Tensor) -> int:
@@ -91,11 +83,11 @@ class _HostCopy:
         tensor.record_stream(stream)
         self._arrived = stream.record_event()
 
-    def view(self, shape: torch.Size, stride: tuple[int, ...], offset: int) -> Tensor:
+    def fetch(self) -> Tensor:
         if self._arrived is not None:
             torch.cuda.current_stream(self._device).wait_event(self._arrived)
         self._values = self._values.to(self._device, non_blocking=True)
-        return self._values.as_strided(shape, stride, offset)
+        return self._values
 
 
 @functools.cache

@@ -7,10 +7,9 @@ from collections.abc import Iterator
 import torch
 
 from moeconf import ConfigWarning, TransformerConfig
-from moeconf.backend import choose_backend
 from moeconf.rules.layer import SETTLED_FOR_TORCH
 from moeconf_kernels.layer.groups import Groups, size_of, world_size
-from moeconf_kernels.layer.machine import environment_of
+from moeconf_kernels.layer.machine import backend_on
 from moeconf_kernels.layer.support import notes_on
 
 _DISPATCHERS = {
@@ -56,7 +55,7 @@ class Plan:
 def make_plan(
     config: TransformerConfig, groups: Groups, layer_number: int, device: torch.device
 ) -> Plan:
-    backend = choose_backend(config, environment_of(device))
+    backend = backend_on(device, config)
     if backend.settled:
         message = f"the experts run in plain torch, which is slow on a GPU: {backend.reason}"
         found = SETTLED_FOR_TORCH.diagnostic(message, ["moe_backend"])
@@ -99,6 +98,9 @@ def _dispatch_reason(kind: str, groups: Groups) -> str:
 def _caveats(config: TransformerConfig, groups: Groups, layer_number: int) -> Iterator[str]:
     if layer_number <= config.moe_num_hash_layers:
         yield "router.tid2eid deals token ids out to the experts in turn until a table is loaded"
+    kinds = config.moe_router_load_balancing_type
+    if config.moe_router_enable_expert_bias or kinds == "quantile_balancing":
+        yield "the router's balancing bias moves only when finish_step is called"
     if callable(config.activation_func):
         yield "activation_func is the config's own function, and runs in torch"
     if config.pipeline_model_parallel_size > 1 and groups.ranks == world_size() > 1:

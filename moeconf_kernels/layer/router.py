@@ -73,16 +73,6 @@ class Router(ExactState):
         skew = torch.randn(experts, generator=same_on_all_ranks, dtype=torch.float32, device="cpu")
         self.fixed_skew = skew.to(device)
 
-    @property
-    def is_forced(self) -> bool:
-        """Whether noise replaces the logits, for benchmarks."""
-        config = self.config
-        return config.moe_router_force_load_balancing or config.moe_router_force_biased is not None
-
-    @property
-    def is_random(self) -> bool:
-        return self.is_forced or self.config.moe_input_jitter_eps is not None
-
     def reset_buffers(self) -> None:
         for bias in self.expert_bias, self.qb_beta:
             if bias is not None:
@@ -112,7 +102,7 @@ class Router(ExactState):
         if (jitter := config.moe_input_jitter_eps) is not None:
             rows = rows * torch.empty_like(rows).uniform_(1 - jitter, 1 + jitter)
         logits = gate(rows, self.weight, self.bias, ROUTER_DTYPES[config.moe_router_dtype])
-        if self.is_forced:  # the values are noise, but the gradient still reaches the weight
+        if _is_forced(config):  # the values are noise, but the gradient still reaches the weight
             logits = torch.randn_like(logits) + (logits - logits.detach())
         if spread := config.moe_router_force_biased:
             skew = self.fixed_skew if spread < 0 else self._fresh_skew()
@@ -125,7 +115,7 @@ class Router(ExactState):
 
     def _hashed_ids(self, x: Tensor, input_ids: Tensor | None) -> Tensor | None:
         tokens = per_token("input_ids", input_ids, x, self.batch_first)
-        if self.tid2eid is None or self.is_forced:
+        if self.tid2eid is None or _is_forced(self.config):
             return None
         if tokens is None or tokens.dtype not in (torch.int32, torch.int64):
             raise ValueError(
@@ -231,6 +221,15 @@ class Router(ExactState):
     def extra_repr(self) -> str:
         score = self.config.moe_router_score_function
         return f"top {self.top_k} of {self.num_experts} by {score}"
+
+
+def is_random(config: TransformerConfig) -> bool:
+    return _is_forced(config) or config.moe_input_jitter_eps is not None
+
+
+def _is_forced(config: TransformerConfig) -> bool:
+    """Whether noise replaces the logits, for benchmarks."""
+    return config.moe_router_force_load_balancing or config.moe_router_force_biased is not None
 
 
 def _count(taken: Tensor, valid: Tensor | None) -> Tensor:

@@ -2,8 +2,10 @@
 
 import dataclasses
 
+import torch
 from torch import Tensor
 
+from moeconf import TransformerConfig
 from moeconf_kernels.layer.groups import Groups, rank_in, size_of
 
 WIDTH_DIM = {"w1": 1, "w2": 2}
@@ -17,7 +19,19 @@ class Share:
     groups: Groups
     total: int
     """The number of experts in the whole layer."""
+    width: int
+    """This rank's part of one expert's width."""
     gated: bool
+
+    @classmethod
+    def of(cls, config: TransformerConfig, groups: Groups) -> "Share":
+        width = (config.moe_ffn_hidden_size or 0) // size_of(groups.etp)
+        return cls(groups, config.num_moe_experts or 0, width, config.gated_linear_unit)
+
+    @property
+    def product_width(self) -> int:
+        """The rows of one expert's w1."""
+        return self.halves("w1") * self.width
 
     @property
     def held(self) -> int:
@@ -43,5 +57,5 @@ class Share:
         if (etp := self.groups.etp) is None:
             return stacked
         dim = WIDTH_DIM[name]
-        parts = stacked.unflatten(dim, (self.halves(name), etp.size(), -1))
+        parts = torch.unflatten(stacked, dim, (self.halves(name), etp.size(), -1))
         return parts.select(dim + 1, etp.rank()).flatten(dim, dim + 1)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from moeconf import ConfigError, ConfigWarning, Environment, MoEConfig, TransformerConfig, load
-from moeconf_kernels.layer import build_moe_layer, plan
+from moeconf_kernels.layer import build_moe_layer, machine
 from moeconf_kernels.layer.support import SUPPORT, refusals
 from tests.layer import cases
 from tests.layer.cases import assert_close, make_batch, make_config, make_layer, step
@@ -100,7 +100,7 @@ def test_triton_on_a_cpu_is_refused(monkeypatch):
 
 
 def test_settling_for_torch_on_a_gpu_warns_once(monkeypatch):
-    monkeypatch.setattr(plan, "environment_of", lambda device: Environment(device="h100"))
+    monkeypatch.setattr(machine, "environment_of", lambda device: Environment(device="h100"))
     with pytest.warns(ConfigWarning, match="moe_grouped_gemm is false") as caught:
         build_moe_layer(make_config(), "cpu")
     assert [(w.message.diagnostic.code, w.filename) for w in caught] == [("LAY004", __file__)]

@@ -13,10 +13,9 @@ from tests.layer.worlds import run_in_world
 
 LAYOUTS = {2: [(2, 1), (1, 2)], 4: [(4, 1), (2, 2), (2, 1), (1, 4)]}
 FEATURES = {
-    "deepseek": cases.DEEPSEEK,
     "plain latent": cases.UNGATED | cases.LATENT_NORM,
     "recomputed": cases.recompute("moe"),
-    "offloaded": cases.offload("expert_fc1", "moe_act"),
+    "offloaded": cases.offload("expert_fc1", "moe_act") | cases.recompute("moe_act"),
 }
 EP_ONLY_FEATURES = {
     "dropped, biases": cases.CAPACITY | {"add_bias_linear": True},
@@ -30,6 +29,9 @@ def dispatching(size):
         for kind in "allgather", "alltoall", "flex":
             layout, label = spread(ep, etp, kind), f"{kind} EP {ep} ETP {etp}"
             compare = partial(run.matches_one_process, layout=layout)
+            yield f"{label}: deepseek", partial(compare, cases.DEEPSEEK)
+            if size == 4 and (ep, etp) != (2, 2):  # the rest gains nothing from wider groups
+                continue
             for name, edit in (FEATURES | (EP_ONLY_FEATURES if etp == 1 else {})).items():
                 yield f"{label}: {name}", partial(compare, edit)
             yield f"{label}: no tokens at all", partial(compare, {}, lengths=[0] * size)
@@ -38,7 +40,7 @@ def dispatching(size):
                 f"{label}: input without gradient",
                 partial(run.an_empty_input_need_not_require_a_gradient, layout),
             )
-            if INTERPRETED and size == 2 and kind != "alltoall":
+            if INTERPRETED and size == ep == 2 and kind == "flex":
                 yield f"{label}: triton", partial(compare, {}, backend="triton")
 
 

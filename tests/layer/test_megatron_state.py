@@ -69,3 +69,11 @@ def test_a_state_that_does_not_fit_changes_nothing(edit, message):
     with pytest.raises(ValueError, match=message):
         layer.load_megatron_state_dict(state)
     assert_close(layer.state_dict(), before, 0)
+
+
+def test_a_layer_on_the_meta_device_cannot_be_loaded():
+    source = make_layer()
+    with pytest.raises(ValueError, match="meta device"):
+        build_moe_layer(source.config, "meta").load_megatron_state_dict(
+            source.megatron_state_dict()
+        )

@@ -26,7 +26,9 @@ def checkpointed(layer, reentrant):
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])
-@pytest.mark.parametrize("own", [{}, cases.recompute("moe"), cases.offload("moe_act")], ids=str)
+@pytest.mark.parametrize(
+    "own", [{}, cases.recompute("moe"), cases.recompute("moe_act") | cases.offload("moe_act")]
+)
 @pytest.mark.parametrize("edit", [STATEFUL, cases.QUANTILES], ids=["losses", "quantiles"])
 def test_recomputation_counts_each_micro_batch_once(edit, own, reentrant):
     plain, layer = make_layer(edit), make_layer(edit, own)
@@ -178,3 +180,21 @@ def test_wrong_arguments(arguments, error, message):
 def test_quantile_balancing_takes_no_mask():
     with pytest.raises(ValueError, match="no padding_mask"):
         step(make_layer(cases.QUANTILES), make_batch(masked=True))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.triton)])
+def test_lora_on_the_stacked_weights_equals_the_merged_layer(backend, device):
+    peft = pytest.importorskip("peft")
+    targets = ["experts.w1", "experts.w2", "router.weight"]
+    lora = peft.LoraConfig(
+        r=2, target_modules=[], target_parameters=targets, init_lora_weights=False
+    )
+    layer = make_layer(cases.FEW_EXPERTS, cases.BIASED, device=device, backend=backend)
+    adapted, batch = peft.get_peft_model(layer, lora), make_batch(device=device)
+    found = step(adapted, batch)
+    adapters = [grad for name, grad in found.items() if "lora_" in name]
+    assert len(adapters) == 6
+    assert all(grad.any() for grad in adapters)
+    assert layer.statistics().tokens_per_expert.any()
+    assert_close({"y": found["y"]}, {"y": adapted.merge_and_unload()(batch[0]).detach()})
