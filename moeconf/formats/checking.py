@@ -13,7 +13,7 @@ from moeconf.config.classes import MoEConfig, class_for
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.environment import Environment
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading, as_override
+from moeconf.formats.reading import MOST_FINDINGS, Place, Reading, as_override
 from moeconf.formats.source import Source
 from moeconf.pipeline import Request
 from moeconf.rules import RULES, files

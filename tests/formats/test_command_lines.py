@@ -61,7 +61,12 @@ def test_renames_defaults_and_silent_changes(tmp_path, added, expected):
 
 
 def test_the_command_lines_own_defaults_draw_no_warning(tmp_path):
-    assert flags(tmp_path, "--vocab-size 1024 --rotary-base 500 --lr 1e-4").diagnostics == []
+    assert (
+        flags(
+            tmp_path, "--vocab-size 1001 --tensor-model-parallel-size 2 --rotary-base 500"
+        ).diagnostics
+        == []
+    )
 
 
 @pytest.mark.parametrize(
@@ -160,6 +165,12 @@ def test_flags_outside_the_model_never_stop_validation(tmp_path):
     )
     assert report.config is not None
     assert codes(report.diagnostics) == ["ARG004"]
+
+
+@pytest.mark.parametrize(("optimizer", "warned"), [("adam", True), ("muon", False)])
+def test_the_memory_floor_holds_for_adam_alone(tmp_path, optimizer, warned):
+    added = f"--ffn-hidden-size 2000000 --optimizer {optimizer}"
+    assert ("MEM501" in codes(flags(tmp_path, added, device="h100").warnings)) == warned
 
 
 def test_missing_sizes(tmp_path):

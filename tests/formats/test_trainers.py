@@ -72,7 +72,7 @@ def test_without_a_model_the_report_says_what_was_not_checked(tmp_path):
     report = check(tmp_path, FACTORY + "expert_model_parallel_size: 16\n")
     assert report.ok
     assert "num_moe_experts" in report.unchecked
-    with pytest.raises(ConfigError, match="--model"):
+    with pytest.raises(ConfigError, match="FIL010"):
         load(tmp_path / "config.yaml")
 
 
@@ -199,3 +199,10 @@ def test_a_fault_that_the_recipe_could_mend_is_a_warning(tmp_path):
     report = check(tmp_path, "model:\n  pipeline_model_parallel_size: 5\n", model=QWEN3_MOE)
     assert codes(report.diagnostics) == ["FIL011"]
     assert not check(tmp_path, "model:\n  expert_model_parallel_size: 5\n", model=QWEN3_MOE).ok
+
+
+@pytest.mark.parametrize(
+    ("line", "code"), [("export_hf_on_finish: 2", "LLF001"), ("extra_config: [1]", "LLF002")]
+)
+def test_llamafactorys_own_settings_have_their_own_codes(tmp_path, line, code):
+    assert only_error(check(tmp_path, f"{FACTORY}{line}\n")).code == code

@@ -13,7 +13,7 @@ from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron import words
 from moeconf.formats.megatron.arguments import Arguments
 from moeconf.formats.megatron.fields import COMPUTED
-from moeconf.formats.megatron.flags import RENAMED, dest_of, names_of, spell
+from moeconf.formats.megatron.flags import DEFAULTS, RENAMED, dest_of, names_of, spell
 from moeconf.formats.megatron.parsing import Parser
 from moeconf.formats.reading import (
     FIELDS,
@@ -42,6 +42,7 @@ _SMALLER_OPTIMIZER_STATE = (
     "skip_train",
     "freeze_all_layers",
 )
+_UNPADDED_VOCABULARY = "PAR506"  # the command line pads --vocab-size by itself
 _NOT_OPENED = {
     "heterogeneous_layers_config_path": "the layers of --heterogeneous-layers-config-path",
     "te_precision_config_file": "the recipe of --te-precision-config-file",
@@ -51,6 +52,7 @@ _NOT_OPENED = {
 def read(job: Job) -> Reading:
     reading = Reading()
     reading.spell = spell
+    reading.inapplicable.add(_UNPADDED_VOCABULARY)
     uses, listed = _flags_and_variables(job, reading)
     reading.variables = ListedVariables({**listed, **(job.env.variables or {})})
     arguments = Arguments(dataclasses.replace(job.env, variables=reading.variables))
@@ -116,7 +118,7 @@ def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool)
             from_checkpoint.union(filter(None, map(dest_of, ARCHITECTURE))) - written.keys()
         ):
             arguments.values.pop(dest, None)
-    if not written.keys().isdisjoint(_SMALLER_OPTIMIZER_STATE):
+    if any(arguments.values.get(dest) != DEFAULTS[dest] for dest in _SMALLER_OPTIMIZER_STATE):
         reading.inapplicable.add(ADAM_MEMORY_FLOOR)
 
 
