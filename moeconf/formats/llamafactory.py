@@ -105,7 +105,8 @@ def _back_end(job: Job, keys: dict[Any, Any]) -> str | None:
 
 def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -> dict[str, Any]:
     """Set the fields, and return LlamaFactory's own settings. A null leaves the default."""
-    reading, own = settings.reading, {}
+    reading = settings.reading
+    own: dict[str, Any] = {}
     for key, written in keys.items():
         field, overridden = _RENAMED.get(key, key), key in settings.job.overrides
         place = settings.place((key,), field, written)
