@@ -36,7 +36,8 @@ def megatron_constructor(config: MoEConfig, keys: set[str]) -> Callable[[], obje
     # Megatron asks for Transformer Engine before it accepts these.
     theirs = config.with_overrides(moe_permute_fusion=False, apply_rope_fusion=False).to_megatron()
     names = keys.intersection(field.name for field in dataclasses.fields(theirs))
-    return functools.partial(type(theirs), **{name: getattr(theirs, name) for name in names})
+    cls: Callable[..., object] = theirs.__class__
+    return functools.partial(cls, **{name: getattr(theirs, name) for name in names})
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """Findings about single keys and values."""
 
+from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.rules.registry import RULES, Problems, Rule, register, schema_error, schema_warning
@@ -92,11 +93,11 @@ def moe_config_needs_experts(c: Subject) -> Problems:
 )
 def ignored_rule_has_no_effect(c: Subject) -> Problems:
     """Only warnings and launch errors can be silenced: Megatron itself would refuse the rest."""
-    for code in c.ignored_rules:
-        if code not in RULES:
-            yield f"ignored_rules lists {code!r}, which is no rule's code"
-        elif not RULES[code].ignorable:
-            yield f"ignored_rules lists {code}, but a {RULES[code].origin} error cannot be silenced"
+    codes = c.ignored_rules
+    if unknown := [code for code in codes if code not in RULES]:
+        yield f"ignored_rules lists {show(unknown)}, but no rule has such a code"
+    if binding := [code for code in codes if code in RULES and not RULES[code].ignorable]:
+        yield f"ignored_rules lists {show(binding)}, but such errors cannot be silenced"
 
 
 REFUSED_BY_SUBCLASS = register(

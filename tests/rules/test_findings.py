@@ -3,10 +3,11 @@
 import pytest
 
 from moeconf import Environment, validate
-from moeconf.rules.megatron.examples import EP2, FLEX, GROUPED, MOE, PP2, offloading, selective
+from moeconf.rules.megatron.examples import EP2, FLEX, GROUPED, MOE, PP2, TP2, offloading, selective
 from tests.config.corpus import BASE
 
 SINGLE_WEIGHT = GROUPED | {"moe_use_grouped_tensor": True, "moe_single_grouped_weight": True}
+OVERLAPPED = EP2 | {"moe_shared_expert_intermediate_size": 512, "moe_shared_expert_overlap": True}
 HOST = {"cpu_offloading": True, "cpu_offloading_num_layers": 2}
 
 
@@ -138,6 +139,11 @@ def test_this_process_is_not_the_target(monkeypatch):
         (MOE | HOST | {"moe_layer_recompute": True}, "OFF003"),
         (MOE | {"moe_layer_recompute": True, "recompute_num_layers": 1}, "REC002"),
         (MOE | {"moe_layer_recompute": True, "recompute_modules": ["moe_act"]}, "REC004"),
+        (MOE | TP2 | {"moe_layer_recompute": True, "distribute_saved_activations": True}, "REC003"),
+        (
+            OVERLAPPED | {"moe_layer_recompute": True, "recompute_modules": ["shared_experts"]},
+            "REC007",
+        ),
         (EP2 | {"num_moe_experts": 7, "moe_router_topk_limited_devices": 1}, "RTR006"),
         (EP2 | {"moe_router_topk_limited_devices": 4}, "RTR007"),
         ({"moe_router_topk_limited_devices": 1}, "RTR005"),

@@ -74,7 +74,7 @@ _DETAILS = {
 """What is left idle when a switch is turned off, and is reset with it."""
 
 
-def needs(c: Subject, *causes: Setting, **required: Any) -> Problems:
+def needs(c: Subject, *causes: Setting, **required: Any) -> Iterator[Problem]:
     """Report, as one problem, the `required` fields that lack the value which `causes` call for.
 
     A required value may be `SET`, or a tuple of alternatives with the best first.
