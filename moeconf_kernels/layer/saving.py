@@ -44,7 +44,7 @@ def recomputed(function: Callable[..., Tensor], *inputs: Tensor | None, random: 
 
 
 def experts_without_activation(
-    *operands: Tensor, activation: Callable[[Tensor], Tensor], **biases: Tensor | None
+    *operands: Tensor, activation: Callable[[Tensor], Tensor], **biases: Any
 ) -> Tensor:
     """`reference_experts`, keeping only the input of the activation.
 
