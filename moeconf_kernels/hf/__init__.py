@@ -1,0 +1,21 @@
+"""The fused experts as an experts implementation of Hugging Face transformers."""
+
+NAME = "moeconf"
+
+
+def register_transformers() -> None:
+    """Let transformers accept `experts_implementation="moeconf"`. A second call changes nothing."""
+    try:
+        from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
+        from transformers.integrations.moe import ExpertsInterface
+    except ImportError as error:
+        raise ImportError(
+            "register_transformers needs transformers 5.17 or later: "
+            f"pip install 'moeconf[transformers]' ({error})"
+        ) from error
+    from moeconf_kernels.hf.fallback import fp8_forward
+    from moeconf_kernels.hf.forward import experts_forward
+
+    ExpertsInterface.register(NAME, experts_forward)
+    # A name that either interface knows passes transformers' check, so both must answer to it.
+    FP8ExpertsInterface.register(NAME, fp8_forward)

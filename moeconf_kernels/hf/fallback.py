@@ -1,0 +1,59 @@
+"""transformers' own paths, for what the kernels cannot run."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
+from transformers.integrations.moe import grouped_mm_experts_forward
+
+from moeconf_kernels.hf.eager import eager_forward, interleaves_by_itself
+
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+"""What both the kernels and `grouped_mm` take."""
+
+_GROUPED_MM_ALIGNMENT = 16
+_reported: set[str] = set()
+
+
+def is_plain(weight: Tensor) -> bool:
+    """False for a tensor that wraps others, as quantised ones and DTensors do."""
+    return not hasattr(weight, "__tensor_flatten__")
+
+
+def fall_back(
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    weights: tuple[Tensor, Tensor],
+    obstacle: str,
+) -> Tensor:
+    """Run transformers' default, `grouped_mm`, or `eager` where that would fail."""
+    _warn_once(obstacle)
+    if all(_suits_grouped_mm(weight) for weight in weights) and not interleaves_by_itself(module):
+        return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
+    # The eager loops raise on expert-parallel sentinels.
+    absent = top_k_index >= module.num_experts
+    routing = top_k_index.masked_fill(absent, 0), top_k_weights.masked_fill(absent, 0)
+    return eager_forward(type(module))(module, hidden_states, *routing)
+
+
+def fp8_forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
+    """Run transformers' default for the experts of an FP8 checkpoint."""
+    _warn_once("the kernels do not take FP8 weights")
+    y: Tensor = ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](module, *args, **kwargs)
+    return y
+
+
+def _suits_grouped_mm(weight: Tensor) -> bool:
+    aligned = all(size * weight.itemsize % _GROUPED_MM_ALIGNMENT == 0 for size in weight.shape[1:])
+    return is_plain(weight) and weight.dtype in DTYPES and aligned
+
+
+@torch.compiler.assume_constant_result  # so it runs while compiling, and breaks no graph
+def _warn_once(obstacle: str) -> None:
+    if obstacle not in _reported:
+        _reported.add(obstacle)
+        warnings.warn(f"moeconf falls back to transformers' own experts: {obstacle}.", stacklevel=2)

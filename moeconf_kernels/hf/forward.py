@@ -1,0 +1,40 @@
+"""The function that transformers calls in place of an experts module's own `forward`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from moeconf_kernels.fused.experts import fused_experts, why_not_fused
+from moeconf_kernels.hf.fallback import DTYPES, fall_back, is_plain
+from moeconf_kernels.hf.gates import activation_of
+
+
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+) -> Tensor:
+    """Run the kernels on the module's own parameters, in whichever layout it declares."""
+    first = "gate_up_proj" if module.has_gate else "up_proj"
+    w1, w2 = getattr(module, first), module.down_proj
+    if obstacle := why_not_fused(hidden_states.device) or _why_not_these(w1, w2):
+        return fall_back(module, hidden_states, top_k_index, top_k_weights, (w1, w2), obstacle)
+    if module.is_transposed:
+        w1, w2 = w1.mT, w2.mT
+
+    # Some models keep their norms or biases in float32 beside 16-bit weights.
+    device = hidden_states.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else w1.dtype
+    b1 = getattr(module, f"{first}_bias").to(dtype) if module.has_bias else None
+    b2 = module.down_proj_bias.to(dtype) if module.has_bias else None
+    x, activation = hidden_states.to(dtype), activation_of(module)
+    y = fused_experts(x, w1, w2, top_k_index, top_k_weights, b1=b1, b2=b2, activation=activation)
+    return y.to(hidden_states.dtype)
+
+
+def _why_not_these(*weights: Tensor) -> str | None:
+    for weight in weights:
+        if not is_plain(weight):
+            return f"the kernels cannot read weights of type {type(weight).__name__}"
+        if weight.dtype not in DTYPES:
+            return f"the kernels do not take {weight.dtype} weights"
+    return None
