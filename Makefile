@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint
+
+demo: $(VENV)/with-kernels
+	$(BIN)/moeconf validate configs/deepseek-v3.yaml
+	$(BIN)/moeconf run configs/tiny.yaml
+
+test: $(VENV)/with-dev $(VENV)/with-megatron $(if $(shell command -v npm),tests/schema/node_modules)
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-kernels $(VENV)/with-dev: $(VENV)/with-%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# The tests ask the real Megatron. Its wheel declares Python 3.12 on Linux, but what they use of
+# it is plain Python.
+$(VENV)/with-megatron: | $(VENV)/with-dev
+	$(INSTALL) --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux_2_28_x86_64 \
+		--target "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" \
+		megatron-core==0.20.1
+	touch $@
+
+tests/schema/node_modules: tests/schema/package-lock.json
+	npm ci --prefix tests/schema --no-audit --no-fund
+	touch $@
