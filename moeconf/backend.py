@@ -1,7 +1,7 @@
 """Which implementation of the experts a config gets on a target."""
 
 from collections.abc import Mapping
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from moeconf.environment import DEVICES, Device, Environment, find_device
 
@@ -13,7 +13,7 @@ class BackendSettings(Protocol):
     """The fields that the choice reads."""
 
     @property
-    def moe_backend(self) -> str | Mapping[str, str]: ...
+    def moe_backend(self) -> str | Mapping[Any, str]: ...
     @property
     def moe_grouped_gemm(self) -> bool: ...
 

@@ -2,6 +2,22 @@
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import fused_experts
+from moeconf_kernels.hf import register_transformers
+from moeconf_kernels.layer import (
+    MoELayer,
+    average_expert_gradients,
+    build_moe_layer,
+    exclude_experts_from_ddp,
+)
 from moeconf_kernels.reference import reference_experts
 
-__all__ = ["Activation", "fused_experts", "reference_experts"]
+__all__ = [
+    "Activation",
+    "MoELayer",
+    "average_expert_gradients",
+    "build_moe_layer",
+    "exclude_experts_from_ddp",
+    "fused_experts",
+    "reference_experts",
+    "register_transformers",
+]

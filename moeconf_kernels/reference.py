@@ -26,7 +26,8 @@ def reference_experts(
     counts = torch.bincount(ids, minlength=num_experts + 1).tolist()[:num_experts]
     slots = ids.argsort(stable=True)[: sum(counts)]
 
-    hidden = _per_expert(x[slots // max(top_k, 1)], w1, b1, counts)
+    # Unlike plain indexing, an embedding sums its gradient in a fixed order on every device.
+    hidden = _per_expert(F.embedding(slots // max(top_k, 1), x), w1, b1, counts)
     rows = _per_expert(activation(hidden), w2, b2, counts)
 
     # One row for each slot, then a sum: unlike index_add, this has a fixed order on a GPU.

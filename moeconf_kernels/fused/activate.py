@@ -3,6 +3,16 @@
 import triton
 import triton.language as tl
 
+from moeconf_kernels.fused.interpreter import reciprocal, sigmoid
+
+
+@triton.constexpr_function
+def parse(key: str | None) -> object:
+    """Kernels are handed an `Activation`'s key, as Triton's compilation hooks need plain values."""
+    from moeconf_kernels.activation import Activation  # Triton refuses globals it cannot hash
+
+    return None if key is None else Activation.from_key(key)
+
 
 @triton.jit
 def activate(
@@ -38,7 +48,7 @@ def _gated(
         opened, opened_slope = _function(gate, ACTIVATION)
     else:
         bounded, bounded_slope = _soft_clamp(gate, ACTIVATION.tanh_clamp)
-        share = _sigmoid(gate)
+        share = sigmoid(gate)
         opened = bounded * share
         opened_slope = share * bounded_slope + opened * (1 - share)
 
@@ -62,9 +72,7 @@ def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.ten
         argument = 1.5957691216057308 * x * (1 + 0.044715 * x * x)
         value, slope = _self_gated(x, argument, 1.5957691216057308 * (1 + 0.134145 * x * x))
     elif NAME == "gelu":
-        below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
-        value = x * below
-        slope = below + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+        value, slope = _gelu(x)
     elif NAME == "relu":
         value = tl.where(x < 0, 0.0, x)
         slope = (x > 0).to(tl.float32)
@@ -77,10 +85,21 @@ def _function(x: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.ten
 
 
 @triton.jit
+def _gelu(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """By Abramowitz and Stegun's 26.2.17, good to 1e-7. `tl.erf` is far slower to compile."""
+    density = 0.3989422804014327 * tl.exp2(x * x * -0.7213475204444817)
+    t = reciprocal(1 + 0.2316419 * tl.abs(x))
+    series = 1.781477937 + t * (-1.821255978 + t * 1.330274429)
+    tail = density * t * (0.319381530 + t * (-0.356563782 + t * series))
+    below = tl.where(x < 0, tail, 1 - tail)
+    return x * below, below + x * density
+
+
+@triton.jit
 def _self_gated(
     x: tl.tensor, argument: tl.tensor, argument_slope: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    share = _sigmoid(argument)
+    share = sigmoid(argument)
     value = x * share
     return value, share + value * (1 - share) * argument_slope
 
@@ -90,12 +109,5 @@ def _soft_clamp(x: tl.tensor, SCALE: tl.constexpr) -> tuple[tl.tensor, tl.tensor
     if SCALE is None:
         return x, 1.0
     else:
-        tanh = 2 * _sigmoid(x * (2 / SCALE)) - 1
+        tanh = 2 * sigmoid(x * (2 / SCALE)) - 1
         return SCALE * tanh, 1 - tanh * tanh
-
-
-@triton.jit
-def _sigmoid(x: tl.tensor) -> tl.tensor:
-    # Both steps are single instructions; the cap keeps the sum finite.
-    root = tl.rsqrt(1 + tl.exp2(tl.where(x < -80, -80.0, x) * -1.4426950408889634))
-    return root * root

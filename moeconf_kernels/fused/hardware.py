@@ -21,6 +21,5 @@ def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         return INTERPRETER
     facts = torch.cuda.get_device_properties(device)
-    return Gpu(
-        (facts.major, facts.minor), facts.shared_memory_per_block_optin, facts.multi_processor_count
-    )
+    shared_memory = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Gpu((facts.major, facts.minor), shared_memory, facts.multi_processor_count)

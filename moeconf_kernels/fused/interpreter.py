@@ -23,6 +23,23 @@ def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
 
 
+@triton.jit
+def reciprocal(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it runs no assembly
+        return 1 / x
+    else:
+        return tl.inline_asm_elementwise(
+            "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], tl.float32, is_pure=True, pack=1
+        )
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it warns of an overflow that does no harm
+        x = tl.where(x < -80, -80.0, x)
+    return reciprocal(1 + tl.exp2(x * -1.4426950408889634))
+
+
 if INTERPRETED:
 
     def loop_bound(scalar: tl.tensor) -> int:

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused.activate import activate
+from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import INTERPRETED, store
 from moeconf_kernels.fused.routing import Routing
 
@@ -45,7 +45,7 @@ def activation_gradient(
         rows,
         EXPERTS=routing.experts,
         WIDTH=width,
-        ACTIVATION=activation,
+        ACTIVATION_KEY=activation and activation.key,
         ROWS=block_rows,
         COLUMNS=block_width,
     )
@@ -107,10 +107,11 @@ def _activation_gradient(
     rows: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    ACTIVATION_KEY: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    ACTIVATION: tl.constexpr = parse(ACTIVATION_KEY)
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     routed = row < tl.load(offsets + EXPERTS)
     slot = tl.load(slot_of_row + row, routed, other=0)

@@ -6,9 +6,10 @@ import triton.language as tl
 
 from moeconf_kernels.fused.routing import Routing, empty_routing
 
-CHUNK = tl.constexpr(256)
+CHUNK = tl.constexpr(128)
 """Slots that one program counts and places."""
 SLICE = tl.constexpr(32)
+"""Experts that one program counts."""
 
 
 def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
@@ -18,10 +19,10 @@ def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
     if slots == 0:
         routing.offsets.zero_()
         return routing
-    below, first_row = (routing.offsets.new_empty(experts + 2, chunks) for _ in range(2))
-    _count[(chunks, triton.cdiv(experts + 2, SLICE.value))](ids, below, slots, experts)
-    _scan[(experts + 1,)](below, first_row, routing.offsets, chunks, BLOCK=512)
-    _place[(chunks,)](ids, first_row, routing.slot_of_row, routing.row_of_slot, slots, experts)
+    below, shift = (routing.offsets.new_empty(experts + 2, chunks) for _ in range(2))
+    _count[(chunks, triton.cdiv(experts + 2, SLICE.value))](ids, below, slots, experts, num_warps=1)
+    _scan[(experts + 1,)](below, shift, routing.offsets, chunks, BLOCK=1024)
+    _place[(chunks,)](ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
     return routing
 
 
@@ -41,22 +42,24 @@ def _count(ids: tl.tensor, below: tl.tensor, slots: tl.tensor, EXPERTS: tl.const
     chunk = tl.program_id(0)
     expert = tl.program_id(1) * SLICE + tl.arange(0, SLICE)
     chosen = _load_ids(ids, chunk * CHUNK + tl.arange(0, CHUNK), slots, EXPERTS)
-    count = tl.sum((chosen[None, :] < expert[:, None]).to(tl.int32), axis=1)
+    count = _count_smaller(chosen, expert)
     tl.store(below + expert.to(tl.int64) * tl.num_programs(0) + chunk, count, expert < EXPERTS + 2)
+
+
+@triton.jit
+def _count_smaller(values: tl.tensor, bounds: tl.tensor) -> tl.tensor:
+    # Bounds run along the last axis, so that each stays in one thread and its sum needs no other.
+    return tl.sum((values[:, None] < bounds[None, :]).to(tl.int32), axis=0)
 
 
 @triton.jit(do_not_specialize=["chunks"])
 def _scan(
-    below: tl.tensor,
-    first_row: tl.tensor,
-    offsets: tl.tensor,
-    chunks: tl.tensor,
-    BLOCK: tl.constexpr,
+    below: tl.tensor, shift: tl.tensor, offsets: tl.tensor, chunks: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """first_row[e, chunk]: where the chunk's slots for expert e start."""
+    """shift[e, chunk]: for a slot of expert e, its row less its place in the sorted chunk."""
     expert = tl.program_id(0)
     below += expert.to(tl.int64) * chunks
-    first_row += expert.to(tl.int64) * chunks
+    shift += expert.to(tl.int64) * chunks
     row, start = 0, 0
     while start < chunks:
         chunk = start + tl.arange(0, BLOCK)
@@ -66,17 +69,17 @@ def _scan(
     start = 0
     while start < chunks:
         chunk = start + tl.arange(0, BLOCK)
-        count = tl.load(below + chunks + chunk, chunk < chunks, other=0)
-        count -= tl.load(below + chunk, chunk < chunks, other=0)
-        tl.store(first_row + chunk, row + tl.cumsum(count, 0) - count, chunk < chunks)
-        row += tl.sum(count)
+        first = tl.load(below + chunk, chunk < chunks, other=0)
+        end = tl.load(below + chunks + chunk, chunk < chunks, other=0)
+        tl.store(shift + chunk, row + tl.cumsum(end - first, 0) - end, chunk < chunks)
+        row += tl.sum(end - first)
         start += BLOCK
 
 
 @triton.jit(do_not_specialize=["slots"])
 def _place(
     ids: tl.tensor,
-    first_row: tl.tensor,
+    shift: tl.tensor,
     slot_of_row: tl.tensor,
     row_of_slot: tl.tensor,
     slots: tl.tensor,
@@ -85,10 +88,8 @@ def _place(
     chunk = tl.program_id(0)
     slot = chunk * CHUNK + tl.arange(0, CHUNK)
     expert = _load_ids(ids, slot, slots, EXPERTS)
-    row = tl.load(first_row + expert.to(tl.int64) * tl.num_programs(0) + chunk, slot < slots)
-    for start in range(0, CHUNK, SLICE):
-        other = chunk * CHUNK + start + tl.arange(0, SLICE)
-        same = _load_ids(ids, other, slots, EXPERTS)[:, None] == expert[None, :]
-        row += tl.sum((same & (other[:, None] < slot[None, :])).to(tl.int32), axis=0)
+    row = tl.load(shift + expert.to(tl.int64) * tl.num_programs(0) + chunk, slot < slots)
+    key = expert * CHUNK + tl.arange(0, CHUNK)
+    row += _count_smaller(key, key)
     tl.store(slot_of_row + row, slot, slot < slots)
     tl.store(row_of_slot + slot, tl.where(expert < EXPERTS, row, -1), slot < slots)

@@ -9,6 +9,7 @@ import torch
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hopper, rowwise
 from moeconf_kernels.fused.portable import launch as portable
+from moeconf_kernels.fused.portable.tiles import FEW_ROWS
 from moeconf_kernels.fused.routing import Routing
 
 if hopper.AVAILABLE:
@@ -25,7 +26,9 @@ def product(
 ) -> torch.Tensor:
     """Each row times its expert's weight. With `gather`, `source` has one row for each token."""
     out = source.new_empty(routing.rows, weight.shape[1])
-    launch = on_hopper.row_product if hopper.can_run(weight, source) else portable.row_product
+    launch = (
+        on_hopper.row_product if _suits_hopper(routing, weight, source) else portable.row_product
+    )
     launch(source, weight, bias, routing, gather, None, out, None)
     return out
 
@@ -40,7 +43,9 @@ def activated_product(
     activated: torch.Tensor | None,
 ) -> None:
     """Write the first product to `hidden` and its activation to `activated`, where given."""
-    launch = on_hopper.row_product if hopper.can_run(w1, x, activated) else portable.row_product
+    launch = (
+        on_hopper.row_product if _suits_hopper(routing, w1, x, activated) else portable.row_product
+    )
     launch(x, w1, b1, routing, True, activation, hidden, activated)
 
 
@@ -57,7 +62,7 @@ def hidden_gradient(
     Returns the gradient of `hidden`, the activation times the routing weight, and float32 shares
     [any, slots] that add up to the routing weights' gradient.
     """
-    if activation and not activation.interleaved and hopper.can_run(w2.mT, grad_y, hidden):
+    if activation and not activation.interleaved and _suits_hopper(routing, w2.mT, grad_y, hidden):
         return on_hopper.hidden_gradient(grad_y, w2.mT, hidden, weights, routing, activation)
     unweighted = product(grad_y, w2.mT, None, routing, gather=True)
     return rowwise.activation_gradient(unweighted, hidden, weights, routing, activation)
@@ -71,3 +76,8 @@ def weight_gradient(
         on_hopper.weight_gradient(by_token, by_row, routing, out)
     else:
         portable.weight_gradient(by_token, by_row, routing, out)
+
+
+def _suits_hopper(routing: Routing, weight: torch.Tensor, *others: torch.Tensor | None) -> bool:
+    """With few rows, a product only streams weights, which many small tiles do better."""
+    return routing.rows > FEW_ROWS * routing.experts and hopper.can_run(weight, *others)

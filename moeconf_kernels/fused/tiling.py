@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-GROUP = tl.constexpr(16)
+GROUP = tl.constexpr(8)
 """Row tiles that are visited together, so that they share their operands in the L2 cache."""
 
 
@@ -25,17 +25,19 @@ def expert_spans(offsets: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def find_row_tile(
+def find_expert(
     offsets: tl.tensor, index: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """A row tile's expert, first row and row count (0 past the last tile), and the tile count."""
+    """The expert of row tile `index`, its first row and its row count (0 past the last tile), the
+    tile's number among that expert's, and the number of all tiles."""
     expert, start, count = expert_spans(offsets, EXPERTS)
     tiles = (count + ROWS - 1) // ROWS
     within = index - (tl.cumsum(tiles, 0) - tiles)
     here = (within >= 0) & (within < tiles)
     return (
         tl.sum(tl.where(here, expert, 0)),
-        tl.sum(tl.where(here, start + within * ROWS, 0)),
-        tl.sum(tl.where(here, tl.minimum(count - within * ROWS, ROWS), 0)),
+        tl.sum(tl.where(here, start, 0)),
+        tl.sum(tl.where(here, count, 0)),
+        tl.sum(tl.where(here, within, 0)),
         tl.sum(tiles),
     )

@@ -2,12 +2,11 @@
 
 import importlib.util
 import os
-from typing import cast
 
 import torch
 
 from moeconf import Environment, TransformerConfig
-from moeconf.backend import Backend, BackendSettings, choose_backend
+from moeconf.backend import Backend, choose_backend
 
 
 def default_device() -> torch.device:
@@ -20,7 +19,7 @@ def default_device() -> torch.device:
 
 
 def backend_on(device: torch.device, config: TransformerConfig) -> Backend:
-    return choose_backend(cast(BackendSettings, config), environment_of(device))
+    return choose_backend(config, environment_of(device))
 
 
 def environment_of(device: torch.device) -> Environment:

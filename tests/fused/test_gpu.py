@@ -26,6 +26,11 @@ VARIANTS = {
 
 
 @pytest.fixture
+def _hopper_for_few_rows(monkeypatch):
+    monkeypatch.setattr("moeconf_kernels.fused.steps.FEW_ROWS", 0)
+
+
+@pytest.fixture
 def portable_only(monkeypatch):
     monkeypatch.setattr("moeconf_kernels.fused.hopper.AVAILABLE", False)
 
@@ -40,7 +45,8 @@ def test_awkward_shapes_on_the_best_kernels(device, variant):
         assert torch.equal(problem.forward(), found["y"])
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 63, 64, 65, 128, 129])
+@pytest.mark.usefixtures("_hopper_for_few_rows")
+@pytest.mark.parametrize("tokens", [0, 1, 63, 64, 65, 128, 129, 2560, 2561, 6000])
 def test_awkward_row_counts_on_one_expert(device, tokens):
     problem = make_problem(device, **ALIGNED | {"tokens": tokens})
     problem.expert_ids[:, 0], problem.expert_ids[:, 1:] = 8, -1
@@ -96,6 +102,7 @@ def test_tensors_on_another_device_than_the_current_one():
         make_problem(torch.device("cuda:1"), **ALIGNED).check()
 
 
+@pytest.mark.usefixtures("_hopper_for_few_rows")
 @pytest.mark.parametrize("kernels", ["best", "portable"])
 @pytest.mark.parametrize(
     "shape",

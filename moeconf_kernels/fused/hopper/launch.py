@@ -2,7 +2,6 @@
 
 import torch
 import triton
-import triton.language as tl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import create_ragged_descriptor
 
@@ -31,16 +30,17 @@ def row_product(
 ) -> None:
     _, columns, depth = weight.shape
     hidden, weights, shares = backward or (None, None, None)
-    halved = activation is not None and activation.gated and not activation.interleaved
+    gated = activation is not None and activation.gated
     form = rows_kernel.Form(
         columns,
         depth,
         routing.top_k,
         gather,
         transposed=_transposed(weight),
-        activation=tl.constexpr(activation),
+        activation=None if activation is None else activation.key,
+        gated=gated,
         backward=backward is not None,
-        paired=halved and backward is None,
+        paired=gated and not (backward or (activation and activation.interleaved)),
     )
     table = schedule.row_tiles(routing)
     rows_kernel.row_product[_grid(len(table) * triton.cdiv(columns, TILE_COLUMNS.value), weight)](

@@ -7,11 +7,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
-from moeconf_kernels.fused.activate import activate
+from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.hopper import blocks, ring, schedule
 from moeconf_kernels.fused.hopper.blocks import BLOCK, FRAGMENT, Descriptor, Shared
 from moeconf_kernels.fused.hopper.ring import Ring
-from moeconf_kernels.fused.tiling import visit
 
 
 class Form(NamedTuple):
@@ -23,8 +22,9 @@ class Form(NamedTuple):
     gather: bool
     transposed: bool
     """The weight's rows in memory run along the depth."""
-    activation: tl.constexpr
-    """An `Activation` or None, wrapped so that device functions can be handed it."""
+    activation: str | None
+    """An `Activation`'s key."""
+    gated: bool
     backward: bool
     """The product is the activation's gradient, to be taken back through it."""
     paired: bool
@@ -96,14 +96,12 @@ def _turns(t: Tensors, FORM: gl.constexpr) -> tl.tensor:
 
 @gluon.constexpr_function
 def _column_tiles(form: Form) -> int:
-    return -(-form.columns // blocks.TILE_COLUMNS.value)
+    return -(-form.columns // int(blocks.TILE_COLUMNS.value))
 
 
 @gluon.jit
 def _tile(t: Tensors, turn: tl.tensor, FORM: gl.constexpr) -> Tile:
-    entries = schedule.count_entries(t.table)
-    entry, across = visit(schedule.my_tile(turn), entries, _column_tiles(FORM))
-    expert, start, count = schedule.read_entry(t.table, entry)
+    expert, start, count, across = schedule.find_tile(t.table, turn, _column_tiles(FORM))
     return Tile(expert, start, count, across)
 
 
@@ -168,7 +166,7 @@ def _load_hidden(
     t: Tensors, stages: Ring, first: tl.tensor, tile: Tile, FORM: gl.constexpr
 ) -> None:
     """The first product's output follows the operands through the ring, one stage a block."""
-    PARTS: gl.constexpr = 2 if FORM.activation.gated else 1
+    PARTS: gl.constexpr = 2 if FORM.gated else 1
     for i in range(4):
         landed = ring.claim(stages, first + i, 2 * PARTS)
         for half in gl.static_range(2):
@@ -213,8 +211,9 @@ def _write(
     HALF: gl.constexpr,
 ) -> None:
     """Store the product, its activation, or both, two blocks of the product at a time."""
+    ACTIVATION: gl.constexpr = parse(FORM.activation)
     KEPT: gl.constexpr = 0 if t.product is None else 2
-    ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 1 if FORM.activation.gated else 2
+    ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 1 if FORM.gated else 2
     parts = blocks.fragments(total)
     for pair in gl.static_range(2):
         first_column, second_column = (
@@ -228,17 +227,17 @@ def _write(
             at = _at(tile, HALF, second_column)
             blocks.store(t.product, at, second, staging, pair * ACTIVATED + 1)
         if ACTIVATED == 2:
-            value = activate(first, first, FORM.activation)[0]
+            value = activate(first, first, ACTIVATION)[0]
             blocks.store(t.activated, _at(tile, HALF, first_column), value, staging, 0)
-            value = activate(second, second, FORM.activation)[0]
+            value = activate(second, second, ACTIVATION)[0]
             blocks.store(t.activated, _at(tile, HALF, second_column), value, staging, 1)
         elif ACTIVATED == 1:
             if not FORM.paired:
                 both = gl.join(first, second).permute(0, 2, 1)
                 gate, linear = both.reshape(BLOCK, BLOCK, 2).split()
-                value = activate(gate, linear, FORM.activation)[0]
+                value = activate(gate, linear, ACTIVATION)[0]
             else:
-                value = activate(first, second, FORM.activation)[0]
+                value = activate(first, second, ACTIVATION)[0]
             at = _at(tile, HALF, (2 * tile.across + pair) * BLOCK)
             blocks.store(t.activated, at, value, staging, pair)
 
@@ -266,7 +265,7 @@ def _differentiate(
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    GATED: gl.constexpr = FORM.activation.gated
+    GATED: gl.constexpr = FORM.gated
     STORES: gl.constexpr = 3 if GATED else 2
     weight = gl.load(t.weights + slot, slot >= 0, other=0.0).to(gl.float32)[:, None]
     share = gl.zeros([BLOCK], gl.float32, gl.SliceLayout(1, FRAGMENT))
@@ -279,7 +278,7 @@ def _differentiate(
         ring.release(stages, first + i)
 
         value, along_gate, along_linear = activate(
-            gate.to(gl.float32), linear.to(gl.float32), FORM.activation
+            gate.to(gl.float32), linear.to(gl.float32), parse(FORM.activation)
         )
         share += gl.sum(parts[i] * value, axis=1)
         grad = parts[i] * weight

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from moeconf_kernels.fused.activate import activate
+from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import dot, loop_bound, store
-from moeconf_kernels.fused.tiling import find_row_tile, visit
+from moeconf_kernels.fused.tiling import find_expert, visit
 
 
 @triton.jit
@@ -24,7 +24,7 @@ def row_product(
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
     DEPTH: tl.constexpr,
-    ACTIVATION: tl.constexpr,
+    ACTIVATION_KEY: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
     TILE_DEPTH: tl.constexpr,
@@ -35,14 +35,17 @@ def row_product(
     With `slot_of_row`, `source` holds tokens and is gathered. With a gate the product has two
     columns for each of the WIDTH activated ones, and a tile takes both.
     """
+    ACTIVATION: tl.constexpr = parse(ACTIVATION_KEY)
     GATED: tl.constexpr = ACTIVATION is not None and ACTIVATION.gated
     column_tiles = (WIDTH + TILE_COLUMNS - 1) // TILE_COLUMNS
     row_tile, column_tile = visit(
         tl.program_id(0), tl.num_programs(0) // column_tiles, column_tiles
     )
-    expert, start, count, _ = find_row_tile(offsets, row_tile, EXPERTS, TILE_ROWS)
+    expert, start, count, within, _ = find_expert(offsets, row_tile, EXPERTS, TILE_ROWS)
     if count == 0:
         return
+    start += within * TILE_ROWS
+    count -= within * TILE_ROWS
 
     # Rows past the expert's last repeat it, so that loads need no mask along them.
     lane = tl.arange(0, TILE_ROWS)
@@ -108,7 +111,7 @@ def weight_gradient(
     TILE_DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """One tile of `by_token[its tokens].T @ by_row[its rows]` for one expert; zero if it has none."""
+    """One tile of one expert's `by_token[its tokens].T @ by_row[its rows]`; zero without rows."""
     down = (HEIGHT + TILE_ROWS - 1) // TILE_ROWS
     across = (WIDTH + TILE_COLUMNS - 1) // TILE_COLUMNS
     expert = tl.program_id(0) // (down * across)

@@ -37,7 +37,7 @@ def row_product(
         TOP_K=routing.top_k,
         WIDTH=columns // halves,
         DEPTH=depth,
-        ACTIVATION=activation,
+        ACTIVATION_KEY=activation and activation.key,
         TILE_ROWS=tile.rows,
         TILE_COLUMNS=tile.columns // halves,
         TILE_DEPTH=tile.depth,

@@ -6,6 +6,8 @@ from moeconf_kernels.fused.hardware import Gpu
 
 SMALLEST = 16
 """The least that a tensor core multiplies, in every dimension."""
+FEW_ROWS = 48
+"""For each expert, on average. Up to here reading the weights takes longer than multiplying."""
 
 
 class Tile(NamedTuple):
@@ -23,7 +25,7 @@ def product_tile(rows_per_expert: float, columns: int, depth: int, itemsize: int
     """Three row counts only, so that a new token count seldom compiles a new kernel."""
     if rows_per_expert <= 8:
         wanted = Tile(16, 64, 128, 4, 4)
-    elif rows_per_expert <= 48:
+    elif rows_per_expert <= FEW_ROWS:
         wanted = Tile(64, 128, 64, 4, 4)
     else:
         wanted = Tile(128, 256, 64, 8, 3)
