@@ -13,7 +13,7 @@ Config = TypeVar("Config", bound=ModelParallelConfig)
 
 
 def validate(
-    path_or_mapping: Input,
+    path_or_mapping: Input | ModelParallelConfig,
     cls: type[ModelParallelConfig] | None = None,
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -22,7 +22,7 @@ def validate(
     """Check a config of any readable format, and report every finding. Bad input never raises.
 
     Args:
-        path_or_mapping: A file, or what it would hold.
+        path_or_mapping: A file, what it would hold, or a config to check for another target.
         cls: The config class. By default it follows from the values.
         env: The target. Rules that need a fact which it lacks are listed in `Report.unchecked`.
         overrides: Values that replace the file's.
@@ -33,7 +33,7 @@ def validate(
 
 @overload
 def load(
-    path_or_mapping: Input,
+    path_or_mapping: Input | ModelParallelConfig,
     cls: type[Config],
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -41,14 +41,14 @@ def load(
 ) -> Config: ...
 @overload
 def load(
-    path_or_mapping: Input,
+    path_or_mapping: Input | ModelParallelConfig,
     cls: None = None,
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
 ) -> TransformerConfig: ...
 def load(
-    path_or_mapping: Input,
+    path_or_mapping: Input | ModelParallelConfig,
     cls: type[ModelParallelConfig] | None = None,
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,

@@ -10,7 +10,7 @@ from moeconf.config.derive import DERIVED, derive
 from moeconf.config.fields import MLAFields, TransformerFields
 from moeconf.config.plain import show
 from moeconf.config.subject import Scope, Subject, Unknown
-from moeconf.config.suggestions import suggest
+from moeconf.config.suggestions import GATED_ACTIVATIONS, suggest
 from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import Diagnostic, Edit
 from moeconf.environment import Environment, find_device
@@ -118,7 +118,7 @@ def _check_types(
             if mismatch.kind == "interpolation":
                 interpolated[name] = f"{name}{mismatch.path} {mismatch.message}"
             else:
-                findings.append(_mismatch(name, mismatch))
+                findings.append(_mismatch(name, value, mismatch))
     if interpolated:
         message = f"an interpolation was left unresolved: {', '.join(interpolated.values())}"
         findings.append(Finding(INTERPOLATION.diagnostic(message, interpolated)))
@@ -148,11 +148,16 @@ def _unknown_keys(keys: list[Any], catalog: Catalog) -> Iterator[tuple[Diagnosti
             yield UNKNOWN_KEY.diagnostic(message, misplaced, hint), None
 
 
-def _mismatch(name: str, mismatch: Mismatch) -> Finding:
+def _mismatch(name: str, value: Any, mismatch: Mismatch) -> Finding:
     message = f"{name}{mismatch.path} {mismatch.message}"
-    diagnostic = MISMATCHES[mismatch.kind].diagnostic(message, [name], mismatch.hint)
-    whole_value_guessed = mismatch.meant is not None and not mismatch.path
-    return Finding(diagnostic, [{name: mismatch.meant}] if whole_value_guessed else [])
+    hint, edit = mismatch.hint, {name: mismatch.meant}
+    gated = GATED_ACTIVATIONS.get(value.lower()) if isinstance(value, str) else None
+    if gated and name == "activation_func":
+        hint = f"Set activation_func: {gated} and gated_linear_unit: true."
+        edit = {name: gated, "gated_linear_unit": True}
+    whole_value_guessed = edit[name] is not None and not mismatch.path
+    diagnostic = MISMATCHES[mismatch.kind].diagnostic(message, [name], hint)
+    return Finding(diagnostic, [edit] if whole_value_guessed else [])
 
 
 def _subject(

@@ -11,7 +11,7 @@ from pathlib import Path
 from moeconf import MLATransformerConfig
 from moeconf.config.catalog import Field, declared
 from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
-from moeconf.rules.reference import example_lines, flow, reason, sorted_rules, title
+from moeconf.rules.reference import ORIGINS, example_lines, flow, reason, sorted_rules, title
 from moeconf.rules.registry import EXAMPLE_BASE, MEGATRON_STACK, Rule
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -61,9 +61,9 @@ def rules_page() -> Iterator[str]:
 
 | Origin | Meaning | Can `ignored_rules` or `--ignore` silence it? |
 |---|---|---|
-| `schema` | The key, the value or the file is malformed | warnings only |
-| `megatron` | Megatron's own constructor refuses it or warns | warnings only |
-| `launch` | That constructor lets it through, and the job fails or goes wrong later | yes |
+| `schema` | {ORIGINS["schema"]} | warnings only |
+| `megatron` | {ORIGINS["megatron"]} | warnings only |
+| `launch` | {ORIGINS["launch"]} | yes |
 
 Each example adds to `{flow(EXAMPLE_BASE)}`.
 It fails with the `-` lines and passes with the `+` lines."""

@@ -38,12 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.files += rest
     elif rest:
         args.parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    if sys.stdout is None:
+        args.parser.error("standard output is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status: int = args.command(args)
         sys.stdout.flush()
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except OSError as error:
+        if not isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
+            print(f"moeconf: {error}", file=sys.stderr)
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """Findings as text for a terminal, as JSON, and as GitHub annotations."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
@@ -30,10 +31,22 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
+def _distinct(checked: Checked) -> list[Diagnostic]:
+    """The findings, less a warning of Megatron's whose advice an error gives too."""
+    advised = {found.hint for found in checked.report.errors}
+    return [
+        found
+        for found in checked.report.diagnostics
+        if not (
+            found.severity == "warning" and found.origin == "megatron" and found.hint in advised
+        )
+    ]
+
+
 def print_findings(checked: Checked, stream: TextIO) -> None:
     """Print each finding with its line of source, its hint and its fix."""
     lines = {path: source.lines() for path, source in checked.sources.items()}
-    for found in checked.report.diagnostics:
+    for found in _distinct(checked):
         path, *position = found.location or (checked.path,)
         place = paint(":".join([_name(path), *map(str, position)]), "place", stream)
         label = paint(f"{found.severity} {found.code}", found.severity, stream)
@@ -65,9 +78,8 @@ def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
 
 def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
     """Print one line of verdict, and what it does not cover."""
-    report = checked.report
-    tallies = [(len(report.errors), "error"), (len(report.warnings), "warning")]
-    tally = ", ".join(count(number, noun) for number, noun in tallies if number)
+    tallies = Counter(found.severity for found in _distinct(checked))
+    tally = ", ".join(count(number, noun) for noun, number in sorted(tallies.items()))
     verdict = paint("ok", "ok", stream) if passed else paint("failed", "error", stream)
     print(f"{_name(checked.path)}: {verdict}{f' ({tally})' if tally else ''}", file=stream)
     for remark in remarks(checked):
@@ -84,13 +96,15 @@ def remarks(checked: Checked) -> Iterator[str]:
         rules = count(len({code for cause in causes for code in unchecked[cause]}), "rule")
         names = [cause.removeprefix("version of ").removeprefix("variable ") for cause in causes]
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
-        about = "" if option in ("--gpus", "--device") else f" ({listed})"
+        about = "" if causes in (["gpus"], ["device"]) else f" ({listed})"
         yield f"not checked without {option}: {rules}{about}"
     for note in checked.notes:
         yield f"note: {note}"
 
 
 def _option_for(cause: str, checked: Checked) -> str:
+    if cause == "device" and checked.env.device:
+        return "a GPU's model in --device"
     if cause in ("gpus", "device"):
         return f"--{cause}"
     if cause.startswith("version of "):
@@ -116,7 +130,7 @@ def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
 
 def annotations(checked: Checked) -> Iterator[str]:
     """One workflow command for each finding, which GitHub shows on the line in the diff."""
-    for found in checked.report.diagnostics:
+    for found in _distinct(checked):
         place = found.location or (checked.path,)
         properties = dict(zip(("file", "line", "col"), place, strict=False)) | {"title": found.code}
         listed = ",".join(

@@ -6,13 +6,7 @@ import textwrap
 from moeconf.config.plain import show
 from moeconf.config.suggestions import suggest
 from moeconf.rules import RULES, Rule
-from moeconf.rules.reference import example_lines, reason, sorted_rules, title
-
-_ORIGINS = {
-    "schema": "the key, the value or the file is malformed",
-    "megatron": "Megatron's own constructor objects",
-    "launch": "Megatron's constructor lets it through",
-}
+from moeconf.rules.reference import ORIGINS, example_lines, reason, sorted_rules, title
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -45,7 +39,7 @@ def _explanation(rule: Rule) -> str:
     paragraphs = [
         reason(rule),
         f"Hint: {rule.hint}",
-        f"{rule.severity.capitalize()} of origin {rule.origin}: {_ORIGINS[rule.origin]}. "
+        f"{rule.severity.capitalize()} of origin {rule.origin}: {ORIGINS[rule.origin]}. "
         + (silencing if rule.ignorable else "It cannot be silenced."),
     ]
     parts = [f"{rule.code} {title(rule)}"]

@@ -106,6 +106,12 @@ class SelfChecking:
 
     def with_overrides(self, /, **overrides: Any) -> Self:
         """A new config from the values as they were given, edited, and derived again."""
+        given = self._given() | overrides
+        config: Self = config_or_raise(construct(type(self), given, self._request))
+        return config
+
+    def _given(self) -> dict[str, Any]:
+        """The constructor's arguments, and whatever has been assigned since."""
         assigned = {
             name: value
             for name, resolved in self._resolved.items()
@@ -115,8 +121,7 @@ class SelfChecking:
         # After `from_config`, some may be fields of another class.
         for key in _stray_keys(type(self), earlier):
             del earlier[key]
-        config: Self = config_or_raise(construct(type(self), earlier | overrides, self._request))
-        return config
+        return earlier
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain YAML values, from which the constructor builds an equal config.

@@ -14,8 +14,7 @@ _OTHER_NAMES = {
     "bf16": "bfloat16",
     "fp32": "float32",
     "fp64": "float64 double",
-    "silu": "swish swiglu",
-    "gelu": "geglu",
+    "silu": "swish",
     "squared_relu": "relu2",
     "hybrid": "e5m2",
     "RMSNorm": "rms",
@@ -94,17 +93,23 @@ _OTHER_NAMES = {
     "rotary_percent": "partial_rotary_factor",
     "rotary_scaling_factor": "rope_scaling",
 }
+GATED_ACTIVATIONS = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "reglu": "relu",
+    "quick_geglu": "quick_gelu",
+}
+"""Names for an activation together with `gated_linear_unit`."""
+
+
+def known_as(word: str, known: Iterable[str]) -> str | None:
+    """The one of `known` that `word` is another spelling or another project's name of, if any."""
+    return _by_letters(known).get(_letters(word[:200]))
 
 
 def suggest(word: str, known: Iterable[str]) -> str | None:
     """The one of `known` that `word` most likely stands for, if any."""
-    by_letters = {_letters(name): name for name in known}
-    letters = _letters(word[:200])
-    if letters in by_letters:
-        return by_letters[letters]
-    for name in list(by_letters.values()):
-        for other in _OTHER_NAMES.get(name, "").split():
-            by_letters.setdefault(_letters(other), name)
+    by_letters, letters = _by_letters(known), _letters(word[:200])
     if letters in by_letters:
         return by_letters[letters]
 
@@ -112,6 +117,14 @@ def suggest(word: str, known: Iterable[str]) -> str | None:
 
     close = difflib.get_close_matches(letters, by_letters, n=1, cutoff=0.78)
     return by_letters[close[0]] if close else None
+
+
+def _by_letters(known: Iterable[str]) -> dict[str, str]:
+    by_letters = {_letters(name): name for name in known}
+    for name in list(by_letters.values()):
+        for other in _OTHER_NAMES.get(name, "").split():
+            by_letters.setdefault(_letters(other), name)
+    return by_letters
 
 
 def _letters(word: str) -> str:

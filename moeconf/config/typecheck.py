@@ -181,7 +181,7 @@ class ListOf(Shape):
                     "pattern", f"is {show(value)}, which is no pattern: {error}"
                 ) from None
         if not isinstance(value, list):
-            raise Mismatch("type", self.refusal(value))
+            raise self._no_list(value)
         if len(value) > MAX_LAYERS:
             raise Mismatch("range", f"has {len(value):,} entries; the limit is {MAX_LAYERS:,}")
         # Patterns are long, and whole numbers are within bounds if their extremes are.
@@ -191,6 +191,16 @@ class ListOf(Shape):
                 self.item.coerce(max(value))
                 return list(value)
         return [self.item.check_part(entry, f"[{index}]") for index, entry in enumerate(value)]
+
+    def _no_list(self, value: Any) -> Mismatch:
+        """Command lines and trainers take a list as words, or one entry alone."""
+        mismatch = Mismatch("type", self.refusal(value))
+        if isinstance(value, str) and len(value) < 200:
+            words = re.findall(r"[^\s,\[\]]+", value)
+            with contextlib.suppress(Mismatch):
+                mismatch.meant = [self.item.coerce(word) for word in words]
+                mismatch.hint = f"Write it as a list: [{', '.join(words)}]."
+        return mismatch
 
 
 class TupleOf(Shape):

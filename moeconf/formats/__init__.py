@@ -15,8 +15,14 @@ from moeconf.environment import Environment
 from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import Job, Reading
-from moeconf.formats.source import Source, read_source
-from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, OTHER_TRAINER, SHELL_SCRIPT
+from moeconf.formats.source import STANDARD_INPUT, Source, read_source
+from moeconf.rules.files import (
+    BAD_INTERPOLATION,
+    NOT_A_CONFIG,
+    OTHER_TRAINER,
+    SHELL_SCRIPT,
+    UNREADABLE,
+)
 
 Root = Mapping[Any, Any]
 
@@ -27,7 +33,8 @@ _SCRIPT_LINE = r"(?m)^[ \t]*+(export |source |set -|srun |torchrun |[A-Z_][A-Z_0
 # Flags, perhaps after comments, and perhaps after the command that takes them.
 _FLAG_LIST = r"""(?:\s++|\#[^\n]*+|\\\n)*+
     (?: ["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))
-      | (?:\+[ ])?(?:[\w./-]*/)?(?:torchrun|python[0-9.]*|[\w-]+\.py)\s )"""
+      | (?:\+[ ])?(?:\w[\w./-]*+[ ]++(?:[\w./=-]++[ ]++){0,30}?)?
+        (?:[\w./-]*/)?(?:torchrun|python[0-9.]*|[\w-]+\.py)\s )"""
 
 
 def _has_section(root: Root, *names: str) -> bool:
@@ -83,6 +90,9 @@ def open_job(
 
 def read_model(given: Any, beside: Job) -> Reading:
     """Read the config.json that supplies another job's architecture."""
+    if isinstance(given, str) and not os.path.exists(given) and given != STANDARD_INPUT:
+        hint = "Give the path of its config.json or of its folder: nothing is downloaded."
+        raise Refusal(UNREADABLE, f"the model {given} is no file or folder", hint=hint)
     shortened = {key: beside.overrides[key] for key in ["num_layers"] if key in beside.overrides}
     job = open_job(given, beside.env, shortened, beside.sources)
     if recognise(job.document) != "huggingface":

@@ -1,6 +1,7 @@
 """Megatron Bridge: a dump of its whole config, or the overrides of a Python recipe."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from moeconf.config.plain import show
@@ -13,9 +14,9 @@ from moeconf.formats.reading import (
     Job,
     Place,
     Reading,
-    as_override,
     precision_fields,
 )
+from moeconf.formats.spelling import as_override, as_yaml
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
 from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
 
@@ -36,6 +37,13 @@ _SET_BY_RECIPES = (
     seq_length micro_batch_size global_batch_size
     """.split()  # noqa: SIM905
     )
+)
+SECTIONS = frozenset(
+    """
+    model train optimizer scheduler ddp dataset logger tokenizer checkpoint rng mixed_precision peft
+    validation dist comm_overlap profiling rerun_state_machine ft straggler nvrx_straggler
+    inprocess_restart tensor_inspect
+    """.split()  # noqa: SIM905
 )
 _FROM_TRAIN = ("micro_batch_size", "global_batch_size")
 _RENAMED = {"fp8_param_gather": "fp8_param", "fp4_param_gather": "fp4_param"}
@@ -64,6 +72,7 @@ class _Opaque(Exception):
 def read(job: Job) -> Reading:
     settings, root = Settings(job), job.document.root
     reading = settings.reading
+    reading.spell = lambda field, value: f"{section_of(field)}.{as_yaml(field, value)}"
     model = _section(settings, "model")
     is_dump = "_target_" in model
     _read_model_section(settings, model, is_dump)
@@ -74,7 +83,7 @@ def read(job: Job) -> Reading:
     _read_overlap(settings, _section(settings, "comm_overlap"), is_dump)
     if is_dump:
         _drop_inert_values(reading)
-    reading.override({field_at(key) or key: value for key, value in job.overrides.items()})
+    _override(reading, job.overrides)
     if is_dump:
         reading.fill_from(job.model)
     else:
@@ -89,6 +98,10 @@ def read(job: Job) -> Reading:
     return reading
 
 
+def section_of(field: str) -> str:
+    return "train" if field in _FROM_TRAIN else "model"
+
+
 def field_at(path: Any) -> str | None:
     """The field that a dotted path into Bridge's config sets, such as `model.hidden_size`."""
     section, _, key = str(path).partition(".")
@@ -99,6 +112,15 @@ def field_at(path: Any) -> str | None:
         if (sets_fields and key in FIELDS) or (section == "train" and key in _FROM_TRAIN)
         else None
     )
+
+
+def _override(reading: Reading, overrides: Mapping[Any, Any]) -> None:
+    for key, value in overrides.items():
+        section, dot, _ = str(key).partition(".")
+        if dot and section in SECTIONS and section != "model" and not field_at(key):
+            reading.notes.append(f"{key} is no field, and went unchecked")
+        else:
+            reading.override({field_at(key) or key: value})
 
 
 def _section(settings: Settings, name: str) -> dict[Any, Any]:
@@ -132,7 +154,7 @@ def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool
     if passed_over:
         listed = ", ".join(passed_over[:5]) + (", ..." if len(passed_over) > 5 else "")
         settings.reading.notes.append(
-            f"{len(passed_over)} keys of model are no fields, and went unchecked: {listed}"
+            f"keys of model that are no fields went unchecked ({len(passed_over)}): {listed}"
         )
 
 

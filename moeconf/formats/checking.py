@@ -7,14 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from moeconf import formats
-from moeconf.config.base import construct
+from moeconf.config.base import SelfChecking, construct
 from moeconf.config.catalog import catalog_of
 from moeconf.config.classes import MoEConfig, class_for
+from moeconf.config.plain import show
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.environment import Environment
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import MOST_FINDINGS, Place, Reading, as_override
+from moeconf.formats.reading import MOST_FINDINGS, Place, Reading
 from moeconf.formats.source import Source
+from moeconf.formats.spelling import as_yaml
 from moeconf.pipeline import Request
 from moeconf.rules import RULES, files
 
@@ -32,7 +34,7 @@ class Checked(NamedTuple):
     """The target, with the variables that the file sets."""
     sources: dict[str, Source]
     notes: list[str]
-    spell: Callable[[str, Any], str] = as_override
+    spell: Callable[[str, Any], str] = as_yaml
 
     def complete(self) -> "Checked":
         """The same, but with an error if the file leaves too much open to build a config."""
@@ -48,7 +50,7 @@ class Checked(NamedTuple):
 
 
 def check(
-    given: Input,
+    given: Input | SelfChecking,
     cls: Any = None,
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
@@ -56,6 +58,9 @@ def check(
     ignore: frozenset[str] = frozenset(),
 ) -> Checked:
     """Read and check a file or mapping of any format."""
+    _check_arguments(cls, env, overrides)
+    if isinstance(given, SelfChecking):
+        cls, given = cls or type(given), given._given()
     env = env or Environment()
     sources: dict[str, Source] = {}
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
@@ -84,6 +89,17 @@ def check(
     binding = ignore.intersection(found.code for found in report.errors)
     notes = [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
     return Checked(path, report, target, sources, reading.notes + notes, reading.spell)
+
+
+def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
+    """A mistake in the calling code is no finding about the config."""
+    for name, value, fits, wanted in (
+        ("cls", cls, isinstance(cls, type) and issubclass(cls, SelfChecking), "a config class"),
+        ("env", env, isinstance(env, Environment), "an Environment"),
+        ("overrides", overrides, isinstance(overrides, Mapping), "a mapping"),
+    ):
+        if value is not None and not fits:
+            raise TypeError(f"{name} must be {wanted}, not {show(value)}")
 
 
 def _judge(reading: Reading, cls: Any, env: Environment, ignore: frozenset[str]) -> Report:

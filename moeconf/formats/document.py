@@ -112,6 +112,12 @@ def _syntax_error(source: Source, error: Any) -> Refusal:
     if error.context_mark and (mark.line >= len(lines) - 1 or "simple key" in error.context):
         mark = error.context_mark
     location = Location(source.path, mark.line + 1, mark.column + 1)
+    # A first key without its colon and space is a whole document, which the next key follows.
+    if "<document start>" in error.problem and (
+        first := re.search(r"(?m)^[\w-]+(:[^ \n]|[ ]*=)", "\n".join(lines[: mark.line]))
+    ):
+        message = "invalid YAML: the first key has no colon and plain space after it"
+        return Refusal(BAD_SYNTAX, message, source.locate(first.start()), "Write `key: value`.")
     if "nesting depth" in error.problem:  # libyaml reads ahead, and meets its own limit first
         return too_deep(location)
     nearby = [text[:1000] for text in reversed(lines[max(mark.line - 2, 0) : mark.line + 1])]

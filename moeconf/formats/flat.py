@@ -3,12 +3,15 @@
 import re
 from typing import Any
 
+from moeconf.config.plain import show
 from moeconf.config.suggestions import suggest
-from moeconf.formats.document import Entry
+from moeconf.formats.document import Document, Entry
 from moeconf.formats.interpolation import Resolver
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Job, Place, Reading
-from moeconf.rules.files import BAD_INTERPOLATION, SURPRISING_NUMBER
+from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SURPRISING_NUMBER
+
+_MOST_GUESSES = 10
 
 
 def read(job: Job) -> Reading:
@@ -29,6 +32,8 @@ def read(job: Job) -> Reading:
     for key in list(used - FIELDS.keys())[:MOST_FINDINGS]:
         if key in reading.values and _is_helper(key, reading.values):
             del reading.values[key]
+    if job.path and not (job.overrides or job.model or reading.findings):
+        _refuse_another_kind_of_file(document)
     return reading
 
 
@@ -48,8 +53,7 @@ def _interpolate(reading: Reading, job: Job) -> set[Any]:
         lambda *path: None if path[0] in job.overrides else job.document.location(*path),
     )
     for key, value in values.items():
-        # A caller's containers may be anything, even circular; the type check deals with them.
-        if job.path is None and not isinstance(value, str):
+        if job.path is None and not _holds_interpolation(value):
             continue
         try:
             reading.values[key] = resolver.resolve(value, (key,))
@@ -59,6 +63,27 @@ def _interpolate(reading: Reading, job: Job) -> set[Any]:
                 raise
             reading.refuse(refusal, str(key))
     return resolver.referenced
+
+
+def _holds_interpolation(value: Any) -> bool:
+    """A caller's containers may be anything, even circular, so only their entries are looked at."""
+    entries = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return any(isinstance(entry, str) and "${" in entry for entry in entries)
+
+
+def _refuse_another_kind_of_file(document: Document) -> None:
+    """One finding in place of one for each key, where no key is even like a field."""
+    keys = list(document.root)
+    if any(key in FIELDS for key in keys):
+        return
+    for key, section in document.root.items():
+        if isinstance(section, dict) and len(section.keys() & FIELDS.keys()) > 1:
+            message = f"the fields stand below {show(key)}, where they are not read"
+            hint = "Move them to the top level of the file."
+            raise Refusal(NOT_A_CONFIG, message, document.location(key), hint)
+    if not any(suggest(str(key), FIELDS) for key in keys[:_MOST_GUESSES]):
+        message = f"none of the {len(keys):,} keys is a field, and no other format fits the file"
+        raise Refusal(NOT_A_CONFIG, message)
 
 
 def _is_helper(key: Any, values: dict[Any, Any]) -> bool:

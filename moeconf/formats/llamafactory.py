@@ -1,5 +1,6 @@
 """LlamaFactory's training YAML, for its Megatron Bridge and mcore_adapter back ends."""
 
+import functools
 import json
 from typing import Any
 
@@ -10,8 +11,9 @@ from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats import bridge
 from moeconf.formats.document import parse_document
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import FIELDS, PRECISION, Job, Place, Reading, as_override
+from moeconf.formats.reading import FIELDS, PRECISION, Job, Place, Reading
 from moeconf.formats.source import Source
+from moeconf.formats.spelling import as_override, as_yaml
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
 from moeconf.rules.files import BAD_EXTRA_CONFIG, BAD_TRAINER_SETTING
 
@@ -52,13 +54,6 @@ _FILLED_IN = {
     "moe_grouped_gemm",
     "global_batch_size",
 }
-_SECTIONS = frozenset(
-    """
-    model train optimizer scheduler ddp dataset logger tokenizer checkpoint rng mixed_precision peft
-    validation dist comm_overlap profiling rerun_state_machine ft straggler nvrx_straggler
-    inprocess_restart tensor_inspect
-    """.split()  # noqa: SIM905
-)
 
 
 def read(job: Job) -> Reading:
@@ -66,6 +61,7 @@ def read(job: Job) -> Reading:
     reading = settings.reading
     keys = {**job.document.root, **job.overrides}
     back_end = _back_end(job, keys)
+    reading.spell = functools.partial(_spell, back_end)
     own = _read_keys(settings, keys, back_end)
     for size in (*_SIZES, "expert_model_parallel_size"):
         if size not in reading.spoiled:
@@ -101,6 +97,13 @@ def _back_end(job: Job, keys: dict[Any, Any]) -> str | None:
         if (job.variable(variable) or "").lower() in ("1", "y", "true"):
             return back_end
     return "bridge" if keys.keys() & _BRIDGE_ONLY.keys() else None
+
+
+def _spell(back_end: str | None, field: str, value: Any) -> str:
+    key = next((key for key in _RENAMED if _RENAMED[key] == field), field)
+    if back_end == "bridge" and key not in _BRIDGE_KEYS:
+        return f'"{bridge.section_of(field)}.{field}": {json.dumps(value)} in extra_config'
+    return as_yaml(key, value)
 
 
 def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -> dict[str, Any]:
@@ -229,7 +232,7 @@ def _read_extra_config(settings: Settings, extra: Any) -> None:
         elif section == "model" and dot:
             if not settings.report_if_misspelt(key, FIELDS, place):
                 reading.notes.append(f"{path} in extra_config is no field, and went unchecked")
-        elif section not in _SECTIONS or (not dot and value is not None):
+        elif section not in bridge.SECTIONS or (not dot and value is not None):
             message = f"the key {show(path)} of extra_config is no path to a setting of Bridge's"
             hint = f'Write "model.{path}".' if path in FIELDS else None
             reading.report(BAD_EXTRA_CONFIG, message, place.location, ["extra_config"], hint)

@@ -17,6 +17,7 @@ from moeconf.environment import Environment
 from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.source import Source
+from moeconf.formats.spelling import as_override, as_yaml
 from moeconf.rules.files import DUPLICATE_KEY
 from moeconf.rules.registry import Rule
 
@@ -77,12 +78,6 @@ def _unquoted_number(field: Any, value: Any) -> Any:
     return value
 
 
-def as_override(field: str, value: Any) -> str:
-    return f"{field}: {value if isinstance(value, str) and value.isidentifier() else show(value)}"[
-        :200
-    ]
-
-
 class Reading:
     """A file in flat terms."""
 
@@ -105,7 +100,7 @@ class Reading:
         """Parts of the file that were not checked, or were taken in a way worth knowing."""
         self.variables: Mapping[str, str] | None = None
         """Replaces the target's variables, for a format that sets some."""
-        self.spell: Callable[[str, Any], str] = as_override
+        self.spell: Callable[[str, Any], str] = as_yaml
         """How to write a field's value in this format."""
 
     def set(self, field: str, value: Any, place: Place | None = None) -> None:

@@ -33,7 +33,7 @@ def read_source(path: str) -> Source:
         path = inside
     try:
         if path == STANDARD_INPUT:
-            data = _drain(sys.stdin.buffer)
+            data = _drain(sys.stdin.buffer) if sys.stdin else b""
         else:
             with open(path, "rb") as file:
                 data = file.read(MAX_BYTES + 1)

@@ -10,7 +10,8 @@ from moeconf.config.plain import show
 from moeconf.formats.document import Path
 from moeconf.formats.interpolation import Resolver
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading, as_override
+from moeconf.formats.reading import MOST_FINDINGS, Job, Place, Reading
+from moeconf.formats.spelling import as_override
 from moeconf.rules.files import MISSPELT_SETTING
 
 _OTHER_NAMES = {

@@ -7,6 +7,12 @@ import yaml
 from moeconf.diagnostics import Edit
 from moeconf.rules.registry import EXAMPLE_BASE, RULES, Rule
 
+ORIGINS = {
+    "schema": "a key, a value, a flag or the file is malformed",
+    "megatron": "Megatron's own checks object, in the config's constructor or on the command line",
+    "launch": "the config can be built, but the job fails or goes wrong",
+}
+
 
 def sorted_rules() -> list[Rule]:
     return [RULES[code] for code in sorted(RULES)]

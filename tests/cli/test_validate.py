@@ -224,3 +224,62 @@ def test_the_pre_commit_hook_runs_as_a_module(tmp_path):
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (1, "")
     assert "CFG003" in result.stdout
+
+
+def test_advice_that_an_error_gives_is_not_repeated_as_a_warning(run):
+    split = MOE + "tensor_model_parallel_size: 2\nexpert_model_parallel_size: 2\n"
+    out = run(split, "validate -")[1]
+    assert (out.count("hint: "), "failed (1 error)\n" in out) == (1, True)
+    assert "PAR005" in run(split, "validate - --format json")[1]
+    assert "PAR005" in run(split, "validate - --ignore MOE505")[1]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fix"), [("[0]*3+[1]*58", "[0]*3+[1]*27"), ("[1,0]*8", "[1,0]*15")]
+)
+def test_a_long_fix_is_printed_whole_and_can_be_pasted(run, pattern, fix):
+    model = MOE.replace("num_layers: 8", "num_layers: 30")
+    out = run(model + f"moe_layer_freq: ({pattern})\n", "validate -")[1]
+    assert f'fix: moe_layer_freq: "{fix}"\n' in out
+    assert run(model + f'moe_layer_freq: "{fix}"\n', "validate -")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "fix"),
+    [
+        (QWEN3_MOE, "--set expert_model_parallel_size=16", "--set expert_model_parallel_size=8"),
+        ("model: {moe_router_dtype: float32}", "", "model.moe_router_dtype: fp32"),
+        ("model_name_or_path: a\nrecompute_method: Block", "", "recompute_method: block"),
+        (
+            "model_name_or_path: a\nextra_config: {model.moe_router_dtype: float32}",
+            "",
+            '"model.moe_router_dtype": "fp32" in extra_config',
+        ),
+    ],
+)
+def test_a_fix_goes_where_the_format_takes_it(run, content, options, fix):
+    assert f"fix: {fix}\n" in run(content, f"validate - {options}")[1]
+
+
+def test_a_device_that_was_given_is_not_asked_for(run):
+    assert "without a GPU's model in --device" in run(DENSE, "validate - --device cuda")[1]
+
+
+def test_a_hub_name_is_not_taken_for_a_slip_in_a_path(run):
+    assert "nothing is downloaded" in run(DENSE, "validate - --model Qwen/Qwen3-30B-A3B")[1]
+
+
+@pytest.mark.parametrize(("stream", "status"), [("stdin", 1), ("stdout", 2)])
+def test_a_closed_stream_is_no_crash(monkeypatch, stream, status):
+    monkeypatch.setattr(sys, stream, None)
+    with pytest.raises(SystemExit) as stopped:
+        sys.exit(main(["validate", "-"]))
+    assert stopped.value.code == status
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_gives_one_line():
+    command = [sys.executable, "-m", "moeconf", "resolve", "configs/tiny.yaml"]
+    with open("/dev/full", "w") as full:
+        result = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)

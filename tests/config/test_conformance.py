@@ -1,8 +1,12 @@
 """moeconf against the recorded verdicts of megatron-core 0.20.1."""
 
+import re
+from collections import Counter
+
 import pytest
 
 from moeconf.rules import RULES
+from scripts.generate_reference import DOCS
 from tests.config.corpus import CASES, ORACLE_TARGET, check, disagreements
 
 # Most cases are no jobs that could run, and launch rules are not under test here.
@@ -69,3 +73,12 @@ def test_what_an_earlier_megatron_refused_draws_a_warning(judged):
     assert lifted
     for report in lifted:
         assert any("0.20.1" in found.message for found in report.warnings)
+
+
+def test_the_docs_list_every_launch_error_on_what_megatron_accepts():
+    accepted = [check(case) for case in CASES if case["verdict"] == "accept"]
+    refused = [{found.code for found in report.errors} for report in accepted if not report.ok]
+    page = (DOCS / "megatron-differences.md").read_text("utf-8")
+    listed = re.findall(r"(?m)^\| ([A-Z]{3}[0-9]{3}) \| ([0-9]+) \|", page)
+    assert {code: int(n) for code, n in listed} == Counter(c for codes in refused for c in codes)
+    assert f"{len(refused)} of the {len(accepted):,}" in page

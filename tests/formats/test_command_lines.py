@@ -295,3 +295,50 @@ def test_samples(tmp_path, path, answer):
     assert codes(report.errors) == ([] if answer["startup"] == "ok" else ["PAR502"])
     assert_values(report, **answer["fields"])
     assert_values(report, **{k: v for k, v in answer["args"].items() if k != "data_parallel_size"})
+
+
+@pytest.mark.parametrize(
+    "launcher", ["uv run torchrun --nnodes 2 a.py", "deepspeed --num_gpus=8 examples/a.py"]
+)
+def test_any_launcher_may_stand_in_front(tmp_path, launcher):
+    assert check(tmp_path, f"{launcher} {EXAMPLE_FLAGS}", "job.txt").config.num_layers == 8
+
+
+def test_a_space_after_a_backslash_is_named(tmp_path):
+    found = only_error(flags(tmp_path, "\\\n--bf16 \\ \n--swiglu"))
+    assert ("space follows the backslash" in found.message, found.location.line) == (True, 2)
+
+
+@pytest.mark.parametrize(
+    ("added", "meant"),
+    [
+        ("--tp 2", "--tensor-model-parallel-size"),
+        ("--num-local-experts 8", "--num-experts"),
+        ("--linear-attention-frq 4", "--linear-attention-freq"),
+        ("--linear-attention-type gdn --linear-attention-freq 4", None),
+    ],
+)
+def test_a_guess_knows_other_names_and_is_no_flag_that_is_given(tmp_path, added, meant):
+    found = only_error(flags(tmp_path, added))
+    assert found.hint == f"Did you mean {meant}?" if meant else found.code == "ARG002"
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ["--num-query-groups: 4"],
+        ["--pipeline-model-parallel-size: 2", "--num-layers-per-virtual-pipeline-stage: 3"],
+    ],
+)
+def test_a_finding_stands_at_the_flag_that_it_names(tmp_path, lines):
+    [found] = yaml_flags(tmp_path, *lines).diagnostics
+    assert found.location.line == MODEL_ARGS.count("\n") + len(lines)
+
+
+@pytest.mark.parametrize(
+    ("last", "errors"), [("", ["MOE505"]), ("  --skip-train: true", []), ("MODE: inference", [])]
+)
+def test_what_fails_only_in_training_does_not_stop_inference(tmp_path, last, errors):
+    added = ["--num-experts: 8", "--disable-bias-linear:", "--tensor-model-parallel-size: 2"]
+    text = MODEL_ARGS + "".join(f"  {line}\n" for line in added) + last
+    assert codes(check(tmp_path, text).errors) == errors

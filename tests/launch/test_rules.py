@@ -105,6 +105,9 @@ def test_fault_is_found(code, edit, env):
             {"gpus": 8},
         ),
         ({**base.MLA, "num_attention_heads": 12}, {}),
+        ({**base.MLA, "num_query_groups": 4, "is_hybrid_model": True}, {}),
+        ({**base.GDN, "activation_func": "gelu", "linear_attention_freq": 1}, {}),  # none is linear
+        ({**base.GDN, "activation_func": "gelu", "is_hybrid_model": True}, {}),
         ({**base.MOE, LOSSES: "aux_loss", "moe_aux_loss_coeff": 0.0}, {}),
         ({**base.MOE, "moe_router_num_groups": 1}, {}),
         ({**base.FLEX, EP: 1, ETP: 2}, {}),

@@ -11,6 +11,7 @@ from moeconf.formats.huggingface.families import COMMON_FIELDS, FAMILIES, Family
 from moeconf.formats.huggingface.keys import Keys
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import PRECISION, Job, Reading, precision_fields
+from moeconf.formats.spelling import as_option
 from moeconf.rules.files import OTHER_FAMILY
 
 _ACTIVATIONS = {
@@ -26,6 +27,7 @@ _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layer
 
 def read(job: Job) -> Reading:
     family, reading = _family_of(job.document), Reading()
+    reading.spell = as_option
     reading.report_duplicates(job.document)
     keys = Keys(job.document, family, reading)
     reading.values.update(COMMON_FIELDS | family.fields)

@@ -8,7 +8,8 @@ from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats.document import Document, Path
 from moeconf.formats.huggingface.families import COMMON_DEFAULTS, Family
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import Place, Reading, as_override
+from moeconf.formats.reading import Place, Reading
+from moeconf.formats.spelling import as_override
 from moeconf.rules.files import BAD_MODEL_KEY, NO_EQUIVALENT
 
 REQUIRED: Any = object()

@@ -5,6 +5,7 @@ moeconf/rules/command_line holds the checks that Megatron makes on the way.
 """
 
 import dataclasses
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -13,7 +14,7 @@ from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron import words
 from moeconf.formats.megatron.arguments import Arguments
 from moeconf.formats.megatron.fields import COMPUTED
-from moeconf.formats.megatron.flags import DEFAULTS, RENAMED, dest_of, names_of, spell
+from moeconf.formats.megatron.flags import DEFAULTS, FLAGS, RENAMED, dest_of, names_of, spell
 from moeconf.formats.megatron.parsing import Parser
 from moeconf.formats.reading import (
     FIELDS,
@@ -23,9 +24,9 @@ from moeconf.formats.reading import (
     ListedVariables,
     Place,
     Reading,
-    as_override,
 )
 from moeconf.formats.source import Source
+from moeconf.formats.spelling import as_override
 from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, ARCHITECTURE
 from moeconf.rules.command_line import CHECKS
 from moeconf.rules.command_line import parser as rules
@@ -43,6 +44,8 @@ _SMALLER_OPTIMIZER_STATE = (
     "freeze_all_layers",
 )
 _UNPADDED_VOCABULARY = "PAR506"  # the command line pads --vocab-size by itself
+_ONLY_IN_TRAINING = ("MOE505", "MOE508")
+_FLAG = re.compile(r"--[\w-]+")
 _NOT_OPENED = {
     "heterogeneous_layers_config_path": "the layers of --heterogeneous-layers-config-path",
     "te_precision_config_file": "the recipe of --te-precision-config-file",
@@ -63,6 +66,8 @@ def read(job: Job) -> Reading:
     if job.model:
         parser.take_model(job.model)
     _note_other_sources(arguments, reading, has_model=job.model is not None)
+    if not _trains(job, arguments):
+        reading.inapplicable.update(_ONLY_IN_TRAINING)
     refused = parser.check_types()
 
     needed = _set_fields(arguments, reading, refused)
@@ -99,6 +104,13 @@ def _flags_and_variables(job: Job, reading: Reading) -> tuple[Iterable[words.Use
                 message = f"{key} stands outside MODEL_ARGS, so it never reaches Megatron"
                 reading.report(rules.STRAY_FLAG, message, document.location(key), [key])
     return words.uses_in_mapping(document, block, expand), listed
+
+
+def _trains(job: Job, arguments: Arguments) -> bool:
+    """Megatron-LM's own tests mark with MODE the files that go to an inference script."""
+    root = job.document.root
+    serves = isinstance(root, dict) and root.get("MODE") == "inference"
+    return not (serves or arguments.values.get("skip_train"))
 
 
 def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool) -> None:
@@ -180,7 +192,9 @@ def _run_checks(arguments: Arguments, reading: Reading, parser: Parser) -> set[s
         arguments.reads = {}
         try:
             for problem in check.run(arguments):
-                given = [dest for dest in reversed(arguments.reads) if dest in arguments.written]
+                named = [FLAGS[name].dest for name in _FLAG.findall(problem) if name in FLAGS]
+                involved = dict.fromkeys([*named, *reversed(arguments.reads)])
+                given = [dest for dest in involved if dest in arguments.written]
                 places = [arguments.written[dest].location for dest in given]
                 fields = [RENAMED.get(dest, dest) for dest in given or arguments.reads]
                 location = next(filter(None, places), None)

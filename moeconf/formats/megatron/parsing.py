@@ -1,10 +1,11 @@
 """Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from moeconf.config.plain import show
+from moeconf.config.suggestions import known_as
 from moeconf.config.typecheck import Mismatch
 from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron.arguments import Arguments, Written
@@ -18,7 +19,8 @@ from moeconf.formats.megatron.flags import (
     names_of,
 )
 from moeconf.formats.megatron.words import Use, as_text, unset_variables, use_of
-from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading, as_override
+from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
+from moeconf.formats.spelling import as_override
 from moeconf.rules.command_line import parser as rules
 from moeconf.rules.files import NOT_A_CONFIG
 
@@ -36,17 +38,19 @@ class Parser:
         self._last: dict[str, Use] = {}
 
     def take_flags(self, uses: Iterable[Use]) -> None:
-        strangers = repeats = 0
+        strangers: list[Use] = []
+        repeats = 0
         for use in uses:
             if use.name in FLAGS:
                 repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
                 self._last[FLAGS[use.name].dest] = use
             elif use.words is not None:
-                strangers += 1
-                if strangers > MOST_FINDINGS:
+                strangers.append(use)
+                if len(strangers) > MOST_FINDINGS:
                     message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
                     raise Refusal(NOT_A_CONFIG, message, use.location)
-                self._report_stranger(use, guess=strangers <= _MOST_GUESSES)
+        for index, use in enumerate(strangers):
+            self._report_stranger(use, guess=index < _MOST_GUESSES)
         for use in self._last.values():
             self._take(use)
 
@@ -60,7 +64,7 @@ class Parser:
         return True
 
     def _report_stranger(self, use: Use, guess: bool) -> None:
-        meant = _flag_meant(use.name) if guess else None
+        meant = _flag_meant(use.name, self._last) if guess else None
         message = f"{show(use.name)} is no flag of megatron-core 0.20.1"
         if meant is None:
             self.reading.report(rules.FOREIGN_FLAG, message, use.location, [use.name])
@@ -152,10 +156,16 @@ def _meaning(use: Use) -> Any:
         return use.words
 
 
-def _flag_meant(name: str) -> str | None:
+def _flag_meant(name: str, given: Container[str]) -> str | None:
     dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
     if dashed in FLAGS:
         return dashed
     if (field := dashed[2:].replace("-", "_")) in FIELDS and (dest := dest_of(field)):
         return names_of(dest)[0]
-    return next(iter(difflib.get_close_matches(dashed, FLAGS, n=1, cutoff=0.85)), None)
+    # A flag that stands beside this one is not what this one was meant to be.
+    absent = [name for name, flag in FLAGS.items() if flag.dest not in given]
+    close: list[str] = difflib.get_close_matches(dashed, absent, n=1, cutoff=0.85)
+    if close:
+        return close[0]
+    dest = dest_of(known_as(field, FIELDS) or "")
+    return names_of(dest)[0] if dest else None

@@ -16,6 +16,7 @@ _QUOTED = r"""'[^']*+'|"(?:[^"\\]++|\\.)*+"|\\."""
 _TOKEN = re.compile(
     rf"""(?:\s++|\\\n|\#[^\n]*+)++|(?P<word>(?:[^\s'"\\]++|(?!\\\n)(?:{_QUOTED}))++)""", re.S
 )
+_REST_OF_LINE = re.compile(r"[ \t]*+[#\n]")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -138,6 +139,9 @@ def _words(source: Source, expand: Expander) -> Iterator[tuple[str, Location]]:
         if word := token["word"]:
             if re.search(r"\$\(|`|\[@\]", word):
                 raise Refusal(SHELL_SCRIPT, "only a shell could work out this value", location)
+            if word == "\\ " and _REST_OF_LINE.match(text, token.end()):
+                message = "a space follows the backslash, so a shell ends the command at this line"
+                raise Refusal(BAD_SYNTAX, message, location, "Remove the space.")
             expanded = expand(word, location)
             bare_variable = expanded != word and word == _unquoted(word)
             for part in expanded.split() if bare_variable else [expanded]:

@@ -1,7 +1,13 @@
 """What attention, norms, recompute and MTP layers refuse when they are built or first run."""
 
 from moeconf.config.subject import Subject, Unknown
-from moeconf.explain.layers import LINEAR_ATTENTION, dense_layers, has_experts, is_plain_stack
+from moeconf.explain.layers import (
+    LINEAR_ATTENTION,
+    dense_layers,
+    has_experts,
+    is_plain_stack,
+    linear_attention_layers,
+)
 from moeconf.rules.edits import TP
 from moeconf.rules.launch.examples import DSA, GDN, MLA, TENSOR_PARALLEL
 from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error, launch_warning
@@ -154,7 +160,7 @@ def latent_attention_has_no_groups(c: Subject) -> Problems:
     groups, heads = c.num_query_groups, c.num_attention_heads
     if groups == heads or heads % groups or not c.multi_latent_attention:
         return
-    if c.experimental_attention_variant not in ("dsa", "dsv4_hybrid"):
+    if c.experimental_attention_variant not in ("dsa", "dsv4_hybrid") and is_plain_stack(c):
         message = f"multi-latent attention has {heads} KV heads, but num_query_groups is {groups}"
         yield Problem(message, ("num_query_groups", "multi_latent_attention"))
 
@@ -198,6 +204,8 @@ def linear_attention_needs_silu(c: Subject) -> Problems:
         isinstance(activation, str)
         and activation != "silu"
         and not c.gdn_pre_gated_delta_rule_fusion
+        and is_plain_stack(c)
+        and linear_attention_layers(c)
     ):
         message = f"linear attention needs silu, but activation_func is {activation}"
         yield Problem(message, ("activation_func", VARIANT))
