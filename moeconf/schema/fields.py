@@ -89,8 +89,10 @@ def _value_schema(shape: Shape) -> Schema:
                 raise TypeError(f"no schema is known for {option.describe()}")
     if "string" not in types:
         types.append("string")
-        expected = ", or ".join(option.describe() for option in options(shape))
-        keywords |= {"pattern": "|".join(texts), "patternErrorMessage": f"Expected {expected}."}
+        keywords["pattern"] = "|".join(texts)
+    # Left to themselves, editors would show the pattern and list text among the types.
+    expected = ", or ".join(option.describe() for option in options(shape))
+    keywords["errorMessage"] = f"Expected {expected}."
     schema = {"type": types if len(types) > 1 else types[0], **keywords}
     return {"anyOf": [{"enum": choices}, schema]} if choices else schema
 

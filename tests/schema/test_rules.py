@@ -1,0 +1,162 @@
+"""Each exported rule against its Python verdict."""
+
+import functools
+import random
+
+import pytest
+
+from moeconf.config.classes import class_for
+from moeconf.config.subject import Unknown
+from moeconf.pipeline import Request, evaluate
+from moeconf.rules import RULES, Rule
+from moeconf.rules.reference import examples
+from moeconf.schema.cases import record
+from moeconf.schema.recording import DEPRECATED
+from moeconf.schema.rules import conditionals, exported_rules
+from tests.schema.helpers import DENSE, edited, flagged, rule_validators, validator
+
+EDITS_PER_RULE = 40
+
+
+@functools.cache
+def recordings():
+    return {rule.code: recording for rule, recording in exported_rules()}
+
+
+def errors(config):
+    findings = evaluate(class_for(config), config, Request()).findings
+    return {found.code for found, _ in findings if found.severity == "error"}
+
+
+def test_enough_rules_are_exported():
+    assert rule_validators().keys() == recordings().keys()
+    assert len(recordings()) >= 180
+    assert sum(recording.complete for recording in recordings().values()) >= 120
+
+
+def test_messages_give_code_reason_and_hint():
+    for conditional in validator().schema["allOf"][1:]:
+        rule = RULES[conditional["$comment"].split()[0]]
+        assert conditional["then"]["errorMessage"].startswith(f"{rule.code}: ")
+        assert conditional["then"]["errorMessage"].endswith(rule.hint)
+
+
+def test_failing_examples_are_flagged_unless_ignored():
+    for code, check in rule_validators().items():
+        failing, _ = examples(RULES[code])
+        assert not check.is_valid(failing), code
+        assert check.is_valid(failing | {"ignored_rules": [code]}) == RULES[code].ignorable, code
+
+
+def test_verdicts_agree_around_the_examples():
+    verdicts = {True: 0, False: 0}
+    for code, check in rule_validators().items():
+        rng, rule, recording = random.Random(code), RULES[code], recordings()[code]
+        failing, passing = examples(rule)
+        mentioned = [name for case in recording.cases for name in case]
+        names = list(dict.fromkeys([*failing, *passing, *mentioned]))
+        configs = [{k: v for k, v in failing.items() if k != name} | DENSE for name in failing]
+        configs += [edited(rng, failing, names) for _ in range(EDITS_PER_RULE)]
+        for config in configs:
+            found, verdict = errors(config), not check.is_valid(config)
+            verdicts[verdict] += 1
+            if verdict:  # an earlier finding may keep the rule from running
+                assert code in found or any(RULES[c].spoils for c in found), (code, config)
+            elif recording.complete and config.keys().isdisjoint(DEPRECATED - failing.keys()):
+                assert code not in found, (code, config)
+    assert min(verdicts.values()) > 1000
+
+
+@pytest.mark.parametrize(
+    ("edit", "codes"),
+    [
+        # A default counts where the key is absent.
+        ({"num_moe_experts": 8, "moe_router_topk": 1}, {"RTR001"}),
+        ({"num_moe_experts": 8, "moe_router_topk": 1, "moe_router_pre_softmax": True}, set()),
+        # A derived value counts, not the given one: this factor means "unlimited".
+        ({"moe_pad_expert_input_to_capacity": True, "moe_expert_capacity_factor": -1}, {"RTR009"}),
+        # Two numbers are compared where one is a usual size.
+        ({"num_moe_experts": 60, "expert_model_parallel_size": 8}, {"MOE503"}),
+        ({"num_moe_experts": 60, "expert_model_parallel_size": 4}, set()),
+    ],
+    ids=str,
+)
+def test_the_whole_schema_agrees(edit, codes):
+    assert flagged(DENSE | edit) == errors(DENSE | edit) == codes
+    assert validator().is_valid(DENSE | edit) == (not codes)
+
+
+def export(condition, bad):
+    """Whether the recording of a made-up rule is complete, and a test of configs against it."""
+
+    def check(c):
+        if condition(c):
+            yield "broken"
+
+    rule = Rule("TST001", "made_up", "megatron", "error", "", "", check, bad=bad)
+    if (recording := record(rule)) is None:
+        return None
+    schema = validator().evolve(schema={"allOf": list(conditionals(rule, recording.cases))})
+    return recording.complete, lambda **edit: not schema.is_valid(DENSE | edit)
+
+
+def test_the_default_of_an_absent_key_follows_the_class():
+    complete, flags = export(lambda c: c.fp16 and c.normalization == "LayerNorm", {"fp16": True})
+    assert complete
+    assert flags(fp16=True)
+    assert not flags(fp16=True, multi_latent_attention=True)
+    assert not flags(fp16=True, multi_latent_attention="${mla}")
+    assert flags(fp16=True, multi_latent_attention=True, normalization="LayerNorm")
+
+
+def test_a_derived_field_is_traced_to_the_keys_of_the_file():
+    bad = {"tensor_model_parallel_size": 2}
+    complete, flags = export(lambda c: c.expert_tensor_parallel_size > 1, bad)
+    assert complete
+    assert flags(**bad)
+    assert flags(expert_tensor_parallel_size=2)
+    assert not flags(**bad, expert_tensor_parallel_size=1)
+
+
+def test_a_migrated_field_is_not_taken_for_its_default():
+    _, flags = export(lambda c: c.fp16 and c.recompute_granularity is None, {"fp16": True})
+    assert flags(fp16=True)
+    assert not flags(fp16=True, moe_layer_recompute=True)
+
+
+def test_only_the_paths_that_can_be_followed_are_exported():
+    def condition(c):
+        return c.fp16 and (c.bf16 or c.hidden_size * c.num_layers > 100)
+
+    complete, flags = export(condition, {"fp16": True, "bf16": True})
+    assert not complete
+    assert flags(fp16=True, bf16=True)
+    assert not flags(fp16=True)
+
+
+def test_a_size_is_not_tried_against_what_is_known_of_it():
+    def condition(c):
+        return c.num_layers % 2 and 6 % c.num_layers
+
+    _, flags = export(condition, {"num_layers": 5})
+    assert [layers for layers in range(1, 9) if flags(num_layers=layers)] == [5, 7]
+
+
+def raises_unknown(c):
+    raise Unknown("gpus")
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda c: c.hidden_size * c.num_layers > 100,
+        lambda c: c.hidden_size**2 > 100,
+        lambda c: len(range(c.num_layers)) > 2,
+        lambda c: c.config_logger_dir.startswith(""),
+        lambda c: c.changed("fp16"),
+        lambda c: c.gpus > 1,
+        raises_unknown,
+    ],
+)
+def test_what_cannot_be_recorded_is_refused(condition):
+    assert export(condition, {"fp16": True}) is None
