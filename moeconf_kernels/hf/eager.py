@@ -10,7 +10,8 @@ from transformers.integrations import moe
 def eager_forward(experts_class: type) -> Callable[..., torch.Tensor]:
     """The function that the decorator wrapped, not a subclass's override that leads back to it."""
     for base in experts_class.__mro__:
-        forward, dispatches = vars(base).get("forward"), False
+        forward: Any = vars(base).get("forward")
+        dispatches = False
         while hasattr(forward, "__wrapped__"):
             dispatches |= getattr(forward, "__globals__", None) is vars(moe)
             forward = forward.__wrapped__

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -58,12 +58,11 @@ def activation_of(module: Any) -> Function:
         if plain := _recognise(module, None):
             return Activation(plain.function, interleaved=True)
         return lambda hidden: module.act_fn(hidden[..., 0::2]) * hidden[..., 1::2]
-    own: Function = module._apply_gate if module.has_gate else module.act_fn
     if not module.has_gate:
-        return _recognise(module, None) or own
-    if getattr(own, "__self__", None) is not module:
-        return own
-    return _recognise(module, module._apply_gate.__func__) or own
+        return _recognise(module, None) or module.act_fn
+    gate = module._apply_gate
+    is_method = isinstance(gate, MethodType) and gate.__self__ is module
+    return (_recognise(module, gate.__func__) if is_method else None) or gate
 
 
 def _recognise(module: Any, gate: Function | None) -> Activation | None:
@@ -72,7 +71,8 @@ def _recognise(module: Any, gate: Function | None) -> Activation | None:
     if isinstance(act_fn, nn.Module):
         if _is_altered(act_fn):
             return None
-        act_fn, act_forward = type(act_fn), type(act_fn).forward
+        act_forward = type(act_fn).forward
+        act_fn = type(act_fn)
     if act_fn is not None and not any(act_fn is known for known in _ACT_FNS):
         return None
     settings = [_number(getattr(module, name, None)) for name in _SETTINGS]
