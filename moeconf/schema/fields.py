@@ -94,7 +94,11 @@ def _value_schema(shape: Shape) -> Schema:
     expected = ", or ".join(option.describe() for option in options(shape))
     keywords["errorMessage"] = f"Expected {expected}."
     schema = {"type": types if len(types) > 1 else types[0], **keywords}
-    return {"anyOf": [{"enum": choices}, schema]} if choices else schema
+    if not choices:
+        return schema
+    # The choices alone would mislead where a list or a mapping is welcome too.
+    others = {"errorMessage": keywords["errorMessage"]} if set(types) - {"string", "null"} else {}
+    return {"anyOf": [{"enum": choices} | others, schema]}
 
 
 def _mapping_keywords(shape: MappingOf) -> Schema:

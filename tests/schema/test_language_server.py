@@ -81,6 +81,7 @@ def test_diagnostics_of_single_keys(editor):
         "moe_token_dispatcher_type: a2a": '"allgather", "alltoall", "flex"',
         "moe_token_dispatcher_type: 3": "alltoall",
         "recompute_modules: [moe_acts]": "shared_experts",
+        "moe_backend: {gpu: triton}": "a mapping from one of cpu, cuda",
         "hidden_dropout: 1.5": "maximum of 1",
         "ffn_hidden_size: wide": "Expected a whole number (at least 1)",
         "ffn_hidden_size: 8.5": "Expected a whole number (at least 1)",
