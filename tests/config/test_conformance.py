@@ -5,9 +5,11 @@ from collections import Counter
 
 import pytest
 
+import moeconf
+from moeconf.pipeline import Request, evaluate
 from moeconf.rules import RULES
 from scripts.generate_reference import DOCS
-from tests.config.corpus import CASES, ORACLE_TARGET, check, disagreements
+from tests.config.corpus import BASE, CASES, ORACLE_TARGET, check, disagreements
 
 # Most cases are no jobs that could run, and launch rules are not under test here.
 LAUNCH_ERRORS = frozenset(
@@ -82,3 +84,16 @@ def test_the_docs_list_every_launch_error_on_what_megatron_accepts():
     listed = re.findall(r"(?m)^\| ([A-Z]{3}[0-9]{3}) \| ([0-9]+) \|", page)
     assert {code: int(n) for code, n in listed} == Counter(c for codes in refused for c in codes)
     assert f"{len(refused)} of the {len(accepted):,}" in page
+
+
+def test_an_unreadable_value_draws_no_finding_but_its_own():
+    def codes(case, edit):
+        cls, given = getattr(moeconf, case["class"]), case["config"] | edit
+        return {found.diagnostic.code for found in evaluate(cls, given, Request()).findings}
+
+    for case in CASES:
+        if case["id"].endswith("/twin"):
+            before = codes(case, {})
+            for name in case["config"].keys() - BASE.keys():
+                added = codes(case, {name: {1: object()}}) - before
+                assert all(code.startswith("CFG") for code in added), (case["id"], name)

@@ -71,3 +71,18 @@ def test_a_config_can_be_checked_for_another_target():
 def test_a_wrong_argument_is_named(name, value):
     with pytest.raises(TypeError, match=f"^{name} must be"):
         validate(EXAMPLE_BASE, **{name: value})
+
+
+def test_a_forgotten_number_of_experts_is_one_finding(tmp_path):
+    experts = "moe_ffn_hidden_size: 512\nmoe_router_topk: 4\n"
+    assert codes(check(tmp_path, DENSE + experts).diagnostics) == ["MOE002"]
+    split = DENSE + experts + "expert_model_parallel_size: 8\n"
+    assert codes(check(tmp_path, split).diagnostics) == ["PAR004"]
+
+
+@pytest.mark.parametrize(
+    "half", ["num_layers_in_first_pipeline_stage: 1", "account_for_loss_in_pipeline_split: true"]
+)
+def test_a_recipe_may_supply_the_other_half_of_an_uneven_split(tmp_path, half):
+    model = f"model: {{num_layers: 6, pipeline_model_parallel_size: 4, {half}}}"
+    assert check(tmp_path, model).errors == []

@@ -52,6 +52,7 @@ def expert_width_is_inherited(c: Subject) -> Problems:
     hint="Set num_moe_experts, or remove moe_ffn_hidden_size.",
     bad={"moe_ffn_hidden_size": 512},
     good={"num_moe_experts": 8},
+    spoils=("num_moe_experts",),
 )
 def expert_width_needs_experts(c: Subject) -> Problems:
     """A width for experts in a model that has none suggests that their number was forgotten."""

@@ -66,6 +66,7 @@ def query_groups_split_over_tp(c: Subject) -> Problems:
     hint="Set num_moe_experts, or expert_model_parallel_size: 1.",
     bad={"expert_model_parallel_size": 2},
     good={"expert_model_parallel_size": 1},
+    spoils=("num_moe_experts",),
 )
 def expert_parallelism_needs_experts(c: Subject) -> Problems:
     """Expert parallelism deals experts out to ranks, and a dense model has none."""

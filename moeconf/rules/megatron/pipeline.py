@@ -244,7 +244,7 @@ def mtp_layers_stay_together_at_the_end(c: Subject) -> Problems:
 def middle_stages_share_the_rest(c: Subject) -> Problems:
     """The layers that the first and last stage leave are dealt evenly to the stages between
     them."""
-    if edges := turned_on(c, *_EDGES):
+    if edges := _all_set(c, _EDGES):
         layers, stages = _middle(c, edges)
         if bool(layers) != bool(stages) or (stages and layers % stages):
             sizes = " and ".join(f"{name}={getattr(c, name)}" for name in edges)
@@ -265,7 +265,7 @@ def middle_stages_share_the_rest(c: Subject) -> Problems:
 )
 def uneven_stages_divide_into_virtual_ones(c: Subject) -> Problems:
     """Every rank cuts its layers into the same number of equal virtual stages."""
-    if (edges := turned_on(c, *_EDGES)) and (vpp := c.virtual_pipeline_model_parallel_size):
+    if (edges := _all_set(c, _EDGES)) and (vpp := c.virtual_pipeline_model_parallel_size):
         layers, stages = _middle(c, edges)
         counts = {name: getattr(c, name) for name in edges}
         if stages:
@@ -284,6 +284,11 @@ def uneven_stages_divide_into_virtual_ones(c: Subject) -> Problems:
             )
 
 
+def _all_set(c: Subject, names: tuple[str, ...]) -> list[str]:
+    """As `turned_on`, but for arithmetic, which cannot do without one that is unknown."""
+    return [name for name in names if getattr(c, name)]
+
+
 def _middle(c: Subject, edges: list[str]) -> tuple[int, int]:
     """The layers and the stages that the sized ones leave."""
     layers = c.num_layers - sum(getattr(c, name) for name in edges)
@@ -300,7 +305,7 @@ def _middle(c: Subject, edges: list[str]) -> tuple[int, int]:
 def counted_layers_divide_over_stages(c: Subject) -> Problems:
     """Counted as layers, the embedding and the loss must bring the total to a multiple of the
     stages, virtual ones included."""
-    if counted := turned_on(c, *_COUNTED):
+    if counted := _all_set(c, _COUNTED):
         total, pp = c.num_layers + len(counted), c.pipeline_model_parallel_size
         vpp = c.virtual_pipeline_model_parallel_size
         if total % (pp * (vpp or 1)):
