@@ -62,13 +62,13 @@ def fused_experts(
     if isinstance(activation, Activation):
         keep = torch.is_grad_enabled() and any(t.requires_grad for t in (*given.values(), weights))
         key = activation.key
-        hidden, activated = ops.expand(x, w1, b1, tables, key, keep)
+        hidden, activated = ops.expand(x, w1, b1, *tables, key, keep)
     else:
         key = None
-        hidden = activation(ops.expand(x, w1, b1, tables, key, True)[0]).to(x.dtype)
+        hidden = activation(ops.expand(x, w1, b1, *tables, key, True)[0]).to(x.dtype)
         _expect_shape("the activation's output", hidden, (expert_ids.numel(), w2.shape[2]))
         activated = hidden.detach()
-    y: torch.Tensor = ops.contract(hidden, w2, b2, weights, activated, tables, key)
+    y: torch.Tensor = ops.contract(hidden, w2, b2, weights, activated, *tables, key)
     return y
 
 

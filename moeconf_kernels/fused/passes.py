@@ -88,11 +88,9 @@ def contract_backward(
         by_row = weights.view(-1, 1)[routing.slot_of_row].to(w2.dtype)
         steps.weight_gradient(grad_y, by_row, routing, gradients[-1][:, :, None])
     if for_weights:
-        grad_weights = shares.sum(dim=0).view_as(weights)
         if b2 is not None:
-            from_bias = steps.product(grad_y, b2[:, None], None, routing, gather=True).flatten()
-            grad_weights += torch.where(routing.row_of_slot >= 0, from_bias[routing.row_of_slot], 0)
-        gradients.append(grad_weights.to(weights.dtype))
+            shares[:, :1] += steps.product(grad_y, b2[:, None], None, routing, gather=True)
+        gradients.append(rowwise.sum_shares(shares, routing, weights.dtype))
     return gradients
 
 

@@ -1,5 +1,7 @@
 """The kernels that only move memory, with their launchers."""
 
+import functools
+
 import torch
 import triton
 import triton.language as tl
@@ -8,6 +10,7 @@ from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import INTERPRETED, store
 from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.tiling import ceil_div
 
 
 def combine(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None) -> torch.Tensor:
@@ -15,7 +18,7 @@ def combine(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None) 
     (tokens, top_k), width = routing.row_of_slot.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     block_tokens, block_width = _block(width)
-    _combine[(triton.cdiv(tokens, block_tokens) * triton.cdiv(width, block_width),)](
+    _combine[(ceil_div(tokens, block_tokens) * ceil_div(width, block_width),)](
         rows, weights, routing.row_of_slot, out, tokens, top_k, width, block_tokens, block_width
     )
     return out
@@ -31,10 +34,10 @@ def activation_gradient(
     """Finish `steps.hidden_gradient` from the plain product, whose memory it takes over."""
     rows, width = unweighted.shape
     block_rows, block_width = _block(width)
-    blocks = triton.cdiv(width, block_width)
+    blocks = ceil_div(width, block_width)
     grad_hidden = torch.empty_like(hidden)
-    shares = hidden.new_zeros(blocks, rows, dtype=torch.float32)
-    _activation_gradient[(triton.cdiv(rows, block_rows), blocks)](
+    shares = hidden.new_empty(rows, blocks, dtype=torch.float32)
+    _activation_gradient[(ceil_div(rows, block_rows), blocks)](
         unweighted,
         hidden,
         weights,
@@ -42,7 +45,6 @@ def activation_gradient(
         routing.offsets,
         grad_hidden,
         shares,
-        rows,
         EXPERTS=routing.experts,
         WIDTH=width,
         ACTIVATION_KEY=activation and activation.key,
@@ -52,15 +54,25 @@ def activation_gradient(
     return grad_hidden, unweighted, shares
 
 
+def sum_shares(shares: torch.Tensor, routing: Routing, dtype: torch.dtype) -> torch.Tensor:
+    """[tokens, top_k]: the sum of each slot's row of `shares`, or zero where it has no expert."""
+    out, block = shares.new_empty(routing.row_of_slot.shape, dtype=dtype), 128
+    _sum_shares[(ceil_div(routing.rows, block),)](
+        shares, routing.row_of_slot, out, routing.rows, shares.shape[1], block
+    )
+    return out
+
+
 def clear_unrouted(rows: torch.Tensor, routing: Routing) -> None:
     """Zero the rows that have no expert, which no product writes."""
     block = 4096
-    programs = min(triton.cdiv(rows.numel(), block), 1 if INTERPRETED else 512)
+    programs = min(ceil_div(rows.numel(), block), 1 if INTERPRETED else 512)
     _clear_unrouted[(programs,)](
         rows, routing.offsets, rows.shape[0], routing.experts, rows.shape[1], block
     )
 
 
+@functools.cache
 def _block(width: int) -> tuple[int, int]:
     """Rows and columns of a block: as wide as leaves little of the last one empty."""
     columns = min(triton.next_power_of_2(width), 1024)
@@ -95,7 +107,7 @@ def _combine(
     store(out + token.to(tl.int64) * WIDTH + column, total, (token < tokens) & (column < WIDTH))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def _activation_gradient(
     unweighted: tl.tensor,
     hidden: tl.tensor,
@@ -104,7 +116,6 @@ def _activation_gradient(
     offsets: tl.tensor,
     grad_hidden: tl.tensor,
     shares: tl.tensor,
-    rows: tl.tensor,
     EXPERTS: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVATION_KEY: tl.constexpr,
@@ -144,7 +155,24 @@ def _activation_gradient(
         store(grad_hidden + at + WIDTH, grad * weight * along_linear, mask)
 
     store(unweighted + start + column, value * weight, mask)
-    tl.store(shares + tl.program_id(1).to(tl.int64) * rows + slot, tl.sum(grad * value, 1), routed)
+    shares += row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    tl.store(shares, tl.sum(grad * value, 1), routed)
+
+
+@triton.jit(do_not_specialize=["slots"])
+def _sum_shares(
+    shares: tl.tensor,
+    row_of_slot: tl.tensor,
+    out: tl.tensor,
+    slots: tl.tensor,
+    SHARES: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    slot = tl.program_id(0) * SLOTS + tl.arange(0, SLOTS)
+    row = tl.load(row_of_slot + slot, slot < slots, other=-1).to(tl.int64)[:, None]
+    share = tl.arange(0, triton.next_power_of_2(SHARES))[None, :]
+    terms = tl.load(shares + row * SHARES + share, (row >= 0) & (share < SHARES), other=0.0)
+    store(out + slot, tl.sum(terms, 1), slot < slots)
 
 
 @triton.jit(do_not_specialize=["count"])

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from moeconf_kernels.fused.routing import Routing, empty_routing
+from moeconf_kernels.fused.tiling import ceil_div
 
 CHUNK = tl.constexpr(128)
 """Slots that one program counts and places."""
@@ -14,13 +15,13 @@ SLICE = tl.constexpr(32)
 
 def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
     ids, slots = expert_ids.contiguous(), expert_ids.numel()
-    chunks = triton.cdiv(slots, CHUNK.value)
+    chunks = ceil_div(slots, CHUNK.value)
     routing = empty_routing(ids, experts)
     if slots == 0:
         routing.offsets.zero_()
         return routing
     below, shift = (routing.offsets.new_empty(experts + 2, chunks) for _ in range(2))
-    _count[(chunks, triton.cdiv(experts + 2, SLICE.value))](ids, below, slots, experts, num_warps=1)
+    _count[(chunks, ceil_div(experts + 2, SLICE.value))](ids, below, slots, experts, num_warps=1)
     _scan[(experts + 1,)](below, shift, routing.offsets, chunks, BLOCK=1024)
     _place[(chunks,)](ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
     return routing

@@ -60,7 +60,7 @@ def hidden_gradient(
     """Go back through the second product and the activation (None: the identity).
 
     Returns the gradient of `hidden`, the activation times the routing weight, and float32 shares
-    [any, slots] that add up to the routing weights' gradient.
+    [rows, any] that add up to the gradient of each row's routing weight.
     """
     if activation and not activation.interleaved and _suits_hopper(routing, w2.mT, grad_y, hidden):
         return on_hopper.hidden_gradient(grad_y, w2.mT, hidden, weights, routing, activation)

@@ -95,15 +95,15 @@ def test_operators_pass_opcheck(device):
     x, w1, w2, weights, b1, b2 = problem.tensors.values()
     ops, key = torch.ops.moeconf, Activation().key
     tables = ops.sort_slots(problem.expert_ids, 3)
-    hidden, activated = (tensor.detach() for tensor in ops.expand(x, w1, b1, tables, key, True))
+    hidden, activated = (tensor.detach() for tensor in ops.expand(x, w1, b1, *tables, key, True))
     trained_hidden = hidden.clone().requires_grad_()
     back = [problem.grad_y, hidden, w2.detach().mT.contiguous().mT, b2.detach(), weights.detach()]
     calls = {
         ops.sort_slots: (problem.expert_ids, 3),
-        ops.expand: (x, w1, b1, tables, key, True),
-        ops.contract: (trained_hidden, w2, b2, weights, activated, tables, key),
-        ops.expand_backward: (hidden, x.detach(), w1.detach(), tables, [True] * 3),
-        ops.contract_backward: (*back, tables, key, [True] * 4),
+        ops.expand: (x, w1, b1, *tables, key, True),
+        ops.contract: (trained_hidden, w2, b2, weights, activated, *tables, key),
+        ops.expand_backward: (hidden, x.detach(), w1.detach(), *tables, [True] * 3),
+        ops.contract_backward: (*back, *tables, key, [True] * 4),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

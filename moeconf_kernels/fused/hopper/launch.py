@@ -1,17 +1,15 @@
 """Launchers of the Hopper products. `steps` says what each computes."""
 
 import torch
-import triton
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.tools.ragged_tma import create_ragged_descriptor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
 from moeconf_kernels.fused.hopper import BLOCK, schedule
 from moeconf_kernels.fused.hopper import row_product as rows_kernel
 from moeconf_kernels.fused.hopper import weight_gradient as gradient_kernel
-from moeconf_kernels.fused.hopper.blocks import DESCRIBED, TILE_COLUMNS, TILE_ROWS
+from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight, is_transposed
 from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.tiling import ceil_div
 
 _OPTIONS = {"num_warps": 4, "maxnreg": 168}
 """Three warp groups share 64K registers; the loader hands most of its third to the other two."""
@@ -31,30 +29,30 @@ def row_product(
     _, columns, depth = weight.shape
     hidden, weights, shares = backward or (None, None, None)
     gated = activation is not None and activation.gated
+    halves = 2 if activation is not None and gated and not activation.interleaved else 1
     form = rows_kernel.Form(
         columns,
         depth,
         routing.top_k,
         gather,
-        transposed=_transposed(weight),
+        transposed=is_transposed(weight),
         activation=None if activation is None else activation.key,
         gated=gated,
         backward=backward is not None,
-        paired=gated and not (backward or (activation and activation.interleaved)),
+        paired=halves == 2 and backward is None,
     )
-    table = schedule.row_tiles(routing)
-    rows_kernel.row_product[_grid(len(table) * triton.cdiv(columns, TILE_COLUMNS.value), weight)](
-        source if gather else _describe_rows(source),
-        _describe_weight(weight),
+    table = schedule.row_tiles(routing, ceil_div(columns, 4 * BLOCK))
+    rows_kernel.row_product[_grid(table)](
+        source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
+        describe_weight(weight, blocks_a_copy=4, halves=2 if form.paired else 1),
         bias,
-        _describe_rows(product),
-        _describe_rows(activated),
-        _describe_rows(hidden),
+        describe_rows(product, halves),
+        describe_rows(activated),
+        describe_rows(hidden, halves, parts_a_copy=halves, rows_a_copy=2 * BLOCK),
         weights,
         shares,
         routing.slot_of_row,
         table,
-        routing.rows,
         form,
         **_OPTIONS,
     )
@@ -70,8 +68,7 @@ def hidden_gradient(
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     width = weight.shape[1]
     grad_hidden, weighted = torch.empty_like(hidden), hidden.new_empty(routing.rows, width)
-    tiles = triton.cdiv(width, TILE_COLUMNS.value)
-    shares = hidden.new_zeros(tiles, routing.rows, dtype=torch.float32)
+    shares = hidden.new_empty(routing.rows, ceil_div(width, 4 * BLOCK), dtype=torch.float32)
     backward = (hidden, weights, shares)
     row_product(grad_y, weight, None, routing, True, activation, grad_hidden, weighted, backward)
     return grad_hidden, weighted, shares
@@ -80,36 +77,19 @@ def hidden_gradient(
 def weight_gradient(
     by_token: torch.Tensor, by_row: torch.Tensor, routing: Routing, out: torch.Tensor
 ) -> None:
-    experts, height, width = out.shape
-    down, across = triton.cdiv(height, TILE_ROWS.value), triton.cdiv(width, TILE_COLUMNS.value)
-    gradient_kernel.weight_gradient[_grid(experts * down * across, out)](
+    _, height, width = out.shape
+    across = ceil_div(width, 4 * BLOCK)
+    table = schedule.gradient_tiles(routing, ceil_div(height, 2 * BLOCK), across)
+    gradient_kernel.weight_gradient[_grid(table)](
         by_token,
-        _describe_rows(by_row),
-        _describe_weight(out),
+        describe_rows(by_row, width // BLOCK, parts_a_copy=4),
+        describe_weight(out, blocks_a_copy=1),
         routing.slot_of_row,
-        schedule.experts_by_size(routing),
-        gradient_kernel.Form(height, down, across, routing.top_k, _transposed(out)),
+        table,
+        gradient_kernel.Form(height, across, routing.top_k, is_transposed(out)),
         **_OPTIONS,
     )
 
 
-def _grid(most_tiles: int, tensor: torch.Tensor) -> tuple[int]:
-    return (min(most_tiles, hardware.gpu_of(tensor.device).multiprocessors),)
-
-
-def _transposed(weight: torch.Tensor) -> bool:
-    return weight.stride(2) != 1
-
-
-def _describe_weight(weight: torch.Tensor) -> TensorDescriptor:
-    stored = weight.mT if _transposed(weight) else weight
-    shape, strides = [1, *stored.shape], [stored.stride(0), *stored.stride()]
-    return TensorDescriptor(stored, shape, strides, [1, 1, BLOCK, BLOCK], DESCRIBED.value)
-
-
-def _describe_rows(rows: torch.Tensor | None) -> TensorDescriptor | None:
-    """A descriptor whose every access is bounded to one span of rows; see `blocks.rows_at`."""
-    if rows is None:
-        return None
-    ragged = create_ragged_descriptor(rows, [BLOCK, BLOCK])
-    return TensorDescriptor(rows, ragged.shape, ragged.strides, ragged.block_shape, DESCRIBED.value)
+def _grid(table: torch.Tensor) -> tuple[int]:
+    return (min(table.shape[0] - 1, hardware.gpu_of(table.device).multiprocessors),)

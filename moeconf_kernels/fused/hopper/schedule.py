@@ -1,8 +1,9 @@
-"""Tables of work, built on the device, and how persistent programs share them out.
+"""Tables of tiles, built on the device, and how persistent programs share them out.
 
-An entry is an expert, a first row, a row count, the first entry of its group, and the number of
-entries.
+A table's first entry holds the number of the others.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,88 +11,105 @@ import triton.language as tl
 
 from moeconf_kernels.fused.hopper.blocks import TILE_ROWS
 from moeconf_kernels.fused.routing import Routing
-from moeconf_kernels.fused.tiling import expert_spans, find_expert
+from moeconf_kernels.fused.tiling import ceil_div, expert_spans, find_expert, visit
 
-FIELDS = tl.constexpr(5)
 LARGEST_GROUP = tl.constexpr(20)
+"""Row tiles of one expert that run side by side, so that its weight is read once for all."""
+FIELDS = tl.constexpr(4)
+_AT_ONCE = tl.constexpr(64)
 
 
-def row_tiles(routing: Routing) -> torch.Tensor:
-    """One entry for each row tile, with the rows of its whole group.
+class Tile(NamedTuple):
+    expert: tl.tensor
+    start: tl.tensor
+    """Its first row."""
+    count: tl.tensor
+    place: tl.tensor
+    """Its number among the column tiles, or among the tiles of the expert's gradient."""
 
-    A group is up to LARGEST_GROUP tiles of one expert. They run side by side, so that the weight
-    is read from memory once for all of them.
-    """
-    table = routing.offsets.new_empty(routing.most_tiles(TILE_ROWS.value), FIELDS.value)
-    _list_row_tiles[(len(table),)](routing.offsets, table, routing.experts, num_warps=1)
+
+def row_tiles(routing: Routing, across: int) -> torch.Tensor:
+    most = routing.most_tiles(TILE_ROWS.value)
+    table = routing.offsets.new_empty(1 + most * across, FIELDS.value)
+    _list_row_tiles[(most,)](routing.offsets, table, routing.experts, across, num_warps=1)
     return table
 
 
-def experts_by_size(routing: Routing) -> torch.Tensor:
-    """The busiest first, so that the short tiles at the end even out the programs' loads."""
-    table = routing.offsets.new_empty(routing.experts, FIELDS.value)
-    _rank_experts[(len(table),)](routing.offsets, table, routing.experts, num_warps=1)
+def gradient_tiles(routing: Routing, down: int, across: int) -> torch.Tensor:
+    """The busiest expert first, so that the short tiles at the end even out the programs' loads."""
+    experts = routing.experts
+    table = routing.offsets.new_empty(1 + experts * down * across, FIELDS.value)
+    grid = experts, ceil_div(down * across, _AT_ONCE.value)
+    _list_gradient_tiles[grid](routing.offsets, table, experts, down, across, num_warps=1)
     return table
 
 
 @triton.jit
-def read_entry(table: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    entry = table + FIELDS * index
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+def my_turns(table: tl.tensor) -> tl.tensor:
+    tiles = tl.load(table)
+    rounds = tiles // tl.num_programs(0)
+    return rounds + (_my_index(rounds) < tiles).to(tl.int32)
 
 
 @triton.jit
-def count_entries(table: tl.tensor) -> tl.tensor:
-    return tl.load(table + 4)
+def my_tile(table: tl.tensor, turn: tl.tensor, turns: tl.tensor) -> Tile:
+    """Past the last turn it has no rows, so that callers can fetch a turn ahead."""
+    entry, due = table + FIELDS * (1 + _my_index(turn)), turn < turns
+    return Tile(
+        tl.load(entry, due, other=0),
+        tl.load(entry + 1, due, other=0),
+        tl.load(entry + 2, due, other=0),
+        tl.load(entry + 3, due, other=0),
+    )
 
 
 @triton.jit
-def my_tile(turn: tl.tensor) -> tl.tensor:
+def _my_index(turn: tl.tensor) -> tl.tensor:
     """Programs take tiles back and forth, so that none always gets the longest of a round."""
     programs, me = tl.num_programs(0), tl.program_id(0)
     return turn * programs + tl.where(turn % 2 == 0, me, programs - 1 - me)
 
 
 @triton.jit
-def my_turns(tiles: tl.tensor) -> tl.tensor:
-    rounds = tiles // tl.num_programs(0)
-    return rounds + (my_tile(rounds) < tiles).to(tl.int32)
-
-
-@triton.jit
-def find_tile(table: tl.tensor, turn: tl.tensor, column_tiles: int) -> tuple[tl.tensor, ...]:
-    """The expert, first row, row count and column tile that `row_tiles` gives this turn."""
-    index = my_tile(turn)
-    expert, start, count = read_entry(table, index // column_tiles)
-    within = index - tl.load(table + FIELDS * (index // column_tiles) + 3) * column_tiles
-    height = (count + TILE_ROWS - 1) // TILE_ROWS
-    above = within % height * TILE_ROWS
-    return expert, start + above, tl.minimum(count - above, TILE_ROWS), within // height
-
-
-@triton.jit
-def _write_entry(table: tl.tensor, index: tl.tensor, entry: tl.tuple) -> None:
+def _write(table: tl.tensor, index: tl.tensor, tile: Tile, mask: tl.tensor) -> None:
     for field in tl.static_range(FIELDS):
-        tl.store(table + FIELDS * index + field, entry[field])
+        tl.store(table + FIELDS * (1 + index) + field, tile[field], mask)
 
 
 @triton.jit
-def _list_row_tiles(offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr) -> None:
-    index = tl.program_id(0)
-    expert, start, count, within, entries = find_expert(offsets, index, EXPERTS, TILE_ROWS)
-    tiles = tl.maximum(tl.cdiv(count, TILE_ROWS), 1)
-    height = tl.cdiv(tiles, tl.cdiv(tiles, LARGEST_GROUP))
-    above = within // height * height * TILE_ROWS
-    rows = tl.minimum(count - above, height * TILE_ROWS)
-    _write_entry(table, index, (expert, start + above, rows, index - within % height, entries))
-
-
-@triton.jit
-def _rank_experts(offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr) -> None:
+def _list_row_tiles(
+    offsets: tl.tensor, table: tl.tensor, EXPERTS: tl.constexpr, ACROSS: tl.constexpr
+) -> None:
     me = tl.program_id(0)
+    expert, start, count, within, total = find_expert(offsets, me, EXPERTS, TILE_ROWS)
+    tl.store(table, total * ACROSS, me == 0)
+    if count == 0:
+        return
+    tiles = tl.cdiv(count, TILE_ROWS)
+    usual = tl.cdiv(tiles, tl.cdiv(tiles, LARGEST_GROUP))
+    above = within % usual
+    height = tl.minimum(usual, tiles - within + above)
+    column = tl.arange(0, triton.next_power_of_2(ACROSS))
+    rows = tl.minimum(count - within * TILE_ROWS, TILE_ROWS)
+    tile = Tile(expert, start + within * TILE_ROWS, rows, column)
+    _write(table, (me - above) * ACROSS + column * height + above, tile, column < ACROSS)
+
+
+@triton.jit
+def _list_gradient_tiles(
+    offsets: tl.tensor,
+    table: tl.tensor,
+    EXPERTS: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> None:
+    me = tl.program_id(0)
+    tl.store(table, EXPERTS * DOWN * ACROSS, (me == 0) & (tl.program_id(1) == 0))
     start = tl.load(offsets + me)
     count = tl.load(offsets + me + 1) - start
     others, _, counts = expert_spans(offsets, EXPERTS)
-    ahead = (counts > count) | ((counts == count) & (others < me))
-    rank = tl.sum(ahead.to(tl.int32))
-    _write_entry(table, rank, (me, start, count, rank, tl.num_programs(0)))
+    rank = tl.sum(((counts > count) | ((counts == count) & (others < me))).to(tl.int32))
+    index = tl.program_id(1) * _AT_ONCE + tl.arange(0, _AT_ONCE)
+    down, across = visit(tl.minimum(index, DOWN * ACROSS - 1), DOWN, ACROSS)
+    tile = Tile(me, start, count, down * ACROSS + across)
+    _write(table, rank * DOWN * ACROSS + index, tile, index < DOWN * ACROSS)

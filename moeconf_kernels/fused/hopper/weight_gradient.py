@@ -8,18 +8,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from moeconf_kernels.fused.hopper import blocks, ring, schedule
-from moeconf_kernels.fused.hopper.blocks import BLOCK, TILE_COLUMNS, TILE_ROWS, Descriptor, Shared
+from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor, Shared
+from moeconf_kernels.fused.hopper.descriptors import rows_at, weights_at
 from moeconf_kernels.fused.hopper.ring import Ring
-from moeconf_kernels.fused.tiling import visit
+from moeconf_kernels.fused.hopper.schedule import Tile
 
 
 class Form(NamedTuple):
     """What is fixed when the kernel is compiled."""
 
     height: int
-    down: int
-    """Tiles down one expert's gradient."""
     across: int
+    """Tiles across one expert's gradient."""
     top_k: int
     transposed: bool
 
@@ -47,17 +47,9 @@ def weight_gradient(
 
 
 @gluon.jit
-def _turns(table: tl.tensor, FORM: gl.constexpr) -> tl.tensor:
-    return schedule.my_turns(schedule.count_entries(table) * (FORM.down * FORM.across))
-
-
-@gluon.jit
-def _tile(table: tl.tensor, turn: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, ...]:
-    """The expert, its first row and row count, and the tile's corner in its gradient."""
-    index = schedule.my_tile(turn)
-    expert, start, count = schedule.read_entry(table, index // (FORM.down * FORM.across))
-    down, across = visit(index % (FORM.down * FORM.across), FORM.down, FORM.across)
-    return expert, start, count, down * TILE_ROWS, across * TILE_COLUMNS
+def _corner(tile: Tile, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The tile's first block in the expert's gradient, down and across."""
+    return tile.place // FORM.across * 2, tile.place % FORM.across * 4
 
 
 @gluon.jit
@@ -69,25 +61,38 @@ def _load(
     stages: Ring,
     FORM: gl.constexpr,
 ) -> None:
-    lane = blocks.gather_lanes()
-    step = 0
-    for turn in range(_turns(table, FORM)):
-        _, start, count, top, left = _tile(table, turn, FORM)
-        slots = slot_of_row + start
-        upcoming = gl.load(slots + lane, lane < count, other=-1)
-        for row in range(0, count, BLOCK):
-            slot = upcoming  # fetched a step early, to hide its latency
-            upcoming = gl.load(slots + row + BLOCK + lane, lane < count - row - BLOCK, other=-1)
-            tokens = by_token + top + (slot // FORM.top_k).to(gl.int64) * FORM.height
+    step, turns = 0, schedule.my_turns(table)
+    upcoming = schedule.my_tile(table, 0, turns)
+    next_slot = _slots(slot_of_row, upcoming.start, upcoming.count)
+    for turn in range(turns):
+        tile, upcoming = upcoming, schedule.my_tile(table, turn + 1, turns)
+        top, left = _corner(tile, FORM)
+        column = blocks.gather_columns(2 * BLOCK)
+        for row in range(0, tile.count, BLOCK):
+            slot = next_slot[:, None]
+            # A step early, to hide the latency. Only empty tiles follow an empty one.
+            later = tile.count - row - BLOCK
+            next_slot = _slots(
+                slot_of_row,
+                gl.where(later > 0, tile.start + row + BLOCK, upcoming.start),
+                gl.where(later > 0, later, upcoming.count),
+            )
+            token = (slot.to(gl.uint32) // FORM.top_k).to(gl.int64)
+            tokens, present = by_token + top * BLOCK + token * FORM.height + column, slot >= 0
+            if FORM.height % (2 * BLOCK) != 0:
+                present = present & (column < FORM.height - top * BLOCK)
             landed = ring.claim(stages, step, 4)
-            for i in gl.static_range(4):
-                at = blocks.rows_at(start, count, row, left + i * BLOCK)
-                blocks.load(by_row, at, landed, ring.right_block(stages, step, i))
-            for half in gl.static_range(2):
-                present = (slot >= 0) & (top + half * BLOCK < FORM.height)
-                blocks.gather(tokens + half * BLOCK, present, ring.left_block(stages, step, half))
+            at = rows_at(tile.start, tile.count, left, row, 0)
+            blocks.load(by_row, at, landed, ring.right_block(stages, step, 0))
+            blocks.gather(tokens, present, ring.left_block(stages, step, 0))
             ring.report_gathers(landed)
             step += 1
+
+
+@gluon.jit
+def _slots(slot_of_row: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.tensor:
+    row = blocks.gather_rows(BLOCK)
+    return gl.load(slot_of_row + start + row, row < count, other=-1)
 
 
 @gluon.jit
@@ -99,13 +104,15 @@ def _multiply(
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    step = 0
-    for turn in range(_turns(table, FORM)):
-        expert, _, count, top, left = _tile(table, turn, FORM)
-        steps = (count + BLOCK - 1) // BLOCK
+    step, turns = 0, schedule.my_turns(table)
+    upcoming = schedule.my_tile(table, 0, turns)
+    for turn in range(turns):
+        tile, upcoming = upcoming, schedule.my_tile(table, turn + 1, turns)
+        steps = (tile.count + BLOCK - 1) // BLOCK
         parts = blocks.fragments(ring.multiply(stages, step, steps, HALF, True, True, True))
+        top, left = _corner(tile, FORM)
         for i in gl.static_range(4):
-            at = blocks.weights_at(expert, top + HALF * BLOCK, left + i * BLOCK, FORM.transposed)
+            at = weights_at(tile.expert, top + HALF, (left + i) * BLOCK, FORM.transposed)
             blocks.store(out, at, parts[i], staging, i, FORM.transposed)
         step += steps
     tma.store_wait(0)

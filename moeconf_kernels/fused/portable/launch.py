@@ -1,13 +1,13 @@
 """Launchers of the portable products. `steps` says what each computes."""
 
 import torch
-import triton
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
 from moeconf_kernels.fused.portable import kernels
 from moeconf_kernels.fused.portable.tiles import gradient_tile, product_tile
 from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.tiling import ceil_div
 
 
 def row_product(
@@ -24,7 +24,7 @@ def row_product(
     gpu = hardware.gpu_of(source.device)
     tile = product_tile(routing.rows / experts, columns, depth, source.itemsize, gpu)
     halves = 2 if activation is not None and activation.gated else 1
-    kernels.row_product[(routing.most_tiles(tile.rows) * triton.cdiv(columns, tile.columns),)](
+    kernels.row_product[(routing.most_tiles(tile.rows) * ceil_div(columns, tile.columns),)](
         source,
         weight,
         bias,
@@ -52,7 +52,7 @@ def weight_gradient(
 ) -> None:
     experts, height, width = out.shape
     tile = gradient_tile(height, width, out.itemsize, hardware.gpu_of(out.device))
-    tiles = triton.cdiv(height, tile.rows) * triton.cdiv(width, tile.columns)
+    tiles = ceil_div(height, tile.rows) * ceil_div(width, tile.columns)
     kernels.weight_gradient[(experts * tiles,)](
         by_token,
         by_row,
