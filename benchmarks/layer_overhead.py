@@ -5,27 +5,13 @@ python -m benchmarks.layer_overhead [FILE] [--tokens N] [--compile] [--profile]
 
 import argparse
 import copy
-import statistics
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
 import moeconf
+from benchmarks.measure import Step, hardware, kernel_times, milliseconds, print_header, print_row
 from moeconf_kernels.layer import build_moe_layer
-
-ROUNDS, STEPS_PER_ROUND = 9, 10
-
-
-def milliseconds(step: Callable[[], object]) -> float:
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    step()  # the host gets ahead of the GPU, as it is inside a model
-    start.record()
-    for _ in range(STEPS_PER_ROUND):
-        step()
-    end.record()
-    end.synchronize()
-    return float(start.elapsed_time(end)) / STEPS_PER_ROUND
 
 
 def main() -> None:
@@ -44,7 +30,7 @@ def main() -> None:
     ids, weights = (tensor.detach() for tensor in layer.router(x))
     of_experts = [x.requires_grad_(), weights.requires_grad_(), *layer.experts.parameters()]
     of_layer = [x, *layer.parameters()]
-    steps: dict[str, Callable[[], object]] = {
+    steps: dict[str, Step] = {
         "experts alone": lambda: torch.autograd.grad(
             layer.experts(x, ids, weights), of_experts, grad
         ),
@@ -54,19 +40,13 @@ def main() -> None:
         compiled = torch.compile(layer, fullgraph=True)
         steps["whole layer, compiled"] = lambda: torch.autograd.grad(compiled(x), of_layer, grad)
 
-    # The contenders take turns, so that a drifting clock speed meets them all alike.
-    rounds = [{name: milliseconds(step) for name, step in steps.items()} for _ in range(ROUNDS)]
-    times = {name: statistics.median(each[name] for each in rounds) for name in steps}
-    print(f"{torch.cuda.get_device_name()}, {args.tokens} tokens, {layer.plan.backend}\n")
-    print("| | ms | ratio |\n|---|---|---|")
+    times = milliseconds(steps, rounds=9, each_ms=80)
+    print_header(f"{hardware()}, {args.tokens} tokens, {layer.plan.backend}", "", "ms", "ratio")
     for name, time in times.items():
-        print(f"| {name} | {time:.2f} | {time / times['experts alone']:.3f} |")
+        print_row([name, time, f"{time / times['experts alone']:.3f}"])
     if args.profile:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            milliseconds(steps["whole layer"])
-        for kernel in sorted(profile.key_averages(), key=lambda k: -k.self_device_time_total):
-            each_step = kernel.self_device_time_total / (STEPS_PER_ROUND + 1)
-            print(f"{each_step:8.1f} us  {kernel.key[:120]}")
+        for kernel, microseconds in kernel_times(steps["whole layer"]):
+            print(f"{microseconds:8.1f} us  {kernel[:120]}")
 
 
 if __name__ == "__main__":

@@ -1,0 +1,60 @@
+"""Timing on a GPU, and printing the results."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+import triton
+import triton.testing
+
+Step = Callable[[], object]
+
+
+def milliseconds(
+    steps: Mapping[str, Step], rounds: int = 3, each_ms: int = 150
+) -> dict[str, float]:
+    """Medians. The steps take turns, so that a drifting clock speed meets them all alike."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name] += triton.testing.do_bench(step, rep=each_ms, return_mode="all")
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def captured(step: Step) -> Step:
+    step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+    return graph.replay
+
+
+def kernel_times(step: Step, repeats: int = 10) -> list[tuple[str, float]]:
+    """Each kernel that a step launches, in order, with its median microseconds."""
+    for _ in range(repeats):
+        step()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(repeats):
+            step()
+        torch.cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    count = len(events) // repeats
+    return [
+        (events[index].name, statistics.median(e.device_time for e in events[index::count]))
+        for index in range(count)
+    ]
+
+
+def hardware() -> str:
+    return f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}"
+
+
+def print_header(title: str, *columns: str) -> None:
+    print(f"\n{title}\n")
+    print_row(columns)
+    print("|---" * len(columns) + "|")
+
+
+def print_row(cells: Iterable[object]) -> None:
+    shown = (f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells)
+    print(f"| {' | '.join(shown)} |", flush=True)
