@@ -9,9 +9,21 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.hopper import blocks, ring, schedule
-from moeconf_kernels.fused.hopper.blocks import BLOCK, FRAGMENT, Descriptor, Shared
+from moeconf_kernels.fused.hopper.blocks import (
+    ACCUMULATOR,
+    BLOCK,
+    FRAGMENT,
+    ONE_EACH,
+    Descriptor,
+    Shared,
+)
 from moeconf_kernels.fused.hopper.descriptors import Coordinates, rows_at, weights_at
-from moeconf_kernels.fused.hopper.ring import Ring
+from moeconf_kernels.fused.hopper.ring import (
+    LOADER_REGISTERS,
+    LOADER_WARPS,
+    MULTIPLIER_REGISTERS,
+    Ring,
+)
 from moeconf_kernels.fused.hopper.schedule import Tile
 
 
@@ -76,8 +88,8 @@ def row_product(
             (_multiply, (t, stages, lower, FORM, gl.constexpr(1))),
             (_load, (t, stages, FORM)),
         ],
-        [4, ring.LOADER_WARPS if FORM.gather else 1],
-        [ring.MULTIPLIER_REGISTERS, ring.LOADER_REGISTERS],
+        [4, LOADER_WARPS if FORM.gather else 1],
+        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
     )
 
 
@@ -112,7 +124,7 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
 
 @gluon.jit
 def _token_rows(t: Tensors, tile: Tile, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    row = gl.arange(0, 2 * BLOCK, blocks.ONE_EACH)
+    row = gl.arange(0, 2 * BLOCK, ONE_EACH)
     token = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=0) // FORM.top_k
     row = blocks.gather_rows(2 * BLOCK)
     token = gl.convert_layout(token, row.type.layout).to(gl.int64)[:, None]
@@ -130,39 +142,65 @@ def _at(tile: Tile, HALF: gl.constexpr, part: tl.tensor, column: tl.tensor) -> C
 def _multiply(
     t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
 ) -> None:
-    PRODUCTS: gl.constexpr = FORM.depth // BLOCK
-    STEPS: gl.constexpr = PRODUCTS + (4 if FORM.backward else 0)
-    turns = schedule.my_turns(t.table)
-    tile = schedule.my_tile(t.table, 0, turns)
-    upcoming_slot = _slots(t, tile, HALF)
-    for turn in range(turns):
-        # Each load is started well before its value is needed.
-        step, slot = turn * STEPS, upcoming_slot
-        upcoming = schedule.my_tile(t.table, turn + 1, turns)
-        if FORM.backward:
-            weight = gl.load(t.weights + slot, slot >= 0, other=0.0)
-        total = ring.multiply(stages, step, PRODUCTS, HALF, False, FORM.transposed, FORM.gather)
-        if FORM.backward:
-            upcoming_slot = _slots(t, upcoming, HALF)
-            step += PRODUCTS
-            share = _differentiate(t, stages, step, staging, tile, total, weight, FORM, HALF)
-            row = _rows(HALF)
-            at = (tile.start + row).to(gl.int64) * gl.cdiv(FORM.columns, 4 * BLOCK) + tile.place
-            gl.store(t.shares + at, share, row < tile.count)
-        else:
-            _write(t, staging, tile, total, FORM, HALF)
-        tile = upcoming
+    if FORM.backward:
+        _backward(t, stages, staging, FORM, HALF)
+    else:
+        _forward(t, stages, staging, FORM, HALF)
     tma.store_wait(0)
 
 
 @gluon.jit
-def _rows(HALF: gl.constexpr) -> tl.tensor:
-    return HALF * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, FRAGMENT))
+def _forward(
+    t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
+) -> None:
+    STEPS: gl.constexpr = FORM.depth // BLOCK
+    ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 2 if FORM.gated else 4
+    WRITES: gl.constexpr = ACTIVATED + (0 if t.product is None else 4)
+    turns = schedule.my_turns(t.table)
+    done = schedule.my_tile(t.table, turns, turns)  # it has no rows
+    results = blocks.pack_all(blocks.fragments(blocks.zeros()), t.weight.dtype)
+    for turn in range(turns + 1):  # the last only writes
+        tile, total = schedule.my_tile(t.table, turn, turns), blocks.zeros()
+        step, steps = turn * STEPS, gl.where(turn < turns, STEPS, 0)
+        for leg in range(WRITES + 1):
+            total = ring.multiply(
+                stages,
+                total,
+                step,
+                steps,
+                leg,
+                WRITES + 1,
+                HALF,
+                False,
+                FORM.transposed,
+                FORM.gather,
+            )
+            for index in gl.static_range(WRITES):
+                if leg == index:
+                    _write(t, staging, done, results, index, WRITES, FORM, HALF)
+        total = ring.finish(stages, total, step, steps)
+        done, results = tile, blocks.pack_all(_biased(t, tile, total, FORM), t.weight.dtype)
 
 
 @gluon.jit
-def _slots(t: Tensors, tile: Tile, HALF: gl.constexpr) -> tl.tensor:
-    return gl.load(t.slot_of_row + tile.start + _rows(HALF), _rows(HALF) < tile.count, other=-1)
+def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, ...]:
+    if t.bias is not None:
+        WIDTH: gl.constexpr = FORM.columns // 2 if FORM.paired else FORM.columns
+        lane = gl.arange(0, 4 * BLOCK, gl.SliceLayout(0, ACCUMULATOR))
+        part, start = _place(tile, lane // BLOCK, FORM)
+        column = start + lane % BLOCK
+        bias = t.bias + tile.expert.to(gl.int64) * FORM.columns + part * WIDTH
+        total += gl.load(bias + column, column < WIDTH, other=0.0).to(gl.float32)[None, :]
+    return blocks.fragments(total)
+
+
+@gluon.jit
+def _place(tile: Tile, block: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The part of the product that holds one of the tile's four blocks, and its column there."""
+    if FORM.paired:
+        return block % 2, (2 * tile.place + block // 2) * BLOCK
+    else:
+        return 0, (4 * tile.place + block) * BLOCK
 
 
 @gluon.jit
@@ -170,50 +208,57 @@ def _write(
     t: Tensors,
     staging: Shared,
     tile: Tile,
-    total: tl.tensor,
+    results: tl.tuple,
+    INDEX: gl.constexpr,
+    WRITES: gl.constexpr,
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    """Store the product, its activation, or both, two blocks of the product at a time."""
+    """One block of a tile's output. For each pair in turn: its product, then its activation."""
     ACTIVATION: gl.constexpr = parse(FORM.activation)
-    ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 1 if FORM.gated else 2
-    parts = blocks.fragments(total)
-    for pair in gl.static_range(2):
-        halved = (2 * tile.place + pair) * BLOCK
-        if FORM.paired:
-            first_at, second_at = _at(tile, HALF, 0, halved), _at(tile, HALF, 1, halved)
+    PAIR: gl.constexpr = INDEX // (WRITES // 2)
+    WITHIN: gl.constexpr = INDEX % (WRITES // 2)
+    KEPT: gl.constexpr = 0 if t.product is None else 2
+    if WITHIN >= KEPT and FORM.gated:
+        gate = blocks.unpack(results[2 * PAIR], t.weight.dtype).to(gl.float32)
+        linear = blocks.unpack(results[2 * PAIR + 1], t.weight.dtype).to(gl.float32)
+        if not FORM.paired:
+            gate, linear = gl.join(gate, linear).permute(0, 2, 1).reshape(BLOCK, BLOCK, 2).split()
+        at = _at(tile, HALF, 0, (2 * tile.place + PAIR) * BLOCK)
+        blocks.store(t.activated, at, activate(gate, linear, ACTIVATION)[0], staging, INDEX)
+    else:
+        block = blocks.unpack(results[2 * PAIR + WITHIN % 2], t.weight.dtype)
+        part, column = _place(tile, 2 * PAIR + WITHIN % 2, FORM)
+        at = _at(tile, HALF, part, column)
+        if WITHIN < KEPT:
+            blocks.store(t.product, at, block, staging, INDEX)
         else:
-            first_at = _at(tile, HALF, 0, 2 * halved)
-            second_at = _at(tile, HALF, 0, 2 * halved + BLOCK)
-        first = _biased(t, tile, parts[2 * pair], first_at, FORM)
-        second = _biased(t, tile, parts[2 * pair + 1], second_at, FORM)
-        if t.product is not None:
-            blocks.store(t.product, first_at, first, staging, pair * ACTIVATED)
-            blocks.store(t.product, second_at, second, staging, pair * ACTIVATED + 1)
-        if ACTIVATED == 2:
-            blocks.store(t.activated, first_at, activate(first, first, ACTIVATION)[0], staging, 0)
-            blocks.store(t.activated, second_at, activate(second, first, ACTIVATION)[0], staging, 1)
-        elif ACTIVATED == 1:
-            if not FORM.paired:
-                both = gl.join(first, second).permute(0, 2, 1)
-                gate, linear = both.reshape(BLOCK, BLOCK, 2).split()
-                value = activate(gate, linear, ACTIVATION)[0]
-            else:
-                value = activate(first, second, ACTIVATION)[0]
-            blocks.store(t.activated, _at(tile, HALF, 0, halved), value, staging, pair)
+            block = block.to(gl.float32)
+            blocks.store(t.activated, at, activate(block, block, ACTIVATION)[0], staging, INDEX)
 
 
 @gluon.jit
-def _biased(
-    t: Tensors, tile: Tile, block: tl.tensor, at: Coordinates, FORM: gl.constexpr
-) -> tl.tensor:
-    if t.bias is not None:
-        WIDTH: gl.constexpr = FORM.columns // 2 if FORM.paired else FORM.columns
-        _, _, part, _, start = at
-        column = start + gl.arange(0, BLOCK, gl.SliceLayout(0, FRAGMENT))
-        bias = t.bias + tile.expert.to(gl.int64) * FORM.columns + part * WIDTH
-        block += gl.load(bias + column, column < WIDTH, other=0.0).to(gl.float32)[None, :]
-    return block
+def _backward(
+    t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
+) -> None:
+    PRODUCTS: gl.constexpr = FORM.depth // BLOCK
+    turns = schedule.my_turns(t.table)
+    tile = schedule.my_tile(t.table, 0, turns)
+    row = HALF * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, FRAGMENT))
+    slot = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=-1)
+    for turn in range(turns):
+        # Each load is started well before its value is needed.
+        step, upcoming = turn * (PRODUCTS + 4), schedule.my_tile(t.table, turn + 1, turns)
+        weight = gl.load(t.weights + slot, slot >= 0, other=0.0)
+        total = ring.multiply(
+            stages, blocks.zeros(), step, PRODUCTS, 0, 1, HALF, False, FORM.transposed, True
+        )
+        total = ring.finish(stages, total, step, PRODUCTS)
+        slot = gl.load(t.slot_of_row + upcoming.start + row, row < upcoming.count, other=-1)
+        share = _differentiate(t, stages, step + PRODUCTS, staging, tile, total, weight, FORM, HALF)
+        at = (tile.start + row).to(gl.int64) * gl.cdiv(FORM.columns, 4 * BLOCK) + tile.place
+        gl.store(t.shares + at, share, row < tile.count)
+        tile = upcoming
 
 
 @gluon.jit

@@ -10,7 +10,12 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from moeconf_kernels.fused.hopper import blocks, ring, schedule
 from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor, Shared
 from moeconf_kernels.fused.hopper.descriptors import rows_at, weights_at
-from moeconf_kernels.fused.hopper.ring import Ring
+from moeconf_kernels.fused.hopper.ring import (
+    LOADER_REGISTERS,
+    LOADER_WARPS,
+    MULTIPLIER_REGISTERS,
+    Ring,
+)
 from moeconf_kernels.fused.hopper.schedule import Tile
 
 
@@ -41,8 +46,8 @@ def weight_gradient(
             (_multiply, (out, table, stages, lower, FORM, gl.constexpr(1))),
             (_load, (by_token, by_row, slot_of_row, table, stages, FORM)),
         ],
-        [4, ring.LOADER_WARPS],
-        [ring.MULTIPLIER_REGISTERS, ring.LOADER_REGISTERS],
+        [4, LOADER_WARPS],
+        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
     )
 
 
@@ -105,14 +110,33 @@ def _multiply(
     HALF: gl.constexpr,
 ) -> None:
     step, turns = 0, schedule.my_turns(table)
-    upcoming = schedule.my_tile(table, 0, turns)
-    for turn in range(turns):
-        tile, upcoming = upcoming, schedule.my_tile(table, turn + 1, turns)
-        steps = (tile.count + BLOCK - 1) // BLOCK
-        parts = blocks.fragments(ring.multiply(stages, step, steps, HALF, True, True, True))
-        top, left = _corner(tile, FORM)
-        for i in gl.static_range(4):
-            at = weights_at(tile.expert, top + HALF, (left + i) * BLOCK, FORM.transposed)
-            blocks.store(out, at, parts[i], staging, i, FORM.transposed)
+    tile = schedule.my_tile(table, 0, turns)
+    done, results = tile, blocks.pack_all(blocks.fragments(blocks.zeros()), out.dtype)
+    for turn in range(turns + 1):  # the last only writes
+        upcoming = schedule.my_tile(table, turn + 1, turns)
+        steps, total = (tile.count + BLOCK - 1) // BLOCK, blocks.zeros()
+        for leg in range(5):
+            total = ring.multiply(stages, total, step, steps, leg, 5, HALF, True, True, True)
+            for index in gl.static_range(4):
+                if leg == index and turn > 0:
+                    _write(out, staging, done, results, index, FORM, HALF)
+        total = ring.finish(stages, total, step, steps)
+        done, results = tile, blocks.pack_all(blocks.fragments(total), out.dtype)
+        tile = upcoming
         step += steps
     tma.store_wait(0)
+
+
+@gluon.jit
+def _write(
+    out: Descriptor,
+    staging: Shared,
+    tile: Tile,
+    results: tl.tuple,
+    INDEX: gl.constexpr,
+    FORM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    top, left = _corner(tile, FORM)
+    at = weights_at(tile.expert, top + HALF, (left + INDEX) * BLOCK, FORM.transposed)
+    blocks.store(out, at, blocks.unpack(results[INDEX], out.dtype), staging, INDEX, FORM.transposed)
