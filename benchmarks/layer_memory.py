@@ -37,7 +37,7 @@ class Kept(NamedTuple):
 
 
 class _Allocations(TorchDispatchMode):
-    """Watches every storage that an op returns, without keeping any alive."""
+    """Watches every storage that an op allocates, without keeping any alive."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -49,8 +49,12 @@ class _Allocations(TorchDispatchMode):
         # When the device is the CPU, only the request tells a copy for the host from any other.
         asked = op in (torch.ops.aten._to_copy.default, torch.ops.aten.empty.memory_format)
         to_host = asked and (kwargs or {}).get("device") == torch.device("cpu")
+        given = {
+            StorageWeakRef(t.untyped_storage()) for t in tree_leaves(args) if torch.is_tensor(t)
+        }
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            storage = tensor.untyped_storage()
+            if StorageWeakRef(storage := tensor.untyped_storage()) in given:
+                continue
             self.sizes[StorageWeakRef(storage)] = storage.nbytes()
             if to_host and tensor.dim() == 1 and tensor.is_floating_point():
                 self.on_host.add(StorageWeakRef(storage))
@@ -62,9 +66,8 @@ def kept_bytes(layer: MoELayer, x: torch.Tensor) -> Kept:
     with _Allocations() as seen:
         y = layer(x.detach().requires_grad_().clone())
     gc.collect(0)
-    lasting = (y, x, *layer.parameters(), *layer.buffers())
-    ignored = {StorageWeakRef(tensor.untyped_storage()) for tensor in lasting}
-    alive = {ref: n for ref, n in seen.sizes.items() if not ref.expired() and ref not in ignored}
+    output = StorageWeakRef(y.untyped_storage())
+    alive = {ref: n for ref, n in seen.sizes.items() if not ref.expired() and ref != output}
     host = sum(size for ref, size in alive.items() if ref in seen.on_host)
     return Kept(sum(alive.values()) - host, host)
 

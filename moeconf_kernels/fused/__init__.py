@@ -1,4 +1,8 @@
-"""The fused experts: `experts` checks arguments, `ops` joins autograd, `steps` picks kernels."""
+"""The fused experts.
+
+`experts` checks arguments, `direct` and `ops` join autograd, `passes` puts the products in order,
+and `steps` picks a kernel for each.
+"""
 
 from moeconf_kernels.fused.experts import fused_experts
 

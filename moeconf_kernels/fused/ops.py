@@ -3,7 +3,7 @@
 An expert is split where its activation stands: `expand` is the first product and `contract` the
 second. A caller's own function can run between the two, and autograd frees the first product's
 output half-way through the backward pass. An activation goes by its key; None is no activation.
-The tables of a `Routing` go one by one, because torch takes twice as long over a list of tensors.
+Whoever watches an operator sees its results, so their rows that have no expert are zeroed.
 
 The kernels are imported on first use, so that this module loads without Triton.
 """
@@ -15,24 +15,24 @@ import torch
 from torch import Tensor
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused.layout import empty_like_weight
+from moeconf_kernels.fused.layout import empty_first_product, empty_like_weight
 from moeconf_kernels.fused.routing import Routing, empty_routing
 
-Gradients = tuple[Tensor | None, ...]
+Gradients = tuple[Tensor | list[None] | None, ...]
 
 
 @torch.library.custom_op("moeconf::sort_slots", mutates_args=())
-def sort_slots(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+def sort_slots(expert_ids: Tensor, experts: int) -> list[Tensor]:
     """The tables of a `Routing`."""
     from moeconf_kernels.fused import sort
 
     with torch.cuda.device_of(expert_ids):
-        return sort.sort_slots(expert_ids, experts)[:]
+        return list(sort.sort_slots(expert_ids, experts))
 
 
 @sort_slots.register_fake
-def _(expert_ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_routing(expert_ids, experts)[:]
+def _(expert_ids: Tensor, experts: int) -> list[Tensor]:
+    return list(empty_routing(expert_ids, experts))
 
 
 @torch.library.custom_op("moeconf::expand", mutates_args=())
@@ -40,9 +40,7 @@ def expand(
     x: Tensor,
     w1: Tensor,
     b1: Tensor | None,
-    offsets: Tensor,
-    slot_of_row: Tensor,
-    row_of_slot: Tensor,
+    tables: Sequence[Tensor],
     activation: str | None,
     keep: bool,
 ) -> tuple[Tensor, Tensor]:
@@ -50,27 +48,21 @@ def expand(
 
     Gradients flow through the product alone: `contract` differentiates the activation.
     """
-    from moeconf_kernels.fused import passes
+    from moeconf_kernels.fused import passes, rowwise
 
-    routing = Routing(offsets, slot_of_row, row_of_slot)
-    hidden, activated = _expand_outputs(x, w1, routing.rows, activation, keep)
+    routing, parsed = Routing(*tables), _parse(activation)
+    hidden, activated = empty_first_product(w1, routing.rows, parsed, keep)
     with torch.cuda.device_of(x):
-        passes.expand(x, w1, b1, routing, _parse(activation), hidden, activated)
+        passes.expand(x, w1, b1, routing, parsed, hidden, activated)
+        rowwise.clear_unrouted(hidden, routing)
+        rowwise.clear_unrouted(activated, routing)
     return hidden, activated
-
-
-def _expand_outputs(
-    x: Tensor, w1: Tensor, rows: int, activation: str | None, keep: bool
-) -> tuple[Tensor, Tensor]:
-    columns, parsed = w1.shape[1], _parse(activation)
-    width = 0 if parsed is None else columns // 2 if parsed.gated else columns
-    return x.new_empty(rows, columns if keep else 0), x.new_empty(rows, width)
 
 
 @expand.register_fake
 def _(x: Tensor, w1: Tensor, b1: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    *tables, activation, keep = rest
-    return _expand_outputs(x, w1, Routing(*tables).rows, activation, keep)
+    tables, activation, keep = rest
+    return empty_first_product(w1, Routing(*tables).rows, _parse(activation), keep)
 
 
 @torch.library.custom_op("moeconf::expand_backward", mutates_args=())
@@ -78,23 +70,25 @@ def expand_backward(
     grad_hidden: Tensor,
     x: Tensor | None,
     w1: Tensor,
-    offsets: Tensor,
-    slot_of_row: Tensor,
-    row_of_slot: Tensor,
+    tables: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """The `wanted` ones among the gradients of x, w1 and b1."""
     from moeconf_kernels.fused import passes
 
-    routing = Routing(offsets, slot_of_row, row_of_slot)
     with torch.cuda.device_of(w1):
-        return passes.expand_backward(grad_hidden, x, w1, routing, wanted)
+        return passes.expand_backward(grad_hidden, x, w1, Routing(*tables), wanted)
 
 
 @expand_backward.register_fake
-def _(grad_hidden: Tensor, x: Tensor | None, w1: Tensor, *rest: Any) -> list[Tensor]:
-    *_, row_of_slot, wanted = rest
-    tokens = row_of_slot.shape[0]
+def _(
+    grad_hidden: Tensor,
+    x: Tensor | None,
+    w1: Tensor,
+    tables: Sequence[Tensor],
+    wanted: Sequence[bool],
+) -> list[Tensor]:
+    tokens = Routing(*tables).row_of_slot.shape[0]
     gradients = (
         w1.new_empty(tokens, w1.shape[2]),
         empty_like_weight(w1),
@@ -104,7 +98,7 @@ def _(grad_hidden: Tensor, x: Tensor | None, w1: Tensor, *rest: Any) -> list[Ten
 
 
 def _keep_for_expand(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, w1, b1, *tables, _, _ = inputs
+    x, w1, b1, tables, _, _ = inputs
     ctx.wanted = _wanted(x, w1, b1)
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
@@ -115,8 +109,8 @@ def _expand_gradients(ctx: Any, grad_hidden: Tensor | None, _: Tensor | None) ->
     x, w1, *tables = ctx.saved_tensors
     gradients: Gradients = (None, None, None)
     if grad_hidden is not None:
-        gradients = _spread(expand_backward(grad_hidden, x, w1, *tables, ctx.wanted), ctx.wanted)
-    return *gradients, *[None] * len(tables), None, None
+        gradients = spread(expand_backward(grad_hidden, x, w1, tables, ctx.wanted), ctx.wanted)
+    return *gradients, [None] * len(tables), None, None
 
 
 expand.register_autograd(_expand_gradients, setup_context=_keep_for_expand)
@@ -129,17 +123,14 @@ def contract(
     b2: Tensor | None,
     weights: Tensor,
     activated: Tensor,
-    offsets: Tensor,
-    slot_of_row: Tensor,
-    row_of_slot: Tensor,
+    tables: Sequence[Tensor],
     activation: str | None,
 ) -> Tensor:
     """The second product of `activated`, which is `activation(hidden)`, summed for each token."""
     from moeconf_kernels.fused import passes
 
-    routing = Routing(offsets, slot_of_row, row_of_slot)
     with torch.cuda.device_of(w2):
-        return passes.contract(activated, w2, b2, weights, routing)
+        return passes.contract(activated, w2, b2, weights, Routing(*tables))
 
 
 @contract.register_fake
@@ -154,20 +145,21 @@ def contract_backward(
     w2: Tensor,
     b2: Tensor | None,
     weights: Tensor,
-    offsets: Tensor,
-    slot_of_row: Tensor,
-    row_of_slot: Tensor,
+    tables: Sequence[Tensor],
     activation: str | None,
     wanted: Sequence[bool],
 ) -> list[Tensor]:
     """The `wanted` ones among the gradients of hidden, w2, b2 and weights."""
-    from moeconf_kernels.fused import passes
+    from moeconf_kernels.fused import passes, rowwise
 
-    routing = Routing(offsets, slot_of_row, row_of_slot)
+    routing = Routing(*tables)
     with torch.cuda.device_of(w2):
-        return passes.contract_backward(
+        gradients = passes.contract_backward(
             grad_y, hidden, w2, b2, weights, routing, _parse(activation), wanted
         )
+        if wanted[0]:
+            rowwise.clear_unrouted(gradients[0], routing)
+    return gradients
 
 
 @contract_backward.register_fake
@@ -184,15 +176,15 @@ def _(
 
 
 def _keep_for_contract(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    hidden, w2, b2, weights, _, *tables, ctx.activation = inputs
+    hidden, w2, b2, weights, _, tables, ctx.activation = inputs
     ctx.wanted = _wanted(hidden, w2, b2, weights)
     ctx.save_for_backward(hidden, w2, b2, weights, *tables)
 
 
 def _contract_gradients(ctx: Any, grad_y: Tensor) -> Gradients:
     hidden, w2, b2, weights, *tables = ctx.saved_tensors
-    found = contract_backward(grad_y, hidden, w2, b2, weights, *tables, ctx.activation, ctx.wanted)
-    return *_spread(found, ctx.wanted), None, *[None] * len(tables), None
+    found = contract_backward(grad_y, hidden, w2, b2, weights, tables, ctx.activation, ctx.wanted)
+    return *spread(found, ctx.wanted), None, [None] * len(tables), None
 
 
 contract.register_autograd(_contract_gradients, setup_context=_keep_for_contract)
@@ -206,6 +198,6 @@ def _wanted(*inputs: Tensor | None) -> list[bool]:
     return [tensor is not None and tensor.requires_grad for tensor in inputs]
 
 
-def _spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
+def spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
     remaining = iter(found)
     return tuple(next(remaining) if asked else None for asked in wanted)

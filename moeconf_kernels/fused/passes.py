@@ -1,4 +1,4 @@
-"""The bodies of the operators in `ops`: which kernels run, in which order."""
+"""The two halves of each pass: which kernels run, in which order."""
 
 from collections.abc import Sequence
 
@@ -21,8 +21,6 @@ def expand(
 ) -> None:
     outputs = [rows if rows.shape[1] else None for rows in (hidden, activated)]
     steps.activated_product(x.contiguous(), w1, _dense(b1), routing, activation, *outputs)
-    rowwise.clear_unrouted(hidden, routing)
-    rowwise.clear_unrouted(activated, routing)
 
 
 def expand_backward(
@@ -76,10 +74,7 @@ def contract_backward(
     grad_hidden, weighted, shares = steps.hidden_gradient(
         grad_y, w2, hidden.contiguous(), weights, routing, activation
     )
-    gradients = []
-    if for_hidden:
-        rowwise.clear_unrouted(grad_hidden, routing)
-        gradients.append(grad_hidden)
+    gradients = [grad_hidden] if for_hidden else []
     if for_w2:
         gradients.append(empty_like_weight(w2))
         steps.weight_gradient(grad_y, weighted, routing, gradients[-1])

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+SCHEDULED_ROWS, SCHEDULE_FIELDS = 128, 4
+
 
 class Routing(NamedTuple):
     offsets: torch.Tensor
@@ -16,6 +18,8 @@ class Routing(NamedTuple):
     slot_of_row: torch.Tensor
     row_of_slot: torch.Tensor
     """[tokens, top_k]; -1 where the slot has no expert."""
+    schedule: torch.Tensor
+    """The tiles of the persistent kernels; see `schedule`."""
 
     @property
     def experts(self) -> int:
@@ -35,5 +39,7 @@ class Routing(NamedTuple):
 
 
 def empty_routing(expert_ids: torch.Tensor, experts: int) -> Routing:
-    shapes = ((experts + 1,), (expert_ids.numel(),), expert_ids.shape)
+    rows = expert_ids.numel()
+    entries = 2 * experts + rows // SCHEDULED_ROWS
+    shapes = ((experts + 1,), (rows,), expert_ids.shape, (entries, SCHEDULE_FIELDS))
     return Routing(*(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes))

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.routing import Routing, empty_routing
 from moeconf_kernels.fused.tiling import ceil_div
 
@@ -19,11 +20,14 @@ def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
     routing = empty_routing(ids, experts)
     if slots == 0:
         routing.offsets.zero_()
-        return routing
-    below, shift = (routing.offsets.new_empty(experts + 2, chunks) for _ in range(2))
-    _count[(chunks, ceil_div(experts + 2, SLICE.value))](ids, below, slots, experts, num_warps=1)
-    _scan[(experts + 1,)](below, shift, routing.offsets, chunks, BLOCK=1024)
-    _place[(chunks,)](ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
+    else:
+        below = routing.offsets.new_empty(experts + 2, chunks)
+        shift = torch.empty_like(below)
+        slices = ceil_div(experts + 2, SLICE.value)
+        _count[(chunks, slices)](ids, below, slots, experts, num_warps=1)
+        _scan[(experts + 1,)](below, shift, routing.offsets, chunks, BLOCK=1024)
+        _place[(chunks,)](ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
+    schedule.fill(routing)
     return routing
 
 

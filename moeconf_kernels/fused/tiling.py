@@ -30,19 +30,16 @@ def expert_spans(offsets: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def find_expert(
+def find_row_tile(
     offsets: tl.tensor, index: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
-    """The expert of row tile `index`, its first row and its row count (0 past the last tile), the
-    tile's number among that expert's, and the number of all tiles."""
+    """A row tile's expert, its first row, and that expert's rows from there on (0: no tile)."""
     expert, start, count = expert_spans(offsets, EXPERTS)
     tiles = (count + ROWS - 1) // ROWS
     within = index - (tl.cumsum(tiles, 0) - tiles)
     here = (within >= 0) & (within < tiles)
     return (
         tl.sum(tl.where(here, expert, 0)),
-        tl.sum(tl.where(here, start, 0)),
-        tl.sum(tl.where(here, count, 0)),
-        tl.sum(tl.where(here, within, 0)),
-        tl.sum(tiles),
+        tl.sum(tl.where(here, start + within * ROWS, 0)),
+        tl.sum(tl.where(here, count - within * ROWS, 0)),
     )

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from moeconf_kernels.layer.opaque import opaque
+
 ROUTER_DTYPES = {None: None, "fp32": torch.float32, "fp64": torch.float64}
 
 
@@ -13,11 +15,10 @@ def gate(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | No
     """Logits [T, E] in `dtype`, or in that of `x`. No wider copy of `x` is kept."""
     if dtype is None:
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-    logits: Tensor = _wide_product(x, weight, dtype)
+    logits: Tensor = _WideProduct.apply(x, weight, dtype)
     return logits if bias is None else logits + bias.to(dtype)
 
 
-@torch.library.custom_op("moeconf::wide_product", mutates_args=())
 def _wide_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     half = x.dtype == weight.dtype and x.itemsize == 2
     with torch.autocast(x.device.type, enabled=False):
@@ -27,24 +28,24 @@ def _wide_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
         return torch.mm(x.to(dtype), weight.to(dtype).T)
 
 
-@_wide_product.register_fake
-def _(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
+_multiply = opaque(
+    _wide_product, lambda x, weight, dtype: x.new_empty(x.shape[0], weight.shape[0], dtype=dtype)
+)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:2])
+class _WideProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _multiply(x, weight, dtype)
 
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-    x, weight = ctx.saved_tensors
-    # Both gradients end in the operands' precision, so float32 products would buy nothing.
-    if grad.dtype != torch.float64:
-        grad = grad.to(torch.promote_types(x.dtype, weight.dtype))
-    needs_x, needs_weight, _ = ctx.needs_input_grad
-    grad_x = (grad @ weight.to(grad.dtype)).to(x.dtype) if needs_x else None
-    grad_weight = (grad.T @ x.to(grad.dtype)).to(weight.dtype) if needs_weight else None
-    return grad_x, grad_weight, None
-
-
-_wide_product.register_autograd(_backward, setup_context=_save)
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        x, weight = ctx.saved_tensors
+        # Both gradients end in the operands' precision, so float32 products would buy nothing.
+        if grad.dtype != torch.float64:
+            grad = grad.to(torch.promote_types(x.dtype, weight.dtype))
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        grad_x = (grad @ weight.to(grad.dtype)).to(x.dtype) if needs_x else None
+        grad_weight = (grad.T @ x.to(grad.dtype)).to(weight.dtype) if needs_weight else None
+        return grad_x, grad_weight, None

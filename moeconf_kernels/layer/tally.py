@@ -6,6 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from moeconf_kernels.layer.opaque import opaque
+
 
 class ExactState(nn.Module):
     """A module whose buffers and tensor attributes follow it to a device, but never to a dtype.
@@ -35,7 +37,7 @@ class Tally(ExactState):
         self.count = torch.zeros((), dtype=torch.int64, device=device)
 
     def add(self, value: Tensor) -> None:
-        _add_once(self.total, self.count, value.detach(), torch.is_grad_enabled())
+        _add(self.total, self.count, value.detach(), torch.is_grad_enabled())
 
     def mean(self) -> Tensor:
         return self.total.float() / self.count.clamp(min=1)
@@ -56,10 +58,12 @@ def _in_autograd_function() -> bool:
     return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-# An op of its own, so that compiled code asks these questions on each call.
-@torch.library.custom_op("moeconf::add_once", mutates_args=("total", "count"))
 def _add_once(total: Tensor, count: Tensor, value: Tensor, with_grad: bool) -> None:
     recomputing = torch._C._current_graph_task_id() != -1
     if not recomputing and (with_grad or _in_autograd_function()):
         total.add_(value)
         count.add_(1)
+
+
+# Compiled code must ask those questions on each call.
+_add = opaque(_add_once, lambda *_: None, mutates=("total", "count"))

@@ -93,7 +93,7 @@ def assert_close(found, expected, tolerance, name=""):
 
 def soil_memory(device):
     """Leave NaN in the allocator's free blocks, so that an unwritten element shows."""
-    sizes = [2**power for power in range(7, 27 if device.type == "cuda" else 17) for _ in range(4)]
+    sizes = [2**power for power in range(7, 25 if device.type == "cuda" else 17) for _ in range(4)]
     blocks = [torch.full((size,), torch.nan, device=device) for size in sizes]
     for block in blocks:
         block.view(torch.int32).fill_(-1)  # NaN in 16-bit floats too

@@ -140,7 +140,7 @@ def test_arguments_with_gaps(device):
 def test_the_sort_is_stable(device, slots):
     generator = torch.Generator().manual_seed(slots)
     ids = torch.randint(-1, 38, (slots, 1), generator=generator).to(device)
-    offsets, slot_of_row, row_of_slot = torch.ops.moeconf.sort_slots(ids, 37)
+    offsets, slot_of_row, row_of_slot, _ = torch.ops.moeconf.sort_slots(ids, 37)
     keys = torch.where(ids < 0, 37, ids).flatten()
     assert slot_of_row.tolist() == keys.argsort(stable=True).tolist()
     assert offsets.tolist() == [int((keys < expert).sum()) for expert in range(38)]

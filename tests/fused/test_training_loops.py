@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moeconf_kernels import Activation, fused_experts, reference_experts
@@ -23,6 +24,7 @@ def test_only_the_first_product_and_the_tables_are_kept(device):
     own = {t.data_ptr(): t for t in saved_by(problem.forward) if t.data_ptr() not in arguments}
     assert sorted((tuple(t.shape), str(t.dtype)) for t in own.values()) == [
         ((6,), "torch.int32"),
+        ((10, 4), "torch.int32"),
         ((37, 2), "torch.int32"),
         ((74,), "torch.int32"),
         ((74, 48), "torch.float32"),
@@ -89,21 +91,44 @@ def test_a_retained_graph_gives_the_same_gradients_twice(device):
     assert all(map(torch.equal, first, torch.autograd.grad(y, leaves, problem.grad_y)))
 
 
+def test_a_dispatch_mode_sees_the_operators_and_changes_no_bit(device):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "moeconf":
+                seen.append(operator.name().removeprefix("moeconf::"))
+            return operator(*args, **kwargs or {})
+
+    problem, seen = make_problem(device, tokens=9, bias=True), []
+    problem.expert_ids[0, 0] = 5
+    with Watch():
+        found = problem.run()
+    assert seen == ["sort_slots", "expand", "contract", "contract_backward", "expand_backward"]
+    assert all(torch.equal(found[name], tensor) for name, tensor in problem.run().items())
+
+
+def test_a_second_derivative_is_refused(device):
+    problem = make_problem(device, tokens=9)
+    x = problem.tensors["x"]
+    (grad,) = torch.autograd.grad(problem.forward().square().sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
+
+
 def test_operators_pass_opcheck(device):
     problem = make_problem(device, tokens=5, hidden=16, width=8, experts=3, bias=True)
     problem.expert_ids[0, 0] = 3
     x, w1, w2, weights, b1, b2 = problem.tensors.values()
     ops, key = torch.ops.moeconf, Activation().key
     tables = ops.sort_slots(problem.expert_ids, 3)
-    hidden, activated = (tensor.detach() for tensor in ops.expand(x, w1, b1, *tables, key, True))
+    hidden, activated = (tensor.detach() for tensor in ops.expand(x, w1, b1, tables, key, True))
     trained_hidden = hidden.clone().requires_grad_()
     back = [problem.grad_y, hidden, w2.detach().mT.contiguous().mT, b2.detach(), weights.detach()]
     calls = {
         ops.sort_slots: (problem.expert_ids, 3),
-        ops.expand: (x, w1, b1, *tables, key, True),
-        ops.contract: (trained_hidden, w2, b2, weights, activated, *tables, key),
-        ops.expand_backward: (hidden, x.detach(), w1.detach(), *tables, [True] * 3),
-        ops.contract_backward: (*back, *tables, key, [True] * 4),
+        ops.expand: (x, w1, b1, tables, key, True),
+        ops.contract: (trained_hidden, w2, b2, weights, activated, tables, key),
+        ops.expand_backward: (hidden, x.detach(), w1.detach(), tables, [True] * 3),
+        ops.contract_backward: (*back, tables, key, [True] * 4),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

@@ -4,7 +4,7 @@ import torch
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
-from moeconf_kernels.fused.hopper import BLOCK, schedule
+from moeconf_kernels.fused.hopper import BLOCK
 from moeconf_kernels.fused.hopper import row_product as rows_kernel
 from moeconf_kernels.fused.hopper import weight_gradient as gradient_kernel
 from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight, is_transposed
@@ -26,12 +26,14 @@ def row_product(
     activated: torch.Tensor | None,
     backward: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None,
 ) -> None:
-    _, columns, depth = weight.shape
+    experts, columns, depth = weight.shape
     hidden, weights, shares = backward or (None, None, None)
     gated = activation is not None and activation.gated
     halves = 2 if activation is not None and gated and not activation.interleaved else 1
     form = rows_kernel.Form(
+        experts,
         columns,
+        ceil_div(columns, 4 * BLOCK),
         depth,
         routing.top_k,
         gather,
@@ -41,8 +43,7 @@ def row_product(
         backward=backward is not None,
         paired=halves == 2 and backward is None,
     )
-    table = schedule.row_tiles(routing, ceil_div(columns, 4 * BLOCK))
-    rows_kernel.row_product[_grid(table)](
+    rows_kernel.row_product[_grid(routing.most_tiles(2 * BLOCK) * form.across, weight)](
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
         describe_weight(weight, blocks_a_copy=4, halves=2 if form.paired else 1),
         bias,
@@ -52,7 +53,7 @@ def row_product(
         weights,
         shares,
         routing.slot_of_row,
-        table,
+        routing.schedule,
         form,
         **_OPTIONS,
     )
@@ -77,19 +78,18 @@ def hidden_gradient(
 def weight_gradient(
     by_token: torch.Tensor, by_row: torch.Tensor, routing: Routing, out: torch.Tensor
 ) -> None:
-    _, height, width = out.shape
-    across = ceil_div(width, 4 * BLOCK)
-    table = schedule.gradient_tiles(routing, ceil_div(height, 2 * BLOCK), across)
-    gradient_kernel.weight_gradient[_grid(table)](
+    experts, height, width = out.shape
+    down, across = ceil_div(height, 2 * BLOCK), ceil_div(width, 4 * BLOCK)
+    gradient_kernel.weight_gradient[_grid(experts * down * across, out)](
         by_token,
         describe_rows(by_row, width // BLOCK, parts_a_copy=4),
         describe_weight(out, blocks_a_copy=1),
         routing.slot_of_row,
-        table,
-        gradient_kernel.Form(height, across, routing.top_k, is_transposed(out)),
+        routing.schedule,
+        gradient_kernel.Form(experts, height, down, across, routing.top_k, is_transposed(out)),
         **_OPTIONS,
     )
 
 
-def _grid(table: torch.Tensor) -> tuple[int]:
-    return (min(table.shape[0] - 1, hardware.gpu_of(table.device).multiprocessors),)
+def _grid(most_tiles: int, tensor: torch.Tensor) -> tuple[int]:
+    return (min(most_tiles, hardware.gpu_of(tensor.device).multiprocessors),)

@@ -7,8 +7,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.activate import activate, parse
-from moeconf_kernels.fused.hopper import blocks, ring, schedule
+from moeconf_kernels.fused.hopper import blocks, ring
 from moeconf_kernels.fused.hopper.blocks import (
     ACCUMULATOR,
     BLOCK,
@@ -24,13 +25,16 @@ from moeconf_kernels.fused.hopper.ring import (
     MULTIPLIER_REGISTERS,
     Ring,
 )
-from moeconf_kernels.fused.hopper.schedule import Tile
+from moeconf_kernels.fused.schedule import Tile
 
 
 class Form(NamedTuple):
     """What is fixed when the kernel is compiled."""
 
+    experts: int
     columns: int
+    across: int
+    """Column tiles."""
     depth: int
     top_k: int
     gather: bool
@@ -94,13 +98,39 @@ def row_product(
 
 
 @gluon.jit
+def _turns(t: Tensors, FORM: gl.constexpr) -> tl.tensor:
+    return schedule.my_turns(schedule.count_row_tiles(t.table) * FORM.across)
+
+
+@gluon.jit
+def _tile(t: Tensors, turn: tl.tensor, turns: tl.tensor, FORM: gl.constexpr) -> Tile:
+    return schedule.row_tile(t.table, turn, turns, FORM.experts, FORM.across)
+
+
+@gluon.jit
+def _product(
+    stages: Ring,
+    total: tl.tensor,
+    first: tl.tensor,
+    steps: tl.tensor,
+    leg: tl.tensor,
+    LEGS: gl.constexpr,
+    FORM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> tl.tensor:
+    return ring.multiply(
+        stages, total, first, steps, leg, LEGS, HALF, False, FORM.transposed, FORM.gather
+    )
+
+
+@gluon.jit
 def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
-    step, turns = 0, schedule.my_turns(t.table)
+    step, turns = 0, _turns(t, FORM)
     for turn in range(turns):
-        tile = schedule.my_tile(t.table, turn, turns)
+        tile = _tile(t, turn, turns, FORM)
         if FORM.gather:
             tokens, present = _token_rows(t, tile, FORM)
-        block = tile.place * (2 if FORM.paired else 4)
+        block = tile.across * (2 if FORM.paired else 4)
         for depth in range(0, FORM.depth, BLOCK):
             landed = ring.claim(stages, step, 4 if FORM.gather else 6)
             at = weights_at(tile.expert, block, depth, FORM.transposed)
@@ -156,34 +186,24 @@ def _forward(
     STEPS: gl.constexpr = FORM.depth // BLOCK
     ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 2 if FORM.gated else 4
     WRITES: gl.constexpr = ACTIVATED + (0 if t.product is None else 4)
-    turns = schedule.my_turns(t.table)
-    done = schedule.my_tile(t.table, turns, turns)  # it has no rows
-    results = blocks.pack_all(blocks.fragments(blocks.zeros()), t.weight.dtype)
+    turns = _turns(t, FORM)
+    tile = _tile(t, turns, turns, FORM)  # it has no rows
+    results = blocks.pack(blocks.zeros(), t.weight.dtype)
     for turn in range(turns + 1):  # the last only writes
-        tile, total = schedule.my_tile(t.table, turn, turns), blocks.zeros()
-        step, steps = turn * STEPS, gl.where(turn < turns, STEPS, 0)
+        step, steps, total = turn * STEPS, gl.where(turn < turns, STEPS, 0), blocks.zeros()
         for leg in range(WRITES + 1):
-            total = ring.multiply(
-                stages,
-                total,
-                step,
-                steps,
-                leg,
-                WRITES + 1,
-                HALF,
-                False,
-                FORM.transposed,
-                FORM.gather,
-            )
+            total = _product(stages, total, step, steps, leg, WRITES + 1, FORM, HALF)
             for index in gl.static_range(WRITES):
                 if leg == index:
-                    _write(t, staging, done, results, index, WRITES, FORM, HALF)
+                    _write(t, staging, tile, results, index, WRITES, FORM, HALF)
+            if leg == WRITES:
+                tile = _tile(t, turn, turns, FORM)
         total = ring.finish(stages, total, step, steps)
-        done, results = tile, blocks.pack_all(_biased(t, tile, total, FORM), t.weight.dtype)
+        results = blocks.pack(_biased(t, tile, total, FORM), t.weight.dtype)
 
 
 @gluon.jit
-def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, ...]:
+def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tl.tensor:
     if t.bias is not None:
         WIDTH: gl.constexpr = FORM.columns // 2 if FORM.paired else FORM.columns
         lane = gl.arange(0, 4 * BLOCK, gl.SliceLayout(0, ACCUMULATOR))
@@ -191,16 +211,16 @@ def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tup
         column = start + lane % BLOCK
         bias = t.bias + tile.expert.to(gl.int64) * FORM.columns + part * WIDTH
         total += gl.load(bias + column, column < WIDTH, other=0.0).to(gl.float32)[None, :]
-    return blocks.fragments(total)
+    return total
 
 
 @gluon.jit
 def _place(tile: Tile, block: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The part of the product that holds one of the tile's four blocks, and its column there."""
     if FORM.paired:
-        return block % 2, (2 * tile.place + block // 2) * BLOCK
+        return block % 2, (2 * tile.across + block // 2) * BLOCK
     else:
-        return 0, (4 * tile.place + block) * BLOCK
+        return 0, (4 * tile.across + block) * BLOCK
 
 
 @gluon.jit
@@ -224,7 +244,7 @@ def _write(
         linear = blocks.unpack(results[2 * PAIR + 1], t.weight.dtype).to(gl.float32)
         if not FORM.paired:
             gate, linear = gl.join(gate, linear).permute(0, 2, 1).reshape(BLOCK, BLOCK, 2).split()
-        at = _at(tile, HALF, 0, (2 * tile.place + PAIR) * BLOCK)
+        at = _at(tile, HALF, 0, (2 * tile.across + PAIR) * BLOCK)
         blocks.store(t.activated, at, activate(gate, linear, ACTIVATION)[0], staging, INDEX)
     else:
         block = blocks.unpack(results[2 * PAIR + WITHIN % 2], t.weight.dtype)
@@ -242,23 +262,21 @@ def _backward(
     t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
 ) -> None:
     PRODUCTS: gl.constexpr = FORM.depth // BLOCK
-    turns = schedule.my_turns(t.table)
-    tile = schedule.my_tile(t.table, 0, turns)
+    turns = _turns(t, FORM)
     row = HALF * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, FRAGMENT))
-    slot = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=-1)
     for turn in range(turns):
-        # Each load is started well before its value is needed.
-        step, upcoming = turn * (PRODUCTS + 4), schedule.my_tile(t.table, turn + 1, turns)
+        # Each load needs the one before. The products between them hide their latency.
+        step = turn * (PRODUCTS + 4)
+        total = _product(stages, blocks.zeros(), step, PRODUCTS, 0, 3, FORM, HALF)
+        tile = _tile(t, turn, turns, FORM)
+        slot = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=-1)
+        total = _product(stages, total, step, PRODUCTS, 1, 3, FORM, HALF)
         weight = gl.load(t.weights + slot, slot >= 0, other=0.0)
-        total = ring.multiply(
-            stages, blocks.zeros(), step, PRODUCTS, 0, 1, HALF, False, FORM.transposed, True
-        )
+        total = _product(stages, total, step, PRODUCTS, 2, 3, FORM, HALF)
         total = ring.finish(stages, total, step, PRODUCTS)
-        slot = gl.load(t.slot_of_row + upcoming.start + row, row < upcoming.count, other=-1)
         share = _differentiate(t, stages, step + PRODUCTS, staging, tile, total, weight, FORM, HALF)
-        at = (tile.start + row).to(gl.int64) * gl.cdiv(FORM.columns, 4 * BLOCK) + tile.place
+        at = (tile.start + row).to(gl.int64) * FORM.across + tile.across
         gl.store(t.shares + at, share, row < tile.count)
-        tile = upcoming
 
 
 @gluon.jit
@@ -280,7 +298,7 @@ def _differentiate(
     grad, second, third, fourth = blocks.fragments(total)
     # Unrolled, this loop would overflow the instruction cache.
     for i in range(4):
-        step, turn, column = first_step + i, STORES * i, (4 * tile.place + i) * BLOCK
+        step, turn, column = first_step + i, STORES * i, (4 * tile.across + i) * BLOCK
         ring.receive(stages, step)
         gate = ring.right_block(stages, step, HALF).load(FRAGMENT)
         linear = ring.right_block(stages, step, 2 + HALF).load(FRAGMENT) if FORM.gated else gate

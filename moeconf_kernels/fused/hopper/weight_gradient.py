@@ -7,7 +7,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from moeconf_kernels.fused.hopper import blocks, ring, schedule
+from moeconf_kernels.fused import schedule
+from moeconf_kernels.fused.hopper import blocks, ring
 from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor, Shared
 from moeconf_kernels.fused.hopper.descriptors import rows_at, weights_at
 from moeconf_kernels.fused.hopper.ring import (
@@ -16,15 +17,17 @@ from moeconf_kernels.fused.hopper.ring import (
     MULTIPLIER_REGISTERS,
     Ring,
 )
-from moeconf_kernels.fused.hopper.schedule import Tile
+from moeconf_kernels.fused.schedule import Tile
 
 
 class Form(NamedTuple):
     """What is fixed when the kernel is compiled."""
 
+    experts: int
     height: int
+    down: int
+    """Tiles down one expert's gradient."""
     across: int
-    """Tiles across one expert's gradient."""
     top_k: int
     transposed: bool
 
@@ -52,9 +55,13 @@ def weight_gradient(
 
 
 @gluon.jit
-def _corner(tile: Tile, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The tile's first block in the expert's gradient, down and across."""
-    return tile.place // FORM.across * 2, tile.place % FORM.across * 4
+def _turns(FORM: gl.constexpr) -> tl.tensor:
+    return schedule.my_turns(FORM.experts * FORM.down * FORM.across)
+
+
+@gluon.jit
+def _tile(table: tl.tensor, turn: tl.tensor, FORM: gl.constexpr) -> Tile:
+    return schedule.gradient_tile(table, turn, _turns(FORM), FORM.down, FORM.across)
 
 
 @gluon.jit
@@ -66,12 +73,11 @@ def _load(
     stages: Ring,
     FORM: gl.constexpr,
 ) -> None:
-    step, turns = 0, schedule.my_turns(table)
-    upcoming = schedule.my_tile(table, 0, turns)
+    step, upcoming = 0, _tile(table, 0, FORM)
     next_slot = _slots(slot_of_row, upcoming.start, upcoming.count)
-    for turn in range(turns):
-        tile, upcoming = upcoming, schedule.my_tile(table, turn + 1, turns)
-        top, left = _corner(tile, FORM)
+    for turn in range(_turns(FORM)):
+        tile, upcoming = upcoming, _tile(table, turn + 1, FORM)
+        top = tile.down * 2 * BLOCK
         column = blocks.gather_columns(2 * BLOCK)
         for row in range(0, tile.count, BLOCK):
             slot = next_slot[:, None]
@@ -83,11 +89,11 @@ def _load(
                 gl.where(later > 0, later, upcoming.count),
             )
             token = (slot.to(gl.uint32) // FORM.top_k).to(gl.int64)
-            tokens, present = by_token + top * BLOCK + token * FORM.height + column, slot >= 0
+            tokens, present = by_token + top + token * FORM.height + column, slot >= 0
             if FORM.height % (2 * BLOCK) != 0:
-                present = present & (column < FORM.height - top * BLOCK)
+                present = present & (column < FORM.height - top)
             landed = ring.claim(stages, step, 4)
-            at = rows_at(tile.start, tile.count, left, row, 0)
+            at = rows_at(tile.start, tile.count, 4 * tile.across, row, 0)
             blocks.load(by_row, at, landed, ring.right_block(stages, step, 0))
             blocks.gather(tokens, present, ring.left_block(stages, step, 0))
             ring.report_gathers(landed)
@@ -109,20 +115,18 @@ def _multiply(
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    step, turns = 0, schedule.my_turns(table)
-    tile = schedule.my_tile(table, 0, turns)
-    done, results = tile, blocks.pack_all(blocks.fragments(blocks.zeros()), out.dtype)
-    for turn in range(turns + 1):  # the last only writes
-        upcoming = schedule.my_tile(table, turn + 1, turns)
-        steps, total = (tile.count + BLOCK - 1) // BLOCK, blocks.zeros()
+    step, upcoming = 0, _tile(table, 0, FORM)
+    tile, results = upcoming, blocks.pack(blocks.zeros(), out.dtype)
+    for turn in range(_turns(FORM) + 1):  # the last only writes
+        steps, total = (upcoming.count + BLOCK - 1) // BLOCK, blocks.zeros()
         for leg in range(5):
             total = ring.multiply(stages, total, step, steps, leg, 5, HALF, True, True, True)
             for index in gl.static_range(4):
                 if leg == index and turn > 0:
-                    _write(out, staging, done, results, index, FORM, HALF)
-        total = ring.finish(stages, total, step, steps)
-        done, results = tile, blocks.pack_all(blocks.fragments(total), out.dtype)
-        tile = upcoming
+                    _write(out, staging, tile, results[index], index, FORM, HALF)
+            if leg == 4:
+                tile, upcoming = upcoming, _tile(table, turn + 1, FORM)
+        results = blocks.pack(ring.finish(stages, total, step, steps), out.dtype)
         step += steps
     tma.store_wait(0)
 
@@ -132,11 +136,11 @@ def _write(
     out: Descriptor,
     staging: Shared,
     tile: Tile,
-    results: tl.tuple,
+    packed: tl.tensor,
     INDEX: gl.constexpr,
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    top, left = _corner(tile, FORM)
-    at = weights_at(tile.expert, top + HALF, (left + INDEX) * BLOCK, FORM.transposed)
-    blocks.store(out, at, blocks.unpack(results[INDEX], out.dtype), staging, INDEX, FORM.transposed)
+    column = (4 * tile.across + INDEX) * BLOCK
+    at = weights_at(tile.expert, 2 * tile.down + HALF, column, FORM.transposed)
+    blocks.store(out, at, blocks.unpack(packed, out.dtype), staging, INDEX, FORM.transposed)

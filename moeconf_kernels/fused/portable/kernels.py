@@ -5,7 +5,7 @@ import triton.language as tl
 
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import dot, loop_bound, store
-from moeconf_kernels.fused.tiling import find_expert, visit
+from moeconf_kernels.fused.tiling import find_row_tile, visit
 
 
 @triton.jit
@@ -41,11 +41,9 @@ def row_product(
     row_tile, column_tile = visit(
         tl.program_id(0), tl.num_programs(0) // column_tiles, column_tiles
     )
-    expert, start, count, within, _ = find_expert(offsets, row_tile, EXPERTS, TILE_ROWS)
+    expert, start, count = find_row_tile(offsets, row_tile, EXPERTS, TILE_ROWS)
     if count == 0:
         return
-    start += within * TILE_ROWS
-    count -= within * TILE_ROWS
 
     # Rows past the expert's last repeat it, so that loads need no mask along them.
     lane = tl.arange(0, TILE_ROWS)
