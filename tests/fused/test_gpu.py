@@ -26,6 +26,18 @@ VARIANTS = {
 
 
 @pytest.fixture
+def limit_gpu(device, monkeypatch):
+    from moeconf_kernels.fused import hardware
+
+    def limit(name, most):
+        gpu = hardware.gpu_of(device)
+        gpu = gpu._replace(**{name: min(most, getattr(gpu, name))})
+        monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu)
+
+    return limit
+
+
+@pytest.fixture
 def _hopper_for_few_rows(monkeypatch):
     monkeypatch.setattr("moeconf_kernels.fused.steps.FEW_ROWS", 0)
 
@@ -36,18 +48,21 @@ def portable_only(monkeypatch):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_awkward_shapes_on_the_best_kernels(device, variant):
+def test_awkward_shapes_on_the_best_kernels(device, limit_gpu, variant):
     problem = make_problem(device, **ALIGNED | VARIANTS[variant])
     problem.expert_ids[::7, 1] = 9
     found = problem.check()
     assert not found["w1"][1].any()
     with torch.no_grad():
         assert torch.equal(problem.forward(), found["y"])
+    limit_gpu("multiprocessors", 5)  # so that each program works through many tiles
+    assert all(torch.equal(tensor, found[name]) for name, tensor in problem.check().items())
 
 
 @pytest.mark.usefixtures("_hopper_for_few_rows")
 @pytest.mark.parametrize("tokens", [0, 1, 63, 64, 65, 128, 129, 2560, 2561, 6000])
-def test_awkward_row_counts_on_one_expert(device, tokens):
+def test_awkward_row_counts_on_one_expert(device, limit_gpu, tokens):
+    limit_gpu("multiprocessors", 5)
     problem = make_problem(device, **ALIGNED | {"tokens": tokens})
     problem.expert_ids[:, 0], problem.expert_ids[:, 1:] = 8, -1
     problem.check()
@@ -65,12 +80,8 @@ def test_awkward_nan_stays_with_its_experts(device):
 @pytest.mark.usefixtures("portable_only")
 @pytest.mark.parametrize("shared_memory", [99 * 1024, 227 * 1024])
 @pytest.mark.parametrize("tokens", [10, 100, 1500])
-def test_every_portable_tile(device, monkeypatch, tokens, shared_memory):
-    from moeconf_kernels.fused import hardware
-
-    gpu = hardware.gpu_of(device)
-    gpu = gpu._replace(shared_memory=min(shared_memory, gpu.shared_memory))
-    monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu)
+def test_every_portable_tile(device, limit_gpu, tokens, shared_memory):
+    limit_gpu("shared_memory", shared_memory)
     make_problem(device, **ALIGNED | {"tokens": tokens}).check()
 
 

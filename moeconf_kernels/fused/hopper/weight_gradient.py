@@ -116,7 +116,8 @@ def _multiply(
     HALF: gl.constexpr,
 ) -> None:
     step, upcoming = 0, _tile(table, 0, FORM)
-    tile, results = upcoming, blocks.pack(blocks.zeros(), out.dtype)
+    # Not `upcoming` again: Triton would take `tile = upcoming` below for no change, and drop it.
+    tile, results = _tile(table, _turns(FORM), FORM), blocks.pack(blocks.zeros(), out.dtype)
     for turn in range(_turns(FORM) + 1):  # the last only writes
         steps, total = (upcoming.count + BLOCK - 1) // BLOCK, blocks.zeros()
         for leg in range(5):
