@@ -7,7 +7,7 @@ import torch
 
 from moeconf_kernels.activation import Activation, ActivationLike
 from moeconf_kernels.fused import ops
-from moeconf_kernels.fused.direct import DirectExperts, is_watched
+from moeconf_kernels.fused.direct import Operands, direct_experts, is_watched
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -60,10 +60,9 @@ def fused_experts(
     _check_shapes(given | {"expert_ids": expert_ids, "weights": weights}, activation)
 
     keep = torch.is_grad_enabled() and any(t.requires_grad for t in (*given.values(), weights))
-    y: torch.Tensor
-    if isinstance(activation, Activation) and not is_watched(*given.values(), expert_ids, weights):
-        y = DirectExperts.apply(x, w1, b1, w2, b2, weights, expert_ids, activation, keep)
-        return y
+    everything = Operands(x, w1, b1, w2, b2, weights, expert_ids)
+    if isinstance(activation, Activation) and not is_watched(everything):
+        return direct_experts(everything, activation, keep)
 
     tables = ops.sort_slots(expert_ids, w1.shape[0])
     if isinstance(activation, Activation):
@@ -74,7 +73,7 @@ def fused_experts(
         hidden = activation(ops.expand(x, w1, b1, tables, key, True)[0]).to(x.dtype)
         _expect_shape("the activation's output", hidden, (expert_ids.numel(), w2.shape[2]))
         activated = hidden.detach()
-    y = ops.contract(hidden, w2, b2, weights, activated, tables, key)
+    y: torch.Tensor = ops.contract(hidden, w2, b2, weights, activated, tables, key)
     return y
 
 

@@ -9,6 +9,7 @@ import triton.language as tl
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import INTERPRETED, store
+from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.routing import Routing
 from moeconf_kernels.fused.tiling import ceil_div
 
@@ -18,7 +19,7 @@ def combine(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None) 
     (tokens, top_k), width = routing.row_of_slot.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     block_tokens, block_width = _block(width)
-    _combine[(ceil_div(tokens, block_tokens) * ceil_div(width, block_width),)](
+    launch(_combine, ceil_div(tokens, block_tokens) * ceil_div(width, block_width))(
         rows, weights, routing.row_of_slot, out, tokens, top_k, width, block_tokens, block_width
     )
     return out
@@ -37,7 +38,7 @@ def activation_gradient(
     blocks = ceil_div(width, block_width)
     grad_hidden = torch.empty_like(hidden)
     shares = hidden.new_empty(rows, blocks, dtype=torch.float32)
-    _activation_gradient[(ceil_div(rows, block_rows), blocks)](
+    launch(_activation_gradient, ceil_div(rows, block_rows), blocks)(
         unweighted,
         hidden,
         weights,
@@ -57,7 +58,7 @@ def activation_gradient(
 def sum_shares(shares: torch.Tensor, routing: Routing, dtype: torch.dtype) -> torch.Tensor:
     """[tokens, top_k]: the sum of each slot's row of `shares`, or zero where it has no expert."""
     out, block = shares.new_empty(routing.row_of_slot.shape, dtype=dtype), 128
-    _sum_shares[(ceil_div(routing.rows, block),)](
+    launch(_sum_shares, ceil_div(routing.rows, block))(
         shares, routing.row_of_slot, out, routing.rows, shares.shape[1], block
     )
     return out
@@ -67,7 +68,7 @@ def clear_unrouted(rows: torch.Tensor, routing: Routing) -> None:
     """Zero the rows that have no expert, which no product writes."""
     block = 4096
     programs = min(ceil_div(rows.numel(), block), 1 if INTERPRETED else 512)
-    _clear_unrouted[(programs,)](
+    launch(_clear_unrouted, programs)(
         rows, routing.offsets, rows.shape[0], routing.experts, rows.shape[1], block
     )
 

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 from moeconf_kernels.fused import routing
+from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.tiling import expert_spans, visit
 
 TILE_ROWS = tl.constexpr(routing.SCHEDULED_ROWS)
@@ -34,7 +35,7 @@ class Tile(NamedTuple):
 
 def fill(tables: routing.Routing) -> None:
     experts, entries = tables.experts, tables.schedule.shape[0]
-    _fill[(experts + 1,)](tables.offsets, tables.schedule, entries, experts, num_warps=1)
+    launch(_fill, experts + 1)(tables.offsets, tables.schedule, entries, experts, num_warps=1)
 
 
 @triton.jit(do_not_specialize=["entries"])

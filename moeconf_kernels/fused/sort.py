@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from moeconf_kernels.fused import schedule
+from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.routing import Routing, empty_routing
 from moeconf_kernels.fused.tiling import ceil_div
 
@@ -24,9 +25,9 @@ def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
         below = routing.offsets.new_empty(experts + 2, chunks)
         shift = torch.empty_like(below)
         slices = ceil_div(experts + 2, SLICE.value)
-        _count[(chunks, slices)](ids, below, slots, experts, num_warps=1)
-        _scan[(experts + 1,)](below, shift, routing.offsets, chunks, BLOCK=1024)
-        _place[(chunks,)](ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
+        launch(_count, chunks, slices)(ids, below, slots, experts, num_warps=1)
+        launch(_scan, experts + 1)(below, shift, routing.offsets, chunks, BLOCK=1024)
+        launch(_place, chunks)(ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
     schedule.fill(routing)
     return routing
 

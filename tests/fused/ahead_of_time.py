@@ -1,7 +1,7 @@
-"""Run the launchers for a GPU that is not there: every kernel is compiled, and none is launched.
+"""Compile the kernels of a training step for a GPU that is not there.
 
 The interpreter and the compiler cannot share a process, so the tests start this as a script. It
-prints one JSON object for each distinct kernel.
+prints a JSON list with an object for each distinct kernel.
 """
 
 import argparse
@@ -12,7 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moeconf_kernels import Activation
-from moeconf_kernels.fused import hardware, passes, sort
+from moeconf_kernels.fused import hardware
+from moeconf_kernels.fused.direct import Operands, compile_ahead
 
 GPUS = {
     80: hardware.Gpu((8, 0), 163 * 1024, 108),
@@ -21,6 +22,7 @@ GPUS = {
     100: hardware.Gpu((10, 0), 227 * 1024, 148),
 }
 DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
+HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
 
 
 class AbsentDriver:
@@ -37,41 +39,14 @@ class AbsentDriver:
         return 0
 
 
-def pretend(generation, compiles):
-    """Returns the dictionary in which the kernels will be listed."""
-    triton.runtime.driver.set_active(AbsentDriver(generation))
-    hardware.gpu_of = lambda device: GPUS[generation]
-    kernels, run = {}, triton.JITFunction.run
+def compile_step(tokens, dtype):
+    def trained(*shape):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
-    def before_compiling(*, key, fn, **_):
-        kernels[fn.name, key] = {"name": f"{fn.module}.{fn.name}"}
-        return not compiles
-
-    def compile_only(self, *args, **kwargs):
-        known = len(kernels)
-        kernel = run(self, *args, **kwargs | {"warmup": True})
-        if compiles and len(kernels) > known:
-            next(reversed(kernels.values()))["shared"] = kernel.metadata.shared
-
-    triton.knobs.runtime.jit_cache_hook = before_compiling
-    triton.JITFunction.run = compile_only
-    return kernels
-
-
-def step(tokens, dtype, hidden=2048, width=768, experts=128, top_k=8, router_dtype=torch.float32):
-    def empty(*shape, dtype=dtype):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    activation = Activation()
-    x, weights = empty(tokens, hidden), empty(tokens, top_k, dtype=router_dtype)
-    w1, w2 = empty(experts, 2 * width, hidden), empty(experts, hidden, width)
-    product, activated = empty(tokens * top_k, 2 * width), empty(tokens * top_k, width)
-    routing = sort.sort_slots(empty(tokens, top_k, dtype=torch.int64), experts)
-    passes.expand(x, w1, None, routing, activation, product, activated)
-    passes.contract(activated, w2, None, weights, routing)
-    wanted = [True, True, False, True]
-    passes.contract_backward(x, product, w2, None, weights, routing, activation, wanted)
-    passes.expand_backward(product, x, w1, routing, wanted[:3])
+    x, weights = trained(tokens, HIDDEN), trained(tokens, TOP_K)
+    w1, w2 = trained(EXPERTS, 2 * WIDTH, HIDDEN), trained(EXPERTS, HIDDEN, WIDTH)
+    expert_ids = torch.empty(tokens, TOP_K, dtype=torch.int64, device="meta")
+    compile_ahead(Operands(x, w1, None, w2, None, weights, expert_ids), Activation(), keep=True)
 
 
 def main():
@@ -81,11 +56,22 @@ def main():
     parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
     parser.add_argument("--list", action="store_true", help="list the kernels without compiling")
     args = parser.parse_args()
-    kernels = pretend(args.generation, compiles=not args.list)
+    kernels = {}
+
+    def list_and_skip(*, key, fn, **_):
+        kernels[fn.module, fn.name, key] = {"module": fn.module}
+        return True
+
+    def note(*, src, metadata, **_):
+        kernels[metadata["hash"]] = {"module": src.fn.__module__, "shared": metadata["shared"]}
+
+    triton.runtime.driver.set_active(AbsentDriver(args.generation))
+    hardware.gpu_of = lambda device: GPUS[args.generation]
+    triton.knobs.runtime.jit_cache_hook = list_and_skip if args.list else None
+    triton.knobs.compilation.listener = note
     for tokens in args.tokens:
-        step(tokens, DTYPES[args.dtype])
-    for kernel in kernels.values():
-        print(json.dumps(kernel))
+        compile_step(tokens, DTYPES[args.dtype])
+    print(json.dumps(list(kernels.values())))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def kernels_of(*arguments):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.fused.ahead_of_time", *map(str, arguments)]
     output = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2], text=True)
-    return [json.loads(line) for line in output.splitlines()]
+    return json.loads(output)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +26,7 @@ def kernels_of(*arguments):
 def test_every_tile_fits_the_shared_memory(generation, dtype):
     kernels = kernels_of(generation, *ONE_COUNT_FOR_EACH_TILE, "--dtype", dtype)
     assert 16 * 1024 < max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[generation]
-    assert any("hopper" in kernel["name"] for kernel in kernels) == (generation == 90)
+    assert any("hopper" in kernel["module"] for kernel in kernels) == (generation == 90)
 
 
 @pytest.mark.parametrize("generation", [80, 90])

@@ -107,6 +107,17 @@ def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device):
     assert all(torch.equal(captured[name], tensor) for name, tensor in problem.run().items())
 
 
+def test_the_first_call_compiles_all_that_a_step_needs_ahead(device, monkeypatch):
+    def note(*, is_manual_warmup, **_):
+        ahead.append(is_manual_warmup)
+
+    ahead = []
+    monkeypatch.setattr("triton.knobs.runtime.jit_cache_hook", note)
+    make_problem(device, **ALIGNED | {"experts": 7}, bias=True).check()
+    assert len(ahead) >= 6
+    assert all(ahead)
+
+
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_tensors_on_another_device_than_the_current_one():
     with torch.cuda.device(0):

@@ -8,6 +8,8 @@ from moeconf_kernels.fused.hopper import BLOCK
 from moeconf_kernels.fused.hopper import row_product as rows_kernel
 from moeconf_kernels.fused.hopper import weight_gradient as gradient_kernel
 from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight, is_transposed
+from moeconf_kernels.fused.hopper.row_tiles import Form
+from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.routing import Routing
 from moeconf_kernels.fused.tiling import ceil_div
 
@@ -30,7 +32,7 @@ def row_product(
     hidden, weights, shares = backward or (None, None, None)
     gated = activation is not None and activation.gated
     halves = 2 if activation is not None and gated and not activation.interleaved else 1
-    form = rows_kernel.Form(
+    form = Form(
         experts,
         columns,
         ceil_div(columns, 4 * BLOCK),
@@ -43,7 +45,7 @@ def row_product(
         backward=backward is not None,
         paired=halves == 2 and backward is None,
     )
-    rows_kernel.row_product[_grid(routing.most_tiles(2 * BLOCK) * form.across, weight)](
+    launch(rows_kernel.row_product, _programs(routing.most_tiles(2 * BLOCK) * form.across, weight))(
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
         describe_weight(weight, blocks_a_copy=4, halves=2 if form.paired else 1),
         bias,
@@ -80,7 +82,7 @@ def weight_gradient(
 ) -> None:
     experts, height, width = out.shape
     down, across = ceil_div(height, 2 * BLOCK), ceil_div(width, 4 * BLOCK)
-    gradient_kernel.weight_gradient[_grid(experts * down * across, out)](
+    launch(gradient_kernel.weight_gradient, _programs(experts * down * across, out))(
         by_token,
         describe_rows(by_row, width // BLOCK, parts_a_copy=4),
         describe_weight(out, blocks_a_copy=1),
@@ -91,5 +93,5 @@ def weight_gradient(
     )
 
 
-def _grid(most_tiles: int, tensor: torch.Tensor) -> tuple[int]:
-    return (min(most_tiles, hardware.gpu_of(tensor.device).multiprocessors),)
+def _programs(most_tiles: int, tensor: torch.Tensor) -> int:
+    return min(most_tiles, hardware.gpu_of(tensor.device).multiprocessors)

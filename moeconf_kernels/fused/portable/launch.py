@@ -4,6 +4,7 @@ import torch
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
+from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.portable import kernels
 from moeconf_kernels.fused.portable.tiles import gradient_tile, product_tile
 from moeconf_kernels.fused.routing import Routing
@@ -24,7 +25,7 @@ def row_product(
     gpu = hardware.gpu_of(source.device)
     tile = product_tile(routing.rows / experts, columns, depth, source.itemsize, gpu)
     halves = 2 if activation is not None and activation.gated else 1
-    kernels.row_product[(routing.most_tiles(tile.rows) * ceil_div(columns, tile.columns),)](
+    launch(kernels.row_product, routing.most_tiles(tile.rows) * ceil_div(columns, tile.columns))(
         source,
         weight,
         bias,
@@ -53,7 +54,7 @@ def weight_gradient(
     experts, height, width = out.shape
     tile = gradient_tile(height, width, out.itemsize, hardware.gpu_of(out.device))
     tiles = ceil_div(height, tile.rows) * ceil_div(width, tile.columns)
-    kernels.weight_gradient[(experts * tiles,)](
+    launch(kernels.weight_gradient, experts * tiles)(
         by_token,
         by_row,
         out,

@@ -1,0 +1,96 @@
+"""The multiplying warps of `row_product`, where it writes a product or its activation."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moeconf_kernels.fused.activate import activate, parse
+from moeconf_kernels.fused.hopper import blocks, ring
+from moeconf_kernels.fused.hopper.blocks import ACCUMULATOR, BLOCK, Shared
+from moeconf_kernels.fused.hopper.ring import Ring
+from moeconf_kernels.fused.hopper.row_tiles import (
+    Tensors,
+    block_at,
+    count_turns,
+    find_tile,
+    multiply,
+)
+from moeconf_kernels.fused.schedule import Tile
+
+
+@gluon.jit
+def write_products(
+    t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
+) -> None:
+    STEPS: gl.constexpr = FORM.depth // BLOCK
+    ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 2 if FORM.gated else 4
+    WRITES: gl.constexpr = ACTIVATED + (0 if t.product is None else 4)
+    turns = count_turns(t, FORM)
+    tile = find_tile(t, turns, turns, FORM)  # it has no rows
+    results = blocks.pack(blocks.zeros(), t.weight.dtype)
+    for turn in range(turns + 1):  # the last only writes
+        step, steps, total = turn * STEPS, gl.where(turn < turns, STEPS, 0), blocks.zeros()
+        for leg in range(WRITES + 1):
+            total = multiply(stages, total, step, steps, leg, WRITES + 1, FORM, HALF)
+            for index in gl.static_range(WRITES):
+                if leg == index:
+                    _write(t, staging, tile, results, index, WRITES, FORM, HALF)
+            if leg == WRITES:
+                tile = find_tile(t, turn, turns, FORM)
+        total = ring.finish(stages, total, step, steps)
+        results = blocks.pack(_biased(t, tile, total, FORM), t.weight.dtype)
+
+
+@gluon.jit
+def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tl.tensor:
+    if t.bias is not None:
+        WIDTH: gl.constexpr = FORM.columns // 2 if FORM.paired else FORM.columns
+        lane = gl.arange(0, 4 * BLOCK, gl.SliceLayout(0, ACCUMULATOR))
+        part, start = _place(tile, lane // BLOCK, FORM)
+        column = start + lane % BLOCK
+        bias = t.bias + tile.expert.to(gl.int64) * FORM.columns + part * WIDTH
+        total += gl.load(bias + column, column < WIDTH, other=0.0).to(gl.float32)[None, :]
+    return total
+
+
+@gluon.jit
+def _place(tile: Tile, block: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The part of the product that holds one of the tile's four blocks, and its column there."""
+    if FORM.paired:
+        return block % 2, (2 * tile.across + block // 2) * BLOCK
+    else:
+        return 0, (4 * tile.across + block) * BLOCK
+
+
+@gluon.jit
+def _write(
+    t: Tensors,
+    staging: Shared,
+    tile: Tile,
+    results: tl.tuple,
+    INDEX: gl.constexpr,
+    WRITES: gl.constexpr,
+    FORM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    """One block of a tile's output. For each pair in turn: its product, then its activation."""
+    ACTIVATION: gl.constexpr = parse(FORM.activation)
+    PAIR: gl.constexpr = INDEX // (WRITES // 2)
+    WITHIN: gl.constexpr = INDEX % (WRITES // 2)
+    KEPT: gl.constexpr = 0 if t.product is None else 2
+    if WITHIN >= KEPT and FORM.gated:
+        gate = blocks.unpack(results[2 * PAIR], t.weight.dtype).to(gl.float32)
+        linear = blocks.unpack(results[2 * PAIR + 1], t.weight.dtype).to(gl.float32)
+        if not FORM.paired:
+            gate, linear = gl.join(gate, linear).permute(0, 2, 1).reshape(BLOCK, BLOCK, 2).split()
+        at = block_at(tile, HALF, 0, (2 * tile.across + PAIR) * BLOCK)
+        blocks.store(t.activated, at, activate(gate, linear, ACTIVATION)[0], staging, INDEX)
+    else:
+        block = blocks.unpack(results[2 * PAIR + WITHIN % 2], t.weight.dtype)
+        part, column = _place(tile, 2 * PAIR + WITHIN % 2, FORM)
+        at = block_at(tile, HALF, part, column)
+        if WITHIN < KEPT:
+            blocks.store(t.product, at, block, staging, INDEX)
+        else:
+            block = block.to(gl.float32)
+            blocks.store(t.activated, at, activate(block, block, ACTIVATION)[0], staging, INDEX)

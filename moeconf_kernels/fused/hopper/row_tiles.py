@@ -1,0 +1,85 @@
+"""What the parts of `row_product` share: its arguments, and its tiles."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from moeconf_kernels.fused import schedule
+from moeconf_kernels.fused.hopper import ring
+from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor
+from moeconf_kernels.fused.hopper.descriptors import Coordinates, rows_at
+from moeconf_kernels.fused.hopper.ring import Ring
+from moeconf_kernels.fused.schedule import Tile
+
+
+class Form(NamedTuple):
+    """What is fixed when the kernel is compiled."""
+
+    experts: int
+    columns: int
+    across: int
+    """Column tiles."""
+    depth: int
+    top_k: int
+    gather: bool
+    transposed: bool
+    """The weight's rows in memory run along the depth."""
+    activation: str | None
+    """An `Activation`'s key."""
+    gated: bool
+    backward: bool
+    """The product is the activation's gradient, to be taken back through it."""
+    paired: bool
+    """A tile alternates between blocks of gate columns and of their linear columns."""
+
+
+class Tensors(NamedTuple):
+    """The kernel's arguments. Those that a form does not use are None."""
+
+    source: Descriptor
+    """A pointer, if it is gathered."""
+    weight: Descriptor
+    bias: tl.tensor
+    product: Descriptor
+    """Backward: the gradient of `hidden`."""
+    activated: Descriptor
+    """Backward: times the routing weight."""
+    hidden: Descriptor
+    weights: tl.tensor
+    shares: tl.tensor
+    slot_of_row: tl.tensor
+    table: tl.tensor
+
+
+@gluon.jit
+def count_turns(t: Tensors, FORM: gl.constexpr) -> tl.tensor:
+    return schedule.my_turns(schedule.count_row_tiles(t.table) * FORM.across)
+
+
+@gluon.jit
+def find_tile(t: Tensors, turn: tl.tensor, turns: tl.tensor, FORM: gl.constexpr) -> Tile:
+    return schedule.row_tile(t.table, turn, turns, FORM.experts, FORM.across)
+
+
+@gluon.jit
+def block_at(tile: Tile, HALF: gl.constexpr, part: tl.tensor, column: tl.tensor) -> Coordinates:
+    """Part 1 is the linear half of a gated product. Copies skip what lies past a part's end."""
+    return rows_at(tile.start, tile.count, part, HALF * BLOCK, column)
+
+
+@gluon.jit
+def multiply(
+    stages: Ring,
+    total: tl.tensor,
+    first: tl.tensor,
+    steps: tl.tensor,
+    leg: tl.tensor,
+    LEGS: gl.constexpr,
+    FORM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> tl.tensor:
+    return ring.multiply(
+        stages, total, first, steps, leg, LEGS, HALF, False, FORM.transposed, FORM.gather
+    )
