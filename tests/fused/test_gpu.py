@@ -44,7 +44,7 @@ def _hopper_for_few_rows(monkeypatch):
 
 @pytest.fixture
 def portable_only(monkeypatch):
-    monkeypatch.setattr("moeconf_kernels.fused.hopper.AVAILABLE", False)
+    monkeypatch.setattr("moeconf_kernels.fused.hopper.can_run", lambda *_: False)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
