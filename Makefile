@@ -27,7 +27,8 @@ $(VENV)/with-kernels $(VENV)/with-dev: $(VENV)/with-%: pyproject.toml constraint
 # The tests ask the real Megatron. Its wheel declares Python 3.12 on Linux, but what they use of
 # it is plain Python.
 $(VENV)/with-megatron: | $(VENV)/with-dev
-	$(INSTALL) --no-deps --only-binary=:all: --python-version 3.12 --platform manylinux_2_28_x86_64 \
+	$(INSTALL) --no-deps --only-binary=:all: --ignore-requires-python \
+		--python-version 3.12 --platform manylinux_2_28_x86_64 \
 		--target "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" \
 		megatron-core==0.20.1
 	touch $@
