@@ -7,6 +7,7 @@ Prints the table of docs/transformers.md. Exits with 1 if a class differs or can
 
 import ast
 import importlib
+import inspect
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -25,6 +26,7 @@ TOLERANCE = 2e-5
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 SIZES = dict.fromkeys(EXPERT_COUNTS, EXPERTS) | {
     "hidden_size": HIDDEN,
+    "moe_hidden_size": HIDDEN,
     "intermediate_size": WIDTH,
     "moe_intermediate_size": WIDTH,
 }
@@ -62,7 +64,9 @@ def build(module_name: str, class_name: str) -> Any:
             hasattr(config_class, count) or count in getattr(config_class, "attribute_map", ())
             for count in EXPERT_COUNTS
         ):
-            return getattr(importlib.import_module(module_name), class_name)(Shrunk(config_class()))
+            experts_class = getattr(importlib.import_module(module_name), class_name)
+            by_layer = "layer_idx" in inspect.signature(experts_class).parameters
+            return experts_class(Shrunk(config_class()), **{"layer_idx": 0} if by_layer else {})
     raise LookupError("no config of the family has an expert count")
 
 
@@ -98,6 +102,8 @@ def describe_layout(experts: Any) -> str:
 
 
 def describe_activation(experts: Any) -> str:
+    if getattr(experts, "has_post_expert_norm", False):
+        return "falls back"
     if not isinstance(activation := activation_of(experts), Activation):
         return "own function"
     words = [f"fused {activation.function}"]

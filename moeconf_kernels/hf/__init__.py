@@ -10,8 +10,8 @@ def register_transformers() -> None:
         from transformers.integrations.moe import ExpertsInterface
     except ImportError as error:
         raise ImportError(
-            "register_transformers needs transformers 5.17 or later: "
-            f"pip install 'moeconf[transformers]' ({error})"
+            f"register_transformers needs transformers 5.17 or later ({error}). Install moeconf "
+            "with its transformers extra; in a checkout: pip install '.[transformers]'"
         ) from error
     from moeconf_kernels.hf.fallback import fp8_forward
     from moeconf_kernels.hf.forward import experts_forward

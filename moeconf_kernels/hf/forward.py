@@ -1,13 +1,23 @@
 """The function that transformers calls in place of an experts module's own `forward`."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.integrations.moe import use_experts_implementation
 
 from moeconf_kernels.fused.experts import fused_experts, why_not_fused
 from moeconf_kernels.hf.fallback import DTYPES, fall_back, is_plain
 from moeconf_kernels.hf.gates import activation_of
+
+_LAYOUT = ("is_concatenated", "is_transposed", "has_bias", "has_gate")
+_OTHER_FEATURES = {
+    name: option.default
+    for name, option in inspect.signature(use_experts_implementation).parameters.items()
+    if name not in ("experts_class", "experts_interface", *_LAYOUT)
+}
+"""What else this release of transformers lets a class declare, such as a norm after each expert."""
 
 
 def experts_forward(
@@ -16,7 +26,7 @@ def experts_forward(
     """Run the kernels on the module's own parameters, in whichever layout it declares."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
     w1, w2 = getattr(module, first), module.down_proj
-    if obstacle := why_not_fused(hidden_states.device) or _why_not_these(w1, w2):
+    if obstacle := why_not_fused(hidden_states.device) or _why_not_these(module, w1, w2):
         return fall_back(module, hidden_states, top_k_index, top_k_weights, (w1, w2), obstacle)
     if module.is_transposed:
         w1, w2 = w1.mT, w2.mT
@@ -31,7 +41,10 @@ def experts_forward(
     return y.to(hidden_states.dtype)
 
 
-def _why_not_these(*weights: Tensor) -> str | None:
+def _why_not_these(module: Any, *weights: Tensor) -> str | None:
+    for name, default in _OTHER_FEATURES.items():
+        if getattr(module, name, default) != default:
+            return f"the kernels do not implement {name}"
     for weight in weights:
         if not is_plain(weight):
             return f"the kernels cannot read weights of type {type(weight).__name__}"

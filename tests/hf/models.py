@@ -117,9 +117,8 @@ def make_experts(device, act="silu", width=WIDTH, **layout):
 
 def real_experts(experts_class, device):
     """One of transformers' experts classes, whose first product often passes its clamps."""
-    config = SimpleNamespace(
-        num_local_experts=EXPERTS, hidden_size=HIDDEN, intermediate_size=WIDTH, hidden_act="silu"
-    )
+    sizes = {"num_local_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
+    config = SimpleNamespace(**sizes, hidden_act="silu", swiglu_alpha=1.702, swiglu_limit=7.0)
     experts = experts_class(config)
     torch.manual_seed(0)
     for parameter in experts.parameters():

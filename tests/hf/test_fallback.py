@@ -13,7 +13,7 @@ from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from moeconf_kernels.fused import experts as fused
-from moeconf_kernels.hf import register_transformers
+from moeconf_kernels.hf import forward, register_transformers
 from tests.hf.models import (
     EXPERTS,
     assert_like_eager,
@@ -49,7 +49,7 @@ def test_importing_leaves_transformers_alone():
 
 def test_without_transformers(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers.integrations.moe", None)
-    with pytest.raises(ImportError, match=r"pip install 'moeconf\[transformers\]'"):
+    with pytest.raises(ImportError, match=r"pip install '.\[transformers\]'"):
         register_transformers()
 
 
@@ -79,6 +79,7 @@ def test_without_triton(device, monkeypatch):
 def test_off_cuda_with_sentinels(layout):
     with one_warning("need CUDA"):
         experts = make_experts("cpu", has_bias=True, **layout)
+        experts._is_expert_parallel = True  # later releases expect sentinels only then
         assert_like_eager(experts, make_inputs("cpu", sentinels=True))
 
 
@@ -117,8 +118,18 @@ def test_weights_that_wrap_other_tensors(device):
         assert_same({"y": experts(*inputs).a}, {"y": expected})
 
 
+@pytest.mark.triton
+def test_a_feature_that_a_later_interface_declares(device, monkeypatch, calls):
+    monkeypatch.setitem(forward._OTHER_FEATURES, "has_something_new", False)
+    experts = make_experts(device)
+    experts.has_something_new = True
+    with one_warning("has_something_new"):
+        assert_like_eager(experts, make_inputs(device))
+    assert not calls
+
+
 def test_fp8_experts_keep_their_default(monkeypatch):
     monkeypatch.setitem(ALL_FP8_EXPERTS_FUNCTIONS._global_mapping, "grouped_mm", lambda *all_: all_)
-    forward = ALL_FP8_EXPERTS_FUNCTIONS.get_interface("moeconf", None)
+    function = ALL_FP8_EXPERTS_FUNCTIONS.get_interface("moeconf", None)
     with one_warning("FP8"):
-        assert forward("module", "x", "ids", "weights") == ("module", "x", "ids", "weights")
+        assert function("module", "x", "ids", "weights") == ("module", "x", "ids", "weights")
