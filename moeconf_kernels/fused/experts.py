@@ -43,6 +43,7 @@ def fused_experts(
     Returns:
         [tokens, hidden], differentiable in everything but `expert_ids`.
     """
+    _check_kinds(Operands(x, w1, b1, w2, b2, weights, expert_ids), activation)
     if obstacle := why_not_fused(x.device):
         raise RuntimeError(
             f"fused_experts cannot run on {x.device}: {obstacle}. "
@@ -83,6 +84,14 @@ def why_not_fused(device: torch.device) -> str | None:
     if device.type != "cuda" and not interpreted:
         return "the kernels need CUDA, or the CPU with TRITON_INTERPRET=1 set before Python starts"
     return None if HAS_TRITON else "Triton is not installed"
+
+
+def _check_kinds(operands: Operands, activation: object) -> None:
+    for name, value in zip(Operands._fields, operands, strict=True):
+        if not (isinstance(value, torch.Tensor) or (value is None and name in ("b1", "b2"))):
+            raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    if not (isinstance(activation, str) or callable(activation)):
+        raise TypeError(f"activation must be a name or a function, not {type(activation).__name__}")
 
 
 def _check_types(
