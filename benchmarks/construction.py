@@ -2,13 +2,12 @@
 
     python benchmarks/construction.py
 
-Each figure is the median of 31 batches of 20 constructions, in CPU time.
+Each figure is the fastest of 101 batches of 20 constructions, in CPU time.
 """
 
 import dataclasses
 import functools
 import importlib.util
-import statistics
 import time
 import timeit
 import typing
@@ -25,8 +24,8 @@ CONFIGS = Path(__file__).parents[1] / "configs"
 
 def milliseconds(construct: Callable[[], object]) -> float:
     construct()
-    batches = timeit.repeat(construct, timer=time.process_time, repeat=31, number=20)
-    return statistics.median(batches) / 20 * 1000
+    batches = timeit.repeat(construct, timer=time.process_time, repeat=101, number=20)
+    return min(batches) / 20 * 1000
 
 
 def megatron_constructor(config: MoEConfig, keys: set[str]) -> Callable[[], object]:
