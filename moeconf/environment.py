@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 Version = tuple[int, ...]
 
@@ -20,7 +20,8 @@ class Device(NamedTuple):
     alarm."""
 
 
-DEVICE_TYPES = ("cpu", "cuda", "npu", "xpu", "mps", "hpu", "mlu", "musa", "xla", "meta")
+DeviceType = Literal["cpu", "cuda", "npu", "xpu", "mps", "hpu", "mlu", "musa", "xla", "meta"]
+DEVICE_TYPES = get_args(DeviceType)
 _GPUS = {
     "v100": ((7, 0), 32),
     "t4": ((7, 5), 16),

@@ -1,7 +1,7 @@
 """The experts as one autograd function, for plain eager calls.
 
-It runs what the operators of `ops` run. Going through the dispatcher five times a step would take
-the host about as long again, and leave a fast GPU waiting.
+It runs what the operators of `ops` run. Going through the dispatcher five times a step adds to the
+host's time, which can leave a fast GPU waiting.
 """
 
 from collections.abc import Sequence

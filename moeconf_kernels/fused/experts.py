@@ -10,7 +10,7 @@ from moeconf_kernels.fused import ops
 from moeconf_kernels.fused.direct import Operands, direct_experts, is_watched
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MOST_SLOTS = 2**30
 _SWIGLU = Activation()
@@ -98,14 +98,14 @@ def _check_types(
     operands: dict[str, torch.Tensor], expert_ids: torch.Tensor, weights: torch.Tensor
 ) -> None:
     x = operands["x"]
-    if x.dtype not in _DTYPES:
+    if x.dtype not in DTYPES:
         raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
     for name, tensor in operands.items():
         if tensor.dtype != x.dtype:
             raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}; cast, or use autocast")
     if expert_ids.dtype not in _ID_DTYPES:
         raise TypeError(f"expert_ids must hold integers, not {expert_ids.dtype}")
-    if weights.dtype not in (*_DTYPES, torch.float64):
+    if weights.dtype not in (*DTYPES, torch.float64):
         raise TypeError(f"weights must hold floats of 16 bits or more, not {weights.dtype}")
     for name, tensor in (operands | {"expert_ids": expert_ids, "weights": weights}).items():
         if tensor.device != x.device:

@@ -8,7 +8,7 @@ GROUP = tl.constexpr(8)
 
 
 def ceil_div(count: int, size: int) -> int:
-    """For launchers: on the host, `triton.cdiv` takes fifty times as long."""
+    """For launchers: on the host, `triton.cdiv` is far slower."""
     return -(-count // size)
 
 

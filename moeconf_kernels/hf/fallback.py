@@ -8,10 +8,8 @@ from torch import Tensor
 from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS
 from transformers.integrations.moe import grouped_mm_experts_forward
 
+from moeconf_kernels.fused.experts import DTYPES  # `grouped_mm` takes the same
 from moeconf_kernels.hf.eager import eager_forward, interleaves_by_itself
-
-DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-"""What both the kernels and `grouped_mm` take."""
 
 _GROUPED_MM_ALIGNMENT = 16
 _reported: set[str] = set()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import use_experts_implementation
 
-from moeconf_kernels.fused.experts import fused_experts, why_not_fused
-from moeconf_kernels.hf.fallback import DTYPES, fall_back, is_plain
+from moeconf_kernels.fused.experts import DTYPES, fused_experts, why_not_fused
+from moeconf_kernels.hf.fallback import fall_back, is_plain
 from moeconf_kernels.hf.gates import activation_of
 
 _LAYOUT = ("is_concatenated", "is_transposed", "has_bias", "has_gate")

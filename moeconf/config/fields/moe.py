@@ -14,9 +14,9 @@ from moeconf.config.declare import (
     PositiveInt,
     topic,
 )
+from moeconf.environment import DeviceType
 
 Backend = Literal["auto", "triton", "torch"]
-DeviceType = Literal["cpu", "cuda", "npu", "xpu", "mps", "hpu", "mlu", "musa", "xla", "meta"]
 Balancing = Literal[
     "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "quantile_balancing", "none"
 ]
