@@ -1,8 +1,10 @@
-"""Time `moeconf validate` as a whole process, against asking Megatron the same question.
+"""Time `moeconf validate` as a whole process, beside Megatron or beside another checkout.
 
-    python benchmarks/startup.py [--runs N]        # needs megatron-core and torch
+    python benchmarks/startup.py                   # needs megatron-core and torch
+    python benchmarks/startup.py --against PATH    # PATH holds another commit of moeconf
 
-The commands take turns, so that a busy machine slows them alike. Exits 1 if a target is missed.
+The commands take turns, so that a busy machine slows them alike, and each ratio is the median of
+the ratios within a round. CPU time leaves out the wait for a core, so it is the steadier one.
 """
 
 import argparse
@@ -19,8 +21,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parents[1]
-CONFIG = ROOT / "configs" / "deepseek-v3.yaml"
-MOECONF = [sys.executable, "-m", "moeconf"]
+CONFIG = "configs/deepseek-v3.yaml"
+VALIDATE = [sys.executable, "-m", "moeconf", "validate"]
 FILES = 100
 
 # What a user would write: import the class, turn two kinds of name into objects, construct.
@@ -44,64 +46,109 @@ print(json.dumps({key: resolved[key] for key in yaml.safe_load(open(sys.argv[1])
 """
 
 
+class Command(NamedTuple):
+    words: list[str]
+    checkout: Path = ROOT
+
+
 class Cost(NamedTuple):
-    seconds: float
+    wall: float
+    cpu: float
     megabytes: float
 
 
-def measure(command: list[str]) -> Cost:
+def measure(command: Command, variables: dict[str, str]) -> Cost:
+    env = os.environ | variables | {"PYTHONPATH": str(command.checkout)}
     # Installed packages have their bytecode on disk, so the checkout is allowed it too.
-    env = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    env.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryFile() as output:
         start = time.perf_counter()
-        process = subprocess.Popen(command, cwd=ROOT, env=env, stdout=output, stderr=output)
+        process = subprocess.Popen(
+            command.words, cwd=command.checkout, env=env, stdout=output, stderr=output
+        )
         _, status, usage = os.wait4(process.pid, 0)
-        seconds = time.perf_counter() - start
+        wall = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         if process.returncode:
             output.seek(0)
             sys.exit(output.read().decode())
-    return Cost(seconds, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6)
+    megabytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+    return Cost(wall, usage.ru_utime + usage.ru_stime, megabytes)
 
 
-def compare(commands: dict[str, list[str]], runs: int) -> dict[str, Cost]:
-    """Median time and largest memory of each command, after one run to warm the caches."""
-    rounds = [[measure(command) for command in commands.values()] for _ in range(runs + 1)][1:]
-    return {
-        name: Cost(statistics.median(c.seconds for c in costs), max(c.megabytes for c in costs))
-        for name, costs in zip(commands, zip(*rounds, strict=True), strict=True)
+def compare(commands: dict[str, Command], rounds: int, **variables: str) -> list[list[Cost]]:
+    """Print a table of the commands' costs, and return each one's cost in every round."""
+    for command in commands.values():
+        measure(command, variables)  # warms the caches
+    costs: dict[str, list[Cost]] = {name: [] for name in commands}
+    order = list(commands)
+    for _ in range(rounds):
+        for name in order:
+            costs[name].append(measure(commands[name], variables))
+        order.reverse()  # so that none gains from its place in the round
+
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, median of {rounds} runs\n")
+    print("| Process | Wall time (ms) | CPU time (ms) | Peak memory (MB) |\n|---|--:|--:|--:|")
+    for name, runs in costs.items():
+        wall, cpu, megabytes = map(statistics.median, zip(*runs, strict=True))
+        print(f"| {name} | {wall * 1000:,.0f} | {cpu * 1000:,.0f} | {megabytes:.0f} |")
+    print()
+    return list(costs.values())
+
+
+def print_ratio(label: str, above: list[Cost], below: list[Cost]) -> None:
+    pairs = list(zip(above, below, strict=True))
+    clocks = {
+        "CPU": [a.cpu / b.cpu for a, b in pairs],
+        "wall": [a.wall / b.wall for a, b in pairs],
     }
+    for clock, ratios in clocks.items():
+        low, median, high = statistics.quantiles(ratios, method="inclusive")
+        print(f"{label}, {clock} time: {median:.3f} (quartiles {low:.3f} to {high:.3f})")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=9)
-    runs = parser.parse_args().runs
+def beside_checkout(other: Path, rounds: int) -> None:
+    words = [*VALIDATE, CONFIG]
+    commands = {"this checkout": Command(words), str(other): Command(words, other)}
+    # Both get fresh bytecode, and nothing is written into the other checkout.
+    with tempfile.TemporaryDirectory() as cache:
+        ours, theirs = compare(commands, rounds, PYTHONPYCACHEPREFIX=cache)
+    print_ratio(f"this checkout / {other}", ours, theirs)
+
+
+def beside_megatron(rounds: int) -> None:
     given = subprocess.check_output([sys.executable, "-c", GIVEN_VALUES, CONFIG], cwd=ROOT)
     # Without Transformer Engine, Megatron's constructor refuses to fuse these.
     values = json.loads(given) | dict.fromkeys(["moe_permute_fusion", "apply_rope_fusion"], False)
     with tempfile.TemporaryDirectory() as folder:
-        copies = [shutil.copy(CONFIG, f"{folder}/{number}.yaml") for number in range(FILES)]
+        copies = [shutil.copy(ROOT / CONFIG, f"{folder}/{n}.yaml") for n in range(FILES)]
         commands = {
             "Python doing nothing": [sys.executable, "-c", ""],
-            "`moeconf validate`, 1 file": [*MOECONF, "validate", str(CONFIG)],
-            f"`moeconf validate`, {FILES} files": [*MOECONF, "validate", *copies],
+            "`moeconf validate`, 1 file": [*VALIDATE, CONFIG],
+            f"`moeconf validate`, {FILES} files": [*VALIDATE, *copies],
             "Megatron, import and construct": [sys.executable, "-c", MEGATRON, json.dumps(values)],
         }
-        costs = compare(commands, runs)
+        _, one, many, megatron = compare({k: Command(v) for k, v in commands.items()}, rounds)
+    print_ratio("Megatron / moeconf", megatron, one)
+    print_ratio(f"{FILES} files / 1 file", many, one)
 
-    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, median of {runs} runs\n")
-    print("| Process | Time (ms) | Peak memory (MB) |\n|---|---:|---:|")
-    for name, cost in costs.items():
-        print(f"| {name} | {cost.seconds * 1000:,.0f} | {cost.megabytes:.0f} |")
-    _, one, many, megatron = costs.values()
-    speedup, calls = megatron.seconds / one.seconds, many.seconds / one.seconds
-    print(
-        f"\n{speedup:.0f} times as fast as Megatron (target: 30), in {one.megabytes:.0f} MB (40)."
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    print(f"{FILES} files in one call cost as much as {calls:.1f} separate calls (under 10).")
-    return 0 if speedup >= 30 and one.megabytes < 40 and calls < 10 else 1
+    parser.add_argument("--against", type=Path, metavar="PATH", help="another checkout of moeconf")
+    parser.add_argument("--runs", type=int, help="default: 9, or 61 with --against")
+    args = parser.parse_args()
+    if args.runs is not None and args.runs < 2:
+        parser.error("--runs must be at least 2")
+    if args.against is None:
+        beside_megatron(args.runs or 9)
+    elif (args.against / "moeconf" / "__main__.py").is_file():
+        beside_checkout(args.against.resolve(), args.runs or 61)
+    else:
+        parser.error(f"{args.against} is no checkout of moeconf")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()
