@@ -2,12 +2,14 @@
 
     python benchmarks/construction.py
 
-Each figure is the fastest of 101 batches of 20 constructions, in CPU time.
+Each figure is the median of 101 batches of 20 constructions, in CPU time. The constructors take
+turns, so that a busy machine slows them alike.
 """
 
 import dataclasses
 import functools
 import importlib.util
+import statistics
 import time
 import timeit
 import typing
@@ -20,12 +22,13 @@ import yaml
 from moeconf import MoEConfig
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+ROUNDS, BATCH = 101, 20
 
 
-def milliseconds(construct: Callable[[], object]) -> float:
-    construct()
-    batches = timeit.repeat(construct, timer=time.process_time, repeat=101, number=20)
-    return min(batches) / 20 * 1000
+def milliseconds(constructors: list[Callable[[], object]]) -> list[float]:
+    timers = [timeit.Timer(construct, timer=time.process_time) for construct in constructors]
+    rounds = [[timer.timeit(BATCH) for timer in timers] for _ in range(ROUNDS)]
+    return [statistics.median(batches) / BATCH * 1000 for batches in zip(*rounds, strict=True)]
 
 
 def megatron_constructor(config: MoEConfig, keys: set[str]) -> Callable[[], object]:
@@ -41,16 +44,19 @@ def megatron_constructor(config: MoEConfig, keys: set[str]) -> Callable[[], obje
 
 def main() -> None:
     warnings.simplefilter("ignore")
-    print("| config | moeconf, ms | all fields given, ms | Megatron, ms |\n|---|---|---|---|")
+    print("| Config | moeconf (ms) | All fields given (ms) | Megatron (ms) | moeconf / Megatron |")
+    print("|---|--:|--:|--:|--:|")
     for path in sorted(CONFIGS.glob("*.yaml")):
         values = yaml.safe_load(path.read_text(encoding="utf-8"))
         config = MoEConfig(**values)
-        ours = milliseconds(functools.partial(MoEConfig, **values))
-        resolved = milliseconds(functools.partial(MoEConfig, **config.to_dict()))
-        theirs = "not installed"
+        constructors: list[Callable[[], object]] = [
+            functools.partial(MoEConfig, **given) for given in (values, config.to_dict())
+        ]
         if importlib.util.find_spec("megatron"):
-            theirs = f"{milliseconds(megatron_constructor(config, set(values))):.2f}"
-        print(f"| {path.stem} | {ours:.2f} | {resolved:.2f} | {theirs} |")
+            constructors.append(megatron_constructor(config, set(values)))
+        ours, resolved, *theirs = milliseconds(constructors)
+        beside = f"{theirs[0]:.2f} | {ours / theirs[0]:.1f}" if theirs else "not installed |"
+        print(f"| {path.stem} | {ours:.2f} | {resolved:.2f} | {beside} |")
 
 
 if __name__ == "__main__":
