@@ -24,13 +24,13 @@ from moeconf_kernels.layer import (
 )
 from moeconf_kernels.layer.accuracy import expert_errors
 from moeconf_kernels.layer.builder import with_experts
-from moeconf_kernels.layer.collectives import summed
-from moeconf_kernels.layer.groups import fitted_sizes, world_size
 from moeconf_kernels.layer.machine import default_device
+from moeconf_kernels.layer.parallel.collectives import summed
+from moeconf_kernels.layer.parallel.groups import fitted_sizes, world_size
 
 _GPU_TOKENS, _CPU_TOKENS = 16384, 256
 _MOST_HALF_PRECISION_WORK = 2**25
-"""Multiplications in one expert product. Many CPUs are fifty times slower below float32."""
+"""Multiplications in one expert GEMM. Many CPUs are fifty times slower below float32."""
 _AIMED_FALL = 0.2
 """The part of the loss that a step would remove if the loss were linear."""
 _LONGEST_STEP, _LEAST_SIZE = 0.05, 1e-4
@@ -150,8 +150,8 @@ def _describe(layer: MoELayer, device: torch.device, tokens: int) -> None:
     _say(
         "layer",
         f"{layer.layer_number} of {config.num_layers}: hidden size {config.hidden_size}, top "
-        f"{config.moe_router_topk} of {config.num_moe_experts} experts of width "
-        f"{config.moe_ffn_hidden_size}",
+        f"{config.moe_router_topk} of {config.num_moe_experts} experts of "
+        f"intermediate size {config.moe_ffn_hidden_size}",
     )
     _say("device", f"{name}: {held:,} {dtype} parameters and {tokens} tokens{each}")
     _say("", layer.plan)

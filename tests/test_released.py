@@ -103,3 +103,16 @@ def test_stored_weights_load_strictly_and_give_the_same_output(stored, variant, 
     getattr(layer, f"load_{form}")(saved[form])  # both refuse a missing or an extra key
     torch.testing.assert_close(getattr(layer, form)(), saved[form], rtol=0, atol=0)
     torch.testing.assert_close(layer(saved["x"], input_ids=saved["input_ids"]), saved["y"])
+
+
+@pytest.mark.parametrize("variant", layers.VARIANTS)
+def test_a_pickled_layer_still_trains(stored, variant):
+    saved = stored[variant]
+    layer = layers.unpickled(saved["pickle"], moeconf.MoEConfig(**saved["config"]))
+    y = layer(saved["x"], input_ids=saved["input_ids"])
+    torch.testing.assert_close(y, saved["y"])
+    y.sum().backward()
+    assert layer.statistics().tokens_per_expert.sum() == 2 * saved["input_ids"].numel()
+    layer.finish_step()
+    assert layer.statistics().tokens_per_expert.sum() == 0
+    assert layer.share == layers.build(saved["config"]).share

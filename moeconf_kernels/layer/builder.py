@@ -9,9 +9,9 @@ from moeconf import ConfigError, Diagnostic, ModelParallelConfig, TransformerCon
 from moeconf.rules.backend import triton_cannot_run
 from moeconf.rules.layer import NO_SUCH_LAYER
 from moeconf_kernels.layer.findings import finding
-from moeconf_kernels.layer.groups import Group, Groups, find_groups, misfits
 from moeconf_kernels.layer.machine import backend_on, default_device
 from moeconf_kernels.layer.module import MoELayer
+from moeconf_kernels.layer.parallel.groups import Group, Groups, find_groups, misfits
 from moeconf_kernels.layer.support import refusals
 
 

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from moeconf import TransformerConfig
 from moeconf_kernels.fused import fused_experts
-from moeconf_kernels.layer import checkpointing
 from moeconf_kernels.layer.activations import activation_of
-from moeconf_kernels.layer.initialization import Initializer, blank
 from moeconf_kernels.layer.inputs import autocast, require_dtype
+from moeconf_kernels.layer.memory.recompute import experts_without_activation
+from moeconf_kernels.layer.parallel.share import Share
 from moeconf_kernels.layer.plan import Plan
-from moeconf_kernels.layer.saving import experts_without_activation
-from moeconf_kernels.layer.share import Share
+from moeconf_kernels.layer.state import distributed_checkpoint
+from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
 from moeconf_kernels.reference import reference_experts
 
 
@@ -34,12 +34,12 @@ class Experts(nn.Module):
         self.share = share
         self.activation = activation_of(config)
         self.weights_on_input = config.moe_apply_probs_on_input
-        held, rows = share.held, share.product_width
+        held, rows = share.held, share.fc1_size
         hidden = config.moe_latent_size or config.hidden_size
-        self.w1 = blank(config, held, rows, hidden)
-        self.w2 = blank(config, held, hidden, share.width)
-        self.b1 = blank(config, held, rows) if config.add_bias_linear else None
-        self.b2 = blank(config, held, hidden) if config.add_bias_linear else None
+        self.w1 = empty_parameter(config, held, rows, hidden)
+        self.w2 = empty_parameter(config, held, hidden, share.intermediate_size)
+        self.b1 = empty_parameter(config, held, rows) if config.add_bias_linear else None
+        self.b2 = empty_parameter(config, held, hidden) if config.add_bias_linear else None
 
     def initialize(self, initializer: Initializer) -> None:
         share = self.share
@@ -48,7 +48,7 @@ class Experts(nn.Module):
             seeds = initializer.seeds(share.total)[share.experts]
             for expert, seed in zip(weight, seeds, strict=True):
                 whole = initializer.draw(shape, seed, output=name == "w2")
-                expert.copy_(share.slice_width(name, whole[None])[0])
+                expert.copy_(share.etp_slice(name, whole[None])[0])
         for bias in self.b1, self.b2:
             if bias is not None:
                 bias.zero_()
@@ -81,11 +81,11 @@ class Experts(nn.Module):
 
     def as_global(self, name: str, local: Tensor) -> Tensor:
         """Describe a tensor that is laid out as the parameter `name` as a part of the whole."""
-        return checkpointing.as_global(self.share, name, local)
+        return distributed_checkpoint.as_global(self.share, name, local)
 
     def as_local(self, name: str, value: Tensor) -> Tensor:
         """The inverse of `as_global`. It also takes this rank's part of a whole tensor."""
-        return checkpointing.as_local(self.share, name, value, self.get_parameter(name))
+        return distributed_checkpoint.as_local(self.share, name, value, self.get_parameter(name))
 
     def extra_repr(self) -> str:
         return f"w1={list(self.w1.shape)}, w2={list(self.w2.shape)}, bias={self.b1 is not None}"

@@ -42,7 +42,7 @@ def per_token(name: str, values: Tensor | None, x: Tensor, batch_first: bool) ->
 
 
 def autocast(tensor: Tensor) -> Tensor:
-    """What autocast, if it is on, would hand to a matrix product."""
+    """What autocast, if it is on, would hand to a GEMM."""
     kind = tensor.device.type
     if torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(kind))

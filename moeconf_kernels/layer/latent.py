@@ -1,12 +1,12 @@
-"""Projections into and out of the narrower space in which latent experts work."""
+"""Projections into and out of the smaller space in which latent experts work."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from moeconf import TransformerConfig
-from moeconf_kernels.layer.initialization import Initializer, blank, params_dtype
 from moeconf_kernels.layer.inputs import require_dtype
+from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter, params_dtype
 
 
 class LatentProjections(nn.Module):
@@ -25,15 +25,15 @@ class LatentProjections(nn.Module):
         if self.norm is not None:
             self.norm.initialize()
 
-    def narrow(self, x: Tensor) -> Tensor:
+    def project_down(self, x: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(x.device.type):
             require_dtype(x, self.down.weight)
-        narrowed: Tensor = self.down(x)
-        return narrowed
+        latent: Tensor = self.down(x)
+        return latent
 
-    def widen(self, y: Tensor) -> Tensor:
-        widened: Tensor = self.up(y if self.norm is None else self.norm(y))
-        return widened
+    def project_up(self, y: Tensor) -> Tensor:
+        hidden: Tensor = self.up(y if self.norm is None else self.norm(y))
+        return hidden
 
 
 class _Norm(nn.Module):
@@ -43,8 +43,8 @@ class _Norm(nn.Module):
         super().__init__()
         self.epsilon = config.layernorm_epsilon
         self.zero_centered = config.layernorm_zero_centered_gamma
-        self.weight = blank(config, size)
-        self.bias = blank(config, size) if config.normalization == "LayerNorm" else None
+        self.weight = empty_parameter(config, size)
+        self.bias = empty_parameter(config, size) if config.normalization == "LayerNorm" else None
 
     def initialize(self) -> None:
         self.weight.fill_(0 if self.zero_centered else 1)
@@ -53,9 +53,9 @@ class _Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         # In half precision, adding the one would round a small stored gain away.
-        wide = torch.promote_types(x.dtype, torch.float32)
-        gain = self.weight.to(wide) + int(self.zero_centered)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        gain = self.weight.to(dtype) + int(self.zero_centered)
         if self.bias is None:
-            return F.rms_norm(x.to(wide), gain.shape, gain, self.epsilon).to(x.dtype)
-        shift = self.bias.to(wide)
-        return F.layer_norm(x.to(wide), gain.shape, gain, shift, self.epsilon).to(x.dtype)
+            return F.rms_norm(x.to(dtype), gain.shape, gain, self.epsilon).to(x.dtype)
+        shift = self.bias.to(dtype)
+        return F.layer_norm(x.to(dtype), gain.shape, gain, shift, self.epsilon).to(x.dtype)

@@ -7,19 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from moeconf import TransformerConfig
-from moeconf_kernels.layer import megatron_state
-from moeconf_kernels.layer.dispatch import Compute, dispatcher
 from moeconf_kernels.layer.experts import Experts, expert_op
-from moeconf_kernels.layer.groups import Groups
-from moeconf_kernels.layer.initialization import Initializer
 from moeconf_kernels.layer.inputs import autocast, require_tokens
 from moeconf_kernels.layer.latent import LatentProjections
-from moeconf_kernels.layer.offload import Offloader
+from moeconf_kernels.layer.memory.offload import Offloader
+from moeconf_kernels.layer.memory.recompute import recomputed
+from moeconf_kernels.layer.parallel.dispatch import Compute, dispatcher
+from moeconf_kernels.layer.parallel.groups import Groups
+from moeconf_kernels.layer.parallel.share import Share
 from moeconf_kernels.layer.plan import make_plan
-from moeconf_kernels.layer.router import Router, Statistics, is_random
-from moeconf_kernels.layer.saving import recomputed
-from moeconf_kernels.layer.share import Share
+from moeconf_kernels.layer.routing.router import Router, Statistics, is_random
 from moeconf_kernels.layer.shared_experts import SharedExperts
+from moeconf_kernels.layer.state import megatron
+from moeconf_kernels.layer.state.initialization import Initializer
 
 _Part = TypeVar("_Part", bound=nn.Module)
 
@@ -94,7 +94,7 @@ class MoELayer(nn.Module):
             return self._compute(x, padding_mask, input_ids)
 
         offloader = Offloader(self.plan.offload, self.config.min_offloaded_tensor_size)
-        experts = offloader.around_experts(self.experts, self.share.product_width)
+        experts = offloader.around_experts(self.experts, self.share.fc1_size)
         try:
             with offloader.around_layer(x):
                 return self._compute(x, padding_mask, input_ids, experts)
@@ -115,7 +115,7 @@ class MoELayer(nn.Module):
         if self.latent is None:
             y = routed(rows, expert_ids, weights)
         else:
-            y = self.latent.widen(routed(self.latent.narrow(rows), expert_ids, weights))
+            y = self.latent.project_up(routed(self.latent.project_down(rows), expert_ids, weights))
         if (shared := self.shared_experts) is not None:
             recompute = torch.is_grad_enabled() and "shared_experts" in self.plan.recompute
             y = y + (recomputed(shared, rows, random=False) if recompute else shared(rows))
@@ -138,11 +138,11 @@ class MoELayer(nn.Module):
 
     def load_megatron_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the state dict of Megatron's `MoELayer`: this rank's, or the whole layer's."""
-        megatron_state.load_state(self, state)
+        megatron.load_state(self, state)
 
-    def megatron_state_dict(self, layout: megatron_state.Layout | None = None) -> dict[str, Tensor]:
+    def megatron_state_dict(self, layout: megatron.Layout | None = None) -> dict[str, Tensor]:
         """This rank's weights under Megatron's names, by default as `moe_grouped_gemm` implies."""
-        return megatron_state.export_state(self, layout)
+        return megatron.export_state(self, layout)
 
     def extra_repr(self) -> str:
         return f"layer_number={self.layer_number}, backend={self.plan.backend}"

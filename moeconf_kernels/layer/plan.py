@@ -8,8 +8,8 @@ import torch
 
 from moeconf import ConfigWarning, TransformerConfig
 from moeconf.rules.layer import SETTLED_FOR_TORCH
-from moeconf_kernels.layer.groups import Groups, size_of, world_size
 from moeconf_kernels.layer.machine import backend_on
+from moeconf_kernels.layer.parallel.groups import Groups, size_of, world_size
 from moeconf_kernels.layer.support import notes_on
 
 _DISPATCHERS = {

@@ -1,4 +1,4 @@
-"""The experts that see every token, held as one wide MLP."""
+"""The experts that see every token, held as one MLP."""
 
 from collections.abc import Callable
 
@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from moeconf import TransformerConfig
 from moeconf_kernels.layer.activations import activation_of
-from moeconf_kernels.layer.initialization import Initializer, blank
 from moeconf_kernels.layer.inputs import autocast
+from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
 
 
 class SharedExperts(nn.Module):
@@ -17,13 +17,14 @@ class SharedExperts(nn.Module):
 
     fused_op: Callable[..., Tensor] | None
 
-    def __init__(self, config: TransformerConfig, width: int) -> None:
+    def __init__(self, config: TransformerConfig, intermediate_size: int) -> None:
         super().__init__()
         self.activation = activation_of(config)
-        self.w1 = blank(config, (2 if config.gated_linear_unit else 1) * width, config.hidden_size)
-        self.w2 = blank(config, config.hidden_size, width)
+        fc1_size = (2 if config.gated_linear_unit else 1) * intermediate_size
+        self.w1 = empty_parameter(config, fc1_size, config.hidden_size)
+        self.w2 = empty_parameter(config, config.hidden_size, intermediate_size)
         gated = config.moe_shared_expert_gate
-        self.gate_weight = blank(config, 1, config.hidden_size) if gated else None
+        self.gate_weight = empty_parameter(config, 1, config.hidden_size) if gated else None
 
     def initialize(self, initializer: Initializer) -> None:
         initializer.fill(self.w1)

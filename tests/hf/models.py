@@ -10,7 +10,7 @@ from transformers.integrations.moe import use_experts_implementation
 
 from tests.fused.problems import assert_close, soil_memory
 
-EXPERTS, TOP_K, HIDDEN, WIDTH, TOKENS, VOCABULARY = 4, 2, 32, 24, 24, 64
+EXPERTS, TOP_K, HIDDEN, INTERMEDIATE, TOKENS, VOCABULARY = 4, 2, 32, 24, 24, 64
 FLOAT32_TOLERANCE = 5e-5
 
 _GROUPS = {"n_routed_experts": EXPERTS, "n_group": 2, "topk_group": 2, "first_k_dense_replace": 0}
@@ -32,13 +32,15 @@ FAMILIES = {
 }
 
 
-def make_model(family, device, layers=2, hidden=HIDDEN, width=WIDTH, implementation="moeconf"):
+def make_model(
+    family, device, layers=2, hidden=HIDDEN, intermediate=INTERMEDIATE, implementation="moeconf"
+):
     config = AutoConfig.for_model(
         family,
         vocab_size=VOCABULARY,
         hidden_size=hidden,
-        intermediate_size=width,
-        moe_intermediate_size=width,
+        intermediate_size=intermediate,
+        moe_intermediate_size=intermediate,
         num_hidden_layers=layers,
         num_attention_heads=2,
         num_key_value_heads=2,
@@ -56,7 +58,7 @@ def make_model(family, device, layers=2, hidden=HIDDEN, width=WIDTH, implementat
         if name.endswith("experts.gate_up_proj"):  # wide enough to meet gpt-oss's clamp at 7
             nn.init.normal_(parameter, std=3 * hidden**-0.5)
         elif name.endswith("experts.down_proj"):
-            nn.init.normal_(parameter, std=0.2 * width**-0.5)
+            nn.init.normal_(parameter, std=0.2 * intermediate**-0.5)
         elif name.endswith("proj_bias"):
             nn.init.normal_(parameter, std=0.5)
     return model.to(device)
@@ -77,7 +79,7 @@ def run_model(model, implementation, tokens):
     return {"logits": output.logits.detach(), **trained}
 
 
-def make_experts(device, act="silu", width=WIDTH, **layout):
+def make_experts(device, act="silu", intermediate=INTERMEDIATE, **layout):
     """An experts module in any layout. Its own forward is dense, and shares no code with ours."""
 
     @use_experts_implementation(**layout)
@@ -87,7 +89,10 @@ def make_experts(device, act="silu", width=WIDTH, **layout):
             self.num_experts, self.act_fn = EXPERTS, ACT2FN[act]
             gated = layout.get("has_gate", True)
             self.first = "gate_up_proj" if gated else "up_proj"
-            shapes = {self.first: ((1 + gated) * width, HIDDEN), "down_proj": (HIDDEN, width)}
+            shapes = {
+                self.first: ((1 + gated) * intermediate, HIDDEN),
+                "down_proj": (HIDDEN, intermediate),
+            }
             for name, shape in shapes.items():
                 stored = shape[::-1] if layout.get("is_transposed") else shape
                 setattr(self, name, nn.Parameter(torch.randn(EXPERTS, *stored)))
@@ -104,7 +109,7 @@ def make_experts(device, act="silu", width=WIDTH, **layout):
             if not self.has_gate:
                 hidden = self.act_fn(hidden)
             elif self.is_concatenated:
-                hidden = self.act_fn(hidden[..., :width]) * hidden[..., width:]
+                hidden = self.act_fn(hidden[..., :intermediate]) * hidden[..., intermediate:]
             else:
                 hidden = self.act_fn(hidden[..., 0::2]) * hidden[..., 1::2]
             chosen = ids == torch.arange(EXPERTS, device=x.device)[:, None, None]
@@ -116,8 +121,8 @@ def make_experts(device, act="silu", width=WIDTH, **layout):
 
 
 def real_experts(experts_class, device):
-    """One of transformers' experts classes, whose first product often passes its clamps."""
-    sizes = {"num_local_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": WIDTH}
+    """One of transformers' experts classes, whose first GEMM often passes its clamps."""
+    sizes = {"num_local_experts": EXPERTS, "hidden_size": HIDDEN, "intermediate_size": INTERMEDIATE}
     config = SimpleNamespace(**sizes, hidden_act="silu", swiglu_alpha=1.702, swiglu_limit=7.0)
     experts = experts_class(config)
     torch.manual_seed(0)

@@ -75,7 +75,7 @@ def test_without_triton(device, monkeypatch):
 
 
 @pytest.mark.usefixtures("_no_interpreter")
-@pytest.mark.parametrize("layout", [{}, {"width": 25}, {"is_concatenated": False}], ids=str)
+@pytest.mark.parametrize("layout", [{}, {"intermediate": 25}, {"is_concatenated": False}], ids=str)
 def test_off_cuda_with_sentinels(layout):
     with one_warning("need CUDA"):
         experts = make_experts("cpu", has_bias=True, **layout)

@@ -13,13 +13,13 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 
 from moeconf_kernels import Activation
 from moeconf_kernels.hf.gates import activation_of
-from tests.hf.models import WIDTH, assert_like_eager, assert_same, make_inputs, real_experts
+from tests.hf.models import INTERMEDIATE, assert_like_eager, assert_same, make_inputs, real_experts
 
 FUSED = {"silu", "swish", "gelu", "gelu_new", "gelu_pytorch_tanh", "quick_gelu", "relu", "relu2"}
 
 
 def rows():
-    return 8 * torch.randn(50, 2 * WIDTH, generator=torch.Generator().manual_seed(0))
+    return 8 * torch.randn(50, 2 * INTERMEDIATE, generator=torch.Generator().manual_seed(0))
 
 
 def assert_runs_as_it_is(experts):
@@ -51,10 +51,10 @@ def test_each_activation_of_transformers(name, mixtral):
 
 
 @pytest.mark.triton
-def test_an_unknown_gate_runs_between_the_products(device, calls):
+def test_an_unknown_gate_runs_between_the_gemms(device, calls):
     class Normed(GptOssExperts):
         def _apply_gate(self, gate_up):
-            return nn.functional.rms_norm(super()._apply_gate(gate_up), [WIDTH])
+            return nn.functional.rms_norm(super()._apply_gate(gate_up), [INTERMEDIATE])
 
     experts = real_experts(Normed, device)
     assert_like_eager(experts, make_inputs(device))

@@ -22,7 +22,7 @@ def test_logits_and_gradients_in_float32(family, device, calls):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_and_gradients_in_bfloat16(family, device, calls):
     # In a model of one layer both runs route alike, since the router comes before the experts.
-    model = make_model(family, device, layers=1, hidden=256, width=128).bfloat16()
+    model = make_model(family, device, layers=1, hidden=256, intermediate=128).bfloat16()
     tokens = make_tokens(device, batch=8, length=128)
     # A value that rounds to the other side of a clamp gains or loses its whole gradient.
     tolerance = 6e-2 if family == "gpt_oss" else 2.5e-2

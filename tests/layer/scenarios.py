@@ -21,7 +21,7 @@ from moeconf_kernels.layer import (
     build_moe_layer,
     exclude_experts_from_ddp,
 )
-from moeconf_kernels.layer.collectives import summed
+from moeconf_kernels.layer.parallel.collectives import summed
 from tests.layer import cases
 from tests.layer.cases import assert_close, make_batch, make_config, make_layer, step
 

@@ -10,16 +10,16 @@ from tests.layer import cases
 from tests.layer.cases import assert_close, make_batch, make_config, make_layer, observed, step
 
 pytestmark = [pytest.mark.gpu, pytest.mark.triton]
-HIDDEN, WIDTH, SEQ, TOP_K = 256, 128, 170, 4
+HIDDEN, INTERMEDIATE, SEQ, TOP_K = 256, 128, 170, 4
 SHAPE = {
     "bf16": True,
     "hidden_size": HIDDEN,
-    "moe_ffn_hidden_size": WIDTH,
+    "moe_ffn_hidden_size": INTERMEDIATE,
     "moe_router_topk": TOP_K,
     "moe_router_dtype": "fp32",
     "init_method_std": 0.05,
 }
-DEEPSEEK = cases.DEEPSEEK | {"moe_shared_expert_intermediate_size": WIDTH}
+DEEPSEEK = cases.DEEPSEEK | {"moe_shared_expert_intermediate_size": INTERMEDIATE}
 ROUTERS = {
     "qwen": {},
     "deepseek": DEEPSEEK,
@@ -58,7 +58,7 @@ def test_a_layer_goes_to_the_gpu_and_takes_triton_there():
     assert step(moved, batch())["x"].isfinite().all()
 
 
-def test_an_fp32_router_matches_the_exact_product():
+def test_an_fp32_router_matches_the_exact_gemm():
     layer, x = build(), batch()[0].flatten(0, 1)
     ids, weights = layer.router(x)
     exact = (x.double() @ layer.router.weight.double().T).gather(1, ids).softmax(1)
@@ -128,9 +128,9 @@ def test_autocast_with_float32_weights():
 
 
 @pytest.mark.parametrize(
-    ("module", "width"), [("expert_fc1", HIDDEN), ("moe_act", TOP_K * 2 * WIDTH)]
+    ("module", "per_token"), [("expert_fc1", HIDDEN), ("moe_act", TOP_K * 2 * INTERMEDIATE)]
 )
-def test_offloading_frees_the_gpu_and_changes_no_result(module, width):
+def test_offloading_frees_the_gpu_and_changes_no_result(module, per_token):
     def allocated_with_graph(layer):
         before = torch.cuda.memory_allocated()
         y = layer(data[0].clone())
@@ -140,5 +140,6 @@ def test_offloading_frees_the_gpu_and_changes_no_result(module, width):
     plain, layer, data = build(), build(cases.offload(module)), batch()
     assert_close(step(layer, data), step(plain, data), 0)
     assert (
-        allocated_with_graph(plain) - allocated_with_graph(layer) >= 2 * SEQ * cases.BATCH * width
+        allocated_with_graph(plain) - allocated_with_graph(layer)
+        >= 2 * SEQ * cases.BATCH * per_token
     )

@@ -1,5 +1,8 @@
 """Small layers whose weights, input and output were stored by the release."""
 
+import io
+import pickle
+
 import torch
 
 from moeconf import ConfigError, ConfigWarning, MoEConfig
@@ -24,11 +27,32 @@ VARIANTS = {
     "latent": GATED | {"moe_latent_size": 6, "moe_use_norm_before_up_proj": True},
     "quantile_balancing": {"moe_router_load_balancing_type": "quantile_balancing"},
     "hashed": {"moe_num_hash_layers": 1, "hash_moe_vocab_size": 10},
+    "recomputing": GATED
+    | {
+        "moe_grouped_gemm": True,
+        "recompute_granularity": "selective",
+        "recompute_modules": ["moe_act"],
+    },
 }
 
 
 def build(values):
     return build_moe_layer(MoEConfig(**values), "cpu")
+
+
+def pickled(layer):
+    """The whole module but for its config, which is stored as plain values."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file)
+    pickler.persistent_id = lambda value: "config" if value is layer.config else None
+    pickler.dump(layer)
+    return file.getvalue()
+
+
+def unpickled(data, config):
+    unpickler = pickle.Unpickler(io.BytesIO(data))
+    unpickler.persistent_load = lambda _: config
+    return unpickler.load()
 
 
 def documented_objects():

@@ -82,6 +82,7 @@ def stored_layer(values):
         "config": layer.config.to_dict(),
         "state_dict": layer.state_dict(),
         "megatron_state_dict": layer.megatron_state_dict(),
+        "pickle": layers.pickled(layer),
         "x": x,
         "input_ids": input_ids,
         "y": layer(x, input_ids=input_ids),

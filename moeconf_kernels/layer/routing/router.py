@@ -6,15 +6,19 @@ import torch
 from torch import Tensor
 
 from moeconf import TransformerConfig
-from moeconf_kernels.layer import selection
-from moeconf_kernels.layer.balancing import RouterLosses
-from moeconf_kernels.layer.capacity import within_capacity
-from moeconf_kernels.layer.collectives import all_gather, summed
-from moeconf_kernels.layer.gating import ROUTER_DTYPES, gate
-from moeconf_kernels.layer.groups import Groups
-from moeconf_kernels.layer.initialization import blank
 from moeconf_kernels.layer.inputs import per_token, require_device
-from moeconf_kernels.layer.tally import ExactState, Tally, backward_may_follow
+from moeconf_kernels.layer.parallel.collectives import all_gather, summed
+from moeconf_kernels.layer.parallel.groups import Groups
+from moeconf_kernels.layer.routing import selection
+from moeconf_kernels.layer.routing.accumulator import (
+    Accumulator,
+    FixedDtypeModule,
+    backward_may_follow,
+)
+from moeconf_kernels.layer.routing.balancing import RouterLosses
+from moeconf_kernels.layer.routing.capacity import within_capacity
+from moeconf_kernels.layer.routing.gating import ROUTER_DTYPES, gate
+from moeconf_kernels.layer.state.initialization import empty_parameter
 
 NO_EXPERT = -1
 
@@ -34,7 +38,7 @@ class Statistics(NamedTuple):
     tokens_per_expert: Tensor
 
 
-class Router(ExactState):
+class Router(FixedDtypeModule):
     """Megatron's top-k router. Inside it, tensors are [seq, batch, ...]."""
 
     expert_bias: Tensor | None
@@ -53,8 +57,8 @@ class Router(ExactState):
         self.config, self.groups, self.batch_first = config, groups, batch_first
         self.num_experts = experts = config.num_moe_experts or 0
         self.top_k = config.moe_router_topk
-        self.weight = blank(config, experts, config.hidden_size)
-        self.bias = blank(config, experts) if config.add_bias_linear else None
+        self.weight = empty_parameter(config, experts, config.hidden_size)
+        self.bias = empty_parameter(config, experts) if config.add_bias_linear else None
 
         hashed = layer_number <= config.moe_num_hash_layers
         biased = config.moe_router_enable_expert_bias and not hashed
@@ -67,8 +71,8 @@ class Router(ExactState):
         self.register_buffer("tid2eid", torch.empty(table, dtype=torch.int32) if hashed else None)
 
         self.losses = RouterLosses(config, groups, balanced=not hashed, device=device)
-        self.load = Tally(experts, torch.int64, device)
-        self.thresholds = Tally(experts, torch.float32, device)
+        self.load = Accumulator(experts, torch.int64, device)
+        self.thresholds = Accumulator(experts, torch.float32, device)
         same_on_all_ranks = torch.Generator().manual_seed(layer_number)
         skew = torch.randn(experts, generator=same_on_all_ranks, dtype=torch.float32, device="cpu")
         self.fixed_skew = skew.to(device)
@@ -215,7 +219,7 @@ class Router(ExactState):
             blend = seen.lerp(self.qb_beta, self.config.moe_router_quantile_balancing_ema)
             self.qb_beta.copy_(torch.where(count > 0, blend - blend.mean(), self.qb_beta))
         for module in self.modules():
-            if isinstance(module, Tally):
+            if isinstance(module, Accumulator):
                 module.clear()
 
     def extra_repr(self) -> str:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moeconf import TransformerConfig
-from moeconf_kernels.layer.groups import Groups
+from moeconf_kernels.layer.parallel.groups import Groups
 
 
 def params_dtype(config: TransformerConfig) -> torch.dtype:
@@ -18,7 +18,7 @@ def params_dtype(config: TransformerConfig) -> torch.dtype:
     return dtype
 
 
-def blank(config: TransformerConfig, *shape: int) -> nn.Parameter:
+def empty_parameter(config: TransformerConfig, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=params_dtype(config)))
 
 
@@ -42,7 +42,7 @@ class Initializer:
         return torch.randint(2**62, (count,), generator=self._seeds, device="cpu").tolist()
 
     def draw(self, shape: tuple[int, ...], seed: int, output: bool = False) -> Tensor:
-        """`output` picks the method for a product that writes to the residual stream."""
+        """`output` picks the method for a linear layer that writes to the residual stream."""
         config = self._config
         method = config.output_layer_init_method if output else config.init_method
         assert method is not None, "a resolved config has both methods"

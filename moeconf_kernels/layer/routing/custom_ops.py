@@ -1,4 +1,4 @@
-"""Functions that `torch.compile` must call as they are."""
+"""Functions that `torch.compile` must call without tracing them."""
 
 from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
@@ -9,7 +9,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def opaque(
+def custom_op_when_compiled(
     function: Callable[_Arguments, _Result],
     fake: Callable[..., _Result],
     mutates: Sequence[str] = (),

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.nn import functional as F
 
-from moeconf_kernels.layer.collectives import Trip
-from moeconf_kernels.layer.groups import Groups
+from moeconf_kernels.layer.parallel.collectives import Transfer
+from moeconf_kernels.layer.parallel.groups import Groups
 
 Compute = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From rows [T, H], expert ids [T, K] and weights [T, K] to the weighted sum [T, H]."""
@@ -44,7 +44,7 @@ def _gathered(
     # Ranks with nothing to pad do so too: all must build the same autograd graph.
     filler = (0, 0, 0, int(most) - len(x))
     padded = F.pad(x, filler), F.pad(ids, filler, value=-1), F.pad(weights, filler)
-    return Trip.gather(group).run(compute, *padded)[: len(x)]
+    return Transfer.gather(group).run(compute, *padded)[: len(x)]
 
 
 def _once_per_expert(
@@ -53,9 +53,9 @@ def _once_per_expert(
     """A copy of the token travels for each of its experts."""
     wanted = _owned_by_rank(ids, held, group)
     _, tokens, columns = wanted.nonzero(as_tuple=True)
-    trip = Trip.exchange(group, wanted.sum(dim=(1, 2)))
+    transfer = Transfer.exchange(group, wanted.sum(dim=(1, 2)))
     slot_ids, slot_weights = ids[tokens, columns, None] % held, weights[tokens, columns, None]
-    return _on_copies(partial(trip.run, compute), x, tokens, slot_ids, slot_weights)
+    return _on_copies(partial(transfer.run, compute), x, tokens, slot_ids, slot_weights)
 
 
 def _once_per_rank(
@@ -64,9 +64,9 @@ def _once_per_rank(
     """One copy travels to each rank that has any of the token's experts, and one sum returns."""
     wanted = _owned_by_rank(ids, held, group).any(dim=2)
     _, tokens = wanted.nonzero(as_tuple=True)
-    trip = Trip.exchange(group, wanted.sum(dim=1))
+    transfer = Transfer.exchange(group, wanted.sum(dim=1))
     token_weights = _Spread.apply(weights, tokens)
-    return _on_copies(partial(trip.run, compute), x, tokens, ids[tokens], token_weights)
+    return _on_copies(partial(transfer.run, compute), x, tokens, ids[tokens], token_weights)
 
 
 def _own_slots(
@@ -112,12 +112,12 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, tokens: Tensor, count: int) -> Tensor:
         ctx.save_for_backward(tokens)
-        wide = rows.to(torch.promote_types(rows.dtype, torch.float32))
-        total = wide.new_zeros(count, rows.shape[1])
+        upcast = rows.to(torch.promote_types(rows.dtype, torch.float32))
+        total = upcast.new_zeros(count, rows.shape[1])
         # Each of the two adds in a fixed order on one kind of device only.
         if rows.is_cuda:
-            return total.index_put_((tokens,), wide, accumulate=True).to(rows.dtype)
-        return total.index_add_(0, tokens, wide).to(rows.dtype)
+            return total.index_put_((tokens,), upcast, accumulate=True).to(rows.dtype)
+        return total.index_add_(0, tokens, upcast).to(rows.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

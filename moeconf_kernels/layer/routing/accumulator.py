@@ -6,10 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from moeconf_kernels.layer.opaque import opaque
+from moeconf_kernels.layer.routing.custom_ops import custom_op_when_compiled
 
 
-class ExactState(nn.Module):
+class FixedDtypeModule(nn.Module):
     """A module whose buffers and tensor attributes follow it to a device, but never to a dtype.
 
     What differs from rank to rank is an attribute, not a buffer: DDP overwrites buffers with
@@ -28,7 +28,7 @@ class ExactState(nn.Module):
         return self
 
 
-class Tally(ExactState):
+class Accumulator(FixedDtypeModule):
     """A sum that counts each training micro-batch once, however often it is recomputed."""
 
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
@@ -48,7 +48,7 @@ class Tally(ExactState):
 
 
 def backward_may_follow() -> bool:
-    """False under plain `no_grad`. Compiled code cannot tell, and leaves it to `Tally`."""
+    """False under plain `no_grad`. Compiled code cannot tell, and leaves it to `Accumulator`."""
     return torch.is_grad_enabled() or torch.compiler.is_compiling() or _in_autograd_function()
 
 
@@ -66,4 +66,4 @@ def _add_once(total: Tensor, count: Tensor, value: Tensor, with_grad: bool) -> N
 
 
 # Compiled code must ask those questions on each call.
-_add = opaque(_add_once, lambda *_: None, mutates=("total", "count"))
+_add = custom_op_when_compiled(_add_once, lambda *_: None, mutates=("total", "count"))

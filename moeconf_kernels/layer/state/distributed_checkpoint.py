@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moeconf_kernels.layer.collectives import all_gather
-from moeconf_kernels.layer.share import WIDTH_DIM, Share
+from moeconf_kernels.layer.parallel.collectives import all_gather
+from moeconf_kernels.layer.parallel.share import INTERMEDIATE_DIM, Share
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
@@ -26,11 +26,13 @@ def as_global(share: Share, name: str, local: Tensor) -> Tensor:
     ep, etp = share.groups.ep, share.groups.etp
     axes: list[tuple[ProcessGroup, Any]] = [] if ep is None else [(ep, Shard(0))]
     if etp is not None:
-        axes.append((etp, Shard(WIDTH_DIM[name])))
+        axes.append((etp, Shard(INTERMEDIATE_DIM[name])))
     whole = torch.empty(share.whole_shape(name, local), device="meta")
     if isinstance(local, DTensor):
-        if etp is not None and Shard(WIDTH_DIM[name]) in local.placements:
-            raise ValueError(f"ETP splits dimension {WIDTH_DIM[name]} of {name}; shard another")
+        if etp is not None and Shard(INTERMEDIATE_DIM[name]) in local.placements:
+            raise ValueError(
+                f"ETP splits dimension {INTERMEDIATE_DIM[name]} of {name}; shard another"
+            )
         axes += zip(local.device_mesh.get_all_groups(), local.placements, strict=True)
         local = local.to_local()
     if etp is not None and share.halves(name) == 2:
@@ -49,10 +51,10 @@ def as_local(share: Share, name: str, value: Tensor, parameter: Tensor) -> Tenso
     from torch.distributed.tensor import DTensor
 
     if not isinstance(value, DTensor):
-        return share.slice_width(name, value[share.experts])
+        return share.etp_slice(name, value[share.experts])
     local = value.to_local()
     if (etp := share.groups.etp) is not None and share.halves(name) == 2:
-        local = share.slice_width(name, all_gather(local[None], etp).movedim(0, 1).flatten(1, 2))
+        local = share.etp_slice(name, all_gather(local[None], etp).movedim(0, 1).flatten(1, 2))
     if not isinstance(parameter, DTensor):
         return local
     layout = parameter.device_mesh, parameter.placements

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from moeconf_kernels.layer.groups import Group
+from moeconf_kernels.layer.parallel.groups import Group
 
 Move = Callable[[Tensor], Tensor]
 
@@ -50,18 +50,18 @@ def _collective(name: str) -> Callable[..., Any]:
     return function
 
 
-class Trip:
+class Transfer:
     """A way to move rows to other ranks, and its transpose, which brings results back."""
 
     def __init__(self, there: Move, back: Move) -> None:
         self.there, self.back = there, back
 
     @classmethod
-    def gather(cls, group: ProcessGroup) -> "Trip":
+    def gather(cls, group: ProcessGroup) -> "Transfer":
         return cls(partial(all_gather, group=group), partial(reduce_scatter, group=group))
 
     @classmethod
-    def exchange(cls, group: ProcessGroup, counts: Tensor) -> "Trip":
+    def exchange(cls, group: ProcessGroup, counts: Tensor) -> "Transfer":
         """Send `counts[r]` consecutive rows to rank r."""
         one_each = [1] * group.size()
         arriving = all_to_all(counts, group, one_each, one_each)

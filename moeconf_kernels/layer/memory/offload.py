@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from moeconf_kernels.layer.dispatch import Compute
-from moeconf_kernels.layer.saving import Restore, intercepting, same_view
+from moeconf_kernels.layer.memory.saved_tensors import Restore, intercepting, same_view
+from moeconf_kernels.layer.parallel.dispatch import Compute
 
 
 class Offloader:
     """Serves one forward pass. Each storage is copied once, whoever saves a view of it."""
 
-    def __init__(self, modules: Collection[str], least_elements: int) -> None:
-        self._inputs, self._products = "expert_fc1" in modules, "moe_act" in modules
-        self._least_elements = least_elements
+    def __init__(self, modules: Collection[str], min_elements: int) -> None:
+        self._inputs, self._fc1_outputs = "expert_fc1" in modules, "moe_act" in modules
+        self._min_elements = min_elements
         # Holding the tensor keeps its address from being used again while this is in use.
         self._copies: dict[int, tuple[Tensor, _HostCopy]] = {}
 
@@ -25,9 +25,9 @@ class Offloader:
         address = _address(x)  # the hooks outlive the pass, and must not hold x itself
         return self._hooks(lambda saved: self._inputs and _address(saved) == address)
 
-    def around_experts(self, experts: Compute, product_width: int) -> Compute:
+    def around_experts(self, experts: Compute, fc1_size: int) -> Compute:
         def compute(x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
-            address, input_width = _address(x), x.shape[1]
+            address, input_size = _address(x), x.shape[1]
 
             def wanted(saved: Tensor) -> bool:
                 if _address(saved) == address:
@@ -35,8 +35,8 @@ class Offloader:
                 whole = saved if saved._base is None else saved._base
                 if whole.dim() != 2 or not whole.is_floating_point():  # weights and tables
                     return False
-                is_input, is_product = (whole.shape[1] == n for n in (input_width, product_width))
-                return (self._inputs and is_input) or (self._products and is_product)
+                is_input, is_fc1_output = (whole.shape[1] == n for n in (input_size, fc1_size))
+                return (self._inputs and is_input) or (self._fc1_outputs and is_fc1_output)
 
             with self._hooks(wanted):
                 return experts(x, expert_ids, weights)
@@ -50,7 +50,7 @@ class Offloader:
     def _hooks(self, wanted: Callable[[Tensor], bool]) -> saved_tensors_hooks:
         def substitute(saved: Tensor) -> Restore | None:
             elements = saved.untyped_storage().nbytes() // saved.itemsize
-            large = elements >= max(self._least_elements, 1)
+            large = elements >= max(self._min_elements, 1)
             return self._offload(saved) if large and wanted(saved) else None
 
         return intercepting(substitute)

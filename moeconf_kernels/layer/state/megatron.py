@@ -1,13 +1,13 @@
 """Read and write the state dict of Megatron's `MoELayer`."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-if TYPE_CHECKING:
-    from moeconf_kernels.layer.module import MoELayer
+from moeconf import TransformerConfig
+from moeconf_kernels.layer.parallel.share import Share
 
 Layout = Literal["sequential", "grouped"]
 _EXPERT_KEYS: dict[str, str] = {
@@ -30,6 +30,18 @@ _RENAMED = {
 _MOST_KEYS_SHOWN = 6
 
 
+class _Layer(Protocol):
+    """What this module needs of `MoELayer`."""
+
+    config: TransformerConfig
+    share: Share
+
+    @property
+    def experts(self) -> nn.Module: ...
+    def named_parameters(self) -> Iterator[tuple[str, Tensor]]: ...
+    def named_buffers(self) -> Iterator[tuple[str, Tensor]]: ...
+
+
 class _Entry(NamedTuple):
     key: str
     tensor: Tensor
@@ -37,7 +49,7 @@ class _Entry(NamedTuple):
     """For one expert's matrix or bias, the stacked parameter that it belongs to."""
 
 
-def export_state(layer: "MoELayer", layout: Layout | None) -> dict[str, Tensor]:
+def export_state(layer: _Layer, layout: Layout | None) -> dict[str, Tensor]:
     layout = layout or ("grouped" if layer.config.moe_grouped_gemm else "sequential")
     if layout not in _EXPERT_KEYS:
         raise ValueError(f"layout {layout!r} is none of {', '.join(_EXPERT_KEYS)}")
@@ -48,7 +60,7 @@ def export_state(layer: "MoELayer", layout: Layout | None) -> dict[str, Tensor]:
     return state
 
 
-def load_state(layer: "MoELayer", given: Mapping[str, Any]) -> None:
+def load_state(layer: _Layer, given: Mapping[str, Any]) -> None:
     """Nothing is written unless all of `given` fits."""
     state = _unstacked({k: v for k, v in given.items() if not k.endswith("_extra_state")})
     sequential = any(key.startswith("experts.local_experts.") for key in state)
@@ -65,7 +77,7 @@ def load_state(layer: "MoELayer", given: Mapping[str, Any]) -> None:
         entry.tensor.copy_(value)
 
 
-def _entries(layer: "MoELayer", layout: Layout, first: int) -> Iterator[_Entry]:
+def _entries(layer: _Layer, layout: Layout, first: int) -> Iterator[_Entry]:
     for name, tensor in (*layer.named_parameters(), *layer.named_buffers()):
         if tensor.is_meta or type(tensor.data) is not Tensor:
             raise ValueError(
@@ -81,7 +93,7 @@ def _entries(layer: "MoELayer", layout: Layout, first: int) -> Iterator[_Entry]:
             yield _Entry(key, tensor, part)
 
 
-def _expert_keys(layer: "MoELayer", layout: Layout, experts: range) -> Iterator[str]:
+def _expert_keys(layer: _Layer, layout: Layout, experts: range) -> Iterator[str]:
     for part, _ in layer.experts.named_parameters():
         for expert in experts:
             yield _EXPERT_KEYS[layout].format(expert=expert, **_EXPERT_PARTS[part])
@@ -107,7 +119,7 @@ def _check_keys(expected: set[str], found: set[str]) -> None:
         raise ValueError(f"the state dict does not fit this layer; {'; '.join(problems)}")
 
 
-def _fitted(layer: "MoELayer", layout: Layout, entry: _Entry, value: Any) -> Tensor:
+def _fitted(layer: _Layer, layout: Layout, entry: _Entry, value: Any) -> Tensor:
     key, target, part = entry
     share = layer.share
     shapes = {tuple(target.shape)}
@@ -120,11 +132,11 @@ def _fitted(layer: "MoELayer", layout: Layout, entry: _Entry, value: Any) -> Ten
     if block := _interleaving(layer, layout, part):
         tensor = _swap_blocks(tensor, (-1, 2, block))
     if part is not None and tensor.shape != target.shape:
-        tensor = share.slice_width(part, tensor[None])[0]
+        tensor = share.etp_slice(part, tensor[None])[0]
     return tensor
 
 
-def _interleaving(layer: "MoELayer", layout: Layout, part: str | None) -> int | None:
+def _interleaving(layer: _Layer, layout: Layout, part: str | None) -> int | None:
     """Megatron's grouped experts may alternate blocks of so many gate and linear rows."""
     applies = layout == "grouped" and part in ("w1", "b1") and layer.config.gated_linear_unit
     return layer.config.moe_mlp_glu_interleave_size if applies else None

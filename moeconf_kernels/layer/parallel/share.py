@@ -6,32 +6,32 @@ import torch
 from torch import Tensor
 
 from moeconf import TransformerConfig
-from moeconf_kernels.layer.groups import Groups, rank_in, size_of
+from moeconf_kernels.layer.parallel.groups import Groups, rank_in, size_of
 
-WIDTH_DIM = {"w1": 1, "w2": 2}
+INTERMEDIATE_DIM = {"w1": 1, "w2": 2}
 """The dimension of each stacked weight that ETP splits. Experts with biases are never split."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """EP gives a rank consecutive experts, and ETP a slice of their width."""
+    """EP gives a rank consecutive experts, and ETP a slice of their intermediate size."""
 
     groups: Groups
     total: int
     """The number of experts in the whole layer."""
-    width: int
-    """This rank's part of one expert's width."""
+    intermediate_size: int
+    """This rank's part of one expert's intermediate size."""
     gated: bool
 
     @classmethod
     def of(cls, config: TransformerConfig, groups: Groups) -> "Share":
-        width = (config.moe_ffn_hidden_size or 0) // size_of(groups.etp)
-        return cls(groups, config.num_moe_experts or 0, width, config.gated_linear_unit)
+        intermediate_size = (config.moe_ffn_hidden_size or 0) // size_of(groups.etp)
+        return cls(groups, config.num_moe_experts or 0, intermediate_size, config.gated_linear_unit)
 
     @property
-    def product_width(self) -> int:
-        """The rows of one expert's w1."""
-        return self.halves("w1") * self.width
+    def fc1_size(self) -> int:
+        """The output size of the first GEMM: the rows of one expert's w1."""
+        return self.halves("w1") * self.intermediate_size
 
     @property
     def held(self) -> int:
@@ -48,14 +48,14 @@ class Share:
 
     def whole_shape(self, name: str, local: Tensor) -> tuple[int, ...]:
         shape = [self.total, *local.shape[1:]]
-        if name in WIDTH_DIM:
-            shape[WIDTH_DIM[name]] *= size_of(self.groups.etp)
+        if name in INTERMEDIATE_DIM:
+            shape[INTERMEDIATE_DIM[name]] *= size_of(self.groups.etp)
         return tuple(shape)
 
-    def slice_width(self, name: str, stacked: Tensor) -> Tensor:
-        """This rank's slice of experts that have their full width."""
+    def etp_slice(self, name: str, stacked: Tensor) -> Tensor:
+        """This rank's slice of experts that have their whole intermediate size."""
         if (etp := self.groups.etp) is None:
             return stacked
-        dim = WIDTH_DIM[name]
+        dim = INTERMEDIATE_DIM[name]
         parts = torch.unflatten(stacked, dim, (self.halves(name), etp.size(), -1))
         return parts.select(dim + 1, etp.rank()).flatten(dim, dim + 1)

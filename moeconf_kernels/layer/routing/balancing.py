@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from moeconf import TransformerConfig
-from moeconf_kernels.layer.collectives import summed
-from moeconf_kernels.layer.groups import Groups, size_of
-from moeconf_kernels.layer.tally import ExactState, Tally
+from moeconf_kernels.layer.parallel.collectives import summed
+from moeconf_kernels.layer.parallel.groups import Groups, size_of
+from moeconf_kernels.layer.routing.accumulator import Accumulator, FixedDtypeModule
 
 _BALANCING_LOSSES = ("aux_loss", "seq_aux_loss", "global_aux_loss")
 
 
-class RouterLosses(ExactState):
+class RouterLosses(FixedDtypeModule):
     """The balancing losses and the z-loss. Tensors are [seq, batch, ...] unless stated."""
 
     def __init__(
@@ -27,8 +27,8 @@ class RouterLosses(ExactState):
         if config.moe_z_loss_coeff is not None:
             self.coefficients["z_loss"] = config.moe_z_loss_coeff
         self.scale = torch.ones((), dtype=torch.float32, device=device)
-        self.values = Tally(len(self.coefficients), torch.float32, device)
-        self.global_demand = Tally(config.num_moe_experts or 0, torch.int64, device)
+        self.values = Accumulator(len(self.coefficients), torch.float32, device)
+        self.global_demand = Accumulator(config.num_moe_experts or 0, torch.int64, device)
 
     def balancing(self, shares: Tensor, demand: Tensor, valid: Tensor | None) -> dict[str, Tensor]:
         """This rank's part of each loss. `demand` [batch, E] counts unbiased top-k choices."""
@@ -83,8 +83,8 @@ def _balancing_coefficients(config: TransformerConfig) -> dict[str, float]:
 
 
 def _z_loss(logits: Tensor, valid: Tensor | None) -> Tensor:
-    wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    squares = wide.logsumexp(dim=-1, keepdim=True).square()
+    upcast = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    squares = upcast.logsumexp(dim=-1, keepdim=True).square()
     total = (squares if valid is None else squares * valid).sum()
     return (total / _token_count(logits, valid).clamp(min=1)).float()
 

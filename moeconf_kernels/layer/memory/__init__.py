@@ -1,0 +1,1 @@
+"""Activation memory: recomputation and offloading."""

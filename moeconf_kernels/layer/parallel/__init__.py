@@ -1,0 +1,1 @@
+"""Expert parallelism: process groups, each rank's share of the experts, and token dispatch."""

@@ -1,0 +1,1 @@
+"""The router: logits, the choice of experts, capacity and load balancing."""

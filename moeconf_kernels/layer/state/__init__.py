@@ -1,0 +1,1 @@
+"""The weights: their initial values, distributed checkpoints, and Megatron's state dict."""
