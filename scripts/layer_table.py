@@ -1,10 +1,10 @@
-"""Write the table of fields in docs/layer.md: python -m scripts.layer_table"""
+"""Write the table of fields in docs/layer-fields.md: python -m scripts.layer_table"""
 
 from pathlib import Path
 
 from moeconf_kernels.layer.support import SUPPORT
 
-PAGE = Path(__file__).parents[1] / "docs" / "layer.md"
+PAGE = Path(__file__).parents[1] / "docs" / "layer-fields.md"
 MARKER = "<!-- Generated from here on by python -m scripts.layer_table -->\n"
 
 

@@ -2,7 +2,7 @@
 
 TRITON_INTERPRET=1 python -m scripts.sweep_transformers
 
-Prints the table of docs/transformers.md. Exits with 1 if a class differs or cannot be run.
+Prints a row for each class. Exits with 1 if a class differs or cannot be run.
 """
 
 import ast
