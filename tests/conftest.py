@@ -7,6 +7,8 @@ import pytest
 import torch
 import typing_extensions
 
+from tests.prerequisites import missing
+
 # Triton reads this as each kernel is defined, so it must be set before any test imports one.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
@@ -32,4 +34,7 @@ def megatron():
         typing.override = typing_extensions.override
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return pytest.importorskip("megatron.core")
+        try:
+            return importlib.import_module("megatron.core")
+        except ModuleNotFoundError as error:
+            missing(f"needs megatron-core, which `make test` unpacks: {error}")

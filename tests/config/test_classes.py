@@ -163,7 +163,7 @@ def test_ignored_rules_silence_warnings_and_launch_errors_only():
     values = MOE | {"num_moe_experts": 64, "moe_router_topk": 1, "expert_model_parallel_size": 3}
     codes = [found.code for found in validate(values).diagnostics]
     left = validate(values | {"ignored_rules": codes}).diagnostics
-    assert len(codes) >= 3
+    assert sorted(codes) == ["MOE503", "RTR001", "RTR004"]
     assert sorted(found.code for found in left) == ["CFG009", "RTR001"]
 
 

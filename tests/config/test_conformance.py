@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +12,7 @@ from moeconf.rules import RULES
 from scripts.generate_reference import DOCS
 from tests.config.corpus import BASE, CASES, ORACLE_TARGET, check, disagreements
 
+WITHOUT_FIX = Path(__file__).parent / "conformance" / "without_fix.txt"
 # Most cases are no jobs that could run, and launch rules are not under test here.
 LAUNCH_ERRORS = frozenset(
     code
@@ -48,7 +50,10 @@ def test_breaking_one_of_megatrons_checks_gives_one_error(judged):
 
 def test_resolving_is_a_fixed_point(judged):
     accepted = [(case, report) for case, report in judged if report.ok]
-    assert len(accepted) > 1190
+    stricter = [
+        case["id"] for case, report in judged if case["verdict"] == "accept" and not report.ok
+    ]
+    assert stricter == ["derive/19", "random/498", "random/1132"]  # each for DEP009
     for case, report in accepted:
         again = check(case | {"config": report.config.to_dict()}, ignore=frozenset(RULES))
         assert again.config == report.config, case["id"]
@@ -56,7 +61,7 @@ def test_resolving_is_a_fixed_point(judged):
 
 
 def test_every_fix_clears_its_finding_and_adds_no_error(judged):
-    tried = 0
+    without_fix = []
     for case, report in judged:
         for found in report.errors if "fields" in case else ():
             if found.fix:
@@ -66,8 +71,9 @@ def test_every_fix_clears_its_finding_and_adds_no_error(judged):
                 )
                 others = {other.code for other in report.errors if other is not found}
                 assert {error.code for error in after.errors} <= others, case["id"]
-                tried += 1
-    assert tried > 300
+            else:
+                without_fix.append(f"{case['id']} {found.code}")
+    assert without_fix == WITHOUT_FIX.read_text().splitlines()
 
 
 def test_what_an_earlier_megatron_refused_draws_a_warning(judged):

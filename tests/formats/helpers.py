@@ -1,9 +1,10 @@
-"""Small files of our own, and the third-party samples where a checkout has them beside it."""
+"""Small configs as text and as files, and ways to check them."""
 
 import json
 from pathlib import Path
 
 import pytest
+import yaml
 
 from moeconf import Environment, validate
 
@@ -24,19 +25,15 @@ QWEN3_MOE = {
     "torch_dtype": "bfloat16",
 }
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+FILES = Path(__file__).parent / "files"
+ANSWERS = yaml.safe_load((FILES / "answers.yaml").read_text())
 
 
-def samples(*folders):
-    """Parameters `path, answer` for each sample in the folders."""
-    if not SAMPLES.is_dir():
-        return [pytest.param(None, None, marks=pytest.mark.skip(reason="needs ../shared/samples"))]
-    answers = json.loads((SAMPLES / "expected.json").read_text())["samples"]
-    return [
-        pytest.param(SAMPLES / name, answer, id=name)
-        for name, answer in answers.items()
-        if name.split("/")[0] in folders
-    ]
+def files(*folders):
+    """Parameters `path, answer` for each file in the folders."""
+    paths = [path for folder in folders for path in sorted((FILES / folder).iterdir())]
+    names = [path.relative_to(FILES).as_posix() for path in paths]
+    return [pytest.param(FILES / name, ANSWERS[name], id=name) for name in names]
 
 
 def write(folder, content, name="config.yaml"):

@@ -3,14 +3,18 @@
 import dataclasses
 import random
 import shlex
+import string
 
 import pytest
+import yaml
 
+from moeconf import validate
 from moeconf.rules.command_line import CHECKS
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from scripts import generate_flag_table
+from tests.formats.helpers import files
 from tests.formats.mutations import disagreement, random_flag, random_target
-from tests.formats.oracle import TARGET, ask_megatron
+from tests.formats.oracle import TARGET, ask_megatron, differences
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
@@ -30,6 +34,27 @@ def test_megatron_refuses_the_example_of_each_error_and_no_warning(check):
     env = dataclasses.replace(env, versions=TARGET.versions | env.versions)
     verdict = ask_megatron(shlex.split(f"{EXAMPLE_FLAGS} {check.bad}"), env)
     assert isinstance(verdict, BaseException) == (check.rule.severity == "error")
+
+
+def launched(path, variables, edit):
+    """The words that a launcher makes of a file's MODEL_ARGS."""
+    text = string.Template(path.read_text()).safe_substitute(variables)
+    words = []
+    for flag, value in (yaml.safe_load(text)["MODEL_ARGS"] | edit).items():
+        if value is True or value is None:
+            words.append(flag)
+        elif value is not False:
+            words += [flag, *str(value).removeprefix("[").removesuffix("]").split()]
+    return words
+
+
+@pytest.mark.parametrize(("path", "answer"), files("megatron"))
+def test_whole_files_get_megatrons_verdict_and_values(path, answer):
+    variables, repair = answer.get("variables", {}), answer.get("repair", {})
+    assert isinstance(ask_megatron(launched(path, variables, {})), BaseException) == bool(repair)
+    theirs = ask_megatron(launched(path, variables, repair))
+    ours = validate(path, env=dataclasses.replace(TARGET, variables=variables), overrides=repair)
+    assert differences(theirs, ours.values) == {}
 
 
 def test_mutated_command_lines_get_megatrons_verdict_and_values(tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from moeconf import validate
 from moeconf.formats.limits import MAX_BYTES, MAX_DEPTH, MAX_NODES
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import DENSE, MOE, QWEN3_MOE, check, only_error, samples, write
+from tests.formats.helpers import DENSE, MOE, QWEN3_MOE, check, files, only_error, write
 
 
 def doubling(first, step):
@@ -111,9 +111,10 @@ def test_trainers_without_a_reader_are_named(tmp_path, text, trainer):
     assert trainer in only_error(check(tmp_path, text)).message
 
 
-@pytest.mark.parametrize(("path", "answer"), samples("nested", "ms-swift"))
-def test_samples_without_a_reader(path, answer):
-    assert only_error(validate(path)).code == "FIL008"
+@pytest.mark.parametrize(("path", "answer"), files("unread"))
+def test_whole_files_without_a_reader(path, answer):
+    found = only_error(validate(path))
+    assert (found.code, answer["trainer"] in found.message) == ("FIL008", True)
 
 
 SEEDS = [

@@ -1,13 +1,13 @@
+import dataclasses
 import pickle
-import re
 
 import pytest
 
-from moeconf import Environment, validate
-from moeconf.formats.megatron.flags import FLAGS
+from moeconf import validate
 from moeconf.rules.command_line import CHECKS
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, samples
+from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
+from tests.formats.oracle import TARGET
 
 MODEL_ARGS = "MODEL_ARGS:\n" + "".join(
     f"  --{flag.strip().replace(' ', ': ')}\n" for flag in EXAMPLE_FLAGS.split("--")[1:]
@@ -259,42 +259,16 @@ def test_each_rules_example_breaks_it_alone(tmp_path, rule):
     assert flags(tmp_path, "", **rule.env).diagnostics == []
 
 
-# What moeconf finds in the samples that Megatron refuses. ARG004 is another release's value.
-REASONS = {
-    "zoo-DeepSeek-V3": "PIP501",
-    "zoo-Qwen3-30B-A3B": "ARG306",
-    "zoo-Kimi-K2": "ARG003",
-    "zoo-Qwen3-Next-80B-A3B": "ARG004",
-    "lm-gpt3_moe_mcore_te_ep8_resume_torch_dist_dist_optimizer": "ARG004",
-    "lm-gpt3_moe_mcore_te_tp4_ep2_etp2_pp2_scoped_cudagraph": "ARG304",
-    "lm-gpt3_mcore_te_tp2_pp1_gdn": "VAR005",
-}
-
-
-def as_overrides(changes):
-    """The edits that an answer's `after_fix` describes in words."""
-    overrides = {}
-    for change in changes:
-        if change.startswith("strip"):
-            overrides["--moe-layer-freq"] = "([0]*1+[1]*60)"
-        for flag, value in re.findall(r"(--[\w-]+) ?(\w*)", change):
-            overrides.setdefault(flag, False if change.startswith("remove") else value or True)
-    return {flag: value for flag, value in overrides.items() if flag in FLAGS}
-
-
-@pytest.mark.parametrize(("path", "answer"), samples("megatron-args"))
-def test_samples(tmp_path, path, answer):
-    versions = {"transformer_engine": "2.17.1", "torch": "2.11"}
-    env = Environment(answer["gpus"], "h100", versions, answer["env"])
+@pytest.mark.parametrize(("path", "answer"), files("megatron"))
+def test_whole_files(path, answer):
+    env = dataclasses.replace(TARGET, variables=answer.get("variables", {}))
     report = validate(path, env=env)
-    if answer["verdict"] == "reject":
-        assert REASONS[path.stem] in codes(report.diagnostics)
-        answer = answer["after_fix"]
-        text = re.sub(".*--linear-attention-type.*", "", path.read_text())
-        report = check(tmp_path, text, overrides=as_overrides(answer["changes"]), **vars(env))
-    assert codes(report.errors) == ([] if answer["startup"] == "ok" else ["PAR502"])
-    assert_values(report, **answer["fields"])
-    assert_values(report, **{k: v for k, v in answer["args"].items() if k != "data_parallel_size"})
+    assert codes(report.errors) == answer.get("errors", [])
+    assert codes(report.warnings) == answer.get("warnings", [])
+    if "repair" in answer:
+        report = validate(path, env=env, overrides=answer["repair"])
+        assert report.diagnostics == []
+    assert_values(report, **answer["values"])
 
 
 @pytest.mark.parametrize(

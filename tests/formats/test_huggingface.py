@@ -5,7 +5,7 @@ import pytest
 from moeconf import validate
 from moeconf.formats.huggingface.families import FAMILIES
 from moeconf.formats.trainers import ARCHITECTURE
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, samples
+from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
 
 SIZES = {
     "num_hidden_layers": 8,
@@ -35,15 +35,12 @@ def resaved(values):
     return json.loads(transformers_config(values).to_json_string(use_diff=False))
 
 
-@pytest.mark.parametrize(("path", "answer"), samples("hf"))
-def test_samples(path, answer):
+@pytest.mark.parametrize(("path", "answer"), files("huggingface"))
+def test_whole_files(path, answer):
     report = validate(path)
     assert report.config is not None, report.errors
-    expected = dict(answer["fields"])
-    if expected.get("experimental_attention_variant") == "gated_delta_net":
-        expected["experimental_attention_variant"] = "gdn"  # Megatron resolves it to this
-    assert_values(report, **expected)
-    if answer["model_type"] != "kimi_k2":
+    assert_values(report, **answer["values"])
+    if path.stem in IN_TRANSFORMERS:
         assert validate(resaved(json.loads(path.read_text()))).values == report.values
 
 

@@ -4,13 +4,13 @@ import pytest
 
 from moeconf import ConfigError, load, validate
 from tests.formats.helpers import (
+    ANSWERS,
+    FILES,
     QWEN3_MOE,
-    SAMPLES,
     assert_values,
     check,
     codes,
     only_error,
-    samples,
     write,
 )
 
@@ -46,26 +46,27 @@ def no_back_end(monkeypatch):
     monkeypatch.delenv("USE_MEGATRON_BRIDGE", raising=False)
 
 
-@pytest.mark.parametrize(("path", "answer"), samples("llamafactory", "bridge"))
-def test_samples(path, answer):
-    report = validate(path)
-    assert_values(report, **answer["fields"])
-    if "dataclass_run" in answer:
-        assert "moe_hybridep_num_sms" in only_error(report).fields
-        assert validate(path, overrides=report.errors[0].fix).config is not None
-    else:
-        assert (report.diagnostics, report.config) == ([], None)
-        assert "num_layers" not in report.values
+def test_a_dump_is_read_as_bridge_would_start_it():
+    report = validate(FILES / "bridge/dump.yaml")
+    assert_values(report, **ANSWERS["bridge/dump.yaml"]["values"])
+    assert "moe_hybridep_num_sms" in only_error(report).fields
+    assert validate(FILES / "bridge/dump.yaml", overrides=report.errors[0].fix).config is not None
 
 
-@pytest.mark.skipif(not SAMPLES.is_dir(), reason="needs ../shared/samples")
 @pytest.mark.parametrize(
-    "name",
-    ["llamafactory/qwen3_moe_full.yaml", "bridge/qwen3_moe_30b_a3b_pretrain_override_example.yaml"],
+    "name", ["bridge/overrides.yaml", "llamafactory/bridge.yaml", "llamafactory/mcore_adapter.yaml"]
 )
-def test_samples_with_their_model_build_a_config(name):
-    report = validate(SAMPLES / name, model=SAMPLES / "hf/Qwen3-30B-A3B.json")
-    assert (report.diagnostics, report.config.num_moe_experts) == ([], 128)
+def test_a_file_without_a_model_leaves_the_architecture_open(name):
+    report = validate(FILES / name)
+    assert_values(report, **ANSWERS[name]["values"])
+    assert (report.diagnostics, report.config) == ([], None)
+    assert "num_layers" not in report.values
+
+
+@pytest.mark.parametrize("name", ["bridge/overrides.yaml", "llamafactory/mcore_adapter.yaml"])
+def test_a_file_with_its_model_builds_a_config(name):
+    report = validate(FILES / name, model=FILES / "huggingface/qwen3_moe.json")
+    assert (report.diagnostics, report.config.num_moe_experts) == ([], 18)
 
 
 def test_without_a_model_the_report_says_what_was_not_checked(tmp_path):

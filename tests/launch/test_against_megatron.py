@@ -266,7 +266,7 @@ def local_latent_attention(monkeypatch):
 
 @pytest.mark.usefixtures("local_latent_attention")
 def test_parameters_on_each_rank():
-    compared = 0
+    compared, refusals = 0, set()
     for values, config, _ in accepted_configs(
         80,
         gated_linear_unit=[False, True],
@@ -291,6 +291,7 @@ def test_parameters_on_each_rank():
         split = {"mla_down_proj_fusion": values["multi_latent_attention"]}
         report = validate(values | split | {"ignored_rules": ["MOE505", "IMP501"]})
         if not report.ok:
+            refusals.update(found.code for found in report.errors)
             continue
         summary = summarize(report.values, Environment(gpus=8))
         for stage, count in enumerate(summary["memory"]["parameters_per_gpu"]):
@@ -298,4 +299,5 @@ def test_parameters_on_each_rank():
                 chunks = build_chunks(config, values, state)
             assert count == sum(p.numel() for chunk in chunks for p in chunk.parameters()), values
         compared += 1
-    assert compared >= 40
+    assert compared
+    assert refusals == {"ATT507", "MOE507", "PIP502"}

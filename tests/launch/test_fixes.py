@@ -105,7 +105,8 @@ def test_a_valid_config_is_checked_once(evaluations):
 
 def test_the_search_is_short_for_a_huge_config(evaluations):
     edit = {**MOE, **PIPELINE, "num_layers": 99_999, "moe_layer_freq": [1] * 99_999, EP: 7, TP: 2}
-    assert len(errors(edit, gpus=10**8 + 7, device="h100")) >= 4
+    codes = sorted(found.code for found in errors(edit, gpus=10**8 + 7, device="h100"))
+    assert codes == ["MOE503", "MOE505", "PAR501", "PAR502", "PIP501"]
     assert len(evaluations) <= 3
 
 

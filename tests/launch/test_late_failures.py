@@ -36,12 +36,11 @@ def test_fixed_form_is_silent(case):
 
 
 def test_errors_carry_fixes_that_work():
-    errors = [case for case in CASES if case["expect"] == "error"]
-    fixes = {case["id"]: fix for case in errors if (fix := finding(case).fix)}
-    assert len(fixes) >= 0.95 * len(errors)
-    for case in errors:
-        if case["id"] in fixes:
-            assert check(case, fixes[case["id"]]).diagnostics == [], case["id"]
+    for case in CASES:
+        if case["expect"] == "error":
+            fix = finding(case).fix
+            assert fix, case["id"]
+            assert check(case, fix).diagnostics == [], case["id"]
 
 
 @each_case

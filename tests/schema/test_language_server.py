@@ -8,13 +8,9 @@ import yaml
 from moeconf.config.catalog import declared
 from moeconf.rules import RULES
 from moeconf.rules.reference import examples
+from tests.prerequisites import missing
 from tests.schema.helpers import DENSE, ROOT, rule_validators
 from tests.schema.language_server import SERVER, Editor
-
-pytestmark = pytest.mark.skipif(
-    not (SERVER.exists() and shutil.which("node")),
-    reason="needs Node.js and yaml-language-server: npm ci --prefix tests/schema",
-)
 
 COMMENT = "# yaml-language-server: $schema=../schema/moeconf.schema.json\n"
 START = COMMENT + yaml.safe_dump(DENSE)
@@ -23,6 +19,8 @@ NEXT_LINE = START.count("\n")
 
 @pytest.fixture(scope="module")
 def editor():
+    if not (SERVER.exists() and shutil.which("node")):
+        missing("needs Node.js and yaml-language-server: npm ci --prefix tests/schema")
     editor = Editor(ROOT / "configs")
     try:
         editor.start()

@@ -16,6 +16,13 @@ from moeconf.schema.rules import conditionals, exported_rules
 from tests.schema.helpers import DENSE, edited, flagged, rule_validators, validator
 
 EDITS_PER_RULE = 40
+# The schema tells only some failures of these. tests/test_released.py lists all exported rules.
+EXPORTED_IN_PART = """
+ATT001 ATT002 ATT003 BAT502 CTX008 CTX501 CTX503 CTX506 DEP003 DEP007 DEP008 DSP501 DSP503 DSP505
+DSP507 FUS501 FUS502 GRF003 GRF004 GRF005 GRF007 GRF009 GRF010 GRF011 GRF013 GRF014 GRF015 GRF019
+MOE020 MOE503 MOE505 MOE507 MOE508 NUM004 OFF001 OFF006 OVL002 PAR002 PAR003 PAR010 PAR011 PIP013
+PIP501 PIP502 PIP505 PIP506 RTR006 RTR007 RTR008 RTR013 RTR014 RTR501 SEQ501 VAR003 VAR011 VAR020
+"""
 
 
 @functools.cache
@@ -28,10 +35,10 @@ def errors(config):
     return {found.code for found, _ in findings if found.severity == "error"}
 
 
-def test_enough_rules_are_exported():
+def test_which_rules_are_exported_whole():
     assert rule_validators().keys() == recordings().keys()
-    assert len(recordings()) >= 180
-    assert sum(recording.complete for recording in recordings().values()) >= 120
+    in_part = [code for code, recording in recordings().items() if not recording.complete]
+    assert sorted(in_part) == EXPORTED_IN_PART.split()
 
 
 def test_messages_give_code_reason_and_hint():
@@ -49,7 +56,7 @@ def test_failing_examples_are_flagged_unless_ignored():
 
 
 def test_verdicts_agree_around_the_examples():
-    verdicts = {True: 0, False: 0}
+    verdicts = {True: set(), False: set()}
     for code, check in rule_validators().items():
         rng, rule, recording = random.Random(code), RULES[code], recordings()[code]
         failing, passing = examples(rule)
@@ -59,12 +66,12 @@ def test_verdicts_agree_around_the_examples():
         configs += [edited(rng, failing, names) for _ in range(EDITS_PER_RULE)]
         for config in configs:
             found, verdict = errors(config), not check.is_valid(config)
-            verdicts[verdict] += 1
+            verdicts[verdict].add(code)
             if verdict:  # an earlier finding may keep the rule from running
                 assert code in found or any(RULES[c].spoils for c in found), (code, config)
             elif recording.complete and config.keys().isdisjoint(DEPRECATED - failing.keys()):
                 assert code not in found, (code, config)
-    assert min(verdicts.values()) > 1000
+    assert verdicts[True] == verdicts[False] == recordings().keys()
 
 
 @pytest.mark.parametrize(

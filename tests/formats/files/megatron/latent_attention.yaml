@@ -1,0 +1,32 @@
+# The command line's own MLA defaults, a layer pattern, and a layout that sets the virtual size.
+MODEL_ARGS:
+  --num-layers: 7
+  --hidden-size: 512
+  --num-attention-heads: 8
+  --max-position-embeddings: 1024
+  --seq-length: 1024
+  --micro-batch-size: 1
+  --global-batch-size: 32
+  --position-embedding-type: rope
+  --no-rope-fusion: true
+  --multi-latent-attention: true
+  --swiglu: true
+  --disable-bias-linear: true
+  --num-experts: 16
+  --moe-layer-freq: ([0]*2+[1]*5)
+  --moe-ffn-hidden-size: 128
+  --moe-shared-expert-intermediate-size: 256
+  --moe-router-score-function: sigmoid
+  --moe-router-enable-expert-bias: true
+  --moe-router-topk: 4
+  --moe-router-num-groups: 4
+  --moe-router-group-topk: 2
+  --moe-token-dispatcher-type: alltoall
+  --moe-grouped-gemm: true
+  --expert-model-parallel-size: 4
+  --pipeline-model-parallel-size: 2
+  --pipeline-model-parallel-layout: Et|(tt|)*2ttmL
+  --mtp-num-layers: 1
+  --bf16: true
+  --fp8-format: e4m3
+  --fp8-recipe: blockwise
