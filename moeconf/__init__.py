@@ -1,7 +1,8 @@
 """Megatron-style configs for mixture-of-experts models that check themselves."""
 
+from moeconf import old_paths as old_paths
 from moeconf.api import json_schema, load, validate
-from moeconf.config.classes import (
+from moeconf.classes import (
     MLATransformerConfig,
     ModelParallelConfig,
     MoEConfig,

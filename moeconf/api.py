@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar, overload
 
-from moeconf.config.base import config_or_raise
-from moeconf.config.classes import ModelParallelConfig, TransformerConfig
+from moeconf.checking import Input, check
+from moeconf.classes import ModelParallelConfig, TransformerConfig
+from moeconf.classes.base import config_or_raise
 from moeconf.diagnostics import Report
 from moeconf.environment import Environment
-from moeconf.formats.checking import Input, check
 
 Config = TypeVar("Config", bound=ModelParallelConfig)
 

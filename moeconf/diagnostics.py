@@ -2,10 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
-
-if TYPE_CHECKING:
-    from moeconf.config.classes import ModelParallelConfig
+from typing import Any, Literal, NamedTuple
 
 Severity = Literal["error", "warning"]
 Origin = Literal["schema", "megatron", "launch"]
@@ -34,6 +31,8 @@ class Diagnostic:
     fix: dict[str, Any] | None = field(default=None, hash=False)
     """An edit that was seen to clear this finding without adding an error."""
     location: Location | None = None
+    job: str | None = None
+    """The job that it is about, in a file that holds several."""
 
     def __str__(self) -> str:
         place = "{}:{}:{}: ".format(*self.location) if self.location else ""
@@ -48,8 +47,8 @@ class Report:
     """The outcome of checking one config."""
 
     diagnostics: list[Diagnostic]
-    config: "ModelParallelConfig | None" = None
-    """None unless the config is valid and complete."""
+    config: Any = None
+    """The config object; None unless it is valid and complete."""
     values: dict[str, Any] = field(default_factory=dict)
     """The resolved values in plain form, as far as they could be worked out."""
     unchecked: dict[str, list[str]] = field(default_factory=dict)

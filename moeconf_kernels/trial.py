@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moeconf import ConfigError, ModelParallelConfig
+from moeconf.model.grids import expert_sizes_for
 from moeconf_kernels.layer import (
     MoELayer,
     average_expert_gradients,
@@ -26,7 +27,7 @@ from moeconf_kernels.layer.accuracy import expert_errors
 from moeconf_kernels.layer.builder import with_experts
 from moeconf_kernels.layer.machine import default_device
 from moeconf_kernels.layer.parallel.collectives import summed
-from moeconf_kernels.layer.parallel.groups import fitted_sizes, world_size
+from moeconf_kernels.layer.parallel.groups import world_size
 
 _GPU_TOKENS, _CPU_TOKENS = 16384, 256
 _MOST_HALF_PRECISION_WORK = 2**25
@@ -115,7 +116,10 @@ def _fitted(given: ModelParallelConfig, device: torch.device, tokens: int) -> Mo
     the model."""
     config = copy.copy(with_experts(given))
     unused = "tensor_model_parallel_size", "context_parallel_size", "pipeline_model_parallel_size"
-    edits: dict[str, object] = {**dict.fromkeys(unused, 1), **fitted_sizes(config, world_size())}
+    edits: dict[str, object] = {
+        **dict.fromkeys(unused, 1),
+        **expert_sizes_for(config, world_size()),
+    }
     edits["perform_initialization"] = True
     work = tokens * config.moe_router_topk * config.hidden_size * (config.moe_ffn_hidden_size or 0)
     if device.type == "cpu" and work > _MOST_HALF_PRECISION_WORK:

@@ -19,6 +19,7 @@ from pathlib import Path
 from moeconf.formats.document import parse_document
 from moeconf.formats.megatron.words import Expander, uses_in_mapping
 from moeconf.formats.source import read_source
+from moeconf.releases import DEFAULT
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from scripts.generate_flag_table import real_parser
 from tests.formats.mutations import disagreement, random_flag, random_target
@@ -26,7 +27,9 @@ from tests.formats.mutations import disagreement, random_flag, random_target
 
 def flags_of(path: str) -> list[list[str]]:
     document = parse_document(read_source(path))
-    uses = uses_in_mapping(document, document.root["MODEL_ARGS"], Expander(os.environ.get))
+    uses = uses_in_mapping(
+        document, document.root["MODEL_ARGS"], Expander(os.environ.get), DEFAULT.flags
+    )
     return [[use.name, *use.words] for use in uses if use.words is not None]
 
 

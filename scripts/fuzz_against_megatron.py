@@ -19,12 +19,13 @@ from typing import Any
 from packaging.version import Version
 
 import moeconf
+from moeconf.classes.base import construct
+from moeconf.classes.export import megatron_values, plain_values
 from moeconf.config import typecheck
-from moeconf.config.base import construct
 from moeconf.config.catalog import catalog_of
-from moeconf.config.export import megatron_values, plain_values
-from moeconf.pipeline import Request, evaluate
-from moeconf.rules import RULES
+from moeconf.engine import Job, Target, evaluate
+from moeconf.releases import DEFAULT
+from moeconf.rules import CONFIG, all_rules, rules_in
 from tests.config.conformance import oracle
 from tests.config.corpus import BASE, CASES, disagreements
 
@@ -36,7 +37,9 @@ FIELDS = {
     if not field.extension and not name.endswith("init_method")
 }
 NUMBERS = (-1, 0, 0.25, 0.5, 1, 1, 2, 2, 3, 4, 4, 5, 6, 8, 12, 16, 31, 32, 64, 65, 128, 4096)
-LAUNCH_RULES = frozenset(c for c, r in RULES.items() if r.origin == "launch" and c != "DEP009")
+LAUNCH_RULES = frozenset(
+    c for c, r in all_rules().items() if r.origin == "launch" and c != "DEP009"
+)
 STRICTER = ("ATT002", "NUM010")
 """Schema errors about values that Megatron takes and that cannot work."""
 
@@ -44,7 +47,7 @@ STRICTER = ("ATT002", "NUM010")
 class Mutator:
     def __init__(self, rng: random.Random) -> None:
         self.rng = rng
-        examples = [BASE | dict(r.bad) for r in RULES.values() if r.origin == "megatron" and r.bad]
+        examples = [BASE | dict(r.bad) for r in rules_in(CONFIG) if r.origin == "megatron"]
         seeds = [case["config"] for case in CASES] + examples
         self.seeds = [seed for seed in seeds if seed.keys() <= FIELDS.keys() and _well_typed(seed)]
         self.accepted = [case["config"] for case in CASES if case["verdict"] == "accept"]
@@ -137,39 +140,39 @@ def random_target(rng: random.Random) -> moeconf.Environment:
 
 
 def compare(case: Values, env: moeconf.Environment) -> Iterator[str]:
-    cls, request = getattr(moeconf, case["class"]), Request(env, LAUNCH_RULES)
-    findings, values, _ = evaluate(cls, case["config"], request)
+    cls, target = getattr(moeconf, case["class"]), Target(env, LAUNCH_RULES)
+    findings, values, _ = evaluate(Job(cls, case["config"]), DEFAULT, target)
     report = moeconf.Report([found.diagnostic for found in findings], None, plain_values(values))
     if any(found.code in STRICTER for found in report.errors):
         return
     yield from disagreements(case, report)
     if case["verdict"] == "accept" and all(found.code == "DEP009" for found in report.errors):
-        yield from compare_resolved(case, report, values, request)
+        yield from compare_resolved(case, report, values, target)
 
 
 def compare_resolved(
-    case: Values, report: moeconf.Report, values: Values, request: Request
+    case: Values, report: moeconf.Report, values: Values, target: Target
 ) -> Iterator[str]:
     cls = getattr(moeconf, case["class"])
     theirs, _ = oracle.construct(oracle.CLASSES[case["class"]], case["config"])
     for name in ("init_method", "output_layer_init_method", "embedding_init_method"):
         if values[name].std != getattr(theirs, name).keywords["std"]:
             yield f"{name} is {values[name]}, but Megatron derives {getattr(theirs, name)}"
-    resolved = {name: value for name, value in report.values.items() if name in FIELDS}
+    resolved = {name: report.values[name] for name in FIELDS if hasattr(theirs, name)}
     again = oracle.judge(case["class"], resolved)
     if (again["verdict"] == "accept") != report.ok or again.get("derived"):
         yield f"of the resolved config, which drew {report.errors}, Megatron says {again}"
     if not report.ok:
         return
-    ours = construct(cls, report.values, request).config
+    ours = construct(Job(cls, report.values), target).config
     if ours is None or ours.to_dict() != report.values:
         yield "the resolved config does not resolve to itself"
-    elif (converted := _from_megatron(cls, theirs, request)) != ours:
+    elif (converted := _from_megatron(cls, theirs, target)) != ours:
         yield f"Megatron resolves it to {converted}"
 
 
-def _from_megatron(cls: Any, theirs: Any, request: Request) -> Any:
-    return construct(cls, megatron_values(theirs, catalog_of(cls)), request).config
+def _from_megatron(cls: Any, theirs: Any, target: Target) -> Any:
+    return construct(Job(cls, megatron_values(theirs, catalog_of(cls))), target).config
 
 
 def main() -> int:
@@ -181,7 +184,7 @@ def main() -> int:
     oracle.pretend_full_stack()
     rng = random.Random(args.seed)
     mutator, tally, sites = Mutator(rng), Counter[str](), set()
-    plain_fields = {field.name for field in dataclasses.fields(moeconf.TransformerConfig)}
+    plain_fields = {field.name for field in dataclasses.fields(oracle.configs.TransformerConfig)}
     for _ in range(args.cases):
         config, env = mutator.config(), random_target(rng)
         mla = not config.keys() <= plain_fields or rng.random() < 0.2

@@ -1,4 +1,4 @@
-"""Write moeconf/formats/megatron/flags.json from Megatron's own argument parser.
+"""Write moeconf/flags/flags.json from Megatron's own argument parser.
 
     python scripts/generate_flag_table.py        # needs megatron-core and torch
 
@@ -15,9 +15,9 @@ from typing import Any
 
 import typing_extensions
 
-TABLE = Path(__file__).parents[1] / "moeconf" / "formats" / "megatron" / "flags.json"
+TABLE = Path(__file__).parents[1] / "moeconf" / "flags" / "flags.json"
 
-# Megatron's converter functions, by name, and the kinds of value that flags.py reads for them.
+# Megatron's converter functions, by name, and the kinds of value that table.py reads for them.
 KINDS = {
     "int": "int",
     "float": "float",

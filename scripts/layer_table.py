@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moeconf_kernels.layer.support import SUPPORT
+from moeconf.model.support import SUPPORT
 
 PAGE = Path(__file__).parents[1] / "docs" / "layer-fields.md"
 MARKER = "<!-- Generated from here on by python -m scripts.layer_table -->\n"

@@ -3,7 +3,7 @@
 import pytest
 
 from moeconf import Environment, validate
-from moeconf.backend import choose_backend
+from moeconf.model.backend import choose_backend
 
 MODEL = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "num_moe_experts": 4}
 MIXED = {"cuda": "triton", "npu": "torch"}

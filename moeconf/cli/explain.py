@@ -13,8 +13,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from moeconf.explain.summary import summarize
-    from moeconf.explain.tables import as_text
+    from moeconf.cli.tables import as_text
+    from moeconf.model.summary import summarize
 
     checked = check_file(args)
     if config_or_findings(checked) is None:

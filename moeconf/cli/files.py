@@ -5,14 +5,14 @@ import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from moeconf.checking import Checked, check
 from moeconf.cli.output import print_findings
 from moeconf.environment import Environment, find_device, parse_version
-from moeconf.formats.checking import Checked, check
 from moeconf.formats.document import parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import ListedVariables
 from moeconf.formats.source import Source
-from moeconf.rules import RULES
+from moeconf.rules import all_rules
 
 FILE_HELP = "a config in any readable format; - is standard input"
 
@@ -92,7 +92,7 @@ def _override(text: str) -> tuple[str, Any]:
 def _codes(text: str) -> list[str]:
     codes = [code.strip().upper() for code in text.split(",")]
     for code in codes:
-        if code not in RULES:
+        if code not in all_rules():
             raise argparse.ArgumentTypeError(f"{code!r} is no rule's code; see `moeconf rule`")
     return codes
 

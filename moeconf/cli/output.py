@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from moeconf.checking import Checked
 from moeconf.diagnostics import Diagnostic, Location
-from moeconf.formats.checking import Checked
 from moeconf.formats.source import STANDARD_INPUT
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "place": "1", "faint": "2"}
@@ -73,7 +73,8 @@ def _print_excerpt(line: str, location: Location, stream: TextIO) -> None:
 def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
     yield f"hint: {found.hint}"
     if found.fix:
-        yield "fix: " + ", ".join(checked.spell(name, value) for name, value in found.fix.items())
+        spell = checked.spell[found.job]
+        yield "fix: " + ", ".join(spell(name, value) for name, value in found.fix.items())
 
 
 def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:

@@ -5,7 +5,8 @@ import textwrap
 
 from moeconf.config.plain import show
 from moeconf.config.suggestions import suggest
-from moeconf.rules import RULES, Rule
+from moeconf.rules import all_rules
+from moeconf.rules.declare import Rule
 from moeconf.rules.reference import ORIGINS, example_lines, reason, sorted_rules, title
 
 
@@ -20,13 +21,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     wanted = (args.code or "").strip()
-    names = {title(rule): rule for rule in RULES.values()}
-    if rule := RULES.get(wanted.upper()) or names.get(wanted.lower().replace("_", "-")):
+    rules = all_rules()
+    names = {title(rule): rule for rule in rules.values()}
+    if rule := rules.get(wanted.upper()) or names.get(wanted.lower().replace("_", "-")):
         print(_explanation(rule))
         return 0
     listed = [rule for rule in sorted_rules() if rule.code.startswith(wanted.upper())]
     if not listed:
-        meant = suggest(wanted, [*RULES, *names])
+        meant = suggest(wanted, [*rules, *names])
         advice = f"did you mean {meant}?" if meant else "`moeconf rule` lists them all"
         args.parser.error(f"there is no rule {show(wanted)}; {advice}")
     for rule in listed:

@@ -11,7 +11,8 @@ import sys
 
 from moeconf.cli.files import add_file_options, check_file, config_or_findings
 from moeconf.environment import find_device
-from moeconf.rules.registry import MEGATRON_STACK, RULES
+from moeconf.rules import all_rules
+from moeconf.rules.declare import MEGATRON_STACK
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    not_in_use = [code for code, rule in RULES.items() if MEGATRON_STACK in rule.tags]
+    not_in_use = [code for code, rule in all_rules().items() if MEGATRON_STACK in rule.tags]
     checked = check_file(args, ignore=not_in_use)
     speaks = os.environ.get("RANK", "0") == "0"
     config = config_or_findings(checked) if speaks else checked.complete().report.config

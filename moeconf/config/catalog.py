@@ -7,16 +7,24 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
-from moeconf.config.declare import Deprecated, Extension, Required
+from moeconf.config.declare import Architecture, Deprecated, Extension, JobSetting, Required
 from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
 from moeconf.config.typecheck import Shape, shape_of
 
-OWNERS: dict[str, type] = {
-    field.name: owner
+_DECLARED = [
+    (field, owner)
     for owner in (ModelParallelFields, TransformerFields, MLAFields)
     for field in dataclasses.fields(owner)
-}
+]
+OWNERS: dict[str, type] = {field.name: owner for field, owner in _DECLARED}
 """The name of every field, with the group of fields that declares it."""
+
+
+def marked(marker: type) -> frozenset[str]:
+    return frozenset(f.name for f, _ in _DECLARED if marker in getattr(f.type, "__metadata__", ()))
+
+
+ARCHITECTURE, JOB_SETTINGS = marked(Architecture), marked(JobSetting)
 
 
 class Field:
@@ -46,7 +54,7 @@ class Field:
 
     @property
     def extension(self) -> bool:
-        return Extension in self.markers
+        return Extension in self.markers or JobSetting in self.markers
 
     @property
     def deprecated(self) -> str | None:
@@ -83,7 +91,7 @@ def declared(name: str) -> Field:
 
 
 def _own_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if base.__module__.startswith("moeconf.config.")]
+    return [base for base in cls.__mro__ if base.__module__.startswith("moeconf.")]
 
 
 @functools.cache

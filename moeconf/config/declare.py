@@ -5,6 +5,7 @@ A field is an annotated attribute of a `topic` class, with a docstring below it.
 """
 
 import dataclasses
+import importlib
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
@@ -50,6 +51,14 @@ class Extension:
     """Marks a field that moeconf adds to Megatron's."""
 
 
+class JobSetting:
+    """Marks an extension that says how the job is run, and that a file need not state."""
+
+
+class Architecture:
+    """Marks a field that defines the model. A config.json supplies it, and fixes leave it alone."""
+
+
 PositiveInt = Annotated[int, Range(ge=1)]
 NonNegativeInt = Annotated[int, Range(ge=0)]
 PositiveFloat = Annotated[float, Range(gt=0)]
@@ -59,3 +68,13 @@ Fraction = Annotated[float, Range(ge=0, le=1)]
 DType = Literal["float32", "bfloat16", "float16"]
 ActivationName = Literal["gelu", "silu", "relu", "squared_relu", "quick_gelu"]
 Hook = Callable[..., Any]
+
+
+def declarations(kind: type[T], package: str, modules: str) -> list[T]:
+    """What these modules declare, alone or in tables, in the order of the modules and of their
+    source."""
+    found: list[Any] = []
+    for module in modules.split():
+        for value in vars(importlib.import_module(f"{package}.{module}")).values():
+            found += value if type(value) is list else [value]
+    return [value for value in found if isinstance(value, kind)]

@@ -1,9 +1,10 @@
-"""The view of a config that derivations and rules work on."""
+"""The view of a config that derivations, rules and estimates work on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
-from moeconf.environment import Device, Environment, parse_version
+from moeconf.config.catalog import OWNERS
+from moeconf.environment import Device, Environment, find_device, parse_version
 
 Scope = Literal["parallel", "transformer", "mla", "moe"]
 """The configs that a step or rule applies to: all, every `TransformerConfig`, those that resolve
@@ -20,6 +21,11 @@ if TYPE_CHECKING:
 else:
     _Fields = object
 
+FACTS = ("gpus", "device")
+"""What a finding may name beside fields."""
+_CONTEXT = ("given", "mla", "env", "views", "defaulted", "_differs", *FACTS)
+_ANY_TARGET = Environment()
+
 
 class Unknown(Exception):
     """A value is not to be had, so whatever reads it is skipped."""
@@ -29,11 +35,18 @@ class Unknown(Exception):
         return str(self.args[0])
 
 
+def exactly(total: int, parts: int, name: str = "quotient") -> int:
+    """A quotient that must come out even. Where it does not, a rule says so."""
+    if parts < 1 or total < 1 or total % parts:
+        raise Unknown(name)
+    return total // parts
+
+
 class Subject(_Fields):
     """Field values and facts about the target, as attributes.
 
     Reading a field that failed its check or was left open, or a fact that was not given, raises
-    `Unknown`. That is how one mistake gives one finding.
+    `Unknown`. That is how one mistake gives one finding. A misspelt name is an AttributeError.
     """
 
     # Optional in a config, but derivation always fills them in.
@@ -52,14 +65,42 @@ class Subject(_Fields):
     env: Environment
     gpus: int
     device: Device
+    views: Mapping[str, Any]
+    """What the job has beside its fields, such as its flags, by the scope of the rules on it."""
+    defaulted: Collection[str]
+    """Fields whose value is a file format's default, and not the user's choice."""
     _differs: Callable[[str, Any], bool]
+
+    def __init__(
+        self, values: Mapping[str, Any], env: Environment = _ANY_TARGET, **context: Any
+    ) -> None:
+        mla = bool(values.get("multi_latent_attention")) and "kv_lora_rank" in values
+        self.__dict__ = {**values, "env": env, "mla": mla, **context}
+        if env.gpus is not None:
+            self.gpus = env.gpus
+        if env.device is not None:
+            self.device = find_device(env.device)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
             if name == "given":  # these are the given values already
                 return self
-            raise Unknown(name)
+            raise Unknown(name) if name in OWNERS or name in FACTS else AttributeError(name)
+
+    def known_fields(self) -> dict[str, Any]:
+        values = vars(self).copy()
+        for name in _CONTEXT:
+            values.pop(name, None)
+        return values
+
+    def without(self, names: Collection[str]) -> "Subject":
+        """A copy in which `names` are unknown. Fixes yet to be proposed read the original."""
+        copy = Subject({})
+        copy.__dict__ = {name: value for name, value in vars(self).items() if name not in names}
+        if "given" in vars(self):
+            copy.given = self.given.without(names)
+        return copy
 
     def changed(self, name: str) -> bool:
         """Whether a field was set to something other than its default and its derived value."""

@@ -4,20 +4,22 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from moeconf.config.catalog import JOB_SETTINGS
+from moeconf.config.fields.job import OptimizerFields
 from moeconf.config.plain import show
-from moeconf.config.typecheck import Mismatch
-from moeconf.formats.document import Path
+from moeconf.formats.document import Document, Path
 from moeconf.formats.reading import (
     FIELDS,
     LATENT_FIELDS,
     PRECISION,
-    Job,
+    File,
     Place,
     Reading,
     precision_fields,
+    takes,
 )
 from moeconf.formats.spelling import as_override, as_yaml
-from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
+from moeconf.formats.trainers import Settings
 from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
 
 QUANTIZATION = frozenset({"fp8", "fp8_recipe", "fp8_param", "fp4", "fp4_param"})
@@ -34,7 +36,7 @@ _SET_BY_RECIPES = (
     overlap_moe_expert_parallel_comm recompute_granularity recompute_method recompute_num_layers
     recompute_modules moe_token_dispatcher_type moe_flex_dispatcher_backend moe_grouped_gemm
     moe_router_dtype cuda_graph_impl calculate_per_token_loss cross_entropy_loss_fusion
-    seq_length micro_batch_size global_batch_size
+    seq_length micro_batch_size global_batch_size finetuning_type
     """.split()  # noqa: SIM905
     )
 )
@@ -46,14 +48,15 @@ SECTIONS = frozenset(
     """.split()  # noqa: SIM905
 )
 _FROM_TRAIN = ("micro_batch_size", "global_batch_size")
+_JOB_SECTIONS = ("optimizer", "ddp", "dist", "mixed_precision")
+_OF_THE_OPTIMIZER = ("optimizer", "use_distributed", "use_precision", "main_", "exp_avg")
 _RENAMED = {"fp8_param_gather": "fp8_param", "fp4_param_gather": "fp4_param"}
-_DTYPES = {
-    "half": "float16",
-    "float": "float32",
-    "bf16": "bfloat16",
-    "fp16": "float16",
-    "fp32": "float32",
-}
+_DTYPES = [
+    ("float32", "fp32", "float"),
+    ("bfloat16", "bf16"),
+    ("float16", "fp16", "half"),
+    ("fp8", "uint8"),
+]
 _ATTENTION_BACKENDS = dict(enumerate(["flash", "fused", "unfused", "local", "auto"], start=1))
 _QUANTIZED_RECIPES: dict[str, dict[str, Any]] = {
     "": {},
@@ -69,8 +72,16 @@ class _Opaque(Exception):
     """An object that its dump does not describe."""
 
 
-def read(job: Job) -> Reading:
-    settings, root = Settings(job), job.document.root
+def recognises(document: Document) -> bool:
+    is_flat = document.root.keys() & {"num_layers", "hidden_size", "num_attention_heads"}
+    sections = ("model", "train", "optimizer", "mixed_precision", "comm_overlap", "checkpoint")
+    return document.is_made_by("megatron.bridge.") or (
+        document.has_section(*sections) and not is_flat
+    )
+
+
+def read(file: File) -> list[Reading]:
+    settings, root = Settings(file), file.document.root
     reading = settings.reading
     reading.spell = lambda field, value: f"{section_of(field)}.{as_yaml(field, value)}"
     model = _section(settings, "model")
@@ -79,26 +90,27 @@ def read(job: Job) -> Reading:
     for key, value in _section(settings, "train").items():
         if key in _FROM_TRAIN:
             _take(settings, key, value, ("train", key))
+    _read_job_settings(settings)
     _read_precision(settings, root.get("mixed_precision"))
     _read_overlap(settings, _section(settings, "comm_overlap"), is_dump)
     if is_dump:
         _drop_inert_values(reading)
-    _override(reading, job.overrides)
+    _override(reading, file.overrides)
     if is_dump:
-        reading.fill_from(job.model)
+        reading.fill_from(file.model)
     else:
-        reading.open |= _SET_BY_RECIPES
+        reading.leave_open(_SET_BY_RECIPES)
         settings.add_model(model.get("hf_model_id"))
     train = root.get("train") if isinstance(root.get("train"), dict) else {}
     if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
         reading.set("global_batch_size", None)
-    if not is_dump or _shrinks_optimizer_state(root):
-        reading.inapplicable.add(ADAM_MEMORY_FLOOR)
     finalize(reading)
-    return reading
+    return [reading]
 
 
 def section_of(field: str) -> str:
+    if field in OptimizerFields.__annotations__:
+        return "optimizer" if field.startswith(_OF_THE_OPTIMIZER) else "ddp"
     return "train" if field in _FROM_TRAIN else "model"
 
 
@@ -106,12 +118,9 @@ def field_at(path: Any) -> str | None:
     """The field that a dotted path into Bridge's config sets, such as `model.hidden_size`."""
     section, _, key = str(path).partition(".")
     key = _RENAMED.get(key, key)
+    keys = dict.fromkeys(_JOB_SECTIONS, JOB_SETTINGS) | {"train": _FROM_TRAIN}
     sets_fields = section in ("model", "mixed_precision", "comm_overlap")
-    return (
-        key
-        if (sets_fields and key in FIELDS) or (section == "train" and key in _FROM_TRAIN)
-        else None
-    )
+    return key if key in (FIELDS if sets_fields else keys.get(section, ())) else None
 
 
 def _override(reading: Reading, overrides: Mapping[Any, Any]) -> None:
@@ -124,9 +133,9 @@ def _override(reading: Reading, overrides: Mapping[Any, Any]) -> None:
 
 
 def _section(settings: Settings, name: str) -> dict[Any, Any]:
-    section = settings.job.document.root.get(name)
+    section = settings.file.document.root.get(name)
     if section is not None and not isinstance(section, dict):
-        location = settings.job.document.location(name)
+        location = settings.file.document.location(name)
         settings.reading.report(
             BAD_BRIDGE_SECTION, f"{name} is {show(section)}, not a mapping", location
         )
@@ -144,6 +153,8 @@ def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool
     passed_over = []
     for path, value in entries:
         key = path[-1]
+        if key == "make_vocab_size_divisible_by" and not model.get("should_pad_vocab"):
+            continue
         if key in FIELDS:
             _take(settings, key, value, path)
         elif not str(key).startswith("_") and (
@@ -166,9 +177,10 @@ def _drop_inert_values(reading: Reading) -> None:
             values.pop(name, None)
     if values.get("transformer_impl") != "inference_optimized":
         for name in [name for name in values if name.startswith("inference_")]:
-            if not _takes(name, values[name]):
+            if not takes(name, values[name]):
                 del values[name]
-    reading.implied = set(values)
+    for name in values:
+        reading.places[name] = reading.places.get(name, Place(None))._replace(by_default=True)
 
 
 def _take(settings: Settings, field: str, value: Any, path: Path) -> None:
@@ -184,26 +196,24 @@ def set_field(reading: Reading, field: str, value: Any, place: Place) -> None:
     except _Opaque:
         reading.values.pop(field, None)
         if not field.endswith(("_func", "init_method")) or field == "activation_func":
-            reading.open.add(field)
+            reading.leave_open([field])
             reading.notes.append(f"{field} is an object that moeconf does not know")
         return
-    if field.endswith("_dtype") and field != "moe_router_dtype" and isinstance(value, str):
-        value = value.removeprefix("torch.")
-        value = _DTYPES.get(value, value)
-    if value is None and not _takes(
-        field, None
-    ):  # Bridge's providers leave such a field to Megatron
+    # Bridge converts the names of torch's dtypes. A field that holds text gets it as it is.
+    holds_dtype = field.endswith("_dtype") and (field in JOB_SETTINGS or takes(field, "bfloat16"))
+    if holds_dtype and isinstance(value, str):
+        value = _dtype_for(field, value)
+    if value is None and not takes(field, None):  # Bridge's providers leave it to Megatron
         reading.values.pop(field, None)
     else:
         reading.set(field, value, place)
 
 
-def _takes(field: str, value: Any) -> bool:
-    try:
-        FIELDS[field].shape.check(value)
-    except Mismatch:
-        return False
-    return True
+def _dtype_for(field: str, name: str) -> str:
+    """The name by which a field knows a dtype."""
+    name = name.removeprefix("torch.")
+    names = next((names for names in _DTYPES if name in names), ())
+    return next((other for other in names if takes(field, other)), name)
 
 
 def _by_name(value: Any, field: str) -> Any:
@@ -214,7 +224,7 @@ def _by_name(value: Any, field: str) -> Any:
         return value
     name = str(value["_target_"]).rpartition(".")[2]
     arguments = {key: entry for key, entry in value.items() if not str(key).startswith("_")}
-    candidates = [value.get("_name_"), _DTYPES.get(name, name), arguments.get("input_data")]
+    candidates = [value.get("_name_"), _dtype_for(field, name), arguments.get("input_data")]
     match name, value.get("_args_"):
         case "AttnBackend", [int(number)]:
             candidates.append(_ATTENTION_BACKENDS.get(number))
@@ -223,7 +233,7 @@ def _by_name(value: Any, field: str) -> Any:
         case "WideResidualConfig", _:
             return arguments
     for candidate in filter(None, candidates):
-        if field != "quant_recipe" and (_takes(field, candidate) or _takes(field, [candidate])):
+        if field != "quant_recipe" and (takes(field, candidate) or takes(field, [candidate])):
             return candidate
     raise _Opaque
 
@@ -249,9 +259,13 @@ def apply_recipe(reading: Reading, name: Any, place: Place | None) -> None:
     if parts is None or (parts[2] or "") not in _QUANTIZED_RECIPES:
         message = f"{as_override('mixed_precision', name)} is no recipe that moeconf knows"
         reading.report(UNKNOWN_RECIPE, message, place and place.location, ["mixed_precision"])
-        reading.open |= PRECISION | QUANTIZATION
+        reading.leave_open(PRECISION | QUANTIZATION)
         return
-    fields = precision_fields(_DTYPES[parts[1]]) | {"fp8": None, "fp4": None, "fp8_param": False}
+    fields = precision_fields(_dtype_for("params_dtype", parts[1])) | {
+        "fp8": None,
+        "fp4": None,
+        "fp8_param": False,
+    }
     for field, value in (fields | _QUANTIZED_RECIPES[parts[2] or ""]).items():
         reading.set(field, value, place)
 
@@ -275,26 +289,25 @@ def _read_overlap(settings: Settings, overlap: dict[Any, Any], is_dump: bool) ->
         reading.notes.append("Bridge turns tp_comm_overlap off without sequence parallelism")
 
 
-def _shrinks_optimizer_state(root: dict[Any, Any]) -> bool:
-    switches = (
-        "optimizer_cpu_offload",
-        "use_precision_aware_optimizer",
-        "use_megatron_fsdp",
-        "use_torch_fsdp2",
-    )
-    sections = [
-        root[name] for name in ("optimizer", "dist", "ddp") if isinstance(root.get(name), dict)
-    ]
-    return bool(root.get("peft")) or any(
-        section.get("optimizer", "adam") != "adam" or any(map(section.get, switches))
-        for section in sections
-    )
+def _read_job_settings(settings: Settings) -> None:
+    root, reading = settings.file.document.root, settings.reading
+    for name in _JOB_SECTIONS:
+        for key, value in root[name].items() if isinstance(root.get(name), dict) else ():
+            # Two sections may hold one switch, and either turns it on.
+            if key in JOB_SETTINGS and reading.values.get(key) is not True:
+                _take(settings, key, value, (name, key))
+            elif key == "grad_reduce_in_fp32" and isinstance(value, bool):
+                _take(settings, "grad_reduce_in_bf16", not value, (name, key))
+    if peft := root.get("peft"):
+        reading.set("finetuning_type", "lora")
+        if isinstance(peft, dict):
+            _take(settings, "lora_rank", peft.get("dim"), ("peft", "dim"))
 
 
 def finalize(reading: Reading) -> None:
     """Make the adjustments that Bridge makes before it lets Megatron check a config."""
     values = reading.values
-    if values.get("pipeline_dtype") is None and _takes("params_dtype", values.get("params_dtype")):
+    if values.get("pipeline_dtype") is None and takes("params_dtype", values.get("params_dtype")):
         reading.set("pipeline_dtype", values["params_dtype"])
     if values.get("tensor_model_parallel_size") == 1:
         if values.get("sequence_parallel") is True:
@@ -304,6 +317,6 @@ def finalize(reading: Reading) -> None:
             values.setdefault("expert_tensor_parallel_size", 1)
     if values.get("expert_model_parallel_size", 1) != 1:
         if "expert_tensor_parallel_size" in reading.open:
-            reading.assumed["expert_tensor_parallel_size"] = 1
+            reading.open["expert_tensor_parallel_size"] = 1
         elif values.get("expert_tensor_parallel_size") is None:
             reading.set("expert_tensor_parallel_size", 1)

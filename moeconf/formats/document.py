@@ -5,6 +5,7 @@ there, before anything has been expanded.
 """
 
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moeconf.config.plain import show
@@ -71,6 +72,13 @@ class Document:
     def location(self, *path: Any) -> Location | None:
         entry = self.entry(*path)
         return entry and entry.location
+
+    def has_section(self, *names: str) -> bool:
+        return any(isinstance(self.root.get(name), Mapping) for name in names)
+
+    def is_made_by(self, package: str) -> bool:
+        """Whether it is Hydra's description of an object of that package."""
+        return str(self.root.get("_target_")).startswith(package)
 
 
 class _Node(NamedTuple):

@@ -8,14 +8,20 @@ from moeconf.config.suggestions import suggest
 from moeconf.formats.document import Document, Entry
 from moeconf.formats.interpolation import Resolver
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Job, Place, Reading
+from moeconf.formats.reading import FIELDS, MOST_FINDINGS, File, Place, Reading
 from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SURPRISING_NUMBER
 
 _MOST_GUESSES = 10
 
 
-def read(job: Job) -> Reading:
-    reading, document = Reading(), job.document
+def recognises(document: Document) -> bool:
+    """Only a file of nothing but fields. Others come here when no other reader takes them."""
+    root = document.root
+    return isinstance(root, dict) and "num_layers" in root and root.keys() <= {*FIELDS, "$schema"}
+
+
+def read(file: File) -> list[Reading]:
+    reading, document = Reading(), file.document
     reading.report_duplicates(document)
     used = set()
     for key, value in document.root.items():
@@ -23,18 +29,18 @@ def read(job: Job) -> Reading:
         reading.set(key, value, entry and Place(entry.location))
         if entry and entry.anchor in document.aliased:
             used.add(key)
-        if entry and key not in job.overrides:
+        if entry and key not in file.overrides:
             _check_number(reading, entry, value)
     reading.values.pop("$schema", None)
-    reading.override(job.overrides)
-    reading.fill_from(job.model)
-    used |= _interpolate(reading, job)
+    reading.override(file.overrides)
+    reading.fill_from(file.model)
+    used |= _interpolate(reading, file)
     for key in list(used - FIELDS.keys())[:MOST_FINDINGS]:
         if key in reading.values and _is_helper(key, reading.values):
             del reading.values[key]
-    if job.path and not (job.overrides or job.model or reading.findings):
+    if file.path and not (file.overrides or file.model or reading.findings):
         _refuse_another_kind_of_file(document)
-    return reading
+    return [reading]
 
 
 def _check_number(reading: Reading, entry: Entry, value: Any) -> None:
@@ -44,16 +50,16 @@ def _check_number(reading: Reading, entry: Entry, value: Any) -> None:
         reading.report(SURPRISING_NUMBER, message, entry.location, [str(entry.key)])
 
 
-def _interpolate(reading: Reading, job: Job) -> set[Any]:
+def _interpolate(reading: Reading, file: File) -> set[Any]:
     """Resolve every value, and return the keys that others refer to."""
     values = dict(reading.values)
     resolver = Resolver(
         values,
-        job.variable,
-        lambda *path: None if path[0] in job.overrides else job.document.location(*path),
+        file.variable,
+        lambda *path: None if path[0] in file.overrides else file.document.location(*path),
     )
     for key, value in values.items():
-        if job.path is None and not _holds_interpolation(value):
+        if file.path is None and not _holds_interpolation(value):
             continue
         try:
             reading.values[key] = resolver.resolve(value, (key,))

@@ -1,10 +1,8 @@
 """The bounds on what a file may hold, and the way a reader gives up on one."""
 
-import dataclasses
-
 from moeconf.diagnostics import Location
+from moeconf.rules.declare import Rule
 from moeconf.rules.files import PAST_A_LIMIT
-from moeconf.rules.registry import Rule
 
 MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 64
@@ -17,9 +15,7 @@ class Refusal(Exception):
     def __init__(
         self, rule: Rule, message: str, location: Location | None = None, hint: str | None = None
     ) -> None:
-        self.diagnostic = dataclasses.replace(
-            rule.diagnostic(message, hint=hint), location=location
-        )
+        self.diagnostic = rule.diagnostic(message, (), hint, location)
 
 
 class Budget:

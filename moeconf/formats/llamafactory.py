@@ -4,18 +4,20 @@ import functools
 import json
 from typing import Any
 
-from moeconf import formats
+from moeconf.config.catalog import JOB_SETTINGS
 from moeconf.config.declare import PositiveInt
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats import bridge
-from moeconf.formats.document import parse_document
+from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import FIELDS, PRECISION, Job, Place, Reading
+from moeconf.formats.opening import open_file
+from moeconf.formats.reading import FIELDS, PRECISION, File, Place, Reading
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override, as_yaml
-from moeconf.formats.trainers import ADAM_MEMORY_FLOOR, Settings
-from moeconf.rules.files import BAD_EXTRA_CONFIG, BAD_TRAINER_SETTING
+from moeconf.formats.trainers import Settings
+from moeconf.rules.trainers import TrainerSettings
+from moeconf.rules.trainers.llamafactory import BAD_EXTRA_CONFIG, bad_llamafactory_setting
 
 # MegatronBridgeArguments: the fields that it hands to the model, and its own settings.
 _BRIDGE_FIELDS = frozenset(
@@ -36,15 +38,12 @@ _BRIDGE_ONLY: dict[str, Any] = {
     "extra_config": object,
 }
 _OWN: dict[str, Any] = _BRIDGE_ONLY | {
-    "use_distributed_optimizer": bool,
-    "overlap_param_gather": bool,
-    "overlap_grad_reduce": bool,
     "gradient_accumulation_steps": PositiveInt,
     "additional_configs": object,
     "model_name_or_path": str,
 }
 _RENAMED = {"cutoff_len": "seq_length", "per_device_train_batch_size": "micro_batch_size"}
-_BRIDGE_KEYS = _BRIDGE_FIELDS.union(_RENAMED, ["bf16", "fp16"])
+_BRIDGE_KEYS = _BRIDGE_FIELDS.union(_RENAMED, JOB_SETTINGS, ["bf16", "fp16"])
 _NOT_MEGATRONS = ("fp8", "moe_aux_loss_coef")
 """LlamaFactory's keys for its other trainers, which look like fields."""
 _SIZES = tuple(f"{axis}_parallel_size" for axis in ("tensor_model", "pipeline_model", "context"))
@@ -56,18 +55,23 @@ _FILLED_IN = {
 }
 
 
-def read(job: Job) -> Reading:
-    settings = Settings(job)
+def recognises(document: Document) -> bool:
+    return "model_name_or_path" in document.root
+
+
+def read(file: File) -> list[Reading]:
+    settings = Settings(file)
     reading = settings.reading
-    keys = {**job.document.root, **job.overrides}
-    back_end = _back_end(job, keys)
+    keys = {**file.document.root, **file.overrides}
+    back_end = _back_end(file, keys)
     reading.spell = functools.partial(_spell, back_end)
     own = _read_keys(settings, keys, back_end)
     for size in (*_SIZES, "expert_model_parallel_size"):
         if size not in reading.spoiled:
             reading.values.setdefault(size, 1)
-    if back_end != "mca":
-        _check_as_bridge_arguments(reading)
+    stated = {"back_end": back_end, "recompute_num_layers": None, "sequence_parallel": False}
+    locations = {field: place.location for field, place in reading.places.items()}
+    reading.views["llamafactory"] = TrainerSettings(stated | reading.values, locations)
     if back_end == "bridge":
         _apply_bridge_defaults(settings, own, keys)
     _read_extra_config(settings, own.get("extra_config"))
@@ -75,26 +79,26 @@ def read(job: Job) -> Reading:
     reading.override(
         {
             field: value
-            for key, value in job.overrides.items()
+            for key, value in file.overrides.items()
             if (field := bridge.field_at(key) or key) not in (*_OWN, *_RENAMED)
-            and (field in FIELDS or key not in job.document.root)
+            and (field in FIELDS or key not in file.document.root)
         }
     )
     reading.settle_precision(dict(reading.values))
-    reading.open |= _FILLED_IN | PRECISION
+    reading.leave_open(_FILLED_IN | PRECISION)
     settings.add_model(own.get("model_name_or_path"))
     _fill_in(reading, back_end)
-    _set_global_batch(reading, job, own.get("gradient_accumulation_steps", 1), back_end)
-    if keys.get("finetuning_type", "lora") != "full" or keys.get("optimizer_cpu_offload"):
-        reading.inapplicable.add(ADAM_MEMORY_FLOOR)
+    _set_global_batch(reading, file, own.get("gradient_accumulation_steps", 1), back_end)
+    if reading.values.get("finetuning_type", "oft") == "oft":  # adapters are the default
+        reading.set("finetuning_type", "lora")
     bridge.finalize(reading)
-    return reading
+    return [reading]
 
 
-def _back_end(job: Job, keys: dict[Any, Any]) -> str | None:
+def _back_end(file: File, keys: dict[Any, Any]) -> str | None:
     """`bridge` or `mca`, where a variable or a key tells which of the two will run."""
     for back_end, variable in (("bridge", "USE_MEGATRON_BRIDGE"), ("mca", "USE_MCA")):
-        if (job.variable(variable) or "").lower() in ("1", "y", "true"):
+        if (file.variable(variable) or "").lower() in ("1", "y", "true"):
             return back_end
     return "bridge" if keys.keys() & _BRIDGE_ONLY.keys() else None
 
@@ -111,7 +115,7 @@ def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -
     reading = settings.reading
     own: dict[str, Any] = {}
     for key, written in keys.items():
-        field, overridden = _RENAMED.get(key, key), key in settings.job.overrides
+        field, overridden = _RENAMED.get(key, key), key in settings.file.overrides
         place = settings.place((key,), field, written)
         if overridden:
             place = Place(None, f"overridden: {as_override(key, written)}")
@@ -129,7 +133,7 @@ def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -
         elif back_end == "bridge" and not overridden and key not in _BRIDGE_KEYS:
             message = f"LlamaFactory's Megatron Bridge back end has no key {key}"
             hint = f'Move it into extra_config, as "model.{key}".'
-            reading.report(BAD_TRAINER_SETTING, message, place.location, [key], hint)
+            reading.report(bad_llamafactory_setting, message, place.location, [key], hint)
         elif key == "recompute_modules" and isinstance(value, str):
             reading.set(field, value.split(","), place)
         else:
@@ -141,25 +145,8 @@ def _own_setting(reading: Reading, key: str, value: Any, place: Place) -> dict[s
     try:
         return {key: shape_of(_OWN[key]).check(value)}
     except Mismatch as mismatch:
-        reading.report(BAD_TRAINER_SETTING, f"{key} {mismatch.message}", place.location, [key])
+        reading.report(bad_llamafactory_setting, f"{key} {mismatch.message}", place.location, [key])
         return {}
-
-
-def _check_as_bridge_arguments(reading: Reading) -> None:
-    """The two checks of MegatronBridgeArguments that the fields' types and bounds do not make."""
-    values, fields = reading.values, ("sequence_parallel", "tensor_model_parallel_size")
-    if values.get(fields[0]) is True and values.get(fields[1]) == 1:
-        message = "sequence_parallel is on, which needs a tensor_model_parallel_size above 1"
-        hint = "Turn it off. Only the mcore_adapter back end (--var USE_MCA=1) does so by itself."
-        location = reading.places[fields[0]].location
-        reading.report(BAD_TRAINER_SETTING, message, location, fields, hint, {fields[0]: False})
-        reading.spoil(fields[0])
-    layers = values.get("recompute_num_layers")
-    if layers == 0 and layers is not False:
-        location = reading.places["recompute_num_layers"].location
-        message = "recompute_num_layers must be at least 1, not 0"
-        reading.report(BAD_TRAINER_SETTING, message, location, ["recompute_num_layers"])
-        reading.spoil("recompute_num_layers")
 
 
 def _apply_bridge_defaults(settings: Settings, own: dict[str, Any], keys: dict[Any, Any]) -> None:
@@ -175,8 +162,8 @@ def _apply_bridge_defaults(settings: Settings, own: dict[str, Any], keys: dict[A
 
 def _open_json(settings: Settings, key: str, value: Any) -> dict[Any, tuple[Any, Place]]:
     """The entries of a mapping that is given as such, as JSON text or as the path of a file."""
-    job = settings.job
-    document = job.document
+    file = settings.file
+    document = file.document
     prefix: tuple[str, ...] = (key,)
     location = document.location(key)
     if isinstance(value, str) and value.strip().startswith("{"):
@@ -191,7 +178,7 @@ def _open_json(settings: Settings, key: str, value: Any) -> dict[Any, tuple[Any,
             raise Refusal(
                 BAD_EXTRA_CONFIG, f"{key} names {show(value)}, which is no file", location
             )
-        document, prefix = formats.open_job(path, job.env, {}, job.sources).document, ()
+        document, prefix = open_file(path, file.env, {}, file.sources).document, ()
         value = document.root
     if not isinstance(value, dict):
         raise Refusal(BAD_EXTRA_CONFIG, f"{key} is {show(value)}, not a JSON object", location)
@@ -259,31 +246,27 @@ def _fill_in(reading: Reading, back_end: str | None) -> None:
         and back_end != "bridge"
     ):
         filled["sequence_parallel"] = True
-    reading.open |= filled.keys()
+    reading.open |= filled if back_end is None else dict.fromkeys(filled, ...)
     if back_end == "mca":
         for field in filled.keys() - reading.spoiled:
             if not values.get(field):
                 reading.set(field, filled[field])
-    elif back_end is None:
-        reading.assumed |= filled
     if values.get("num_moe_experts"):
-        reading.assumed["moe_token_dispatcher_type"] = (
-            "allgather" if back_end == "mca" else "alltoall"
-        )
+        reading.open["moe_token_dispatcher_type"] = "allgather" if back_end == "mca" else "alltoall"
 
 
-def _set_global_batch(reading: Reading, job: Job, steps: int, back_end: str | None) -> None:
+def _set_global_batch(reading: Reading, file: File, steps: int, back_end: str | None) -> None:
     values = reading.values
     names = ("micro_batch_size", *_SIZES, "expert_model_parallel_size")
     sizes = [values.get(name) for name in names]
-    if not (job.env.gpus and back_end and all(type(size) is int and size > 0 for size in sizes)):
+    if not (file.env.gpus and back_end and all(type(size) is int and size > 0 for size in sizes)):
         return
     micro, tensor, pipeline, context, expert = (values[name] for name in names)
     # The Bridge back end divides by the expert ranks as well.
     ranks = tensor * pipeline * context * (expert if back_end == "bridge" else 1)
     if "global_batch_size" not in values:
         place = Place(
-            job.document.location("gradient_accumulation_steps"),
+            file.document.location("gradient_accumulation_steps"),
             f"gradient_accumulation_steps: {steps}",
         )
-        reading.set("global_batch_size", max(micro * steps * job.env.gpus // ranks, micro), place)
+        reading.set("global_batch_size", max(micro * steps * file.env.gpus // ranks, micro), place)

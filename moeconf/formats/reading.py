@@ -6,20 +6,21 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+from moeconf.classes import MoEConfig
 from moeconf.config.catalog import catalog_of
-from moeconf.config.classes import MoEConfig
 from moeconf.config.fields import MLAFields
 from moeconf.config.plain import show
 from moeconf.config.subject import Unknown
 from moeconf.config.typecheck import Mismatch
-from moeconf.diagnostics import Diagnostic, Edit, Location
+from moeconf.diagnostics import Diagnostic, Location
 from moeconf.environment import Environment
 from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override, as_yaml
+from moeconf.releases import Release
+from moeconf.rules.declare import Rule
 from moeconf.rules.files import DUPLICATE_KEY
-from moeconf.rules.registry import Rule
 
 FIELDS = catalog_of(MoEConfig).fields
 LATENT_FIELDS = MLAFields.__dataclass_fields__.keys()
@@ -49,9 +50,11 @@ class Place(NamedTuple):
     location: Location | None
     spelling: str | None = None
     """What the user wrote there, if the field's name alone would not lead them to it."""
+    by_default: bool = False
+    """The value is the format's own default, which nobody should be warned about."""
 
 
-class Job(NamedTuple):
+class File(NamedTuple):
     """A document, and what the caller said beside it."""
 
     document: Document
@@ -61,6 +64,7 @@ class Job(NamedTuple):
     model: "Reading | None"
     sources: dict[str, Source]
     """Every file opened so far, for the excerpts beside findings."""
+    release: Release
 
     def variable(self, name: str) -> str | None:
         """The value for `${name}`: the target's, or else this process's."""
@@ -68,6 +72,14 @@ class Job(NamedTuple):
             if name in variables:
                 return str(variables[name])
         return None
+
+
+def takes(field: str, value: Any) -> bool:
+    try:
+        FIELDS[field].shape.check(value)
+    except Mismatch:
+        return False
+    return True
 
 
 def _unquoted_number(field: Any, value: Any) -> Any:
@@ -79,23 +91,21 @@ def _unquoted_number(field: Any, value: Any) -> Any:
 
 
 class Reading:
-    """A file in flat terms."""
+    """One job of a file, in flat terms."""
 
     def __init__(self) -> None:
         self.values: dict[Any, Any] = {}
         self.places: dict[Any, Place] = {}
-        self.open: set[str] = set()
-        """Fields that a trainer fills in, where `values` lacks them."""
-        self.assumed: dict[str, Any] = {}
-        """What to build with for open fields whose default would not do."""
+        self.name: str | None = None
+        """What to call the job, in a file that holds several."""
+        self.open: dict[str, Any] = {}
+        """Fields that a trainer fills in where `values` lacks them, each with the value to build a
+        config with, or with `...` for its default."""
         self.spoiled: set[str] = set()
         """Fields that could not be read, which a finding has already said."""
-        self.implied: set[str] = set()
-        """Fields whose value is the format's own default, which nobody should be warned about."""
-        self.inapplicable: set[str] = set()
-        """Codes of rules whose premise the file contradicts, outside the fields."""
+        self.views: dict[str, Any] = {}
+        """What rules read beside the fields, by the scope of those rules."""
         self.findings: list[Diagnostic] = []
-        self.unchecked: dict[str, list[str]] = {}
         self.notes: list[str] = []
         """Parts of the file that were not checked, or were taken in a way worth knowing."""
         self.variables: Mapping[str, str] | None = None
@@ -106,11 +116,16 @@ class Reading:
     def set(self, field: str, value: Any, place: Place | None = None) -> None:
         self.values[field] = _unquoted_number(field, value)
         self.spoiled.discard(field)
-        self.implied.discard(field)
         if place is None:
             self.places.pop(field, None)
         else:
             self.places[field] = place
+
+    def defaulted(self) -> frozenset[str]:
+        return frozenset(name for name, place in self.places.items() if place.by_default)
+
+    def leave_open(self, fields: Iterable[str]) -> None:
+        self.open = dict.fromkeys(fields, ...) | self.open
 
     def spoil(self, field: str) -> None:
         self.values.pop(field, None)
@@ -123,13 +138,8 @@ class Reading:
         location: Location | None,
         fields: Iterable[str] = (),
         hint: str | None = None,
-        fix: Edit | None = None,
     ) -> None:
-        """Add a finding. Its `fix` is a candidate, which is verified before anyone sees it."""
-        found = rule.diagnostic(message, fields, hint)
-        self.findings.append(
-            dataclasses.replace(found, location=location, fix=dict(fix) if fix else None)
-        )
+        self.findings.append(rule.diagnostic(message, fields, hint, location))
 
     def refuse(self, refusal: Refusal, field: str) -> None:
         """Note that a field is unreadable. Fields that share a cause share its finding."""

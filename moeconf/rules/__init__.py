@@ -1,19 +1,37 @@
-"""The rule registry. Rules run in the order of these imports."""
+"""The registry of rules. A group is imported only when a job needs it."""
 
-# isort: off
-from moeconf.rules import values, megatron, launch, backend, files, command_line, layer
+import functools
 
-# isort: on
-from moeconf.rules.registry import RULES, Rule
+from moeconf.config.declare import declarations
+from moeconf.rules.declare import Rule
 
-__all__ = [
-    "RULES",
-    "Rule",
-    "backend",
-    "command_line",
-    "files",
-    "launch",
-    "layer",
-    "megatron",
-    "values",
-]
+CONFIG = "config"
+GROUPS = {
+    "llamafactory": "trainers.llamafactory",
+    "flags": """
+        command_line.parser command_line.model command_line.parallelism command_line.training
+        command_line.unreadable""",
+    "layer": "layer",
+    CONFIG: """
+        values megatron.parallelism megatron.context megatron.pipeline megatron.attention
+        megatron.variants megatron.precision megatron.activations megatron.experts megatron.routing
+        megatron.overlap megatron.memory megatron.residuals megatron.cuda_graphs
+        megatron.packed_graphs megatron.inference megatron.deprecations
+        launch.patterns launch.grids launch.stages launch.widths launch.batches launch.routing
+        launch.experts launch.dispatch launch.context launch.modules launch.ignored
+        launch.quantization launch.memory backend""",
+    "files": "files",
+}
+"""The modules that declare rules, in the order in which the rules run. Every job gets the rules on
+its config, and the other groups by the views that it has."""
+
+
+@functools.cache
+def rules_in(group: str) -> list[Rule]:
+    return declarations(Rule, __name__, GROUPS[group])
+
+
+@functools.cache
+def all_rules() -> dict[str, Rule]:
+    """Every rule, by its code."""
+    return {rule.code: rule for group in GROUPS for rule in rules_in(group)}

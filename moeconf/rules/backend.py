@@ -1,8 +1,8 @@
 """Rules about moeconf's own choice of backend."""
 
-from moeconf.backend import choose_backend
 from moeconf.config.subject import Subject, Unknown
-from moeconf.rules.registry import Problem, Problems, launch_error
+from moeconf.model.backend import choose_backend
+from moeconf.rules.declare import STOPS_THE_LAYER, Problem, Problems, launch_error
 
 
 @launch_error(
@@ -11,6 +11,7 @@ from moeconf.rules.registry import Problem, Problems, launch_error
     bad={"num_moe_experts": 8, "moe_grouped_gemm": True, "moe_backend": "triton"},
     fix={"moe_backend": "auto"},
     env={"device": "npu"},
+    tags=(STOPS_THE_LAYER,),
 )
 def triton_cannot_run(c: Subject) -> Problems:
     """The Triton kernels need a CUDA device, Triton and moe_grouped_gemm. A config that asks for

@@ -1,4 +1,4 @@
-"""Candidate edits that rules share. Each is a lazy proposal; `moeconf.fixes` verifies it."""
+"""Candidate edits that rules share. Each is a lazy proposal; the engine verifies it."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
@@ -6,6 +6,7 @@ from typing import Any, Final, Literal
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.model.layers import COUNTED, EDGES
 
 TP: Final = "tensor_model_parallel_size"
 CP: Final = "context_parallel_size"
@@ -13,11 +14,9 @@ PP: Final = "pipeline_model_parallel_size"
 VPP: Final = "virtual_pipeline_model_parallel_size"
 EP: Final = "expert_model_parallel_size"
 ETP: Final = "expert_tensor_parallel_size"
-FIRST: Final = "num_layers_in_first_pipeline_stage"
-LAST: Final = "num_layers_in_last_pipeline_stage"
 LAYOUT: Final = "pipeline_model_parallel_layout"
-COUNT_EMBEDDING: Final = "account_for_embedding_in_pipeline_split"
-COUNT_LOSS: Final = "account_for_loss_in_pipeline_split"
+FIRST, LAST = EDGES
+COUNT_EMBEDDING, COUNT_LOSS = COUNTED
 
 _EVEN_SPLIT = {FIRST: None, LAST: None, LAYOUT: None, COUNT_EMBEDDING: False, COUNT_LOSS: False}
 _ALONG_WITH_ONE: dict[str, Edit] = {

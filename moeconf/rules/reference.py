@@ -5,7 +5,8 @@ from typing import Any
 import yaml
 
 from moeconf.diagnostics import Edit
-from moeconf.rules.registry import EXAMPLE_BASE, RULES, Rule
+from moeconf.rules import all_rules
+from moeconf.rules.declare import EXAMPLE_BASE, Rule
 
 ORIGINS = {
     "schema": "a key, a value, a flag or the file is malformed",
@@ -15,7 +16,7 @@ ORIGINS = {
 
 
 def sorted_rules() -> list[Rule]:
-    return [RULES[code] for code in sorted(RULES)]
+    return sorted(all_rules().values(), key=lambda rule: rule.code)
 
 
 def title(rule: Rule) -> str:
@@ -27,8 +28,8 @@ def reason(rule: Rule) -> str:
 
 
 def examples(rule: Rule) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """The failing and the passing config, in full. A finding about a file has neither."""
-    if rule.bad is None:
+    """The failing and the passing config, in full. Only a rule on fields has them."""
+    if rule.bad is None or isinstance(rule.bad, str):
         return None
     failing = _edited(EXAMPLE_BASE, rule.bad)
     return failing, _edited(failing, rule.good or rule.fix or {})
@@ -36,10 +37,10 @@ def examples(rule: Rule) -> tuple[dict[str, Any], dict[str, Any]] | None:
 
 def example_lines(rule: Rule) -> list[str]:
     """Both examples as one diff, less the lines of `EXAMPLE_BASE` that neither changes."""
-    if (pair := examples(rule)) is None:
-        return []
-    failing, passing = pair
     lines = [f"# on a target with {flow(rule.env)}"] if rule.env else []
+    if (pair := examples(rule)) is None:
+        return lines + [f"- {line}" for line in str(rule.bad or "").splitlines()]
+    failing, passing = pair
     for name in failing | passing:
         before, after = failing.get(name, ...), passing.get(name, ...)
         if before != after:

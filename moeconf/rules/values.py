@@ -2,15 +2,10 @@
 
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
-from moeconf.diagnostics import Edit
-from moeconf.rules.registry import RULES, Problems, Rule, register, schema_error, schema_warning
+from moeconf.rules import all_rules
+from moeconf.rules.declare import Problems, reported, schema_error, schema_warning
 
-
-def _value_error(code: str, name: str, reason: str, hint: str, bad: Edit, good: Edit) -> Rule:
-    return register(Rule(code, name, "schema", "error", reason, hint, bad=bad, good=good))
-
-
-UNKNOWN_KEY = _value_error(
+UNKNOWN_KEY = reported(
     "CFG001",
     "unknown_key",
     "A key that is no field would be dropped or refused, and the setting meant would not apply.",
@@ -18,41 +13,39 @@ UNKNOWN_KEY = _value_error(
     bad={"hidden_dropuot": 0.0},
     good={"hidden_dropuot": ...},
 )
-MISMATCHES = {
-    "type": _value_error(
-        "CFG002",
-        "wrong_type",
-        "Megatron checks no types: it takes the text 'false' as true and 8.5 as a layer count.",
-        "Give a value of the field's type.",
-        bad={"num_layers": 8.5},
-        good={"num_layers": 8},
-    ),
-    "choice": _value_error(
-        "CFG003",
-        "unknown_choice",
-        "An unknown choice fails when the model is built, or silently selects another branch.",
-        "Pick one of the listed values.",
-        bad={"moe_token_dispatcher_type": "a2a"},
-        good={"moe_token_dispatcher_type": "alltoall"},
-    ),
-    "range": _value_error(
-        "CFG004",
-        "out_of_range",
-        "Sizes, counts and probabilities have bounds that Megatron mostly leaves unchecked.",
-        "Give a value within the bounds.",
-        bad={"hidden_dropout": 1.5},
-        good={"hidden_dropout": 0.15},
-    ),
-    "pattern": _value_error(
-        "CFG005",
-        "bad_pattern",
-        "A per-layer pattern may be written with whole numbers, lists, +, * and parentheses only.",
-        "Write a list, or an expression such as ([0]*3+[1]*58).",
-        bad={"num_moe_experts": 8, "moe_layer_freq": "[0]*2+[1]*"},
-        good={"moe_layer_freq": "[0]*2+[1]*6"},
-    ),
-}
-MISSING_KEY = _value_error(
+WRONG_TYPE = reported(
+    "CFG002",
+    "wrong_type",
+    "Megatron checks no types: it takes the text 'false' as true and 8.5 as a layer count.",
+    "Give a value of the field's type.",
+    bad={"num_layers": 8.5},
+    good={"num_layers": 8},
+)
+UNKNOWN_CHOICE = reported(
+    "CFG003",
+    "unknown_choice",
+    "An unknown choice fails when the model is built, or silently selects another branch.",
+    "Pick one of the listed values.",
+    bad={"moe_token_dispatcher_type": "a2a"},
+    good={"moe_token_dispatcher_type": "alltoall"},
+)
+OUT_OF_RANGE = reported(
+    "CFG004",
+    "out_of_range",
+    "Sizes, counts and probabilities have bounds that Megatron mostly leaves unchecked.",
+    "Give a value within the bounds.",
+    bad={"hidden_dropout": 1.5},
+    good={"hidden_dropout": 0.15},
+)
+BAD_PATTERN = reported(
+    "CFG005",
+    "bad_pattern",
+    "A per-layer pattern may be written with whole numbers, lists, +, * and parentheses only.",
+    "Write a list, or an expression such as ([0]*3+[1]*58).",
+    bad={"num_moe_experts": 8, "moe_layer_freq": "[0]*2+[1]*"},
+    good={"moe_layer_freq": "[0]*2+[1]*6"},
+)
+MISSING_KEY = reported(
     "CFG006",
     "missing_key",
     "Some fields have no usable default, because they define the model.",
@@ -60,7 +53,7 @@ MISSING_KEY = _value_error(
     bad={"num_attention_heads": ...},
     good={"num_attention_heads": 16},
 )
-INTERPOLATION = _value_error(
+INTERPOLATION = reported(
     "CFG007",
     "unresolved_interpolation",
     "yaml.safe_load leaves ${...} as text, and a constructor has no file to resolve it against.",
@@ -94,20 +87,18 @@ def moe_config_needs_experts(c: Subject) -> Problems:
 def ignored_rule_has_no_effect(c: Subject) -> Problems:
     """Only warnings and launch errors can be silenced: Megatron itself would refuse the rest."""
     codes = c.ignored_rules
-    if unknown := [code for code in codes if code not in RULES]:
+    if unknown := [code for code in codes if code not in all_rules()]:
         yield f"ignored_rules lists {show(unknown)}, but no rule has such a code"
-    if binding := [code for code in codes if code in RULES and not RULES[code].ignorable]:
+    if binding := [
+        code for code in codes if code not in unknown and not all_rules()[code].ignorable
+    ]:
         yield f"ignored_rules lists {show(binding)}, but such errors cannot be silenced"
 
 
-REFUSED_BY_SUBCLASS = register(
-    Rule(
-        "CFG010",
-        "refused_by_subclass",
-        "schema",
-        "error",
-        "A subclass may require fields and run checks of its own. `validate` reports what they "
-        "raise instead of raising it.",
-        "Give the subclass what it asks for.",
-    )
+REFUSED_BY_SUBCLASS = reported(
+    "CFG010",
+    "refused_by_subclass",
+    "A subclass may require fields and run checks of its own. `validate` reports what they raise "
+    "instead of raising it.",
+    "Give the subclass what it asks for.",
 )

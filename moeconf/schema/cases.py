@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from moeconf.config.catalog import declared
-from moeconf.rules import Rule
+from moeconf.rules.declare import Rule
 from moeconf.rules.reference import examples
 from moeconf.schema.kinds import ABSENT, kind_of, kinds_of
 from moeconf.schema.paths import Answers, Question, TooManyPaths, explore

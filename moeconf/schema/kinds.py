@@ -3,8 +3,8 @@
 import functools
 from typing import Any
 
+from moeconf.classes import MLATransformerConfig, MoEConfig
 from moeconf.config.catalog import catalog_of, declared
-from moeconf.config.classes import MLATransformerConfig, MoEConfig
 from moeconf.config.typecheck import Choice, Flag, Instance, Mismatch, Shape
 from moeconf.schema.fields import options
 

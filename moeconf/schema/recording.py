@@ -10,10 +10,10 @@ from typing import Any
 from moeconf.config.catalog import OWNERS, declared
 from moeconf.config.derive import STEPS
 from moeconf.config.fields import MLAFields
-from moeconf.config.subject import Scope, Subject, Unknown
+from moeconf.config.subject import Subject, Unknown
 from moeconf.config.typecheck import Shape
 from moeconf.environment import Environment
-from moeconf.rules import Rule
+from moeconf.rules.declare import Rule
 from moeconf.schema.kinds import ABSENT, MLA_FLAG, default_of, kinds_of
 from moeconf.schema.paths import Path, Question, Unrecordable
 from moeconf.schema.standins import stand_in
@@ -67,7 +67,7 @@ class _File:
             return default_of(name, self.in_scope("mla"))
         return stand_in(self._path, name, kind) if isinstance(kind, Shape) else kind
 
-    def in_scope(self, scope: Scope) -> bool:
+    def in_scope(self, scope: str) -> bool:
         if scope == "moe":
             return self.given("num_moe_experts") is not None
         return scope != "mla" or bool(self.given(MLA_FLAG))

@@ -3,9 +3,10 @@
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
-from moeconf.rules import Rule
+from moeconf.config.subject import Scope
+from moeconf.rules.declare import Rule
 from moeconf.rules.reference import reason, sorted_rules, title
 from moeconf.schema.cases import Case, Recording, holds_if_absent, record
 from moeconf.schema.fields import Schema
@@ -28,7 +29,8 @@ _Terms = list[_Term]
 def exported_rules() -> Iterator[tuple[Rule, Recording]]:
     """The errors that need no target, and of which at least the failing example is recorded."""
     for rule in sorted_rules():
-        if rule.severity == "error" and not rule.env and (recording := record(rule)):
+        about_a_config = rule.scope in get_args(Scope) and not rule.env
+        if rule.severity == "error" and about_a_config and (recording := record(rule)):
             yield rule, recording
 
 

@@ -1,18 +1,20 @@
 """From a config to a layer, or to every reason why there can be none."""
 
 import copy
-from collections.abc import Iterator
 
 import torch
 
 from moeconf import ConfigError, Diagnostic, ModelParallelConfig, TransformerConfig
-from moeconf.rules.backend import triton_cannot_run
-from moeconf.rules.layer import NO_SUCH_LAYER
-from moeconf_kernels.layer.findings import finding
-from moeconf_kernels.layer.machine import backend_on, default_device
+from moeconf.config.catalog import OWNERS
+from moeconf.engine import Job, Target, judge
+from moeconf.model.layers import moe_layers
+from moeconf.releases import DEFAULT
+from moeconf.rules import all_rules
+from moeconf.rules.declare import STOPS_THE_LAYER
+from moeconf.rules.layer import NO_SUCH_LAYER, Processes
+from moeconf_kernels.layer.machine import default_device, environment_of
 from moeconf_kernels.layer.module import MoELayer
-from moeconf_kernels.layer.parallel.groups import Group, Groups, find_groups, misfits
-from moeconf_kernels.layer.support import refusals
+from moeconf_kernels.layer.parallel.groups import Group, Groups, find_groups, world_size
 
 
 def build_moe_layer(
@@ -50,7 +52,7 @@ def build_moe_layer(
     target = default_device() if device.type == "meta" else device
 
     given = Groups(ep_group, etp_group, replica_group, sequence_group)
-    if problems := [*refusals(config), *_backend_problems(config, target), *misfits(config, given)]:
+    if problems := _obstacles(config, target, given):
         raise ConfigError(problems)
     layer = MoELayer(config, find_groups(config, given), layer_number, batch_first, target)
     if device.type != "meta":
@@ -71,10 +73,7 @@ def with_experts(config: ModelParallelConfig) -> TransformerConfig:
 
 
 def _layer_number(config: TransformerConfig, asked: int | None) -> int:
-    pattern = config.moe_layer_freq
-    if isinstance(pattern, int):
-        pattern = [pattern and index % pattern == 0 for index in range(config.num_layers)]
-    numbers = [number for number, has_experts in enumerate(pattern, 1) if has_experts]
+    numbers = [layer + 1 for layer in moe_layers(config)]
     if numbers and (asked is None or asked in numbers):
         return numbers[0] if asked is None else asked
     message = "moe_layer_freq gives no layer experts"
@@ -86,11 +85,17 @@ def _layer_number(config: TransformerConfig, asked: int | None) -> int:
     raise ConfigError([NO_SUCH_LAYER.diagnostic(message, ["moe_layer_freq"])])
 
 
-def _backend_problems(config: TransformerConfig, device: torch.device) -> Iterator[Diagnostic]:
+def _obstacles(config: TransformerConfig, device: torch.device, given: Groups) -> list[Diagnostic]:
+    """Every reason not to build here. Each rank can tell by itself, and none can be silenced."""
     if device.type == "cuda" and not torch.cuda.is_available():
         raise RuntimeError(f"the layer was asked for on {device}, but torch finds no CUDA device")
-    backend = backend_on(device, config)
-    if backend.name == "triton" and backend.obstacles:
-        message = f"{backend.reason}, but {' and '.join(backend.obstacles)}"
-        fields = ["moe_backend", "device"]
-        yield finding(triton_cannot_run, message, fields, config, {"moe_backend": "auto"})
+    sizes = (None if group is None else group.size() for group in (given.ep, given.etp))
+    values = {name: value for name, value in config.to_dict().items() if name in OWNERS}
+    views = {"layer": Processes(world_size(), *sizes)}
+    job = Job(type(config), values | {"ignored_rules": []}, views=views)
+    report = judge(job, DEFAULT, Target(environment_of(device)), _stops_the_layer)
+    return list(filter(_stops_the_layer, report.errors))
+
+
+def _stops_the_layer(found: Diagnostic) -> bool:
+    return found.origin == "schema" or STOPS_THE_LAYER in all_rules()[found.code].tags

@@ -6,7 +6,7 @@ import os
 import torch
 
 from moeconf import Environment, TransformerConfig
-from moeconf.backend import Backend, choose_backend
+from moeconf.model.backend import Backend, choose_backend
 
 
 def default_device() -> torch.device:

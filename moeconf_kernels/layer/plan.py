@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 
 from moeconf import ConfigWarning, TransformerConfig
+from moeconf.model.support import notes_on
 from moeconf.rules.layer import SETTLED_FOR_TORCH
 from moeconf_kernels.layer.machine import backend_on
 from moeconf_kernels.layer.parallel.groups import Groups, size_of, world_size
-from moeconf_kernels.layer.support import notes_on
 
 _DISPATCHERS = {
     "allgather": "every rank sees every token",

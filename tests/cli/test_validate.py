@@ -135,6 +135,7 @@ def test_json(run):
         "fields": ["moe_token_dispatcher_type"],
         "fix": {"moe_token_dispatcher_type": "alltoall"},
         "location": {"path": "config.yaml", "line": 7, "column": 1},
+        "job": None,
     }
     assert second["diagnostics"][0]["location"] is None
 

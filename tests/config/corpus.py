@@ -5,8 +5,8 @@ from pathlib import Path
 
 import moeconf
 from moeconf import Environment
-from moeconf.config.base import construct
-from moeconf.pipeline import Request
+from moeconf.classes.base import construct
+from moeconf.engine import Job, Target
 
 FOLDER = Path(__file__).with_name("conformance")
 FIELDS = json.loads((FOLDER / "fields.json").read_text())
@@ -19,7 +19,7 @@ BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
 
 def check(case, env=None, ignore=frozenset()):
     cls = getattr(moeconf, case["class"])
-    return construct(cls, case["config"], Request(env or Environment(), ignore))
+    return construct(Job(cls, case["config"]), Target(env or Environment(), ignore))
 
 
 def disagreements(case, report):

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 import moeconf
-from moeconf.pipeline import Request, evaluate
-from moeconf.rules import RULES
+from moeconf.engine import Job, Target, evaluate
+from moeconf.releases import DEFAULT
+from moeconf.rules import all_rules
 from scripts.generate_reference import DOCS
 from tests.config.corpus import BASE, CASES, ORACLE_TARGET, check, disagreements
 
@@ -16,7 +17,7 @@ WITHOUT_FIX = Path(__file__).parent / "conformance" / "without_fix.txt"
 # Most cases are no jobs that could run, and launch rules are not under test here.
 LAUNCH_ERRORS = frozenset(
     code
-    for code, rule in RULES.items()
+    for code, rule in all_rules().items()
     if rule.origin == "launch" and rule.severity == "error" and code != "DEP009"
 )
 
@@ -55,7 +56,7 @@ def test_resolving_is_a_fixed_point(judged):
     ]
     assert stricter == ["derive/19", "random/498", "random/1132"]  # each for DEP009
     for case, report in accepted:
-        again = check(case | {"config": report.config.to_dict()}, ignore=frozenset(RULES))
+        again = check(case | {"config": report.config.to_dict()}, ignore=frozenset(all_rules()))
         assert again.config == report.config, case["id"]
         assert again.values == report.values == report.config.to_dict(), case["id"]
 
@@ -95,7 +96,9 @@ def test_the_docs_list_every_launch_error_on_what_megatron_accepts():
 def test_an_unreadable_value_draws_no_finding_but_its_own():
     def codes(case, edit):
         cls, given = getattr(moeconf, case["class"]), case["config"] | edit
-        return {found.diagnostic.code for found in evaluate(cls, given, Request()).findings}
+        return {
+            found.diagnostic.code for found in evaluate(Job(cls, given), DEFAULT, Target()).findings
+        }
 
     for case in CASES:
         if case["id"].endswith("/twin"):

@@ -6,13 +6,13 @@ import pytest
 
 import moeconf
 from moeconf import MLATransformerConfig, MoEConfig, validate
-from moeconf.config.catalog import catalog_of, declared
+from moeconf.config.catalog import JOB_SETTINGS, catalog_of, declared
 from moeconf.config.derive import DERIVED
 from moeconf.config.typecheck import Mismatch
 from moeconf.environment import DEVICE_TYPES
 from tests.config.corpus import BASE, FIELDS
 
-EXTENSIONS = {
+EXTENSIONS = JOB_SETTINGS | {
     "seq_length",
     "micro_batch_size",
     "global_batch_size",
@@ -37,6 +37,8 @@ def test_each_class_has_megatrons_fields_and_defaults(name):
     inherited = CLASSES[: CLASSES.index(name) + 1]
     default = "mla_default" if name == "MLATransformerConfig" else "default"
     theirs = {f["name"]: f.get(default, f["default"]) for f in FIELDS if f["class"] in inherited}
+    if name == "TransformerConfig":
+        theirs |= {"rotary_base": 10000, "rotary_percent": 1.0}
     ours = catalog_of(getattr(moeconf, name)).fields
     assert {key: field.default for key, field in ours.items() if not field.extension} == theirs
 

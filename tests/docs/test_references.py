@@ -39,8 +39,6 @@ def test_links_resolve(page):
         for path, anchor in links(page)
         if not path.exists() or (anchor and anchor not in anchors(path))
     ]
-    if broken == ["architecture.md#"]:
-        pytest.xfail("docs/architecture.md is missing")
     assert broken == []
 
 

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from moeconf import Environment, validate
+from moeconf.rules import rules_in
 
 DENSE = "num_layers: 8\nhidden_size: 1024\nnum_attention_heads: 16\n"
 MOE = DENSE + "num_moe_experts: 8\nmoe_ffn_hidden_size: 512\nadd_bias_linear: false\n"
@@ -27,6 +28,7 @@ QWEN3_MOE = {
 
 FILES = Path(__file__).parent / "files"
 ANSWERS = yaml.safe_load((FILES / "answers.yaml").read_text())
+FLAG_RULES = [rule for rule in rules_in("flags") if rule.bad]
 
 
 def files(*folders):

@@ -7,15 +7,17 @@ import traceback
 from pathlib import Path
 
 from moeconf import validate
-from moeconf.formats.megatron.flags import DEFAULTS, FLAGS, RENAMED
+from moeconf.flags.table import RENAMED
 from moeconf.formats.reading import FIELDS
-from moeconf.rules.command_line import CHECKS
+from moeconf.releases import DEFAULT
+from tests.formats.helpers import FLAG_RULES
 from tests.formats.oracle import TARGET, ask_megatron, differences
 
+FLAGS, DEFAULTS = DEFAULT.flags.flags, DEFAULT.flags.defaults
 _PACKAGE = Path(__file__).parents[2] / "moeconf"
 _SOURCE = "".join(
     path.read_text()
-    for folder in ("formats/megatron", "rules/command_line")
+    for folder in ("formats/megatron", "flags", "rules/command_line")
     for path in sorted((_PACKAGE / folder).glob("*.py"))
 )
 _CONSULTED = set(re.findall(r'(?:\ba\.|\bself\.|")(\w+)', _SOURCE))
@@ -59,8 +61,7 @@ _BY_KIND = {
 def random_flag(rng):
     """One flag with a value that its parser takes, or one of the rules' own examples."""
     if rng.random() < 0.15:
-        bad = rng.choice(CHECKS).bad
-        return [] if bad.startswith("--set") else shlex.split(bad)
+        return shlex.split(rng.choice(FLAG_RULES).bad)
     name = rng.choice(_CONSULTED_FLAGS if rng.random() < 0.7 else MODEL_FLAGS)
     flag = FLAGS[name]
     if flag.kind is None:

@@ -9,10 +9,9 @@ import pytest
 import yaml
 
 from moeconf import validate
-from moeconf.rules.command_line import CHECKS
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from scripts import generate_flag_table
-from tests.formats.helpers import files
+from tests.formats.helpers import FLAG_RULES, files
 from tests.formats.mutations import disagreement, random_flag, random_target
 from tests.formats.oracle import TARGET, ask_megatron, differences
 
@@ -28,12 +27,15 @@ def test_megatron_takes_the_base_of_the_examples():
     assert not isinstance(ask_megatron(EXAMPLE_FLAGS.split()), BaseException)
 
 
-@pytest.mark.parametrize("check", [c for c in CHECKS if c.bad], ids=lambda c: c.rule.code)
+@pytest.mark.parametrize("check", FLAG_RULES, ids=lambda rule: rule.code)
 def test_megatron_refuses_the_example_of_each_error_and_no_warning(check):
     env = dataclasses.replace(TARGET, **check.env)
     env = dataclasses.replace(env, versions=TARGET.versions | env.versions)
     verdict = ask_megatron(shlex.split(f"{EXAMPLE_FLAGS} {check.bad}"), env)
-    assert isinstance(verdict, BaseException) == (check.rule.severity == "error")
+    # ARG004 only warns, since its values mostly belong to another release.
+    assert isinstance(verdict, BaseException) == (
+        check.severity == "error" or check.code == "ARG004"
+    )
 
 
 def launched(path, variables, edit):

@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from moeconf.rules import RULES
+from moeconf.rules import all_rules
 
 ROOT = Path(__file__).parents[2]
 
@@ -12,10 +12,10 @@ def codes_in(*folders):
 
 
 def test_every_rule_that_a_reader_sets_aside_exists():
-    assert codes_in("moeconf/formats", "moeconf/rules/command_line") <= RULES.keys()
+    assert codes_in("moeconf/formats", "moeconf/rules/command_line") <= all_rules().keys()
 
 
 def test_every_finding_of_the_readers_is_expected_by_some_test():
     prefixes = ("FIL", "HFC", "LLF", "BRG", "ARG00")
-    declared = {code for code in RULES if code.startswith(prefixes)}
+    declared = {code for code in all_rules() if code.startswith(prefixes)}
     assert declared - codes_in("tests/formats", "tests/cli") <= {"ARG008"}  # it has an example

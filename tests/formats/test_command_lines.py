@@ -4,9 +4,16 @@ import pickle
 import pytest
 
 from moeconf import validate
-from moeconf.rules.command_line import CHECKS
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
+from tests.formats.helpers import (
+    FLAG_RULES,
+    QWEN3_MOE,
+    assert_values,
+    check,
+    codes,
+    files,
+    only_error,
+)
 from tests.formats.oracle import TARGET
 
 MODEL_ARGS = "MODEL_ARGS:\n" + "".join(
@@ -249,13 +256,13 @@ def test_an_architecture_from_the_checkpoint_is_unknown(tmp_path):
     assert "num_attention_heads" in report.unchecked
 
 
-@pytest.mark.parametrize("rule", [c for c in CHECKS if c.bad], ids=lambda c: c.rule.code)
+@pytest.mark.parametrize("rule", FLAG_RULES, ids=lambda rule: rule.code)
 def test_each_rules_example_breaks_it_alone(tmp_path, rule):
     report = flags(tmp_path, rule.bad, **rule.env)
-    found = [d for d in report.diagnostics if d.code == rule.rule.code]
+    found = [d for d in report.diagnostics if d.code == rule.code]
     assert found[0].location is not None
-    assert set(codes(report.errors)) <= {rule.rule.code}
-    assert found[0].fix == rule.rule.fix
+    assert set(codes(report.errors)) <= {rule.code}
+    assert found[0].fix == rule.fix
     assert flags(tmp_path, "", **rule.env).diagnostics == []
 
 

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from moeconf import validate
+from moeconf.config.catalog import ARCHITECTURE
 from moeconf.formats.huggingface.families import FAMILIES
-from moeconf.formats.trainers import ARCHITECTURE
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
 
 SIZES = {

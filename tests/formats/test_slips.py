@@ -3,7 +3,7 @@
 import pytest
 
 from moeconf import Environment, MoEConfig, load, validate
-from moeconf.rules.registry import EXAMPLE_BASE
+from moeconf.rules.declare import EXAMPLE_BASE
 from tests.formats.helpers import DENSE, check, codes, only_error
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moeconf import Environment, validate
-from moeconf.explain.summary import summarize
+from moeconf.model.summary import summarize
 from moeconf.rules.edits import COUNT_EMBEDDING, COUNT_LOSS, CP, EP, ETP, FIRST, LAST, PP, TP, VPP
 from tests.launch.megatron_job import build_chunks, fails, megatron_config, rank_of_job
 

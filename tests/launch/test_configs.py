@@ -9,7 +9,7 @@ import transformers
 import yaml
 
 from moeconf import Environment, MoEConfig, validate
-from moeconf.explain.summary import summarize
+from moeconf.model.summary import summarize
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 each_config = pytest.mark.parametrize("path", sorted(CONFIGS.glob("*.yaml")), ids=lambda p: p.stem)

@@ -3,10 +3,10 @@ import itertools
 import pytest
 
 from moeconf import Environment, TransformerConfig, validate
-from moeconf.config import base as constructor
+from moeconf.engine import fixes
+from moeconf.rules.declare import EXAMPLE_BASE
 from moeconf.rules.edits import EP, FIRST, LAST, LAYOUT, PP, TP, VPP
 from moeconf.rules.launch.examples import MOE, PIPELINE
-from moeconf.rules.registry import EXAMPLE_BASE
 
 
 def errors(edit, **env):
@@ -15,14 +15,14 @@ def errors(edit, **env):
 
 @pytest.fixture
 def evaluations(monkeypatch):
-    """The values of each run of the pipeline."""
-    runs, evaluate = [], constructor.evaluate
+    """The values of each run of the engine."""
+    runs, evaluate = [], fixes.evaluate
 
-    def counted(cls, given, *rest):
-        runs.append(given)
-        return evaluate(cls, given, *rest)
+    def counted(job, *rest):
+        runs.append(job.values)
+        return evaluate(job, *rest)
 
-    monkeypatch.setattr(constructor, "evaluate", counted)
+    monkeypatch.setattr(fixes, "evaluate", counted)
     return runs
 
 

@@ -3,11 +3,11 @@
 import pytest
 
 from moeconf import Environment, validate
-from moeconf.rules import RULES
+from moeconf.rules import all_rules
+from moeconf.rules.declare import EXAMPLE_BASE
 from moeconf.rules.edits import CP, EP, ETP, FIRST, LAYOUT, PP, TP, VPP
 from moeconf.rules.launch import examples as base
 from moeconf.rules.launch.ignored import SWITCHES
-from moeconf.rules.registry import EXAMPLE_BASE
 
 MOE_TP = {**base.MOE, **base.TENSOR_PARALLEL}
 MXFP8 = {**base.FP8, "fp8_recipe": "mxfp8"}
@@ -155,7 +155,7 @@ def test_only_facts_that_mattered_are_listed_as_unchecked():
         return {
             fact: launch
             for fact, codes in unchecked.items()
-            if (launch := [code for code in codes if RULES[code].origin == "launch"])
+            if (launch := [code for code in codes if all_rules()[code].origin == "launch"])
         }
 
     assert launch_codes({}) == {"device": ["MEM501"]}

@@ -5,8 +5,8 @@ import warnings
 import torch
 
 from moeconf import ConfigWarning, MoEConfig
-from moeconf.rules import RULES
-from moeconf.rules.registry import MEGATRON_STACK
+from moeconf.rules import all_rules
+from moeconf.rules.declare import MEGATRON_STACK
 from moeconf_kernels.layer import build_moe_layer
 
 SEQ, BATCH, HIDDEN, VOCAB = 8, 3, 32, 50
@@ -166,7 +166,9 @@ FEW_EXPERTS = {"num_moe_experts": 4}
 
 
 def make_config(*edits, **more):
-    values = BASE | {"ignored_rules": [c for c, r in RULES.items() if MEGATRON_STACK in r.tags]}
+    values = BASE | {
+        "ignored_rules": [c for c, r in all_rules().items() if MEGATRON_STACK in r.tags]
+    }
     for edit in (*edits, more):
         values |= edit
     with warnings.catch_warnings():

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moeconf import MoEConfig
+from moeconf.model.support import SUPPORT
 from moeconf_kernels.layer import build_moe_layer
-from moeconf_kernels.layer.support import SUPPORT
 from tests.layer import cases
 from tests.layer.cases import FEATURES, assert_close, make_batch, make_config, make_layer, step
 from tests.layer.real_megatron import finish_step, megatron_layer, megatron_on_cpu

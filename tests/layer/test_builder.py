@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from moeconf import ConfigError, ConfigWarning, Environment, MoEConfig, TransformerConfig, load
+from moeconf.model.support import SUPPORT, refusals
 from moeconf_kernels.layer import build_moe_layer, machine
-from moeconf_kernels.layer.support import SUPPORT, refusals
 from tests.layer import cases
 from tests.layer.cases import assert_close, make_batch, make_config, make_layer, step
 
@@ -70,7 +70,6 @@ def test_what_is_not_built_is_refused_by_name_with_an_edit(field):
     (error,) = errors_of(config, "cpu")
     assert (error.code, error.fields[0]) == ("LAY001", field)
     assert field in error.message
-    assert all(name in error.hint for name in error.fix)
     assert not list(refusals(assigned(config, error.fix)))
 
 

@@ -64,7 +64,7 @@ def test_other_layers_learn(edit, capsys):
     ("arguments", "message"),
     [
         (settings(moe_router_topk=0), "moe_router_topk"),
-        (settings(fp8="hybrid"), "It builds with fp8: null"),
+        (settings(fp8="hybrid"), "fix: fp8=None"),
         (settings(hidden_size=2**20, moe_ffn_hidden_size=2**20), "GiB, and the machine has"),
         (["--device", "npu"], "no npu device here"),
     ],

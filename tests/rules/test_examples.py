@@ -5,29 +5,34 @@ import re
 import pytest
 
 from moeconf import Environment, MoEConfig
-from moeconf.config.base import construct
+from moeconf.classes import class_for
+from moeconf.classes.base import construct
 from moeconf.config.catalog import OWNERS
-from moeconf.config.classes import class_for
-from moeconf.pipeline import Request
-from moeconf.rules import RULES
+from moeconf.engine import Job, Target
+from moeconf.rules import all_rules
+from moeconf.rules.layer import Processes
 from moeconf.rules.reference import examples
 
-WITH_EXAMPLES = [rule for rule in RULES.values() if rule.bad is not None]
+WITH_EXAMPLES = [rule for rule in all_rules().values() if examples(rule)]
 
 
 def check(rule, values):
     cls = MoEConfig if rule.scope == "moe" else class_for(values)
-    return construct(cls, values, Request(Environment(**rule.env or {})))
+    views = {"layer": Processes()} if rule.scope == "layer" else {}
+    return construct(Job(cls, values, views=views), Target(Environment(**rule.env or {})))
 
 
 def test_declarations_are_complete():
-    assert len({rule.name for rule in RULES.values()}) == len(RULES)
-    for rule in RULES.values():
+    assert len({rule.name for rule in all_rules().values()}) == len(all_rules())
+    for rule in all_rules().values():
         assert re.fullmatch("[A-Z]{3}[0-9]{3}", rule.code)
         assert rule.reason.strip(), rule.code
         assert rule.hint, rule.code
         assert set(rule.spoils) <= OWNERS.keys(), rule.code
-        assert rule.check is None or (rule.bad is not None and (rule.good or rule.fix)), rule.code
+        has_examples = isinstance(rule.bad, str) or (
+            rule.bad is not None and (rule.good or rule.fix)
+        )
+        assert rule.check is None or has_examples, rule.code
 
 
 @pytest.mark.parametrize("rule", WITH_EXAMPLES, ids=lambda rule: rule.code)

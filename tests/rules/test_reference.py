@@ -1,16 +1,15 @@
 """The generated references, and `moeconf rule`."""
 
-import importlib
 import pkgutil
 import re
-import subprocess
-import sys
 
 import pytest
 
 import moeconf.rules
 from moeconf.cli import main
-from moeconf.rules import RULES
+from moeconf.config.declare import declarations
+from moeconf.rules import all_rules
+from moeconf.rules.declare import Rule
 from scripts.generate_reference import DOCS, pages
 
 
@@ -23,20 +22,21 @@ def test_the_generated_pages_are_current():
 def test_the_written_pages_cite_real_rules(page):
     cited = set(re.findall(r"\b[A-Z]{3}[0-9]{3}\b", (DOCS / page).read_text("utf-8")))
     assert cited
-    assert cited <= RULES.keys()
+    assert cited <= all_rules().keys()
 
 
-def test_importing_the_registry_registers_every_rule():
-    program = "from moeconf.rules import RULES; print(*RULES)"
-    listed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    for module in pkgutil.walk_packages(moeconf.rules.__path__, "moeconf.rules."):
-        importlib.import_module(module.name)
-    assert set(listed.stdout.split()) == RULES.keys()
+def test_the_registry_lists_every_rule_once():
+    modules = pkgutil.walk_packages(moeconf.rules.__path__, "moeconf.rules.")
+    names = " ".join(module.name.removeprefix("moeconf.rules.") for module in modules)
+    # A rule that one module imported from another would come twice, and out of its turn.
+    assert sorted(rule.code for rule in declarations(Rule, "moeconf.rules", names)) == sorted(
+        all_rules()
+    )
 
 
 def test_rule_lists_every_rule_or_those_of_a_topic(capsys):
     assert main(["rule"]) == 0
-    assert [line[:6] for line in capsys.readouterr().out.splitlines()] == sorted(RULES)
+    assert [line[:6] for line in capsys.readouterr().out.splitlines()] == sorted(all_rules())
     assert main(["rule", "rtr"]) == 0
     assert {line[:3] for line in capsys.readouterr().out.splitlines()} == {"RTR"}
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from moeconf.config.catalog import declared
-from moeconf.rules import RULES
+from moeconf.rules import all_rules
 from moeconf.rules.reference import examples
 from tests.prerequisites import missing
 from tests.schema.helpers import DENSE, ROOT, rule_validators
@@ -107,7 +107,7 @@ def test_valid_files_are_clean(editor):
 
 def test_every_exported_rule_tells_its_examples_apart(editor):
     for index in (0, 1):
-        configs = {code: examples(RULES[code])[index] for code in rule_validators()}
+        configs = {code: examples(all_rules()[code])[index] for code in rule_validators()}
         texts = [COMMENT + yaml.safe_dump(config) for config in configs.values()]
         for code, report in zip(configs, editor.diagnostics(*texts), strict=True):
             messages = [message for _, message in report if " is deprecated" not in message]

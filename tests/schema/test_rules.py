@@ -5,10 +5,12 @@ import random
 
 import pytest
 
-from moeconf.config.classes import class_for
+from moeconf.classes import class_for
 from moeconf.config.subject import Unknown
-from moeconf.pipeline import Request, evaluate
-from moeconf.rules import RULES, Rule
+from moeconf.engine import Job, Target, evaluate
+from moeconf.releases import DEFAULT
+from moeconf.rules import all_rules
+from moeconf.rules.declare import Rule
 from moeconf.rules.reference import examples
 from moeconf.schema.cases import record
 from moeconf.schema.recording import DEPRECATED
@@ -31,7 +33,7 @@ def recordings():
 
 
 def errors(config):
-    findings = evaluate(class_for(config), config, Request()).findings
+    findings = evaluate(Job(class_for(config), config), DEFAULT, Target()).findings
     return {found.code for found, _ in findings if found.severity == "error"}
 
 
@@ -43,22 +45,24 @@ def test_which_rules_are_exported_whole():
 
 def test_messages_give_code_reason_and_hint():
     for conditional in validator().schema["allOf"][1:]:
-        rule = RULES[conditional["$comment"].split()[0]]
+        rule = all_rules()[conditional["$comment"].split()[0]]
         assert conditional["then"]["errorMessage"].startswith(f"{rule.code}: ")
         assert conditional["then"]["errorMessage"].endswith(rule.hint)
 
 
 def test_failing_examples_are_flagged_unless_ignored():
     for code, check in rule_validators().items():
-        failing, _ = examples(RULES[code])
+        failing, _ = examples(all_rules()[code])
         assert not check.is_valid(failing), code
-        assert check.is_valid(failing | {"ignored_rules": [code]}) == RULES[code].ignorable, code
+        assert check.is_valid(failing | {"ignored_rules": [code]}) == all_rules()[code].ignorable, (
+            code
+        )
 
 
 def test_verdicts_agree_around_the_examples():
     verdicts = {True: set(), False: set()}
     for code, check in rule_validators().items():
-        rng, rule, recording = random.Random(code), RULES[code], recordings()[code]
+        rng, rule, recording = random.Random(code), all_rules()[code], recordings()[code]
         failing, passing = examples(rule)
         mentioned = [name for case in recording.cases for name in case]
         names = list(dict.fromkeys([*failing, *passing, *mentioned]))
@@ -68,7 +72,7 @@ def test_verdicts_agree_around_the_examples():
             found, verdict = errors(config), not check.is_valid(config)
             verdicts[verdict].add(code)
             if verdict:  # an earlier finding may keep the rule from running
-                assert code in found or any(RULES[c].spoils for c in found), (code, config)
+                assert code in found or any(all_rules()[c].spoils for c in found), (code, config)
             elif recording.complete and config.keys().isdisjoint(DEPRECATED - failing.keys()):
                 assert code not in found, (code, config)
     assert verdicts[True] == verdicts[False] == recordings().keys()

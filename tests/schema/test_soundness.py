@@ -8,12 +8,12 @@ import yaml
 
 from moeconf import Environment, validate
 from moeconf.config.catalog import OWNERS, declared
-from moeconf.rules import RULES
+from moeconf.rules import all_rules
 from moeconf.rules.reference import examples
 from tests.config.corpus import CASES
 from tests.schema.helpers import DENSE, ROOT, edited, flagged, rule_validators, validator
 
-PASSING = {code: pair[1] for code, rule in RULES.items() if (pair := examples(rule))}
+PASSING = {code: pair[1] for code, rule in all_rules().items() if (pair := examples(rule))}
 CONFIGS = [yaml.safe_load(path.read_bytes()) for path in sorted(ROOT.glob("configs/*.yaml"))]
 
 
@@ -61,7 +61,7 @@ def interpolated(config, name, entry=None):
 
 def test_no_rule_takes_an_unresolved_value_for_another():
     for code, check in rule_validators().items():
-        failing, passing = examples(RULES[code])
+        failing, passing = examples(all_rules()[code])
         for name in failing | passing:
             assert check.is_valid(interpolated(passing, name)), (code, name)
             value = passing.get(name)

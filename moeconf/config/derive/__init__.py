@@ -1,18 +1,8 @@
-"""The values that Megatron works out from the others. Steps run in the order of these imports."""
+"""The values that Megatron works out from the others."""
 
-# isort: off
-from moeconf.config.derive import parallelism, model, moe, cuda_graphs, initialization
+from moeconf.config.declare import declarations
+from moeconf.config.derive.step import Step
 
-# isort: on
-from moeconf.config.derive.registry import DERIVED, STEPS, derive
-
-__all__ = [
-    "DERIVED",
-    "STEPS",
-    "cuda_graphs",
-    "derive",
-    "initialization",
-    "model",
-    "moe",
-    "parallelism",
-]
+STEPS = declarations(Step, __name__, "parallelism model moe cuda_graphs initialization")
+"""In the order in which they run."""
+DERIVED = frozenset(name for step in STEPS for name in step.writes)

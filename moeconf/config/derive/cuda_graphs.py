@@ -2,7 +2,7 @@
 
 from typing import Literal, cast, get_args
 
-from moeconf.config.derive.registry import derives
+from moeconf.config.derive.step import derives
 from moeconf.config.fields.cuda_graphs import GraphModule, GraphModules
 from moeconf.config.subject import Subject, Unknown
 

@@ -2,7 +2,7 @@
 
 import math
 
-from moeconf.config.derive.registry import derives
+from moeconf.config.derive.step import derives
 from moeconf.config.fields.initialization import InitMethod
 from moeconf.config.init_methods import NormalInit
 from moeconf.config.subject import Subject, Unknown

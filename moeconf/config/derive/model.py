@@ -1,6 +1,6 @@
 """Widths and attention settings."""
 
-from moeconf.config.derive.registry import derives
+from moeconf.config.derive.step import derives
 from moeconf.config.subject import Subject, Unknown
 
 

@@ -1,6 +1,6 @@
 """MoE settings, and the migration of their deprecated forms."""
 
-from moeconf.config.derive.registry import derives
+from moeconf.config.derive.step import derives
 from moeconf.config.subject import Subject, Unknown
 
 
@@ -14,7 +14,7 @@ def expert_width(c: Subject) -> None:
 
 
 def has_dense_layers(c: Subject) -> bool:
-    """Whether `moe_layer_freq` leaves some layers without experts."""
+    """The constructor's own test for layers without experts, which ignores `num_layers`."""
     freq = c.moe_layer_freq
     return 0 in freq if isinstance(freq, list) else freq > 1
 

@@ -1,7 +1,6 @@
 """Parallel sizes and pipeline settings."""
 
-from moeconf.config.derive.registry import derives
-from moeconf.config.fields import ModelParallelFields
+from moeconf.config.derive.step import derives
 from moeconf.config.layout import Layout, LayoutError, parse_layout
 from moeconf.config.subject import Subject, Unknown
 
@@ -76,11 +75,3 @@ def layout_of(c: Subject) -> Layout | None:
         return parse_layout(c.pipeline_model_parallel_layout)
     except LayoutError:
         raise Unknown("pipeline_model_parallel_layout") from None
-
-
-def gtp_sequence_shards(c: ModelParallelFields) -> int:
-    """Into how many pieces weight-sharing ranks cut a sequence, beyond sequence parallelism."""
-    if c.tensor_parallel_num_sequence_shards is None:
-        return 1
-    already = c.tensor_model_parallel_size if c.sequence_parallel else 1
-    return c.tensor_parallel_num_sequence_shards // already

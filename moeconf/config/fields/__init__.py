@@ -14,6 +14,7 @@ from moeconf.config.fields.cuda_graphs import CudaGraphsFields
 from moeconf.config.fields.fusion import FusionFields
 from moeconf.config.fields.inference import InferenceFields
 from moeconf.config.fields.initialization import InitializationFields
+from moeconf.config.fields.job import JobFields, OptimizerFields, PositionFields
 from moeconf.config.fields.memory import LayerOffloadFields, ModuleOffloadFields, RecomputeFields
 from moeconf.config.fields.mla import MLAFields
 from moeconf.config.fields.moe import DispatchFields, ExpertsFields, RouterFields
@@ -22,7 +23,7 @@ from moeconf.config.fields.parallelism import ContextParallelFields, Parallelism
 from moeconf.config.fields.pipeline import PipelineScheduleFields, PipelineSplitFields
 from moeconf.config.fields.quantization import QuantizationFields
 from moeconf.config.fields.residuals import ResidualsFields
-from moeconf.config.fields.training import JobFields, TrainingFields, ValidationFields
+from moeconf.config.fields.training import TrainingFields, ValidationFields
 
 __all__ = ["MLAFields", "ModelParallelFields", "TransformerFields"]
 
@@ -41,6 +42,7 @@ class ModelParallelFields(
 
 @topic
 class TransformerFields(
+    OptimizerFields,
     JobFields,
     InferenceFields,
     InitializationFields,
@@ -58,6 +60,7 @@ class TransformerFields(
     DispatchFields,
     RouterFields,
     ExpertsFields,
+    PositionFields,
     AttentionFields,
     ArchitectureFields,
 ):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from moeconf.config.declare import (
     MAX_LAYERS,
     ActivationName,
+    Architecture,
     Deprecated,
     Fraction,
     Hook,
@@ -23,16 +24,16 @@ Normalization = Literal["LayerNorm", "RMSNorm"]
 class ArchitectureFields:
     """Model architecture."""
 
-    num_layers: Annotated[int, Range(ge=1, le=MAX_LAYERS), Required] = 0
+    num_layers: Annotated[int, Range(ge=1, le=MAX_LAYERS), Required, Architecture] = 0
     """Depth of the decoder, not counting MTP layers."""
 
-    hidden_size: Annotated[PositiveInt, Required] = 0
+    hidden_size: Annotated[PositiveInt, Required, Architecture] = 0
     """Width of the residual stream."""
 
-    ffn_hidden_size: PositiveInt | None = None
+    ffn_hidden_size: Annotated[PositiveInt | None, Architecture] = None
     """Inner width of a dense MLP. Unset means four times `hidden_size`."""
 
-    hidden_dropout: Fraction = 0.1
+    hidden_dropout: Annotated[Fraction, Architecture] = 0.1
     """Dropout rate on each branch's output before it joins the residual stream."""
 
     fp32_residual_connection: bool = False
@@ -41,44 +42,44 @@ class ArchitectureFields:
     apply_residual_connection_post_layernorm: bool = False
     """Take the residual from the norm's output instead of its input, as BERT does."""
 
-    normalization: Normalization = "LayerNorm"
+    normalization: Annotated[Normalization, Architecture] = "LayerNorm"
     """Kind of every norm. With multi-latent attention the default is `RMSNorm`."""
 
-    layernorm_epsilon: NonNegativeFloat = 1e-5
+    layernorm_epsilon: Annotated[NonNegativeFloat, Architecture] = 1e-5
     """Added to the variance inside every norm."""
 
-    layernorm_zero_centered_gamma: bool = False
+    layernorm_zero_centered_gamma: Annotated[bool, Architecture] = False
     """Store each norm's gain as its distance from 1."""
 
-    add_bias_linear: bool = True
+    add_bias_linear: Annotated[bool, Architecture] = True
     """Give every linear layer a bias, experts included."""
 
-    gated_linear_unit: bool = False
+    gated_linear_unit: Annotated[bool, Architecture] = False
     """Multiply the MLP's activation by a second projection; with `silu` that makes SwiGLU."""
 
-    activation_func: ActivationName | Hook = "gelu"
+    activation_func: Annotated[ActivationName | Hook, Architecture] = "gelu"
     """Non-linearity of dense MLPs and experts: a name, or in Python any callable."""
 
     activation_func_fp8_input_store: bool = False
     """Keep SwiGLU's input for the backward pass in FP8, which saves memory."""
 
-    glu_linear_offset: float = 0.0
+    glu_linear_offset: Annotated[float, Architecture] = 0.0
     """Constant added to the linear half of a gated unit before the product."""
 
-    activation_func_clamp_value: PositiveFloat | None = None
+    activation_func_clamp_value: Annotated[PositiveFloat | None, Architecture] = None
     """Hard limit on the inputs of gated `quick_gelu`, or of SwiGLU in an MoE model."""
 
-    activation_func_tanh_clamp_scale: PositiveFloat | None = None
+    activation_func_tanh_clamp_scale: Annotated[PositiveFloat | None, Architecture] = None
     """Soft limit `s` on the activation's input, applied as `s * tanh(x / s)`. It turns SwiGLU into
     SiTU-GLU."""
 
-    activation_func_tanh_clamp_scale_linear: PositiveFloat | None = None
+    activation_func_tanh_clamp_scale_linear: Annotated[PositiveFloat | None, Architecture] = None
     """The same soft limit for the linear half of SiTU-GLU."""
 
     calculate_per_token_loss: bool = False
     """Average the loss over the real tokens of the whole global batch, leaving out padding."""
 
-    is_hybrid_model: bool = False
+    is_hybrid_model: Annotated[bool, Architecture] = False
     """The stack mixes kinds of layer, such as Mamba and attention, each with a single residual
     branch."""
 
@@ -111,7 +112,9 @@ class ArchitectureFields:
 class MultiTokenPredictionFields:
     """Multi-token prediction (MTP)."""
 
-    mtp_num_layers: Annotated[int, Range(ge=0, le=MAX_LAYERS)] | None = None
+    mtp_num_layers: Annotated[Annotated[int, Range(ge=0, le=MAX_LAYERS)] | None, Architecture] = (
+        None
+    )
     """Extra prediction depths after the decoder, each looking one token further ahead."""
 
     mtp_loss_scaling_factor: NonNegativeFloat | None = 0.1

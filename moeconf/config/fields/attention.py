@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Architecture,
     DType,
     Expression,
     Fraction,
@@ -24,14 +25,14 @@ WindowReach = Annotated[int, Range(ge=-1)]
 class AttentionFields:
     """Attention."""
 
-    num_attention_heads: Annotated[PositiveInt, Required] = 0
+    num_attention_heads: Annotated[PositiveInt, Required, Architecture] = 0
     """Query heads in each attention layer."""
 
-    num_query_groups: PositiveInt | None = None
+    num_query_groups: Annotated[PositiveInt | None, Architecture] = None
     """Key and value heads, each serving a group of query heads. Unset means one for every query
     head."""
 
-    kv_channels: PositiveInt | None = None
+    kv_channels: Annotated[PositiveInt | None, Architecture] = None
     """Width of one head. Unset means `hidden_size // num_attention_heads`."""
 
     attention_backend: Literal["flash", "fused", "unfused", "local", "auto"] = "auto"
@@ -45,17 +46,17 @@ class AttentionFields:
     """Factor on the attention logits. Unset means one over the root of the head width, or muP's
     factor."""
 
-    softmax_type: Literal["vanilla", "off-by-one", "learnable"] = "vanilla"
+    softmax_type: Annotated[Literal["vanilla", "off-by-one", "learnable"], Architecture] = "vanilla"
     """Adds an attention sink to the softmax's denominator: none, a constant 1, or one learnt for
     each head."""
 
     attn_logit_softcapping: PositiveFloat | None = None
     """Soft limit `c` on attention logits, applied as `c * tanh(x / c)`."""
 
-    attention_dropout: Fraction = 0.1
+    attention_dropout: Annotated[Fraction, Architecture] = 0.1
     """Dropout rate on the attention probabilities."""
 
-    add_qkv_bias: bool = False
+    add_qkv_bias: Annotated[bool, Architecture] = False
     """Give the QKV projection a bias even when `add_bias_linear` is off."""
 
     rotary_interleaved: bool = False
@@ -64,16 +65,20 @@ class AttentionFields:
     mrope_section: list[NonNegativeInt] | None = None
     """Rotary channels given to time, height and width in multimodal RoPE."""
 
-    no_rope_freq: Annotated[NonNegativeInt | list[NonNegativeInt] | None, Expression] = None
+    no_rope_freq: Annotated[
+        NonNegativeInt | list[NonNegativeInt] | None, Expression, Architecture
+    ] = None
     """Layers without RoPE: every Nth, or a list with 1 for each such layer."""
 
-    window_size: tuple[WindowReach, WindowReach] | None = None
+    window_size: Annotated[tuple[WindowReach, WindowReach] | None, Architecture] = None
     """Sliding window as tokens seen to the left and to the right; -1 is unlimited."""
 
-    window_attn_skip_freq: Annotated[PositiveInt | list[NonNegativeInt] | None, Expression] = None
+    window_attn_skip_freq: Annotated[
+        PositiveInt | list[NonNegativeInt] | None, Expression, Architecture
+    ] = None
     """Which layers use the window: all but every Nth, or a list with 1 for each windowed layer."""
 
-    qk_layernorm: bool = False
+    qk_layernorm: Annotated[bool, Architecture] = False
     """Pass queries and keys through a norm of the model's kind."""
 
     qk_l2_norm: bool = False
@@ -91,10 +96,10 @@ class AttentionFields:
     log_max_attention_logit: bool = False
     """Log the model's largest attention logit. `qk_clip` does so anyway."""
 
-    attention_output_gate: bool = False
+    attention_output_gate: Annotated[bool, Architecture] = False
     """Multiply attention's output by a learnt sigmoid gate."""
 
-    multi_latent_attention: bool = False
+    multi_latent_attention: Annotated[bool, Architecture] = False
     """Use multi-latent attention (MLA), which passes queries, keys and values through low-rank
     projections."""
 
@@ -105,7 +110,7 @@ class AttentionFields:
     attention_softmax_in_fp32: bool = True
     """Mask and normalize logits in float32. Forced on by `apply_query_key_layer_scaling`."""
 
-    experimental_attention_variant: AttentionVariant | None = None
+    experimental_attention_variant: Annotated[AttentionVariant | None, Architecture] = None
     """Another kind of attention: Gated DeltaNet (`gdn`, `gdn2`), DeepSeek sparse attention (`dsa`)
     or DeepSeek-V4's mix (`dsv4_hybrid`). `gated_delta_net` is the old name of `gdn`."""
 
@@ -180,25 +185,27 @@ class SparseAttentionFields:
 class LinearAttentionFields:
     """Gated DeltaNet (GDN), Gated DeltaProduct (GDP) and Mamba layers."""
 
-    linear_attention_freq: Annotated[PositiveInt | list[NonNegativeInt] | None, Expression] = None
+    linear_attention_freq: Annotated[
+        PositiveInt | list[NonNegativeInt] | None, Expression, Architecture
+    ] = None
     """Which layers use linear attention: all but every Nth, or a list with 1 for each."""
 
     gdn_kernel_backend: Literal["transformer_engine", "fla", "torch"] = "fla"
     """Whose GDN kernels to run. Only `torch` is deterministic."""
 
-    linear_conv_kernel_dim: PositiveInt | None = 4
+    linear_conv_kernel_dim: Annotated[PositiveInt | None, Architecture] = 4
     """Taps of GDN's causal convolution."""
 
-    linear_key_head_dim: PositiveInt | None = 128
+    linear_key_head_dim: Annotated[PositiveInt | None, Architecture] = 128
     """Width of a GDN query or key head."""
 
-    linear_value_head_dim: PositiveInt | None = 128
+    linear_value_head_dim: Annotated[PositiveInt | None, Architecture] = 128
     """Width of a GDN value head."""
 
-    linear_num_key_heads: PositiveInt | None = 16
+    linear_num_key_heads: Annotated[PositiveInt | None, Architecture] = 16
     """GDN's query and key heads."""
 
-    linear_num_value_heads: PositiveInt | None = 32
+    linear_num_value_heads: Annotated[PositiveInt | None, Architecture] = 32
     """GDN's value heads; a multiple of its key heads."""
 
     gdn_pre_gated_delta_rule_fusion: bool = False

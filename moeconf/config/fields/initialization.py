@@ -1,6 +1,15 @@
 """Initial weights, and their scaling with width."""
 
-from moeconf.config.declare import Hook, NonNegativeFloat, PositiveFloat, PositiveInt, topic
+from typing import Annotated
+
+from moeconf.config.declare import (
+    Architecture,
+    Hook,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    topic,
+)
 from moeconf.config.init_methods import NormalInit
 
 InitMethod = NormalInit | Hook
@@ -17,7 +26,7 @@ class InitializationFields:
     """Fills the last projection of each attention and MLP. Unset means that normal, narrowed by the
     root of the number of residual branches."""
 
-    init_method_std: NonNegativeFloat = 0.02
+    init_method_std: Annotated[NonNegativeFloat, Architecture] = 0.02
     """Spread from which the default init methods start."""
 
     embedding_init_method: InitMethod | None = None

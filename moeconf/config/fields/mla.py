@@ -1,9 +1,9 @@
 """Fields that only multi-latent attention has."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from moeconf.config.declare import (
-    Fraction,
+    Architecture,
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
@@ -22,32 +22,26 @@ class MLAFields:
     use_fused_mla_kv_rope_quant: bool = False
     """Split, rotate and quantize keys and values in one MXFP8 kernel. Blackwell only."""
 
-    q_lora_rank: PositiveInt | None = 512
+    q_lora_rank: Annotated[PositiveInt | None, Architecture] = 512
     """Width of the queries' bottleneck. Null projects them directly."""
 
-    kv_lora_rank: PositiveInt = 512
+    kv_lora_rank: Annotated[PositiveInt, Architecture] = 512
     """Width of the latent from which keys and values are expanded. `dsv4_hybrid` works it out."""
 
     attention_latent_norm_epsilon: NonNegativeFloat | None = None
     """Epsilon of the norms on both latents. Unset means `layernorm_epsilon`."""
 
-    qk_head_dim: PositiveInt = 128
+    qk_head_dim: Annotated[PositiveInt, Architecture] = 128
     """Channels of a query or key head that carry no position. `dsv4_hybrid` works it out."""
 
-    qk_pos_emb_head_dim: NonNegativeInt = 64
+    qk_pos_emb_head_dim: Annotated[NonNegativeInt, Architecture] = 64
     """Channels of a query or key head that RoPE rotates."""
 
-    v_head_dim: PositiveInt = 128
+    v_head_dim: Annotated[PositiveInt, Architecture] = 128
     """Width of one value head."""
 
-    rope_type: Literal["rope", "yarn"] = "yarn"
+    rope_type: Annotated[Literal["rope", "yarn"], Architecture] = "yarn"
     """Plain RoPE, or YaRN's stretching of it to longer contexts."""
-
-    rotary_base: PositiveFloat = 10000
-    """Base of RoPE's frequencies, also called theta."""
-
-    rotary_percent: Fraction = 1.0
-    """Share of the positional channels that plain RoPE rotates."""
 
     rotary_scaling_factor: PositiveFloat = 40
     """How many times YaRN lengthens the context."""

@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Architecture,
     Deprecated,
     Expression,
     Extension,
@@ -26,14 +27,14 @@ Balancing = Literal[
 class ExpertsFields:
     """Experts."""
 
-    num_moe_experts: PositiveInt | None = None
+    num_moe_experts: Annotated[PositiveInt | None, Architecture] = None
     """Routed experts in each MoE layer. Unset makes a dense model."""
 
-    moe_layer_freq: Annotated[NonNegativeInt | list[NonNegativeInt], Expression] = 1
+    moe_layer_freq: Annotated[NonNegativeInt | list[NonNegativeInt], Expression, Architecture] = 1
     """Which layers are MoE: every Nth starting with the first, or a list with 1 for MoE and 0 for
     dense."""
 
-    moe_ffn_hidden_size: PositiveInt | None = None
+    moe_ffn_hidden_size: Annotated[PositiveInt | None, Architecture] = None
     """Inner width of one routed expert. Unset means `ffn_hidden_size`."""
 
     moe_backend: Annotated[Backend | dict[DeviceType, Backend], Extension] = "auto"
@@ -57,10 +58,10 @@ class ExpertsFields:
     """An expert's gate and linear rows alternate in blocks of this size, instead of filling a half
     each."""
 
-    moe_apply_probs_on_input: bool = False
+    moe_apply_probs_on_input: Annotated[bool, Architecture] = False
     """Weigh a token before its expert instead of after the activation. Top-1 routing only."""
 
-    moe_latent_size: PositiveInt | None = None
+    moe_latent_size: Annotated[PositiveInt | None, Architecture] = None
     """Project tokens down to this width for the routed experts, and back up afterwards."""
 
     moe_use_norm_before_up_proj: bool = False
@@ -74,10 +75,10 @@ class ExpertsFields:
     ] = False
     """Run each MoE layer again in the backward pass."""
 
-    moe_shared_expert_intermediate_size: PositiveInt | None = None
+    moe_shared_expert_intermediate_size: Annotated[PositiveInt | None, Architecture] = None
     """Inner width of all shared experts together, which every token passes through."""
 
-    moe_shared_expert_gate: bool = False
+    moe_shared_expert_gate: Annotated[bool, Architecture] = False
     """Scale the shared expert's output by a learnt sigmoid of the token."""
 
     moe_shared_expert_overlap: bool = False
@@ -89,11 +90,11 @@ class ExpertsFields:
     moe_shared_expert_glu_interleave_size: PositiveInt | None = None
     """`moe_mlp_glu_interleave_size` for a shared expert that is run that way."""
 
-    moe_shortcut_connection: bool = False
+    moe_shortcut_connection: Annotated[bool, Architecture] = False
     """Shortcut MoE: feed the routed experts from the previous layer, so that both can run at once.
     Hybrid stacks only."""
 
-    moe_shortcut_post_norm: bool = False
+    moe_shortcut_post_norm: Annotated[bool, Architecture] = False
     """Normalize the sum of a shortcut layer's routed and shared outputs."""
 
     moe_shortcut_parallel: bool = False
@@ -111,27 +112,29 @@ class ExpertsFields:
 class RouterFields:
     """Routing and load balancing."""
 
-    moe_router_topk: PositiveInt = 2
+    moe_router_topk: Annotated[PositiveInt, Architecture] = 2
     """Experts that each token is sent to."""
 
-    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
+    moe_router_score_function: Annotated[
+        Literal["softmax", "sigmoid", "sqrtsoftplus"], Architecture
+    ] = "softmax"
     """What turns the router's logits into scores."""
 
-    moe_router_pre_softmax: bool = False
+    moe_router_pre_softmax: Annotated[bool, Architecture] = False
     """Take the softmax over all experts before picking, so that a token's weights sum to less than
     1."""
 
-    moe_router_topk_scaling_factor: NonNegativeFloat | None = None
+    moe_router_topk_scaling_factor: Annotated[NonNegativeFloat | None, Architecture] = None
     """Factor on the weights of the chosen experts."""
 
     moe_router_dtype: Literal["fp32", "fp64"] | None = None
     """Precision of the router's logits and weights. Unset means that of the activations."""
 
-    moe_router_num_groups: NonNegativeInt | None = None
+    moe_router_num_groups: Annotated[NonNegativeInt | None, Architecture] = None
     """Equal groups into which group-limited routing divides the experts, typically one for each
     node."""
 
-    moe_router_group_topk: NonNegativeInt | None = None
+    moe_router_group_topk: Annotated[NonNegativeInt | None, Architecture] = None
     """Groups from which one token's experts may come. Setting it turns group-limited routing on."""
 
     moe_router_topk_limited_devices: Annotated[
@@ -139,12 +142,14 @@ class RouterFields:
     ] = None
     """EP ranks from which one token's experts may come."""
 
-    moe_router_load_balancing_type: Balancing | list[Balancing] = "aux_loss"
+    moe_router_load_balancing_type: Annotated[Balancing | list[Balancing], Architecture] = (
+        "aux_loss"
+    )
     """How experts are kept evenly busy: a loss over each micro-batch (`aux_loss`), sequence
     (`seq_aux_loss`) or global batch (`global_aux_loss`), Sinkhorn assignment, a quantile bias, or
     nothing. A list combines losses."""
 
-    moe_aux_loss_coeff: NonNegativeFloat | list[NonNegativeFloat] = 0.0
+    moe_aux_loss_coeff: Annotated[NonNegativeFloat | list[NonNegativeFloat], Architecture] = 0.0
     """Weight of the balancing loss, often 0.01; a list has one for each balancing type."""
 
     moe_z_loss_coeff: NonNegativeFloat | None = None
@@ -153,7 +158,7 @@ class RouterFields:
     moe_input_jitter_eps: NonNegativeFloat | None = None
     """Multiply the router's input by uniform noise within this distance of 1."""
 
-    moe_router_enable_expert_bias: bool = False
+    moe_router_enable_expert_bias: Annotated[bool, Architecture] = False
     """Balance without a loss: a bias for each expert sways which are picked, but not their
     weights."""
 
@@ -177,7 +182,7 @@ class RouterFields:
     moe_enable_routing_replay: bool = False
     """Let routing decisions be recorded and played back."""
 
-    moe_num_hash_layers: NonNegativeInt = 0
+    moe_num_hash_layers: Annotated[NonNegativeInt, Architecture] = 0
     """The first so many MoE layers pick experts from a table of token ids."""
 
     hash_moe_vocab_size: PositiveInt | None = None

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from moeconf.config.declare import NonNegativeFloat, PositiveInt, Range, topic
+from moeconf.config.declare import Architecture, NonNegativeFloat, PositiveInt, Range, topic
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class WideResidualConfig:
 class ResidualsFields:
     """Hyper-connections (mHC) and wide residuals."""
 
-    enable_mhc_connections: bool = False
+    enable_mhc_connections: Annotated[bool, Architecture] = False
     """Carry several residual streams, mixed at each layer by a learnt doubly stochastic matrix."""
 
     mhc_num_residual_streams: PositiveInt = 4
@@ -51,7 +51,7 @@ class ResidualsFields:
     mhc_recompute_layer_num: PositiveInt | None = None
     """Layers whose hyper-connections are recomputed together. Unset means all on the stage."""
 
-    wide_residual: WideResidualConfig | None = None
+    wide_residual: Annotated[WideResidualConfig | None, Architecture] = None
     """Carry several residual streams, with learnt gates by which each layer reads and writes
     them."""
 

@@ -3,7 +3,7 @@
 from dataclasses import field
 from typing import Annotated, Literal
 
-from moeconf.config.declare import DType, Extension, Hook, NonNegativeInt, PositiveInt, topic
+from moeconf.config.declare import DType, Extension, Hook, NonNegativeInt, topic
 
 
 @topic
@@ -88,23 +88,3 @@ class ValidationFields:
     ignored_rules: Annotated[list[str], Extension] = field(default_factory=list)
     """Codes of warnings and `launch` errors to silence. Errors of origin `schema` or `megatron`
     cannot be silenced."""
-
-
-@topic
-class JobFields:
-    """The size of the job, which only launch rules read."""
-
-    seq_length: Annotated[PositiveInt | None, Extension] = None
-    """Tokens in each training sequence."""
-
-    micro_batch_size: Annotated[PositiveInt | None, Extension] = None
-    """Sequences that one data-parallel rank handles in one forward pass."""
-
-    global_batch_size: Annotated[PositiveInt | None, Extension] = None
-    """Sequences in one optimizer step, over all ranks."""
-
-    vocab_size: Annotated[PositiveInt | None, Extension] = None
-    """Rows of the embedding table."""
-
-    share_embeddings_and_output_weights: Annotated[bool, Extension] = False
-    """The output layer reuses the embedding table instead of having its own."""

@@ -10,7 +10,7 @@ from moeconf.formats.huggingface.experts import read_experts
 from moeconf.formats.huggingface.families import COMMON_FIELDS, FAMILIES, Family
 from moeconf.formats.huggingface.keys import Keys
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import PRECISION, Job, Reading, precision_fields
+from moeconf.formats.reading import PRECISION, File, Reading, precision_fields
 from moeconf.formats.spelling import as_option
 from moeconf.rules.files import OTHER_FAMILY
 
@@ -25,15 +25,20 @@ _ACTIVATIONS = {
 _MTP_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers")
 
 
-def read(job: Job) -> Reading:
-    family, reading = _family_of(job.document), Reading()
+def recognises(document: Document) -> bool:
+    keys = document.root if isinstance(document.root, dict) else {}
+    return "architectures" in keys or ("model_type" in keys and "num_layers" not in keys)
+
+
+def read(file: File) -> list[Reading]:
+    family, reading = _family_of(file.document), Reading()
     reading.spell = as_option
-    reading.report_duplicates(job.document)
-    keys = Keys(job.document, family, reading)
+    reading.report_duplicates(file.document)
+    keys = Keys(file.document, family, reading)
     reading.values.update(COMMON_FIELDS | family.fields)
 
     keys.copy("num_layers", Annotated[int, Range(ge=1, le=MAX_LAYERS)], "num_hidden_layers")
-    layers = _overridden_layers(job, reading)
+    layers = _overridden_layers(file, reading)
     keys.copy("hidden_size", PositiveInt, "hidden_size")
     if family.experts and family.linear_attention:  # every layer may have experts
         keys.copy("ffn_hidden_size", PositiveInt | None, "intermediate_size", default=None)
@@ -44,7 +49,7 @@ def read(job: Job) -> Reading:
     keys.copy("init_method_std", NonNegativeFloat, "initializer_range")
     with keys.making("share_embeddings_and_output_weights"):
         # The output layer belongs to the whole model, so the outer key wins over text_config's.
-        outer = job.document.root.get("tie_word_embeddings")
+        outer = file.document.root.get("tie_word_embeddings")
         tied = outer if isinstance(outer, bool) else keys.get(bool, "tie_word_embeddings")
         keys.set("share_embeddings_and_output_weights", tied)
     with keys.making("activation_func"):
@@ -59,12 +64,12 @@ def read(job: Job) -> Reading:
         read_experts(keys, layers)
     if reading.values.get("num_moe_experts"):
         reading.values.update(family.fields)
-    if "vision_config" in job.document.root:
+    if "vision_config" in file.document.root:
         reading.notes.append("only the language model was read, not vision_config")
 
-    reading.override(job.overrides)
-    reading.settle_precision(stated=job.overrides)
-    return reading
+    reading.override(file.overrides)
+    reading.settle_precision(stated=file.overrides)
+    return [reading]
 
 
 def _family_of(document: Document) -> Family:
@@ -79,9 +84,9 @@ def _family_of(document: Document) -> Family:
     raise Refusal(OTHER_FAMILY, message, document.location("model_type"), hint)
 
 
-def _overridden_layers(job: Job, reading: Reading) -> int | None:
+def _overridden_layers(file: File, reading: Reading) -> int | None:
     """The layer count that patterns are built for, so that a shortened model keeps its shape."""
-    layers = job.overrides.get("num_layers")
+    layers = file.overrides.get("num_layers")
     valid = type(layers) is int and 0 < layers <= MAX_LAYERS
     return layers if valid else reading.values.get("num_layers")
 

@@ -2,7 +2,13 @@
 
 from typing import Any, Literal
 
-from moeconf.config.declare import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from moeconf.config.declare import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from moeconf.formats.huggingface.keys import Keys
 
 _LATENT_SIZES = {
@@ -46,6 +52,7 @@ def read_attention(keys: Keys, layers: int | None) -> None:
         _read_latent(keys)
     else:
         keys.copy("kv_channels", PositiveInt | None, "head_dim")
+    _read_rotary(keys)
     if keys.family.linear_attention:
         _read_linear(keys, layers)
     if keys.family.windows:
@@ -75,18 +82,28 @@ def _read_latent(keys: Keys) -> None:
     keys.copy("q_lora_rank", PositiveInt | None, "q_lora_rank")
     for field, name in _LATENT_SIZES.items():
         keys.copy(field, NonNegativeInt, name)
-    with keys.making("rope_type", "rotary_base", *_YARN):
-        # transformers 5 saves both of the older keys inside rope_parameters.
+
+
+def _read_rotary(keys: Keys) -> None:
+    latent = keys.family.latent_attention
+    own = ("rope_type", *_YARN) if latent else ("rotary_percent",)
+    with keys.making("position_embedding_type", "rotary_base", *own):
+        # transformers 5 saves the older keys inside rope_parameters.
         name = "rope_scaling" if keys.document.root.get("rope_scaling") else "rope_parameters"
-        rope = keys.get(dict[str, Any] | None, name, default=None) or {}
+        rope = keys.get(dict[str, Any] | None, name, default=None)
+        rope = rope or keys.defaults.get("rope_parameters", {})
         kind = rope.get("rope_type", rope.get("type", "default"))
-        keys.set("rope_type", "yarn" if kind == "yarn" else "rope")
-        if kind not in ("yarn", "default"):
-            keys.cannot_express(f"{kind} scaling of rotary embeddings")
-        theta = rope.get("rope_theta") or keys.get(PositiveFloat, "rope_theta", default=10000.0)
-        keys.set("rotary_base", theta)
-        for field, (key, default) in _YARN.items() if kind == "yarn" else ():
-            keys.set(field, default if rope.get(key) is None else rope[key])
+        if latent:
+            keys.set("rope_type", "yarn" if kind == "yarn" else "rope")
+            if kind not in ("yarn", "default"):
+                keys.cannot_express(f"{kind} scaling of rotary embeddings")
+            for field, (key, default) in _YARN.items() if kind == "yarn" else ():
+                keys.set(field, default if rope.get(key) is None else rope[key])
+        keys.set("position_embedding_type", "yarn" if kind == "yarn" and not latent else "rope")
+        keys.set("rotary_base", rope.get("rope_theta") or keys.get(PositiveFloat, "rope_theta"))
+        if not latent:
+            share = rope.get("partial_rotary_factor")
+            keys.set("rotary_percent", share or keys.get(Fraction, "partial_rotary_factor"))
 
 
 def _layers_of_type(keys: Keys, kind: str) -> list[int] | None:

@@ -27,6 +27,8 @@ COMMON_DEFAULTS: dict[str, Any] = {
     "attention_dropout": 0.0,
     "attention_bias": False,
     "tie_word_embeddings": False,
+    "rope_theta": 10000.0,
+    "partial_rotary_factor": 1.0,
 }
 COMMON_FIELDS: dict[str, Any] = {
     "normalization": "RMSNorm",
@@ -45,6 +47,7 @@ _QWEN_EXPERTS = {
 }
 _QWEN_HYBRID = {
     "head_dim": 256,
+    "partial_rotary_factor": 0.25,
     "full_attention_interval": 4,
     "linear_conv_kernel_dim": 4,
     "linear_key_head_dim": 128,
@@ -111,6 +114,7 @@ FAMILIES = {
             "sliding_window": None,
             "router_aux_loss_coef": 0.001,
             "router_jitter_noise": 0.0,
+            "rope_theta": 1e6,
         },
         {},
         "mixtral",
@@ -125,6 +129,8 @@ FAMILIES = {
             "sliding_window": 128,
             "router_aux_loss_coef": 0.001,
             "swiglu_limit": 7.0,
+            "rope_theta": 150000.0,
+            "rope_parameters": {"rope_type": "yarn", "factor": 32.0},
         },
         {
             "activation_func": "quick_gelu",
@@ -196,6 +202,7 @@ FAMILIES = {
             "topk_group": 1,
             "first_k_dense_replace": 1,
             "use_qk_norm": False,
+            "partial_rotary_factor": 0.5,
             "num_nextn_predict_layers": 1,
         },
         _FP32_ROUTER,

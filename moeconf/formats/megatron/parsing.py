@@ -1,24 +1,16 @@
 """Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
 
 import difflib
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moeconf.config.plain import show
 from moeconf.config.suggestions import known_as
 from moeconf.config.typecheck import Mismatch
+from moeconf.flags.arguments import Arguments, Unreadable, Written
+from moeconf.flags.table import RENAMED, BadValue, convert
 from moeconf.formats.limits import Refusal
-from moeconf.formats.megatron.arguments import Arguments, Written
-from moeconf.formats.megatron.flags import (
-    DEFAULTS,
-    FLAGS,
-    RENAMED,
-    BadValue,
-    convert,
-    dest_of,
-    names_of,
-)
-from moeconf.formats.megatron.words import Use, as_text, unset_variables, use_of
+from moeconf.formats.megatron.words import Use, as_text, has_surplus, unset_variables, use_of
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
 from moeconf.formats.spelling import as_override
 from moeconf.rules.command_line import parser as rules
@@ -32,18 +24,16 @@ _SET_LAST = ("num_query_groups",)
 class Parser:
     def __init__(self, arguments: Arguments, reading: Reading) -> None:
         self.arguments, self.reading = arguments, reading
-        self.bad: dict[str, tuple[Use, BadValue]] = {}
-        self.unset: dict[str, Use] = {}
-        """The flags whose value waits for a variable, by destination."""
+        self.table = arguments.table
         self._last: dict[str, Use] = {}
 
     def take_flags(self, uses: Iterable[Use]) -> None:
         strangers: list[Use] = []
         repeats = 0
         for use in uses:
-            if use.name in FLAGS:
+            if use.name in self.table.flags:
                 repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
-                self._last[FLAGS[use.name].dest] = use
+                self._last[self.table.flags[use.name].dest] = use
             elif use.words is not None:
                 strangers.append(use)
                 if len(strangers) > MOST_FINDINGS:
@@ -55,8 +45,8 @@ class Parser:
             self._take(use)
 
     def _warn_of_repeat(self, use: Use) -> bool:
-        earlier = self._last.get(dest := FLAGS[use.name].dest)
-        if earlier is None or _meaning(earlier) == _meaning(use):
+        earlier = self._last.get(dest := self.table.flags[use.name].dest)
+        if earlier is None or self._meaning(earlier) == self._meaning(use):
             return False
         where = f" on line {earlier.location.line}" if earlier.location else ""
         message = f"{use} replaces {earlier}{where}"
@@ -64,33 +54,32 @@ class Parser:
         return True
 
     def _report_stranger(self, use: Use, guess: bool) -> None:
-        meant = _flag_meant(use.name, self._last) if guess else None
-        message = f"{show(use.name)} is no flag of megatron-core 0.20.1"
+        meant = self._flag_meant(use.name) if guess else None
+        message = f"{show(use.name)} is no flag of megatron-core {self.table.version}"
         if meant is None:
             self.reading.report(rules.FOREIGN_FLAG, message, use.location, [use.name])
             return
         self.reading.report(
             rules.MISSPELT_FLAG, message, use.location, [use.name], f"Did you mean {meant}?"
         )
-        self.arguments.values.pop(FLAGS[meant].dest, None)
+        self.arguments.values.pop(self.table.flags[meant].dest, None)
 
     def _take(self, use: Use) -> None:
-        flag, arguments = FLAGS[use.name], self.arguments
-        self.bad.pop(flag.dest, None)
-        self.unset.pop(flag.dest, None)
+        flag, arguments = self.table.flags[use.name], self.arguments
+        arguments.unreadable.pop(flag.dest, None)
         if use.words is None:
-            arguments.values[flag.dest] = DEFAULTS[flag.dest]
+            arguments.values[flag.dest] = self.table.defaults[flag.dest]
             arguments.written.pop(flag.dest, None)
             return
         arguments.written[flag.dest] = Written(use.location, str(use))
         arguments.values.pop(flag.dest, None)
-        if unset_variables(use.words):
-            self.unset[flag.dest] = use
+        if unset := unset_variables(use.words):
+            arguments.unreadable[flag.dest] = Unreadable(use.name, unset[0], has_surplus(use, flag))
             return
         try:
             arguments.values[flag.dest] = convert(flag, use.words)
         except BadValue as error:
-            self.bad[flag.dest] = use, error
+            arguments.unreadable[flag.dest] = Unreadable(use.name, error, has_surplus(use, flag))
 
     def take_overrides(self, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
         """Apply those that stand for a flag, so that what follows from them is worked out again.
@@ -100,10 +89,11 @@ class Parser:
         rest = {}
         for key, value in overrides.items():
             name = "--" + str(key).lstrip("-").replace("_", "-")
-            if key not in FIELDS and name in FLAGS:
-                self._take(use_of(name, "false" if value is None else as_text(value), None))
-            elif key in FIELDS and key not in _SET_LAST and (dest := dest_of(key)):
-                self._take(Use(names_of(dest)[0], None, None))
+            if key not in FIELDS and name in self.table.flags:
+                text = "false" if value is None else as_text(value)
+                self._take(use_of(name, text, None, self.table))
+            elif key in FIELDS and key not in _SET_LAST and (dest := self.table.dest_of(key)):
+                self._take(Use(self.table.names_of(dest)[0], None, None))
                 self.arguments.values[dest] = value
                 self.arguments.written[dest] = Written(
                     None, f"overridden: {as_override(key, value)}"
@@ -117,11 +107,10 @@ class Parser:
     def take_model(self, model: Reading) -> None:
         """Let a config.json stand in for the flags that are not given."""
         values, written = self.arguments.values, self.arguments.written
-        implied = {"position_embedding_type": "rope"}
-        implied |= {
+        implied = {
             dest: value
             for field, value in model.values.items()
-            if field not in _SET_LAST and (dest := dest_of(field))
+            if field not in _SET_LAST and (dest := self.table.dest_of(field))
         }
         if written.keys() & {"bf16", "fp16"}:
             implied = {dest: implied[dest] for dest in implied.keys() - {"bf16", "fp16"}}
@@ -141,31 +130,31 @@ class Parser:
             values["num_experts"] = None
         for dest, value in list(values.items()):
             field = FIELDS.get(RENAMED.get(dest, dest))
-            if field and (dest in self.arguments.written or value is not DEFAULTS[dest]):
+            if field and (dest in self.arguments.written or value is not self.table.defaults[dest]):
                 try:
                     values[dest] = field.shape.check(value)
                 except Mismatch:
                     refused[field.name] = values.pop(dest)
         return refused
 
+    def _meaning(self, use: Use) -> Any:
+        try:
+            return None if use.words is None else convert(self.table.flags[use.name], use.words)
+        except BadValue:
+            return use.words
 
-def _meaning(use: Use) -> Any:
-    try:
-        return None if use.words is None else convert(FLAGS[use.name], use.words)
-    except BadValue:
-        return use.words
-
-
-def _flag_meant(name: str, given: Container[str]) -> str | None:
-    dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
-    if dashed in FLAGS:
-        return dashed
-    if (field := dashed[2:].replace("-", "_")) in FIELDS and (dest := dest_of(field)):
-        return names_of(dest)[0]
-    # A flag that stands beside this one is not what this one was meant to be.
-    absent = [name for name, flag in FLAGS.items() if flag.dest not in given]
-    close: list[str] = difflib.get_close_matches(dashed, absent, n=1, cutoff=0.85)
-    if close:
-        return close[0]
-    dest = dest_of(known_as(field, FIELDS) or "")
-    return names_of(dest)[0] if dest else None
+    def _flag_meant(self, name: str) -> str | None:
+        dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
+        if dashed in self.table.flags:
+            return dashed
+        if (field := dashed[2:].replace("-", "_")) in FIELDS and (
+            dest := self.table.dest_of(field)
+        ):
+            return self.table.names_of(dest)[0]
+        # A flag that stands beside this one is not what this one was meant to be.
+        absent = [name for name, flag in self.table.flags.items() if flag.dest not in self._last]
+        close: list[str] = difflib.get_close_matches(dashed, absent, n=1, cutoff=0.85)
+        if close:
+            return close[0]
+        dest = self.table.dest_of(known_as(field, FIELDS) or "")
+        return self.table.names_of(dest)[0] if dest else None

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from moeconf.diagnostics import Location
+from moeconf.flags.table import Flag, FlagTable
 from moeconf.formats.document import Document, Entry
 from moeconf.formats.limits import MAX_NODES, Budget, Refusal
-from moeconf.formats.megatron.flags import FLAGS, Flag
 from moeconf.formats.source import Source
 from moeconf.rules.files import BAD_SYNTAX, SHELL_SCRIPT
 
@@ -55,14 +55,15 @@ def unset_variables(words: list[str]) -> list[str]:
     return [match[1] or match[3] for word in words for match in _VARIABLE.finditer(word)]
 
 
-def has_surplus(use: Use) -> bool:
+def has_surplus(use: Use, flag: Flag) -> bool:
     """Whether more words follow a flag than it takes, and one of them may be meant as a flag."""
-    flag = FLAGS[use.name]
     surplus = [] if flag.nargs else (use.words or [])[flag.kind is not None :]
     return any(word.startswith(("$", "\u2013", "\u2014")) for word in surplus) and not use.in_yaml
 
 
-def uses_in_mapping(document: Document, block: dict[Any, Any], expand: Expander) -> Iterator[Use]:
+def uses_in_mapping(
+    document: Document, block: dict[Any, Any], expand: Expander, table: FlagTable
+) -> Iterator[Use]:
     """The flags of a `MODEL_ARGS` mapping. A key that is written twice comes twice."""
     entries = document.entries.get(id(block), {})
     # Megatron-LM's own tests unquote each value twice, in xargs and in eval. The ModelZoo does not.
@@ -73,7 +74,7 @@ def uses_in_mapping(document: Document, block: dict[Any, Any], expand: Expander)
         text = expand(as_text(value, entry), location).strip()
         if through_shell and not text.startswith('{"'):
             text = _unquoted(_unquoted(text))
-        return use_of(str(key), text, location)
+        return use_of(str(key), text, location, table)
 
     for mapping, earlier, _ in document.repeats:
         if mapping is block and earlier.text is not None:
@@ -93,9 +94,9 @@ def as_text(value: Any, entry: Entry | None = None) -> str:
     return str(value)
 
 
-def use_of(name: str, text: str, location: Location | None) -> Use:
+def use_of(name: str, text: str, location: Location | None, table: FlagTable) -> Use:
     """Read a flag's value as it is written in YAML, where `true` means the flag alone."""
-    flag = FLAGS.get(name, Flag(dest=""))
+    flag = table.flags.get(name, Flag(dest=""))
     if text.lower() in (_BOOLEANS if flag.kind is None else ("true", "false")):
         return Use(name, [] if _BOOLEANS[text.lower()] else None, location)
     if flag.nargs and text.startswith("[") and text.endswith("]"):
@@ -105,12 +106,12 @@ def use_of(name: str, text: str, location: Location | None) -> Use:
     return Use(name, text.split() if flag.nargs else [text] if text else [], location)
 
 
-def uses_in_text(source: Source, expand: Expander) -> list[Use]:
+def uses_in_text(source: Source, expand: Expander, table: FlagTable) -> list[Use]:
     """The flags of a command as a shell would split it. What comes before them is passed over."""
     uses: list[Use] = []
     words: list[str] = []
     for word, location in _words(source, expand):
-        if word.endswith(".py") and not source.text.startswith("-") and _only_launcher(uses):
+        if word.endswith(".py") and not source.text.startswith("-") and _only_launcher(uses, table):
             uses.clear()  # those were torchrun's
             words = []
         elif re.match("--|-[a-z]+-", word):
@@ -122,8 +123,8 @@ def uses_in_text(source: Source, expand: Expander) -> list[Use]:
     return uses
 
 
-def _only_launcher(uses: list[Use]) -> bool:
-    return len(uses) < 50 and not any(use.name in FLAGS for use in uses)
+def _only_launcher(uses: list[Use], table: FlagTable) -> bool:
+    return len(uses) < 50 and not any(use.name in table.flags for use in uses)
 
 
 def _words(source: Source, expand: Expander) -> Iterator[tuple[str, Location]]:

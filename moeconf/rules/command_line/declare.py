@@ -1,15 +1,14 @@
-"""How a rule about flags is declared: as one about fields is, but its examples are flags."""
+"""A rule about flags is a `Rule` too. It reads the parsed arguments, and its example is flags."""
 
+import re
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from moeconf.diagnostics import Edit, Severity
-from moeconf.rules.registry import Rule, register
-
-if TYPE_CHECKING:
-    from moeconf.formats.megatron.arguments import Arguments as Arguments
-else:
-    Arguments = object  # only command lines pay for loading the table of flags
+from moeconf.config.subject import Subject, Unknown
+from moeconf.diagnostics import Edit, Origin, Severity
+from moeconf.flags.arguments import Arguments
+from moeconf.flags.table import RENAMED
+from moeconf.rules.declare import Problem, Problems, Rule
 
 EXAMPLE_FLAGS = (
     "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 "
@@ -17,21 +16,7 @@ EXAMPLE_FLAGS = (
 )
 """The command line that the examples add to."""
 
-Messages = Iterator[str]
-
-
-class FlagCheck(NamedTuple):
-    rule: Rule
-    run: Callable[[Arguments], Messages]
-    bad: str
-    """Flags that break the rule; empty where it takes a missing flag to."""
-    covers: tuple[str, ...]
-    """Launch rules that would find the same fault a second time."""
-    env: dict[str, Any]
-    """What the example needs of its `Environment`."""
-
-
-CHECKS: list[FlagCheck] = []
+Messages = Iterator[str | Problem]
 
 
 def flag_rule(
@@ -40,18 +25,41 @@ def flag_rule(
     bad: str,
     fix: Edit | None = None,
     severity: Severity = "error",
+    origin: Origin = "megatron",
     covers: tuple[str, ...] = (),
     **env: Any,
 ) -> Callable[[Callable[[Arguments], Messages]], Rule]:
+    """`bad` is empty where it takes a missing flag to break the rule."""
+
     def declare(run: Callable[[Arguments], Messages]) -> Rule:
-        reason = run.__doc__ or ""
-        if bad:
-            reason += f" An example is `{bad}`."
-        rule = register(Rule(code, run.__name__, "megatron", severity, reason, hint, fix=fix))
-        CHECKS.append(FlagCheck(rule, run, bad, covers, env))
-        return rule
+        def check(c: Subject) -> Problems:
+            a: Arguments = c.views["flags"]
+            a.reads = {}
+            try:
+                yield from (_at_its_flags(a, said) for said in run(a))
+            except Unknown as unknown:
+                a.missed.add(unknown.name)
+                waiting = a.unreadable.get(unknown.name)
+                if waiting and isinstance(waiting.cause, str):
+                    raise Unknown(f"variable {waiting.cause}") from None
+                raise
+
+        about = (code, run.__name__, origin, severity, run.__doc__ or "", hint)
+        return Rule(*about, check, bad, fix=fix, env=env, scope="flags", covers=covers)
 
     return declare
+
+
+def _at_its_flags(a: Arguments, said: str | Problem) -> Problem:
+    """Blame the flags that a message names, and then those that the rule read last."""
+    if isinstance(said, Problem):
+        return said
+    flags = a.table.flags
+    named = [flags[name].dest for name in re.findall(r"--[\w-]+", said) if name in flags]
+    given = [dest for dest in dict.fromkeys([*named, *reversed(a.reads)]) if dest in a.written]
+    location = next(filter(None, (a.written[dest].location for dest in given)), None)
+    fields = tuple(RENAMED.get(dest, dest) for dest in given or a.reads)
+    return Problem(said, fields, location=location)
 
 
 def listed(flags: list[str]) -> str:

@@ -1,6 +1,9 @@
 """Rules about the flags that describe the model."""
 
-from moeconf.rules.command_line.declare import Arguments, Messages, flag_rule, listed
+from moeconf.flags.arguments import Arguments
+from moeconf.flags.fields import wide_residual_controls
+from moeconf.flags.hybrid import parse_hybrid
+from moeconf.rules.command_line.declare import Messages, flag_rule, listed
 
 _HYBRID = "--hybrid-layer-pattern"
 
@@ -114,8 +117,6 @@ def local_attention_needs_local_spec(a: Arguments) -> Messages:
 @flag_rule("ARG111", "Write a pattern such as M*M-|M*ME/*E.", f"{_HYBRID} MX*")
 def bad_hybrid_pattern(a: Arguments) -> Messages:
     """A hybrid pattern is one symbol a layer, `|` between stages and `/` before each MTP depth."""
-    from moeconf.formats.megatron.hybrid import parse_hybrid
-
     if a.hybrid_override_pattern is not None and a.hybrid_layer_pattern is not None:
         yield f"--hybrid-override-pattern is given beside {_HYBRID}, which replaced it"
     if (text := a.hybrid_text) is not None and (fault := parse_hybrid(text).fault()):
@@ -140,13 +141,11 @@ def flags_contradict_hybrid_pattern(a: Arguments) -> Messages:
 @flag_rule("ARG113", "Add the missing flag, or remove this one.", "--moe-latent-size 256")
 def flag_lacks_its_feature(a: Arguments) -> Messages:
     """These flags tune a feature, and Megatron refuses them where the feature is off."""
-    from moeconf.formats.megatron.fields import WIDE_RESIDUAL_CONTROLS
-
     if a.num_experts is None and a.moe_latent_size is not None:
         yield "--moe-latent-size is given without --num-experts"
     if a.moe_latent_size is None and a.moe_use_norm_before_up_proj:
         yield "--moe-use-norm-before-up-proj is given without --moe-latent-size"
-    if a.wide_residual_num_streams is None and (flags := a.flags_set(*WIDE_RESIDUAL_CONTROLS)):
+    if a.wide_residual_num_streams is None and (flags := a.flags_set(*wide_residual_controls(a))):
         yield f"{listed(flags)} is given without --wide-residual"
     if not a.fp16 and a.fp16_lm_cross_entropy:
         yield "--fp16-lm-cross-entropy is given without --fp16"

@@ -1,6 +1,8 @@
 """Rules about the flags that spread a model over GPUs."""
 
-from moeconf.rules.command_line.declare import Arguments, Messages, flag_rule, listed
+from moeconf.flags.arguments import Arguments
+from moeconf.model.grids import sequence_shards
+from moeconf.rules.command_line.declare import Messages, flag_rule, listed
 
 _TP2 = "--tensor-model-parallel-size 2"
 _PP2 = "--pipeline-model-parallel-size 2"
@@ -95,7 +97,7 @@ def tp_overlap_needs_sequence_parallelism(a: Arguments) -> Messages:
     variables={_CONNECTIONS: "8"},
 )
 def collectives_need_one_connection(a: Arguments) -> Messages:
-    """Before Blackwell, a collective starts ahead of the product that it overlaps only if both go
+    """Before Blackwell, a collective starts ahead of the GEMM that it overlaps only if both go
     through one queue."""
     if a.fsdp or a.overlap_moe_expert_parallel_comm:
         return
@@ -243,7 +245,7 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
 def sequence_sharding_conflict(a: Arguments) -> Messages:
     """Sequence shards beyond TP join ranks in a way that only Megatron's DDP, its default rank
     order and its default checkpoint format know."""
-    if a.sequence_remat > 1 and (
+    if sequence_shards(a) > 1 and (
         flags := a.fsdp + a.flags_set("use_tp_pp_dp_mapping", "ckpt_format")
     ):
         yield f"extra sequence shards do not work with {listed(flags)}"

@@ -1,6 +1,7 @@
 """Rules about the flags that say how a model is trained, where they meet its layout or kernels."""
 
-from moeconf.rules.command_line.declare import Arguments, Messages, flag_rule, listed
+from moeconf.flags.arguments import Arguments
+from moeconf.rules.command_line.declare import Messages, flag_rule, listed
 
 _DETERMINISTIC_VALUES = {
     "NVTE_ALLOW_NONDETERMINISTIC_ALGO": ("0",),

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.explain.grids import batch_shards, idle_share, micro_batches
+from moeconf.model.grids import batch_shards, idle_share, micro_batches
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.edits import CP, PP, TP, VPP, near, rounded
 from moeconf.rules.launch.examples import INTERLEAVED, PIPELINE, TENSOR_PARALLEL
-from moeconf.rules.registry import Problem, Problems, launch_error, launch_warning
 
 GLOBAL, MICRO, GROUP = "global_batch_size", "micro_batch_size", "microbatch_group_size_per_vp_stage"
 _TOKEN_ALIGNMENT = 32

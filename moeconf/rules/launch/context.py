@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
 from moeconf.rules.edits import CP, TP, changes, dividing
 from moeconf.rules.launch.examples import TENSOR_PARALLEL
-from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error
 
 COMM, LEVELS = "cp_comm_type", "hierarchical_context_parallel_sizes"
 
@@ -28,12 +28,11 @@ def _exchange_by(c: Subject, *kinds: str) -> Iterator[Edit]:
         yield {COMM: kind} | changes(c, {LEVELS: None})
 
 
-@launch_error(
+@stack_error(
     "CTX501",
     hint="Use Transformer Engine's flash or fused attention, or set context_parallel_size: 1.",
     bad={CP: 2, "transformer_impl": "local"},
     good={"transformer_impl": "transformer_engine"},
-    tags=(MEGATRON_STACK,),
 )
 def attention_has_no_context_parallelism(c: Subject) -> Problems:
     """Only Transformer Engine's flash and fused kernels attend over a split sequence."""
@@ -76,12 +75,11 @@ def levels_do_not_multiply_to_cp(c: Subject) -> Problems:
         yield Problem(f"{LEVELS} multiply as {shown}, not to CP {ranks}", (LEVELS, CP), fixes=fixes)
 
 
-@launch_error(
+@stack_error(
     "CTX503",
     hint="Give two sizes, the all-to-all level first, or set cp_comm_type: p2p.",
     bad={CP: 8, COMM: "a2a+p2p"},
     good={LEVELS: [2, 4]},
-    tags=(MEGATRON_STACK,),
 )
 def hierarchical_exchange_needs_two_levels(c: Subject) -> Problems:
     """The a2a+p2p exchange runs all-to-all within the first level and a ring across the second."""
@@ -90,12 +88,11 @@ def hierarchical_exchange_needs_two_levels(c: Subject) -> Problems:
         yield Problem(f"{COMM} a2a+p2p needs two {LEVELS}", (LEVELS, COMM), fixes=fixes)
 
 
-@launch_error(
+@stack_error(
     "CTX504",
     hint="Set cp_comm_type: p2p, which splits no heads, or lower TP or CP.",
     bad={**TENSOR_PARALLEL, CP: 4, COMM: "a2a", "num_query_groups": 8},
     good={COMM: "p2p"},
-    tags=(MEGATRON_STACK,),
 )
 def heads_do_not_split_over_cp(c: Subject) -> Problems:
     """The all-to-all exchange trades positions for heads, so the KV heads that TP leaves on a rank
@@ -129,12 +126,11 @@ def _windowed_exchanges(c: Subject) -> set[str]:
     return {kind for kind, windowed in zip(per_layer, skip, strict=False) if windowed}
 
 
-@launch_error(
+@stack_error(
     "CTX505",
     hint="Set cp_comm_type to a2a or all_gather.",
     bad={CP: 2, "window_size": [127, 0]},
     good={COMM: "a2a"},
-    tags=(MEGATRON_STACK,),
 )
 def window_cannot_use_a_ring(c: Subject) -> Problems:
     """Transformer Engine's ring exchange, the default, has no sliding-window attention."""
@@ -147,12 +143,11 @@ def window_cannot_use_a_ring(c: Subject) -> Problems:
         yield Problem(message, (COMM, "window_size", CP), fixes=fixes)
 
 
-@launch_error(
+@stack_error(
     "CTX506",
     hint="Spell it all_gather.",
     bad={CP: 2, COMM: "allgather"},
     fix={COMM: "all_gather"},
-    tags=(MEGATRON_STACK,),
 )
 def exchange_is_misspelt(c: Subject) -> Problems:
     """Sparse attention takes both spellings of all_gather, but Transformer Engine only one."""

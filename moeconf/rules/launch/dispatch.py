@@ -5,13 +5,18 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.explain.layers import has_experts
-from moeconf.explain.memory import working_dtype
+from moeconf.model.dtype import working_dtype
+from moeconf.model.layers import has_experts
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    launch_warning,
+    stack_error,
+)
 from moeconf.rules.edits import EP, ETP, changes, resized, rounded
 from moeconf.rules.launch.examples import BF16, FLEX, MOE
 from moeconf.rules.launch.experts import OP_FUSER, trains
 from moeconf.rules.launch.grids import tensor_parallel_of_experts
-from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error, launch_warning
 
 DISPATCHER, BACKEND = "moe_token_dispatcher_type", "moe_flex_dispatcher_backend"
 RANK_CAPACITY, SMS = "moe_expert_rank_capacity_factor", "moe_flex_dispatcher_num_sms"
@@ -39,12 +44,11 @@ def _plain_all_to_all(c: Subject) -> Iterator[Edit]:
     yield {DISPATCHER: "alltoall"} | changes(c, flex_only)
 
 
-@launch_error(
+@stack_error(
     "DSP501",
     hint="Name a backend, such as deepep, or use the alltoall dispatcher.",
     bad={**FLEX, BACKEND: None},
     fix={BACKEND: "deepep"},
-    tags=(MEGATRON_STACK,),
 )
 def flex_needs_a_backend(c: Subject) -> Problems:
     """The flex dispatcher only forwards to a library, and cannot be built without one."""
@@ -54,12 +58,11 @@ def flex_needs_a_backend(c: Subject) -> Problems:
         yield Problem(message, (BACKEND, DISPATCHER), fixes=fixes)
 
 
-@launch_error(
+@stack_error(
     "DSP502",
     hint="Use the alltoall dispatcher, or change expert_model_parallel_size.",
     bad={**FLEX, EP: 1},
     good={EP: 8},
-    tags=(MEGATRON_STACK,),
 )
 def backend_does_not_support_group_size(c: Subject) -> Problems:
     """Tokens are exchanged among ETP x EP ranks. DeepEP and NCCL EP need more than one, and
@@ -82,12 +85,11 @@ def backend_does_not_support_group_size(c: Subject) -> Problems:
         )
 
 
-@launch_error(
+@stack_error(
     "DSP503",
     hint="Train in bf16, or use the alltoall dispatcher.",
     bad={**FLEX, "bf16": False, "fp16": True, "params_dtype": "float16"},
     good={**BF16, "fp16": False},
-    tags=(MEGATRON_STACK,),
 )
 def deepep_needs_bf16(c: Subject) -> Problems:
     """The kernel with which DeepEP sums the experts' outputs exists for bfloat16 alone."""
@@ -99,12 +101,11 @@ def deepep_needs_bf16(c: Subject) -> Problems:
         )
 
 
-@launch_error(
+@stack_error(
     "DSP504",
     hint="Set expert_tensor_parallel_size: 1, or use the alltoall dispatcher.",
     bad={**FLEX, EP: 2, ETP: 8, "moe_router_topk": 6},
     good={ETP: 1},
-    tags=(MEGATRON_STACK,),
 )
 def deepep_gets_too_many_choices(c: Subject) -> Problems:
     """To DeepEP each ETP slice of an expert is an expert, so a token has ETP x top-k of them. Its
@@ -121,12 +122,11 @@ def deepep_gets_too_many_choices(c: Subject) -> Problems:
             )
 
 
-@launch_error(
+@stack_error(
     "DSP505",
     hint="Give DeepEP an even number of SMs, such as 20.",
     bad={**FLEX, SMS: 15},
     good={SMS: 16},
-    tags=(MEGATRON_STACK,),
 )
 def deepep_needs_sm_pairs(c: Subject) -> Problems:
     """Each of DeepEP's channels takes one SM to send and one to receive."""
@@ -136,13 +136,12 @@ def deepep_needs_sm_pairs(c: Subject) -> Problems:
         yield Problem(f"{SMS} is {count}, which is odd", fields, fixes=rounded(SMS, count, 2, "up"))
 
 
-@launch_error(
+@stack_error(
     "DSP506",
     hint="Install DeepEP on the target, or use the alltoall dispatcher.",
     bad=FLEX,
     good={DISPATCHER: "alltoall"},
     env={"versions": {"deep_ep": None}},
-    tags=(MEGATRON_STACK,),
 )
 def deepep_is_absent(c: Subject) -> Problems:
     """The deepep, deepepv2 and hybridep backends all come from the deep_ep package."""
@@ -151,12 +150,11 @@ def deepep_is_absent(c: Subject) -> Problems:
         yield Problem(message, (DISPATCHER, BACKEND), fixes=_plain_all_to_all(c))
 
 
-@launch_error(
+@stack_error(
     "DSP507",
     hint="Change the setting named, or use another backend.",
     bad={**FLEX, BACKEND: "ncclep", "moe_ncclep_zero_copy": True},
     good={"moe_ncclep_zero_copy": False},
-    tags=(MEGATRON_STACK,),
 )
 def nccl_ep_is_restricted(c: Subject) -> Problems:
     """NCCL EP drops no tokens by expert. Its fixed-size mode, which zero-copy transfers depend on,

@@ -1,17 +1,17 @@
 """What Megatron's MoE layer, experts and MLPs refuse when they are built or first run."""
 
 from moeconf.config.subject import Subject
-from moeconf.explain.layers import dense_layers, has_experts, is_plain_stack
+from moeconf.model.layers import dense_layers, has_experts, is_plain_stack
+from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
 from moeconf.rules.edits import ETP, TP
 from moeconf.rules.launch.examples import MOE, SWIGLU
-from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error
 
 SHARED = "moe_shared_expert_intermediate_size"
 OP_FUSER = "use_transformer_engine_op_fuser"
 
 
 def trains(c: Subject) -> bool:
-    return c.transformer_impl != "inference_optimized"
+    return c.transformer_impl != "inference_optimized" and not c.forward_only
 
 
 def has_grouped_experts(c: Subject) -> bool:
@@ -70,7 +70,7 @@ def shared_expert_has_no_bias(c: Subject) -> Problems:
         yield Problem(message, ("add_bias_linear", SHARED))
 
 
-@launch_error(
+@stack_error(
     "MOE508",
     hint="Set moe_shared_expert_overlap: false.",
     bad={
@@ -81,7 +81,6 @@ def shared_expert_has_no_bias(c: Subject) -> Problems:
         "moe_token_dispatcher_type": "alltoall",
     },
     fix={"moe_shared_expert_overlap": False},
-    tags=(MEGATRON_STACK,),
 )
 def latent_experts_cannot_overlap(c: Subject) -> Problems:
     """An overlapped shared expert takes its input from the dispatcher, which with latent experts
@@ -92,12 +91,11 @@ def latent_experts_cannot_overlap(c: Subject) -> Problems:
         yield Problem(message, ("moe_shared_expert_overlap", "moe_latent_size"))
 
 
-@launch_error(
+@stack_error(
     "FUS501",
     hint="Set bias_dropout_fusion: false.",
     bad={**MOE, "add_bias_linear": True, "moe_grouped_gemm": True, "bias_dropout_fusion": True},
     fix={"bias_dropout_fusion": False},
-    tags=(MEGATRON_STACK,),
 )
 def grouped_experts_keep_their_bias(c: Subject) -> Problems:
     """Grouped experts add their own biases, and refuse to be built beside a fusion that would."""
@@ -106,12 +104,11 @@ def grouped_experts_keep_their_bias(c: Subject) -> Problems:
         yield Problem(message, ("bias_dropout_fusion", "add_bias_linear", "moe_grouped_gemm"))
 
 
-@launch_error(
+@stack_error(
     "FUS502",
     hint="Set bias_activation_fusion: false.",
     bad={**MOE, "activation_func": "silu", "bias_activation_fusion": True},
     fix={"bias_activation_fusion": False},
-    tags=(MEGATRON_STACK,),
 )
 def activation_has_no_fused_kernel(c: Subject) -> Problems:
     """The constructor accepts more activations than there are fused kernels. Routed experts have
@@ -136,12 +133,11 @@ def activation_has_no_fused_kernel(c: Subject) -> Problems:
     yield Problem(message, ("bias_activation_fusion", "activation_func", "gated_linear_unit"))
 
 
-@launch_error(
+@stack_error(
     "FUS503",
     hint="Turn use_transformer_engine_op_fuser off, or change the setting named.",
     bad={**MOE, "moe_grouped_gemm": True, OP_FUSER: True},
     fix={OP_FUSER: False},
-    tags=(MEGATRON_STACK,),
 )
 def experts_cannot_be_fused(c: Subject) -> Problems:
     """With the operation fuser, grouped experts run as one fused operation or not at all, and
@@ -173,12 +169,11 @@ def experts_cannot_be_fused(c: Subject) -> Problems:
             )
 
 
-@launch_error(
+@stack_error(
     "FUS504",
     hint="Set use_grouped_gemm_for_shared_expert: false, or supply what it needs.",
     bad={**MOE, **SWIGLU, SHARED: 1024, "use_grouped_gemm_for_shared_expert": True},
     fix={"use_grouped_gemm_for_shared_expert": False},
-    tags=(MEGATRON_STACK,),
 )
 def shared_expert_cannot_be_fused(c: Subject) -> Problems:
     """The fused shared expert is one kernel for interleaved SwiGLU in MXFP8 or NVFP4."""

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.explain.grids import Grid, dense_grid, expert_grid, fewest_gpus, gtp_sequence_shards
+from moeconf.model.grids import Grid, dense_grid, expert_grid, fewest_gpus, sample_shards
+from moeconf.rules.declare import Problem, Problems, launch_error
 from moeconf.rules.edits import CP, EP, ETP, PP, TP, in_turn, resized
 from moeconf.rules.launch.examples import MOE, TENSOR_PARALLEL
-from moeconf.rules.registry import Problem, Problems, launch_error
 
 
 def tensor_parallel_of_experts(c: Subject) -> tuple[str, tuple[str, ...]]:
@@ -88,7 +88,7 @@ def expert_grid_does_not_tile(c: Subject) -> Problems:
 def sequence_shards_exceed_context_parallelism(c: Subject) -> Problems:
     """In a config object, CP includes the ranks that split a sequence while they share a weight,
     so process-group set-up needs it to be a multiple of their number."""
-    shards = gtp_sequence_shards(c)
+    shards = c.gtp_weight_remat_size // sample_shards(c)
     if c.context_parallel_size % shards:
         yield Problem(
             f"CP {c.context_parallel_size} is no multiple of the {shards} GTP sequence shards",

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from moeconf.config.catalog import declared
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
-from moeconf.explain.layers import LINEAR_ATTENTION
+from moeconf.model.layers import LINEAR_ATTENTION
+from moeconf.rules.declare import Check, Problem, Problems, Rule
 from moeconf.rules.edits import CP, VPP
 from moeconf.rules.launch.examples import (
     DSA,
@@ -23,7 +24,6 @@ from moeconf.rules.launch.examples import (
     TENSOR_PARALLEL,
 )
 from moeconf.rules.launch.routing import BALANCING, GROUP_TOPK, GROUPS, WEIGHT
-from moeconf.rules.registry import Check, Problem, Problems, Rule, register
 
 
 class Switch(NamedTuple):
@@ -355,7 +355,7 @@ def _check_of(switch: Switch) -> Check:
                 return
         except Unknown:
             pass
-        idle = [field for field in switch.dependents if _is_set(c, field)]
+        idle = [name for name in switch.dependents if _is_set(c, name) and name not in c.defaulted]
         if idle and not switch.holds(c):
             one = len(idle) == 1
             yield Problem(
@@ -368,18 +368,18 @@ def _check_of(switch: Switch) -> Check:
     return check
 
 
-for _switch in SWITCHES:
-    register(
-        Rule(
-            _switch.code,
-            f"ignored_without_{_switch.name}",
-            "launch",
-            "warning",
-            f"These settings apply only {_switch.condition}, and otherwise Megatron passes over "
-            f"them in silence: {', '.join(_switch.dependents)}.",
-            "Turn on what it belongs to, or remove it.",
-            _check_of(_switch),
-            bad=_switch.example,
-            good=_switch.turn_on,
-        )
+IGNORED = [
+    Rule(
+        switch.code,
+        f"ignored_without_{switch.name}",
+        "launch",
+        "warning",
+        f"These settings apply only {switch.condition}, and otherwise Megatron passes over them in "
+        f"silence: {', '.join(switch.dependents)}.",
+        "Turn on what it belongs to, or remove it.",
+        _check_of(switch),
+        bad=switch.example,
+        good=switch.turn_on,
     )
+    for switch in SWITCHES
+]

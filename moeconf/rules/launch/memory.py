@@ -1,11 +1,12 @@
 """The model's own memory against the GPU's."""
 
 from moeconf.config.subject import Subject, Unknown
-from moeconf.explain.memory import GIB, footprints, fullest
-from moeconf.explain.parameters import why_uncountable
+from moeconf.model.memory import GIB, footprints, fullest, keeps_full_adam
+from moeconf.model.parameters import why_uncountable
+from moeconf.rules.declare import Problem, Problems, launch_warning
 from moeconf.rules.edits import EP, PP, TP
 from moeconf.rules.launch.examples import BF16, MOE
-from moeconf.rules.registry import Problem, Problems, launch_warning
+from moeconf.rules.launch.experts import trains
 
 
 @launch_warning(
@@ -18,9 +19,9 @@ from moeconf.rules.registry import Problem, Problems, launch_warning
 def model_does_not_fit(c: Subject) -> Problems:
     """Weights, gradients and Adam's state must fit before any activation does. The figure assumes
     the distributed optimizer. FSDP, optimizer offloading, narrower optimizer types and frozen
-    weights are outside the config and can lower it, so this is only a warning."""
+    weights lower it, and a job need not state them, so this is only a warning."""
     capacity = c.device.memory_gib
-    if c.device.type == "cpu" or why_uncountable(c) or c.transformer_impl == "inference_optimized":
+    if c.device.type == "cpu" or why_uncountable(c) or not (trains(c) and keeps_full_adam(c)):
         return
     if capacity is None:
         raise Unknown("device")

@@ -1,16 +1,22 @@
 """What attention, norms, recompute and MTP layers refuse when they are built or first run."""
 
 from moeconf.config.subject import Subject, Unknown
-from moeconf.explain.layers import (
+from moeconf.model.layers import (
     LINEAR_ATTENTION,
     dense_layers,
     has_experts,
     is_plain_stack,
     linear_attention_layers,
 )
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    launch_error,
+    launch_warning,
+    stack_error,
+)
 from moeconf.rules.edits import TP
 from moeconf.rules.launch.examples import DSA, GDN, MLA, TENSOR_PARALLEL
-from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error, launch_warning
 
 VARIANT, IMPLEMENTATION = "experimental_attention_variant", "transformer_impl"
 _UNIFORM = {"recompute_granularity": "full", "recompute_method": "uniform"}
@@ -129,13 +135,12 @@ def latent_attention_has_no_l2_norm(c: Subject) -> Problems:
         yield "qk_l2_norm cannot be used with multi_latent_attention"
 
 
-@launch_error(
+@stack_error(
     "ATT506",
     hint="Set mla_down_proj_fusion: false.",
     bad={**MLA, "mla_down_proj_fusion": True, "q_lora_rank": None},
     fix={"mla_down_proj_fusion": False},
     scope="mla",
-    tags=(MEGATRON_STACK,),
 )
 def fused_down_projection_needs_query_latent(c: Subject) -> Problems:
     """The fusion joins the down projections of queries and keys, so both must exist."""
@@ -146,13 +151,12 @@ def fused_down_projection_needs_query_latent(c: Subject) -> Problems:
         yield Problem(message, ("mla_down_proj_fusion", "q_lora_rank"))
 
 
-@launch_error(
+@stack_error(
     "ATT507",
     hint="Unset num_query_groups.",
     bad={**MLA, "num_query_groups": 4},
     fix={"num_query_groups": None},
     scope="mla",
-    tags=(MEGATRON_STACK,),
 )
 def latent_attention_has_no_groups(c: Subject) -> Problems:
     """Multi-latent attention expands its latent into a key and a value for every head. The
@@ -187,12 +191,11 @@ def sparse_attention_is_incomplete(c: Subject) -> Problems:
         )
 
 
-@launch_error(
+@stack_error(
     "ATT509",
     hint="Set activation_func: silu.",
     bad={**GDN, "activation_func": "gelu"},
     fix={"activation_func": "silu"},
-    tags=(MEGATRON_STACK,),
 )
 def linear_attention_needs_silu(c: Subject) -> Problems:
     """A gated delta net applies the model's activation inside its convolution kernel, which knows
@@ -211,12 +214,11 @@ def linear_attention_needs_silu(c: Subject) -> Problems:
         yield Problem(message, ("activation_func", VARIANT))
 
 
-@launch_error(
+@stack_error(
     "IMP501",
     hint="Set transformer_impl: transformer_engine, or turn the setting off.",
     bad={**TENSOR_PARALLEL, IMPLEMENTATION: "local", "normalization": "RMSNorm"},
     fix={IMPLEMENTATION: "transformer_engine"},
-    tags=(MEGATRON_STACK,),
 )
 def local_layers_lack_a_feature(c: Subject) -> Problems:
     """Megatron's local layers have no multi-latent or experimental attention, and for RMSNorm
@@ -246,13 +248,12 @@ def _known_variable(c: Subject, name: str) -> str:
     return str(value)
 
 
-@launch_error(
+@stack_error(
     "IMP502",
     hint="Change the variable on the target, or the setting.",
     bad={"deterministic_mode": True},
     good={"deterministic_mode": False},
     env={"variables": {"NVTE_ALLOW_NONDETERMINISTIC_ALGO": "1"}},
-    tags=(MEGATRON_STACK,),
 )
 def variable_contradicts_a_setting(c: Subject) -> Problems:
     """Transformer Engine and UCC take some settings only from environment variables, and Megatron
@@ -269,13 +270,12 @@ def variable_contradicts_a_setting(c: Subject) -> Problems:
             yield Problem(message, (field,))
 
 
-@launch_error(
+@stack_error(
     "IMP503",
     hint="Upgrade Transformer Engine on the target, or do without the setting.",
     bad={"softmax_type": "learnable"},
     good={"softmax_type": "vanilla"},
     env={"versions": {"transformer_engine": "2.5.0"}},
-    tags=(MEGATRON_STACK,),
 )
 def transformer_engine_is_too_old(c: Subject) -> Problems:
     """Megatron checks the version for these features only when it builds or runs the module."""

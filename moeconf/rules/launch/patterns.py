@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.explain.layers import LINEAR_ATTENTION, has_experts, is_plain_stack
+from moeconf.model.layers import LINEAR_ATTENTION, has_experts, is_plain_stack
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.launch.examples import GDN, MOE
-from moeconf.rules.registry import Problem, Problems, launch_error, launch_warning
 
 _LONGEST_FIX = 1024
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.explain.layers import dense_layers, is_plain_stack
+from moeconf.model.layers import dense_layers, is_plain_stack
+from moeconf.rules.declare import Problem, Problems, stack_error
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.batches import sequence_lengths
 from moeconf.rules.launch.examples import FP8, TENSOR_PARALLEL
 from moeconf.rules.launch.ignored import FP8_SETTINGS, QUANTIZATION_SETTINGS, unset
 from moeconf.rules.launch.widths import Width, mlp_widths, projection_widths
-from moeconf.rules.registry import MEGATRON_STACK, Problem, Problems, launch_error
 
 
 class Recipe(NamedTuple):
@@ -53,12 +53,11 @@ def _plainer_recipes(c: Subject) -> Iterator[Edit]:
     )
 
 
-@launch_error(
+@stack_error(
     "QNT501",
     hint="Name a recipe, or remove the key to get the default one.",
     bad={**FP8, "fp8_recipe": None},
     good={"fp8_recipe": "delayed"},
-    tags=(MEGATRON_STACK,),
 )
 def recipe_is_missing(c: Subject) -> Problems:
     """A null recipe does not select the default: it raises when the first layer is quantized."""
@@ -69,13 +68,12 @@ def recipe_is_missing(c: Subject) -> Problems:
             yield Problem(message, (field, switch), fixes=[{field: default}])
 
 
-@launch_error(
+@stack_error(
     "QNT502",
     hint="Pick a recipe that the GPU has, or train in bf16.",
     bad={**FP8, "fp8_recipe": "mxfp8"},
     good={"fp8_recipe": "tensorwise"},
     env={"device": "h100"},
-    tags=(MEGATRON_STACK,),
 )
 def gpu_lacks_the_recipe(c: Subject) -> Problems:
     """FP8 needs compute capability 8.9, block scaling 9.0, and MXFP8 and NVFP4 need 10.0.
@@ -111,12 +109,11 @@ def _quantized_widths(c: Subject, layers: range) -> Iterator[Width]:
         yield from (width for width in projection_widths(c) if width.field != "hidden_size")
 
 
-@launch_error(
+@stack_error(
     "QNT503",
     hint="Lower the tensor-parallel size that splits it, or pad the width.",
     bad={**FP8, **TENSOR_PARALLEL, "ffn_hidden_size": 2080},
     good={"tensor_model_parallel_size": 2},
-    tags=(MEGATRON_STACK,),
 )
 def shard_is_not_aligned(c: Subject) -> Problems:
     """Quantized matrix products need widths that are multiples of 16, or of 32 under MXFP8. What
@@ -138,12 +135,11 @@ def shard_is_not_aligned(c: Subject) -> Problems:
             yield Problem(message, (*fields, *switches), fixes=fixes)
 
 
-@launch_error(
+@stack_error(
     "QNT504",
     hint="Pick a seq_length that is a multiple of 32 x CP.",
     bad={**FP8, "seq_length": 1023, "micro_batch_size": 1},
     good={"seq_length": 1024},
-    tags=(MEGATRON_STACK,),
 )
 def tokens_are_not_aligned(c: Subject) -> Problems:
     """The tokens of a micro-batch are the rows of attention's matrix products. Only those on their

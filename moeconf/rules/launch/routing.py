@@ -5,9 +5,9 @@ from typing import Final
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.edits import changes, near
 from moeconf.rules.launch.examples import MOE
-from moeconf.rules.registry import Problem, Problems, launch_error, launch_warning
 
 TOPK, GROUPS, GROUP_TOPK = "moe_router_topk", "moe_router_num_groups", "moe_router_group_topk"
 BALANCING, WEIGHT = "moe_router_load_balancing_type", "moe_aux_loss_coeff"

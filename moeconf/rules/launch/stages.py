@@ -3,22 +3,18 @@
 import itertools
 
 from moeconf.config.subject import Subject
+from moeconf.model.dtype import working_dtype
+from moeconf.model.layers import COUNTED, EDGES, layer_split
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.edits import FIRST, LAST, LAYOUT, PP, VPP, dividing, layer_splits
 from moeconf.rules.launch.examples import BF16, INTERLEAVED, PIPELINE
-from moeconf.rules.registry import Problem, Problems, launch_error, launch_warning
 
 
 def _splits_evenly(c: Subject) -> bool:
     """Whether Megatron deals out the layers itself, the one way that its constructor leaves
     unchecked. A hybrid model's pattern may mark its own stages."""
-    return not (
-        c.pipeline_model_parallel_layout is not None
-        or c.num_layers_in_first_pipeline_stage
-        or c.num_layers_in_last_pipeline_stage
-        or c.account_for_embedding_in_pipeline_split
-        or c.account_for_loss_in_pipeline_split
-        or c.is_hybrid_model
-    )
+    others = (*EDGES, *COUNTED, "is_hybrid_model")
+    return c.pipeline_model_parallel_layout is None and not any(getattr(c, n) for n in others)
 
 
 @launch_error(
@@ -99,13 +95,11 @@ def edge_stages_shrink_the_model(c: Subject) -> Problems:
 def edge_stages_exceed_the_model(c: Subject) -> Problems:
     """The constructor checks that the remaining layers divide evenly, but not that any remain.
     With a negative number of them, several stages claim the same layers."""
-    edges = [
-        n for n in (c.num_layers_in_first_pipeline_stage, c.num_layers_in_last_pipeline_stage) if n
-    ]
-    if edges and (middle := c.pipeline_model_parallel_size - len(edges)) > 0:
-        left_over = c.num_layers - sum(edges)
-        if left_over < 0 and left_over % middle == 0:
-            message = f"the edge stages ask for {sum(edges)} of the model's {c.num_layers} layers"
+    if c.num_layers_in_first_pipeline_stage or c.num_layers_in_last_pipeline_stage:
+        edges, _, left_over, middle = layer_split(c)
+        if left_over < 0 < middle and left_over % middle == 0:
+            asked = sum(edges.values())
+            message = f"the edge stages ask for {asked} of the model's {c.num_layers} layers"
             yield Problem(message, (FIRST, LAST, "num_layers"), fixes=layer_splits(c))
 
 
@@ -162,7 +156,7 @@ def stages_misread_each_other(c: Subject) -> Problems:
     Nothing converts between the two, so the job hangs or trains on misread bits."""
     if c.pipeline_model_parallel_size == 1 or c.bf16 == c.fp16 or c.fp32_residual_connection:
         return
-    flag, sent = ("bf16", "bfloat16") if c.bf16 else ("fp16", "float16")
+    flag, sent = "bf16" if c.bf16 else "fp16", working_dtype(c)
     if c.pipeline_dtype not in (None, sent):
         yield Problem(
             f"stages send {sent}, but pipeline_dtype is {c.pipeline_dtype}",

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.explain.layers import dense_layers, has_experts, is_plain_stack
-from moeconf.explain.parameters import qkv_width
+from moeconf.model.layers import dense_layers, has_experts, is_plain_stack
+from moeconf.model.parameters import qkv_width
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.edits import EP, ETP, TP, dividing, resized, rounded
 from moeconf.rules.launch.examples import MOE, SWIGLU, TENSOR_PARALLEL
 from moeconf.rules.launch.grids import tensor_parallel_of_experts
-from moeconf.rules.registry import Problem, Problems, launch_error, launch_warning
 
 
 class Width(NamedTuple):
@@ -129,7 +129,7 @@ def vocabulary_does_not_split(c: Subject) -> Problems:
     """TP splits the embedding by rows. A launcher either pads the vocabulary, which gives the
     embedding another shape than the checkpoint's, or fails while building it."""
     ranks = c.tensor_model_parallel_size
-    if ranks > 1 and c.vocab_size and c.vocab_size % ranks:
+    if ranks > 1 and c.vocab_size and c.vocab_size % ranks and not c.make_vocab_size_divisible_by:
         message = f"vocab_size {c.vocab_size} does not split over TP {ranks}"
         padded = rounded("vocab_size", c.vocab_size, 128 * ranks, "up")
         yield Problem(message, ("vocab_size", TP), fixes=padded)

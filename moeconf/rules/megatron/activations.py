@@ -1,9 +1,9 @@
 """The MLP's activation, its clamps, and fused kernels."""
 
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problems, megatron_error
 from moeconf.rules.megatron.examples import MOE, SWIGLU, Settings, with_engine
 from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages
-from moeconf.rules.registry import Problems, megatron_error
 
 _FUSED: Settings = {"bias_activation_fusion": True}
 _SOFT_CLAMP: Settings = {"activation_func_tanh_clamp_scale": 7.0}

@@ -2,9 +2,7 @@
 
 from moeconf.config.fields import MLAFields
 from moeconf.config.subject import Subject
-from moeconf.rules.megatron.examples import MLA, MOE, MXFP8
-from moeconf.rules.megatron.findings import SET, clash, needs, turned_on
-from moeconf.rules.registry import (
+from moeconf.rules.declare import (
     Problem,
     Problems,
     launch_warning,
@@ -12,6 +10,8 @@ from moeconf.rules.registry import (
     megatron_warning,
     schema_error,
 )
+from moeconf.rules.megatron.examples import MLA, MOE, MXFP8
+from moeconf.rules.megatron.findings import SET, clash, needs, turned_on
 
 _FUSED_MLA = (
     MLA

@@ -3,10 +3,10 @@
 import math
 
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problem, Problems, launch_warning, megatron_error
 from moeconf.rules.edits import TP, resized
 from moeconf.rules.megatron.examples import FLEX, MOE, PACKING, TP2, with_engine
 from moeconf.rules.megatron.findings import SET, needs, needs_packages, recently_allowed
-from moeconf.rules.registry import Problem, Problems, launch_warning, megatron_error
 
 
 @megatron_error(

@@ -7,6 +7,7 @@ from moeconf.config.fields.memory import RecomputeModule
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.config.suggestions import suggest
+from moeconf.rules.declare import Problem, Problems, megatron_error, schema_error
 from moeconf.rules.megatron.examples import (
     EP2,
     FULL_RECOMPUTE,
@@ -19,7 +20,6 @@ from moeconf.rules.megatron.examples import (
 )
 from moeconf.rules.megatron.findings import SET, clash, listed, needs, turned_on
 from moeconf.rules.megatron.memory import EXPERT_PARTS
-from moeconf.rules.registry import Problem, Problems, megatron_error, schema_error
 
 _TE = "transformer_engine"
 _NO_DROPOUT: Settings = {"attention_dropout": 0.0, "hidden_dropout": 0.0}

@@ -15,6 +15,15 @@ from moeconf.config.fields.cuda_graphs import GraphModule
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.rules import CONFIG, rules_in
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    Rule,
+    launch_error,
+    megatron_error,
+    megatron_warning,
+)
 from moeconf.rules.megatron.examples import (
     EP2,
     FLEX,
@@ -23,15 +32,6 @@ from moeconf.rules.megatron.examples import (
     graphs,
 )
 from moeconf.rules.megatron.findings import clash, failing, turned_on
-from moeconf.rules.registry import (
-    RULES,
-    Problem,
-    Problems,
-    Rule,
-    launch_error,
-    megatron_error,
-    megatron_warning,
-)
 
 _SM_COUNTS = ("moe_deepep_num_sms", "moe_hybridep_num_sms")
 _LIMITED = EP2 | {"moe_router_topk_limited_devices": 1}
@@ -208,7 +208,7 @@ def migration_breaks_a_rule(c: Subject) -> Problems:
     if not causes:
         return
     resolved = _Resolved(c)
-    for rule in RULES.values():
+    for rule in rules_in(CONFIG):
         if rule.origin == "megatron" and rule.severity == "error":
             problems = _problems(rule, resolved)
             for problem in [] if problems and _problems(rule, c) else problems:

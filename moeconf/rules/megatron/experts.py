@@ -2,6 +2,7 @@
 
 from moeconf.config.derive.moe import has_dense_layers
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning
 from moeconf.rules.megatron.examples import (
     BF16,
     FULL_RECOMPUTE,
@@ -16,7 +17,6 @@ from moeconf.rules.megatron.examples import (
     with_engine,
 )
 from moeconf.rules.megatron.findings import SET, clash, listed, needs, needs_packages, turned_on
-from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning
 
 _SINGLE = GROUPED | {"moe_use_grouped_tensor": True, "moe_single_grouped_weight": True}
 _SHORTCUT = MOE | {"moe_shortcut_connection": True}
@@ -52,6 +52,7 @@ def expert_width_is_inherited(c: Subject) -> Problems:
     hint="Set num_moe_experts, or remove moe_ffn_hidden_size.",
     bad={"moe_ffn_hidden_size": 512},
     good={"num_moe_experts": 8},
+    fix={"moe_ffn_hidden_size": None},
     spoils=("num_moe_experts",),
 )
 def expert_width_needs_experts(c: Subject) -> Problems:

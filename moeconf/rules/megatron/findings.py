@@ -7,56 +7,18 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from moeconf.config.catalog import declared
+from moeconf.config.catalog import ARCHITECTURE, declared
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
+from moeconf.rules.declare import Problem, Problems
 from moeconf.rules.edits import changes, rounded
-from moeconf.rules.registry import Problem, Problems
 
 Setting = str | tuple[str, str]
 """A field as it is set, or one entry of a list: `("recompute_modules", "moe_act")`."""
 
 SET = object()
 """Required of a field that may have any value but None."""
-
-# A fix alters one of these only where nothing else can give way, and never drops one.
-_DEFINES_THE_MODEL = frozenset(
-    {
-        "activation_func",
-        "activation_func_clamp_value",
-        "activation_func_tanh_clamp_scale",
-        "activation_func_tanh_clamp_scale_linear",
-        "add_bias_linear",
-        "add_qkv_bias",
-        "attention_dropout",
-        "attention_output_gate",
-        "enable_mhc_connections",
-        "experimental_attention_variant",
-        "gated_linear_unit",
-        "glu_linear_offset",
-        "hidden_dropout",
-        "is_hybrid_model",
-        "layernorm_zero_centered_gamma",
-        "moe_apply_probs_on_input",
-        "moe_latent_size",
-        "moe_num_hash_layers",
-        "moe_router_group_topk",
-        "moe_router_load_balancing_type",
-        "moe_router_score_function",
-        "moe_router_topk",
-        "moe_shared_expert_intermediate_size",
-        "moe_shortcut_connection",
-        "moe_shortcut_post_norm",
-        "mtp_num_layers",
-        "multi_latent_attention",
-        "no_rope_freq",
-        "normalization",
-        "num_moe_experts",
-        "rope_type",
-        "wide_residual",
-    }
-)
 
 _SWITCHES = {
     "recompute_modules": "recompute_granularity",
@@ -177,16 +139,17 @@ def _fields(settings: Iterable[Setting]) -> tuple[str, ...]:
 
 
 def _edits(c: Subject, settings: Iterable[Setting], edits: Iterable[Edit] = ()) -> Iterator[Edit]:
-    """`edits`, then the dropping of each setting."""
+    """`edits`, then the dropping of each setting. The architecture is never dropped, and is altered
+    only where nothing else can give way."""
     candidates = list(edits)
     for setting in settings:
         if isinstance(setting, tuple):
             name, entry = setting
             kept = [other for other in getattr(c, name) if other != entry]
             candidates.append({name: kept} if kept else _defaults(_SWITCHES[name]))
-        elif setting not in _DEFINES_THE_MODEL:
+        elif setting not in ARCHITECTURE:
             candidates.append(_defaults(setting))
-    for edit in [edit for edit in candidates if _DEFINES_THE_MODEL.isdisjoint(edit)] or candidates:
+    for edit in [edit for edit in candidates if ARCHITECTURE.isdisjoint(edit)] or candidates:
         idle = [
             detail
             for name, details in _DETAILS.items()

@@ -1,9 +1,9 @@
 """Inference-optimized layers and batch invariance."""
 
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problems, megatron_error
 from moeconf.rules.megatron.examples import BF16, EP2, MOE, MXFP8, SWIGLU, Settings
 from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages, turned_on
-from moeconf.rules.registry import Problems, megatron_error
 
 _OPTIMIZED: Settings = {
     "transformer_impl": "inference_optimized",

@@ -1,6 +1,7 @@
 """Recomputation and offloading."""
 
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning
 from moeconf.rules.megatron.examples import (
     EP2,
     FLEX,
@@ -25,7 +26,6 @@ from moeconf.rules.megatron.findings import (
     needs_packages,
     turned_on,
 )
-from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning
 
 _HOST: Settings = {"cpu_offloading": True, "cpu_offloading_num_layers": 4}
 _STASH = FLEX | FUSED_EXPERTS | {"moe_paged_stash": True, "moe_flex_dispatcher_backend": "ncclep"}

@@ -1,6 +1,7 @@
 """Overlapping expert communication with computation."""
 
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problem, Problems, megatron_error
 from moeconf.rules.megatron.examples import (
     BF16,
     EP2,
@@ -15,7 +16,6 @@ from moeconf.rules.megatron.examples import (
     with_engine,
 )
 from moeconf.rules.megatron.findings import clash, listed, needs, needs_packages, turned_on
-from moeconf.rules.registry import Problem, Problems, megatron_error
 
 _OVERLAP = "overlap_moe_expert_parallel_comm"
 

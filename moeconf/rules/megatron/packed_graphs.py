@@ -1,6 +1,7 @@
 """CUDA graphs of packed batches."""
 
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problems, megatron_error
 from moeconf.rules.megatron.examples import (
     EP_OVERLAP,
     PACKING,
@@ -9,7 +10,6 @@ from moeconf.rules.megatron.examples import (
     with_engine,
 )
 from moeconf.rules.megatron.findings import SET, needs, needs_packages
-from moeconf.rules.registry import Problems, megatron_error
 
 _PACKED = (
     PACKING

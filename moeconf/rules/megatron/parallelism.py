@@ -1,11 +1,11 @@
 """Tensor and expert parallelism, and weight sharding."""
 
-from moeconf.config.derive.parallelism import gtp_sequence_shards
 from moeconf.config.subject import Subject
+from moeconf.model.grids import sequence_shards
+from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning
 from moeconf.rules.edits import TP, dividing, resized
 from moeconf.rules.megatron.examples import EP2, MOE, PACKING, TP2
 from moeconf.rules.megatron.findings import SET, clash, multiple_of, needs
-from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning
 
 
 @megatron_error(
@@ -152,7 +152,7 @@ def sequence_shards_are_a_multiple_of_tp(c: Subject) -> Problems:
 )
 def sequence_shards_need_sequence_parallel(c: Subject) -> Problems:
     """Ranks that share weights can split a sequence only after the TP ranks have split it."""
-    if gtp_sequence_shards(c) > 1 and c.tensor_model_parallel_size > 1:
+    if sequence_shards(c) > 1 and c.tensor_model_parallel_size > 1:
         yield from needs(
             c,
             "tensor_parallel_num_sequence_shards",
@@ -171,7 +171,7 @@ def sequence_shards_need_sequence_parallel(c: Subject) -> Problems:
 def sequence_shards_divide_weight_shards(c: Subject) -> Problems:
     """The ranks that split a sequence beyond TP are taken from those that share a weight, in equal
     teams."""
-    shards = gtp_sequence_shards(c)
+    shards = sequence_shards(c)
     if shards > 1 and c.gtp_weight_remat_size % shards:
         yield Problem(
             f"{shards} sequence shards beyond TP do not divide the "
@@ -198,7 +198,7 @@ def sequence_shards_divide_weight_shards(c: Subject) -> Problems:
 )
 def sequence_shards_exclude_packing(c: Subject) -> Problems:
     """The packing scheduler does not know that weight-sharing ranks split sequences too."""
-    if c.sequence_packing_scheduler is not None and gtp_sequence_shards(c) > 1:
+    if c.sequence_packing_scheduler is not None and sequence_shards(c) > 1:
         yield clash(c, "tensor_parallel_num_sequence_shards", "sequence_packing_scheduler")
 
 

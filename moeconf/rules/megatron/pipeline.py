@@ -8,22 +8,13 @@ from moeconf.config.layout import LETTERS, LayoutError, parse_layout
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.rules.edits import (
-    COUNT_EMBEDDING,
-    COUNT_LOSS,
-    FIRST,
-    LAST,
-    LAYOUT,
-    PP,
-    dividing,
-    layer_splits,
-)
+from moeconf.model.dtype import working_dtype
+from moeconf.model.layers import COUNTED, EDGES, layer_split
+from moeconf.rules.declare import Problem, Problems, launch_warning, megatron_error, schema_error
+from moeconf.rules.edits import LAYOUT, PP, VPP, dividing, layer_splits
 from moeconf.rules.megatron.examples import PP2
 from moeconf.rules.megatron.findings import needs, turned_on
-from moeconf.rules.registry import Problem, Problems, launch_warning, megatron_error, schema_error
 
-_EDGES = (FIRST, LAST)
-_COUNTED = (COUNT_EMBEDDING, COUNT_LOSS)
 _DEFERRED = PP2 | {"defer_embedding_wgrad_compute": True}
 
 
@@ -46,7 +37,7 @@ def pipeline_needs_a_dtype(c: Subject) -> Problems:
 
 
 def _activation_dtype(c: Subject) -> Iterator[Edit]:
-    yield {"pipeline_dtype": "bfloat16" if c.bf16 else "float16" if c.fp16 else c.params_dtype}
+    yield {"pipeline_dtype": working_dtype(c)}
 
 
 @megatron_error(
@@ -98,16 +89,16 @@ def warmup_overlap_needs_overlap(c: Subject) -> Problems:
     hint="Keep one of the three.",
     bad=PP2 | {"num_layers_in_first_pipeline_stage": 3, "account_for_loss_in_pipeline_split": True},
     good={"account_for_loss_in_pipeline_split": False},
-    spoils=(LAYOUT, *_EDGES, *_COUNTED),
+    spoils=(LAYOUT, *EDGES, *COUNTED),
 )
 def one_way_to_split_layers(c: Subject) -> Problems:
     """A layout, sizes for the first and last stage, and counting the embedding or loss as a layer
     are three answers to the same question."""
     layout = [] if c.pipeline_model_parallel_layout is None else [LAYOUT]
-    ways = list(filter(None, (layout, turned_on(c, *_EDGES), turned_on(c, *_COUNTED))))
+    ways = list(filter(None, (layout, turned_on(c, *EDGES), turned_on(c, *COUNTED))))
     if len(ways) > 1:
         names = [name for way in ways for name in way]
-        unset = {name: False if name in _COUNTED else None for name in names}
+        unset = {name: False if name in COUNTED else None for name in names}
         yield Problem(
             f"layers are split in {len(ways)} ways at once, by {', '.join(names)}",
             tuple(names),
@@ -239,15 +230,15 @@ def mtp_layers_stay_together_at_the_end(c: Subject) -> Problems:
     hint="Size the first and last stage so that the other layers divide over the other stages.",
     bad=PP2 | {"pipeline_model_parallel_size": 4, "num_layers_in_first_pipeline_stage": 1},
     good={"num_layers_in_first_pipeline_stage": 2},
-    spoils=_EDGES,
+    spoils=EDGES,
 )
 def middle_stages_share_the_rest(c: Subject) -> Problems:
     """The layers that the first and last stage leave are dealt evenly to the stages between
     them."""
-    if edges := _all_set(c, _EDGES):
-        layers, stages = _middle(c, edges)
+    if turned_on(c, *EDGES):
+        edges, _, layers, stages = layer_split(c)
         if bool(layers) != bool(stages) or (stages and layers % stages):
-            sizes = " and ".join(f"{name}={getattr(c, name)}" for name in edges)
+            sizes = " and ".join(f"{name}={size}" for name, size in edges.items())
             yield Problem(
                 f"with {sizes}, {layers} of {c.num_layers} layers are left for {stages} of "
                 f"{c.pipeline_model_parallel_size} stages",
@@ -261,38 +252,20 @@ def middle_stages_share_the_rest(c: Subject) -> Problems:
     hint="Make each rank's number of layers a multiple of virtual_pipeline_model_parallel_size.",
     bad=PP2 | {"num_layers_in_first_pipeline_stage": 3, "virtual_pipeline_model_parallel_size": 2},
     good={"num_layers_in_first_pipeline_stage": 2},
-    spoils=_EDGES,
+    spoils=EDGES,
 )
 def uneven_stages_divide_into_virtual_ones(c: Subject) -> Problems:
     """Every rank cuts its layers into the same number of equal virtual stages."""
-    if (edges := _all_set(c, _EDGES)) and (vpp := c.virtual_pipeline_model_parallel_size):
-        layers, stages = _middle(c, edges)
-        counts = {name: getattr(c, name) for name in edges}
-        if stages:
-            counts["each other stage"] = layers // stages
+    if turned_on(c, *EDGES) and (vpp := c.virtual_pipeline_model_parallel_size):
+        edges, _, layers, stages = layer_split(c)
+        counts = edges | ({"each other stage": layers // stages} if stages else {})
         if uneven := [f"{count} ({place})" for place, count in counts.items() if count % vpp]:
             yield Problem(
                 f"virtual_pipeline_model_parallel_size={vpp} does not divide the layer counts "
                 f"{', '.join(uneven)}",
-                (
-                    "virtual_pipeline_model_parallel_size",
-                    *edges,
-                    "num_layers",
-                    "pipeline_model_parallel_size",
-                ),
+                (VPP, *edges, "num_layers", PP),
                 fixes=layer_splits(c),
             )
-
-
-def _all_set(c: Subject, names: tuple[str, ...]) -> list[str]:
-    """As `turned_on`, but for arithmetic, which cannot do without one that is unknown."""
-    return [name for name in names if getattr(c, name)]
-
-
-def _middle(c: Subject, edges: list[str]) -> tuple[int, int]:
-    """The layers and the stages that the sized ones leave."""
-    layers = c.num_layers - sum(getattr(c, name) for name in edges)
-    return layers, c.pipeline_model_parallel_size - len(edges)
 
 
 @megatron_error(
@@ -300,25 +273,20 @@ def _middle(c: Subject, edges: list[str]) -> tuple[int, int]:
     hint="Count the other of the two as well, or neither, or change the number of stages.",
     bad=PP2 | {"account_for_loss_in_pipeline_split": True},
     good={"account_for_embedding_in_pipeline_split": True},
-    spoils=_COUNTED,
+    spoils=COUNTED,
 )
 def counted_layers_divide_over_stages(c: Subject) -> Problems:
     """Counted as layers, the embedding and the loss must bring the total to a multiple of the
     stages, virtual ones included."""
-    if counted := _all_set(c, _COUNTED):
-        total, pp = c.num_layers + len(counted), c.pipeline_model_parallel_size
+    if turned_on(c, *COUNTED):
+        _, counted, total, pp = layer_split(c)
         vpp = c.virtual_pipeline_model_parallel_size
         if total % (pp * (vpp or 1)):
             stages = f"{pp} x {vpp} virtual" if vpp else pp
             yield Problem(
                 f"{c.num_layers} layers and {len(counted)} more for {' and '.join(counted)} "
                 f"do not divide over {stages} stages",
-                (
-                    *counted,
-                    "num_layers",
-                    "pipeline_model_parallel_size",
-                    "virtual_pipeline_model_parallel_size",
-                ),
+                (*counted, "num_layers", PP, VPP),
                 fixes=layer_splits(c),
             )
 

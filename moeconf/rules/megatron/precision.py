@@ -2,9 +2,9 @@
 
 from moeconf.config.derive.initialization import mup_softmax_scale
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning, schema_error
 from moeconf.rules.megatron.examples import GROUPED, PP2, Settings, with_engine
 from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages
-from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning, schema_error
 
 _BF16_ENDS: Settings = {"fp8": "hybrid", "first_last_layers_bf16": True}
 

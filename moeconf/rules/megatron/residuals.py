@@ -2,9 +2,9 @@
 
 from moeconf.config.fields.memory import RecomputeModule
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problems, launch_warning, megatron_error, megatron_warning
 from moeconf.rules.megatron.examples import EP_OVERLAP, PP2, Settings, offloading, selective
 from moeconf.rules.megatron.findings import SET, clash, listed, needs, recently_allowed, turned_on
-from moeconf.rules.registry import Problems, launch_warning, megatron_error, megatron_warning
 
 _MHC = selective("mhc") | {"enable_mhc_connections": True}
 _WIDE: Settings = {"wide_residual": {"num_streams": 2}}

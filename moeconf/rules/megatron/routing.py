@@ -5,6 +5,7 @@ import itertools
 from moeconf.config.derive.parallelism import layout_of
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning
 from moeconf.rules.edits import changes, dividing
 from moeconf.rules.megatron.examples import (
     BF16,
@@ -17,7 +18,6 @@ from moeconf.rules.megatron.examples import (
     with_engine,
 )
 from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages
-from moeconf.rules.registry import Problem, Problems, megatron_error, megatron_warning
 
 _HASH = MOE | {"moe_num_hash_layers": 2, "hash_moe_vocab_size": 32000}
 _PADDED: Settings = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}

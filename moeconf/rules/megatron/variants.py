@@ -4,6 +4,13 @@ import itertools
 
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    launch_warning,
+    megatron_error,
+    megatron_warning,
+)
 from moeconf.rules.edits import (
     CP,
     TP,
@@ -11,13 +18,6 @@ from moeconf.rules.edits import (
 )
 from moeconf.rules.megatron.examples import MLA, SWIGLU, Settings
 from moeconf.rules.megatron.findings import SET, needs, needs_packages, recently_allowed, turned_on
-from moeconf.rules.registry import (
-    Problem,
-    Problems,
-    launch_warning,
-    megatron_error,
-    megatron_warning,
-)
 
 _VARIANT = "experimental_attention_variant"
 _GDN = SWIGLU | {_VARIANT: "gdn", "linear_attention_freq": 4}

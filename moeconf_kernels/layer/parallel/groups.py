@@ -3,15 +3,12 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from moeconf import Diagnostic, TransformerConfig
-from moeconf.rules.layer import RANKS_DO_NOT_FIT
-from moeconf_kernels.layer.findings import finding
+from moeconf import TransformerConfig
 
 Group = ProcessGroup | None
 """None stands for this process alone."""
@@ -57,15 +54,8 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def fitted_sizes(config: TransformerConfig, processes: int) -> dict[str, int]:
-    """The largest EP and ETP sizes that divide the config's and fit so many processes."""
-    ep = math.gcd(config.expert_model_parallel_size, processes, config.num_moe_experts or 1)
-    etp = math.gcd(_sizes(config)[_ETP], processes // ep, config.moe_ffn_hidden_size or 1)
-    return {_EP: ep, _ETP: etp}
-
-
 def find_groups(config: TransformerConfig, given: Groups) -> Groups:
-    """Complete the caller's groups, or make them from the world. `misfits` comes first."""
+    """Complete the caller's groups, or make them from the world. Their sizes are checked by now."""
     world = dist.group.WORLD if world_size() > 1 else None
     if world is None:
         return Groups()
@@ -90,30 +80,6 @@ def _sizes(config: TransformerConfig) -> dict[str, int]:
 
 def _unless_alone(group: Group) -> Group:
     return group if size_of(group) > 1 else None
-
-
-def misfits(config: TransformerConfig, given: Groups) -> Iterator[Diagnostic]:
-    """Where the config disagrees with the processes. Each rank can tell by itself."""
-    sizes, processes = _sizes(config), world_size()
-    fitted = fitted_sizes(config, processes)
-    for name, shared in (_EP, "num_moe_experts"), (_ETP, "moe_ffn_hidden_size"):
-        if (total := getattr(config, shared)) % sizes[name]:
-            message = f"{name} is {sizes[name]}, which does not divide {shared} ({total})"
-            yield finding(RANKS_DO_NOT_FIT, message, [name, shared], config, fitted)
-    if given.ep is None and given.etp is None:
-        if processes % (needed := math.prod(sizes.values())):
-            message = (
-                f"{_EP} {sizes[_EP]} and {_ETP} {sizes[_ETP]} need a multiple of {needed} "
-                f"processes, but the world size is {processes}"
-            )
-            yield finding(RANKS_DO_NOT_FIT, message, sizes, config, fitted)
-        return
-    for name, argument, group in (_EP, "ep_group", given.ep), (_ETP, "etp_group", given.etp):
-        if size_of(group) != sizes[name]:
-            found = "was not given" if group is None else f"has {group.size()} ranks"
-            message = f"{name} is {sizes[name]}, but {argument} {found}"
-            hint = f"Pass an {argument} of {sizes[name]} ranks, or change {name}."
-            yield RANKS_DO_NOT_FIT.diagnostic(message, [name], hint)
 
 
 @functools.lru_cache(maxsize=8)  # the layers of a model share their communicators

@@ -8,13 +8,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from moeconf import TransformerConfig
+from moeconf.model.dtype import working_dtype
 from moeconf_kernels.layer.parallel.groups import Groups
 
 
 def params_dtype(config: TransformerConfig) -> torch.dtype:
-    if config.params_dtype == "float32" and (config.bf16 or config.fp16):
-        return torch.bfloat16 if config.bf16 else torch.float16
-    dtype: torch.dtype = getattr(torch, config.params_dtype)
+    dtype: torch.dtype = getattr(torch, working_dtype(config))
     return dtype
 
 

@@ -1,11 +1,14 @@
 """Which kind each layer is, and on which pipeline stage it is built. Layers count from 0."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from moeconf.config.derive.parallelism import layout_of
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject, Unknown, exactly
 
 LINEAR_ATTENTION = ("gdn", "gdn2")
+EDGES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
+COUNTED = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 
 
 class Chunk(NamedTuple):
@@ -22,18 +25,25 @@ def is_plain_stack(c: Subject) -> bool:
     return not (c.is_hybrid_model or c.heterogeneous_block_specs)
 
 
-def dense_layers(c: Subject) -> range | list[int]:
+def moe_layers(c: Any) -> Sequence[int]:
+    """The layers that have experts."""
+    if c.num_moe_experts is None:
+        return []
+    if isinstance(freq := c.moe_layer_freq, list):
+        return [layer for layer, moe in enumerate(freq) if moe]
+    return range(0, c.num_layers, freq) if freq else []
+
+
+def dense_layers(c: Subject) -> Sequence[int]:
     """The layers that have a plain MLP in place of experts."""
     if c.num_moe_experts is None:
         return range(c.num_layers)
     freq = c.moe_layer_freq
     if freq == 1:
         return []
-    if isinstance(freq, list) and len(freq) == c.num_layers:
-        return [layer for layer, moe in enumerate(freq) if not moe]
-    if isinstance(freq, int) and freq > 0:
-        return [layer for layer in range(c.num_layers) if layer % freq]
-    raise Unknown("layer pattern")
+    if freq == 0 or (isinstance(freq, list) and len(freq) != c.num_layers):
+        raise Unknown("layer pattern")
+    return sorted(set(range(c.num_layers)).difference(moe_layers(c)))
 
 
 def has_experts(c: Subject) -> bool:
@@ -83,15 +93,29 @@ def _letters(c: Subject) -> tuple[str, ...] | list[str]:
     return letters
 
 
+class Split(NamedTuple):
+    """How Megatron deals out the layers where there is no layout."""
+
+    edges: dict[str, int]
+    """The sizes that are given for the first and last stage, by field."""
+    counted: list[str]
+    """The fields that make the embedding or the loss count as a layer."""
+    layers: int
+    """What is left for the other stages, which share it evenly."""
+    stages: int
+
+
+def layer_split(c: Subject) -> Split:
+    edges = {name: size for name in EDGES if (size := getattr(c, name))}
+    counted = [] if edges else [name for name in COUNTED if getattr(c, name)]  # never both
+    layers = c.num_layers - sum(edges.values()) + len(counted)
+    return Split(edges, counted, layers, c.pipeline_model_parallel_size - len(edges))
+
+
 def _stage_depths(c: Subject) -> list[int]:
     """The layers of each rank, counting the embedding and the loss where the config does."""
-    first, last = c.num_layers_in_first_pipeline_stage, c.num_layers_in_last_pipeline_stage
-    head, tail = [first] if first else [], [last] if last else []
-    layers = c.num_layers - sum(head + tail)
-    layers += c.account_for_embedding_in_pipeline_split + c.account_for_loss_in_pipeline_split
-    middle = c.pipeline_model_parallel_size - len(head + tail)
+    edges, _, layers, middle = layer_split(c)
+    head, tail = ([edges[name]] if name in edges else [] for name in EDGES)
     if middle < 0:
         return tail
-    if middle > max(layers, 0) or (middle and layers % middle):
-        raise Unknown("layer split")
-    return head + ([layers // middle] * middle if middle else []) + tail
+    return head + ([exactly(layers, middle, "layer split")] * middle if middle else []) + tail

@@ -4,11 +4,13 @@ from typing import Any, NamedTuple
 
 from moeconf.config.declare import MAX_LAYERS
 from moeconf.config.layout import LayoutError, parse_layout
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.diagnostics import Location
-from moeconf.environment import Environment, find_device
-from moeconf.formats.megatron.flags import DEFAULTS, names_of
-from moeconf.formats.megatron.hybrid import HybridPattern, parse_hybrid
+from moeconf.environment import Environment
+from moeconf.flags.hybrid import HybridPattern, parse_hybrid
+from moeconf.flags.table import BadValue, FlagTable
+from moeconf.model.grids import sequence_shards
+from moeconf.model.layers import COUNTED
 
 
 class Written(NamedTuple):
@@ -18,6 +20,15 @@ class Written(NamedTuple):
     spelling: str
 
 
+class Unreadable(NamedTuple):
+    """A flag whose value Megatron's parser refuses, or which waits for a variable."""
+
+    flag: str
+    cause: BadValue | str
+    hides_flags: bool
+    """More words follow than it takes, and one of them may be meant as a flag."""
+
+
 class Arguments:
     """Destinations as attributes, as the user set them. Properties give Megatron's adjusted values.
 
@@ -25,19 +36,19 @@ class Arguments:
     inputs contradict each other, and a rule then says why.
     """
 
-    def __init__(self, env: Environment) -> None:
-        self.values = dict(DEFAULTS)
+    def __init__(self, table: FlagTable, env: Environment) -> None:
+        self.table, self.target = table, Subject({}, env)
+        self.values = dict(table.defaults)
         self.written: dict[str, Written] = {}
+        self.unreadable: dict[str, Unreadable] = {}
         self.reads: dict[str, None] = {}
-        self.target = object.__new__(Subject)
-        self.target.env = env
-        if env.gpus is not None:
-            self.target.gpus = env.gpus
-        if env.device is not None:
-            self.target.device = find_device(env.device)
+        self.needed: set[str] = set()
+        """The destinations that some field could not do without."""
+        self.missed: set[str] = set()
+        """Those that some rule asked for in vain."""
 
     def __getattr__(self, dest: str) -> Any:
-        if dest not in DEFAULTS:
+        if dest not in self.table.defaults:
             raise AttributeError(dest)
         self.reads[dest] = None
         if dest not in self.values:
@@ -46,7 +57,8 @@ class Arguments:
 
     def flags_set(self, *dests: str) -> list[str]:
         """The flags of those of `dests` that differ from their default."""
-        return [names_of(dest)[0] for dest in dests if getattr(self, dest) != DEFAULTS[dest]]
+        changed = [dest for dest in dests if getattr(self, dest) != self.table.defaults[dest]]
+        return [self.table.names_of(dest)[0] for dest in changed]
 
     @property
     def hybrid_text(self) -> str | None:
@@ -103,10 +115,7 @@ class Arguments:
         """The layers that are split over the pipeline, with embedding and loss where they count."""
         if (layers := self.layers) is None:
             raise Unknown("num_layers")
-        extra = (
-            self.account_for_embedding_in_pipeline_split + self.account_for_loss_in_pipeline_split
-        )
-        return int(layers + extra)
+        return layers + len(self.flags_set(*COUNTED))
 
     @property
     def virtual_stages(self) -> int | None:
@@ -115,14 +124,14 @@ class Arguments:
             raise Unknown("virtual_pipeline_model_parallel_size")
         if (stages := self.num_virtual_stages_per_pipeline_rank) is None:
             chunks = self._chunks()
-            stages = chunks and _exactly(chunks, self.pipeline_model_parallel_size)
+            stages = chunks and exactly(chunks, self.pipeline_model_parallel_size)
         return None if stages == 1 else stages
 
     def _chunks(self) -> int | None:
         if (size := self.num_layers_per_virtual_pipeline_stage) is not None:
             if self.uneven_stages:
                 raise Unknown("virtual_pipeline_model_parallel_size")
-            return _exactly(self.pipeline_slots, size)
+            return exactly(self.pipeline_slots, size)
         if (layout := self.pipeline_model_parallel_layout) is not None:
             try:
                 return len(parse_layout(layout).stages)
@@ -139,7 +148,7 @@ class Arguments:
     def weight_remat(self) -> int:
         """GTP's degree: into how many pieces each tensor-parallel shard of a weight is cut."""
         shards = self.tensor_parallel_num_weight_shards
-        return 1 if shards is None else _exactly(shards, self.tensor_model_parallel_size)
+        return 1 if shards is None else exactly(shards, self.tensor_model_parallel_size)
 
     @property
     def uses_gtp(self) -> bool:
@@ -147,23 +156,16 @@ class Arguments:
             return True
         shards = self.expert_tensor_parallel_num_weight_shards
         ranks = self.expert_tensor_parallel_size or self.tensor_model_parallel_size
-        return shards is not None and _exactly(shards, ranks) > 1
-
-    @property
-    def sequence_remat(self) -> int:
-        """How many of GTP's ranks also split the sequence, which joins them to CP's group."""
-        if (shards := self.tensor_parallel_num_sequence_shards) is None:
-            return 1
-        return _exactly(shards, self.tensor_model_parallel_size if self.sequence_parallel else 1)
+        return shards is not None and exactly(shards, ranks) > 1
 
     @property
     def context_ranks(self) -> int:
-        return int(self.context_parallel_size * self.sequence_remat)
+        return int(self.context_parallel_size * max(sequence_shards(self), 1))
 
     @property
     def batch_ranks(self) -> int:
         model = self.tensor_model_parallel_size * self.pipeline_model_parallel_size
-        return _exactly(self.target.gpus, model * self.context_ranks)
+        return exactly(self.target.gpus, model * self.context_ranks)
 
     @property
     def sequence_length(self) -> int | None:
@@ -201,9 +203,3 @@ class Arguments:
         if self.enable_cuda_graph or self.external_cuda_graph:
             return "local" if self.enable_cuda_graph else "transformer_engine"
         return str(self.cuda_graph_impl)
-
-
-def _exactly(total: int, parts: int) -> int:
-    if parts < 1 or total < 1 or total % parts:
-        raise Unknown("an exact quotient")
-    return total // parts

@@ -1,6 +1,6 @@
-"""Derivation steps: declared once, run in the order of their declaration."""
+"""How a derivation step is declared and run."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from moeconf.config.subject import Scope, Subject, Unknown
@@ -14,30 +14,19 @@ class Step(NamedTuple):
     scope: Scope
 
 
-STEPS: list[Step] = []
-DERIVED: set[str] = set()
-"""Every field that some step may write."""
-
-
-def derives(*writes: str, scope: Scope = "transformer") -> Callable[[Derivation], Derivation]:
+def derives(*writes: str, scope: Scope = "transformer") -> Callable[[Derivation], Step]:
     """Declare a step that may assign the fields `writes`. It replaces lists, never edits them.
 
     When the step reads an unknown value, or raises `Unknown` because its inputs make no sense
     (a rule then says why), the fields that it writes become unknown.
     """
-
-    def register(run: Derivation) -> Derivation:
-        STEPS.append(Step(run, writes, scope))
-        DERIVED.update(writes)
-        return run
-
-    return register
+    return lambda run: Step(run, writes, scope)
 
 
-def derive(subject: Subject, scopes: Container[Scope]) -> dict[str, str]:
+def derive(subject: Subject, steps: Iterable[Step], scopes: Container[str]) -> dict[str, str]:
     """Run the steps on `subject`. Return, for each field that became unknown, the first cause."""
     causes: dict[str, str] = {}
-    for run, writes, scope in STEPS:
+    for run, writes, scope in steps:
         if scope in scopes:
             try:
                 run(subject)

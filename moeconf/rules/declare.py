@@ -17,17 +17,22 @@ the finding's `fields`.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict, Unpack
 
 from moeconf.config.catalog import OWNERS
-from moeconf.config.subject import Recorder, Scope, Subject, Unknown
-from moeconf.diagnostics import Diagnostic, Edit, Origin, Severity
+from moeconf.config.subject import FACTS, Recorder, Scope, Subject, Unknown
+from moeconf.diagnostics import Diagnostic, Edit, Location, Origin, Severity
 
 EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
 """The config that a rule's examples are edits of."""
 
+RuleScope = Scope | Literal["flags", "llamafactory", "layer"]
+"""A rule applies to a kind of config, or to a job that has the view of this name."""
+
 MEGATRON_STACK = "megatron-stack"
 """The tag of rules about Megatron's own transports and kernels, which moeconf's layer lacks."""
+STOPS_THE_LAYER = "stops-the-layer"
+"""The tag of rules under which moeconf's layer cannot be built."""
 
 
 class Problem(NamedTuple):
@@ -39,6 +44,8 @@ class Problem(NamedTuple):
     hint: str | None = None
     fixes: Iterable[Edit] = ()
     """Edits to try, the best first. A generator costs nothing until the search runs."""
+    location: Location | None = None
+    """Where the fault is written, if the fields do not tell."""
 
 
 Problems = Iterator[str | Problem]
@@ -51,8 +58,9 @@ class Details(TypedDict, total=False):
     good: Edit
     fix: Edit
     env: dict[str, Any]
-    scope: Scope
+    scope: RuleScope
     spoils: tuple[str, ...]
+    covers: tuple[str, ...]
     tags: tuple[str, ...]
 
 
@@ -65,17 +73,20 @@ class Rule(NamedTuple):
     hint: str
     check: Check | None = None
     """None for a finding that the type check or a file reader makes."""
-    bad: Edit | None = None
-    """The failing example, as an edit of `EXAMPLE_BASE`. In examples, `...` removes a key."""
+    bad: Edit | str | None = None
+    """The failing example: an edit of `EXAMPLE_BASE`, in which `...` removes a key, or else the
+    flags or the trainer's file that the rule is about."""
     good: Edit | None = None
     """The edit of `bad` that makes the passing example, where `fix` is not it."""
     fix: Edit | None = None
     """An edit worth trying on any config that breaks the rule."""
     env: dict[str, Any] | None = None
     """The arguments of the `Environment` in which both examples run."""
-    scope: Scope = "transformer"
+    scope: RuleScope = "transformer"
     spoils: tuple[str, ...] = ()
     """Fields that later rules must not trust once this one has failed."""
+    covers: tuple[str, ...] = ()
+    """Later rules that would find the same fault a second time."""
     tags: tuple[str, ...] = ()
 
     @property
@@ -88,42 +99,50 @@ class Rule(NamedTuple):
         try:
             for yielded in self.check(Recorder(subject, reads)) if self.check else ():
                 problem = Problem(yielded) if isinstance(yielded, str) else yielded
-                read = (name for name in reads if name in OWNERS or name in ("gpus", "device"))
+                read = (name for name in reads if name in OWNERS or name in FACTS)
                 yield problem._replace(fields=problem.fields or tuple(read))
         except Unknown:
             return
 
     def diagnostic(
-        self, message: str, fields: Iterable[str] = (), hint: str | None = None
+        self,
+        message: str,
+        fields: Iterable[str] = (),
+        hint: str | None = None,
+        location: Location | None = None,
     ) -> Diagnostic:
         hint = hint or self.hint
         if MEGATRON_STACK in self.tags:
             hint += f" If only moeconf's layer runs this config, add {self.code} to ignored_rules."
-        return Diagnostic(self.code, self.severity, self.origin, message, hint, tuple(fields))
-
-
-RULES: dict[str, Rule] = {}
-"""Every rule by its code, in the order in which they run."""
-
-
-def register(rule: Rule) -> Rule:
-    if RULES.setdefault(rule.code, rule) is not rule:
-        raise ValueError(f"{rule.name} and {RULES[rule.code].name} share the code {rule.code}")
-    return rule
+        kind = (self.code, self.severity, self.origin)
+        return Diagnostic(*kind, message, hint, tuple(fields), location=location)
 
 
 class _Declarer(Protocol):
     def __call__(
-        self, code: str, *, hint: str, bad: Edit, **details: Unpack[Details]
+        self, code: str, *, hint: str, bad: Edit | str, **details: Unpack[Details]
     ) -> Callable[[Check], Rule]: ...
 
 
 def _declare(
     origin: Origin, severity: Severity, code: str, *, hint: str, **details: Any
 ) -> Callable[[Check], Rule]:
-    return lambda check: register(
-        Rule(code, check.__name__, origin, severity, check.__doc__ or "", hint, check, **details)
+    return lambda check: Rule(
+        code, check.__name__, origin, severity, check.__doc__ or "", hint, check, **details
     )
+
+
+def reported(
+    code: str,
+    name: str,
+    reason: str,
+    hint: str,
+    origin: Origin = "schema",
+    severity: Severity = "error",
+    **details: Any,
+) -> Rule:
+    """Declare a finding that has no check, since the type check or a reader comes upon it."""
+    return Rule(code, name, origin, severity, reason, hint, **details)
 
 
 schema_error: _Declarer = functools.partial(_declare, "schema", "error")
@@ -132,3 +151,4 @@ megatron_error: _Declarer = functools.partial(_declare, "megatron", "error")
 megatron_warning: _Declarer = functools.partial(_declare, "megatron", "warning")
 launch_error: _Declarer = functools.partial(_declare, "launch", "error")
 launch_warning: _Declarer = functools.partial(_declare, "launch", "warning")
+stack_error: _Declarer = functools.partial(launch_error, tags=(MEGATRON_STACK,))

@@ -4,8 +4,9 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from moeconf.config.subject import Subject
-from moeconf.explain.layers import stages
-from moeconf.explain.parameters import Counts, Model
+from moeconf.model.dtype import working_dtype
+from moeconf.model.layers import stages
+from moeconf.model.parameters import Counts, Model
 
 GIB = 2**30
 
@@ -39,9 +40,14 @@ _BITS = {
 }
 
 
-def working_dtype(c: Subject) -> str:
-    """The type of weights and activations once the precision flags have been applied."""
-    return "bfloat16" if c.bf16 else "float16" if c.fp16 else c.params_dtype
+def keeps_full_adam(c: Subject) -> bool:
+    """Whether the job, as far as it says, keeps all that `footprints` counts."""
+    return (
+        c.optimizer in (None, "adam")
+        and c.finetuning_type in (None, "full")
+        and not (c.use_megatron_fsdp or c.use_torch_fsdp2)
+        and not (c.optimizer_cpu_offload or c.use_precision_aware_optimizer)
+    )
 
 
 def footprints(c: Subject, sharded_over: int | None) -> list[Footprint]:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from moeconf.config.base import SelfChecking
+from moeconf.classes.base import SelfChecking
 from moeconf.config.declare import topic
-from moeconf.config.derive.parallelism import gtp_sequence_shards
 from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
+from moeconf.model.grids import sequence_shards
 
 
 @topic
@@ -18,7 +18,7 @@ class ModelParallelConfig(ModelParallelFields, SelfChecking):
     @property
     def gtp_remat_num_sequence_shards(self) -> int:
         """Pieces into which weight-sharing ranks cut a sequence, beyond sequence parallelism."""
-        return gtp_sequence_shards(self)
+        return sequence_shards(self)
 
 
 @topic

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from moeconf.backend import choose_backend
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment, find_device
-from moeconf.explain import grids, layers, memory
-from moeconf.explain.parameters import Model, why_uncountable
+from moeconf.model import grids, layers, memory
+from moeconf.model.backend import choose_backend
+from moeconf.model.dtype import working_dtype
+from moeconf.model.parameters import Model, why_uncountable
+from moeconf.model.support import refusals
 
 Section = dict[str, Any]
 
@@ -18,8 +20,7 @@ def summarize(values: Mapping[str, Any], env: Environment) -> Section:
 
     A section that cannot be worked out holds only `unavailable`, with the reason.
     """
-    c = Subject()
-    vars(c).update(values, mla="kv_lora_rank" in values)
+    c = Subject(values)
     gpus = env.gpus or grids.fewest_gpus(c)
     uncountable = why_uncountable(c)
     unplaced = "a hybrid model's layers come from a pattern outside the config"
@@ -55,9 +56,7 @@ def _grids(c: Subject, gpus: int) -> Section:
 
 def _grid(grid: grids.Grid, copies_label: str, gpus: int) -> Section:
     """The size of each axis, in the order in which ranks count through them."""
-    copies, left_over = divmod(gpus, grid.gpus_per_copy)
-    if left_over:
-        raise Unknown("rank grid")
+    copies = exactly(gpus, grid.gpus_per_copy, "rank grid")
     *inner, pipeline = ((axis.label, axis.size) for axis in grid.axes)
     return dict([*inner, (copies_label, copies), pipeline])
 
@@ -114,7 +113,7 @@ def _memory(c: Subject, gpus: int, env: Environment) -> Section:
     plain = memory.footprints(c, 1)
     capacity = find_device(env.device).memory_gib if env.device else None
     return {
-        "dtype": memory.working_dtype(c),
+        "dtype": working_dtype(c),
         "leaves_out": ["activations"] + ["embeddings"] * (c.vocab_size is None),
         "plain_optimizer": floor(plain),
         "distributed_optimizer": floor(memory.footprints(c, gpus)),
@@ -126,9 +125,10 @@ def _memory(c: Subject, gpus: int, env: Environment) -> Section:
 
 def _backend(c: Subject, env: Environment) -> Section:
     backend = choose_backend(c, env)
+    refused = " and ".join(refusal.message for refusal in refusals(c))
     return {
-        "name": backend.name,
-        "reason": backend.reason,
+        "name": "none" if refused else backend.name,
+        "reason": refused or backend.reason,
         "device": env.device or "cuda",
         "device_assumed": env.device is None,
     }

@@ -24,11 +24,6 @@ class Flag(NamedTuple):
     choices: list[Any] | None = None
 
 
-with open(os.path.join(os.path.dirname(__file__), "flags.json"), encoding="utf-8") as _file:
-    _TABLE = json.load(_file)
-FLAGS = {name: Flag(**row) for name, row in _TABLE["flags"].items()}
-DEFAULTS: dict[str, Any] = _TABLE["defaults"]
-
 RENAMED = {
     "num_experts": "num_moe_experts",
     "decoder_first_pipeline_num_layers": "num_layers_in_first_pipeline_stage",
@@ -39,6 +34,7 @@ RENAMED = {
     "num_virtual_stages_per_pipeline_rank": "virtual_pipeline_model_parallel_size",
     "te_rng_tracker": "use_te_rng_tracker",
     "seed": "inference_sampling_seed",
+    "skip_train": "forward_only",
 }
 """Destinations whose field has another name."""
 _DESTS = {field: dest for dest, field in RENAMED.items()}
@@ -52,13 +48,37 @@ class BadValue(ValueError):
         self.hint = hint
 
 
-def dest_of(field: str) -> str | None:
-    dest = _DESTS.get(field, field)
-    return dest if dest in DEFAULTS else None
+class FlagTable:
+    """The options of one release."""
 
+    def __init__(self, version: str) -> None:
+        with open(os.path.join(os.path.dirname(__file__), "flags.json"), encoding="utf-8") as file:
+            table = json.load(file)
+        self.version = version
+        self.flags = {name: Flag(**row) for name, row in table["flags"].items()}
+        self.defaults: dict[str, Any] = table["defaults"]
 
-def names_of(dest: str) -> list[str]:
-    return [name for name, flag in FLAGS.items() if flag.dest == dest]
+    def dest_of(self, field: str) -> str | None:
+        dest = _DESTS.get(field, field)
+        return dest if dest in self.defaults else None
+
+    def names_of(self, dest: str) -> list[str]:
+        return [name for name, flag in self.flags.items() if flag.dest == dest]
+
+    def spell(self, field: str, value: Any) -> str:
+        """Say with flags how to give a field a value."""
+        names = self.names_of(self.dest_of(field) or "")
+        if not names:
+            return f"{field}: {show(value)}"
+        if self.flags[names[0]].kind is None:
+            wanted = [name for name in names if self.flags[name].const == value]
+            return wanted[0] if wanted else f"remove {names[0]}"
+        if value is None:
+            return f"remove {names[0]}"
+        if self.flags[names[0]].nargs and isinstance(value, list):
+            return " ".join([names[0], *map(str, value)])
+        text = str(value).replace(" ", "")
+        return f"{names[0]} {text if re.fullmatch('[-+.0-9A-Za-z_]+', text) else repr(text)}"
 
 
 def convert(flag: Flag, words: list[str]) -> Any:
@@ -112,19 +132,3 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "ints": (lambda word: [*map(int, word.strip("()").split(","))], "numbers such as 128,0"),
     "pattern": (_pattern, "a whole number or a pattern"),
 }
-
-
-def spell(field: str, value: Any) -> str:
-    """Say with flags how to give a field a value."""
-    names = names_of(dest_of(field) or "")
-    if not names:
-        return f"{field}: {show(value)}"
-    if FLAGS[names[0]].kind is None:
-        wanted = [name for name in names if FLAGS[name].const == value]
-        return wanted[0] if wanted else f"remove {names[0]}"
-    if value is None:
-        return f"remove {names[0]}"
-    if FLAGS[names[0]].nargs and isinstance(value, list):
-        return " ".join([names[0], *map(str, value)])
-    text = str(value).replace(" ", "")
-    return f"{names[0]} {text if re.fullmatch('[-+.0-9A-Za-z_]+', text) else repr(text)}"

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from typing import Any
 
 from moeconf.config.subject import Unknown
-from moeconf.formats.megatron.arguments import Arguments
-from moeconf.formats.megatron.flags import DEFAULTS
+from moeconf.flags.arguments import Arguments
+from moeconf.model.dtype import flagged_dtype
 
 _WIDE_RESIDUAL = "wide_residual_"
-WIDE_RESIDUAL_CONTROLS = [
-    dest for dest in DEFAULTS if dest.startswith(_WIDE_RESIDUAL) and not dest.endswith("streams")
-]
+
+
+def wide_residual_controls(a: Arguments) -> list[str]:
+    return [d for d in a.table.defaults if d.startswith(_WIDE_RESIDUAL) and "streams" not in d]
 
 
 def _alone(value: Any) -> Any:
@@ -18,7 +19,7 @@ def _alone(value: Any) -> Any:
 
 
 def _dtype(a: Arguments) -> str:
-    return "bfloat16" if a.bf16 else "float16" if a.fp16 else "float32"
+    return flagged_dtype(a) or "float32"
 
 
 def _activation(a: Arguments) -> str:
@@ -66,7 +67,7 @@ def _compression_ratios(a: Arguments) -> Any:
 def _wide_residual(a: Arguments) -> dict[str, Any] | None:
     if a.wide_residual_num_streams is None:
         return None
-    dests = ["wide_residual_num_streams", *WIDE_RESIDUAL_CONTROLS]
+    dests = ["wide_residual_num_streams", *wide_residual_controls(a)]
     return {dest.removeprefix(_WIDE_RESIDUAL): getattr(a, dest) for dest in dests}
 
 
@@ -124,6 +125,8 @@ COMPUTED: dict[str, Callable[[Arguments], Any]] = {
     "sequence_packing_scheduler": lambda a: a.packing_scheduler,
     "seq_length": lambda a: a.sequence_length,
     "global_batch_size": _global_batch,
+    "position_embedding_type": lambda a: a.position_embedding,
+    "finetuning_type": lambda a: "freeze" if a.freeze_all_layers else "full",
     # Precision, memory and fusions
     "params_dtype": _dtype,
     "pipeline_dtype": _dtype,

@@ -40,9 +40,7 @@ def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _derived_init_methods(values: Mapping[str, Any]) -> list[str]:
-    c = object.__new__(Subject)
-    c.__dict__ = dict(values)
-    derived = []
+    c, derived = Subject(values), []
     with contextlib.suppress(Unknown):
         if c.init_method == default_init(c):
             derived.append("init_method")

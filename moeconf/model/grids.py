@@ -1,9 +1,9 @@
 """The two ways in which Megatron arranges the same GPUs: one for attention, one for experts."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject, exactly
 
 
 class Axis(NamedTuple):
@@ -33,7 +33,7 @@ def dense_grid(c: Subject) -> Grid:
         Axis("PP", "pipeline_model_parallel_size", c.pipeline_model_parallel_size),
     ]
     # Weight shards that also split the sequence are among the CP ranks already.
-    if (shards := c.gtp_weight_remat_size // gtp_sequence_shards(c)) > 1:
+    if (shards := sample_shards(c)) > 1:
         axes.insert(1, Axis("GTP", "gtp_weight_remat_size", shards))
     return Grid(tuple(axes))
 
@@ -50,15 +50,18 @@ def expert_grid(c: Subject) -> Grid:
     return Grid(tuple(axes))
 
 
-def gtp_sequence_shards(c: Subject) -> int:
-    """How many ways the sequence is split among the ranks that share a weight."""
+def sequence_shards(c: Any) -> int:
+    """How many ways the ranks that share a weight split a sequence, beyond sequence parallelism."""
     if c.tensor_parallel_num_sequence_shards is None:
         return 1
     by_tp = c.tensor_model_parallel_size if c.sequence_parallel else 1
-    shards, left_over = divmod(c.tensor_parallel_num_sequence_shards, by_tp)
-    if left_over or c.gtp_weight_remat_size % shards:
-        raise Unknown("tensor_parallel_num_sequence_shards")
+    shards: int = c.tensor_parallel_num_sequence_shards // by_tp
     return shards
+
+
+def sample_shards(c: Subject) -> int:
+    """How many of the ranks that share a weight take different samples."""
+    return exactly(c.gtp_weight_remat_size, sequence_shards(c), "rank grid")
 
 
 def fewest_gpus(c: Subject) -> int:
@@ -66,24 +69,26 @@ def fewest_gpus(c: Subject) -> int:
     return math.lcm(dense_grid(c).gpus_per_copy, expert_grid(c).gpus_per_copy)
 
 
+def expert_sizes_for(c: Any, processes: int) -> dict[str, int]:
+    """The largest EP and ETP sizes that divide the config's and fit so many processes."""
+    ep = math.gcd(c.expert_model_parallel_size, processes, c.num_moe_experts or 1)
+    etp = math.gcd(c.expert_tensor_parallel_size, processes // ep, c.moe_ffn_hidden_size or 1)
+    return {"expert_model_parallel_size": ep, "expert_tensor_parallel_size": etp}
+
+
 def batch_shards(c: Subject, gpus: int) -> int:
     """How many ranks take different samples. Neither EP nor GTP lowers it."""
-    if gpus % dense_grid(c).gpus_per_copy:
-        raise Unknown("rank grid")
+    exactly(gpus, dense_grid(c).gpus_per_copy, "rank grid")
     per_sample = c.tensor_model_parallel_size * c.context_parallel_size
-    if not (shards := gpus // (per_sample * c.pipeline_model_parallel_size)):
-        raise Unknown("rank grid")
-    return shards
+    return exactly(gpus, per_sample * c.pipeline_model_parallel_size, "rank grid")
 
 
 def micro_batches(c: Subject, gpus: int) -> int | None:
     """The micro-batches in a step of one copy of the model; None if no batch sizes are given."""
     if c.global_batch_size is None or c.micro_batch_size is None:
         return None
-    count, left_over = divmod(c.global_batch_size, c.micro_batch_size * batch_shards(c, gpus))
-    if left_over:
-        raise Unknown("micro-batch count")
-    return count
+    per_round = c.micro_batch_size * batch_shards(c, gpus)
+    return exactly(c.global_batch_size, per_round, "micro-batch count")
 
 
 def idle_share(c: Subject, count: int) -> float:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject
-from moeconf.explain.layers import Chunk, dense_layers, linear_attention_layers
+from moeconf.model.layers import Chunk, dense_layers, linear_attention_layers
 
 Split = Literal["none", "tp", "ep", "ep+etp"]
 """The parallel sizes that share out a tensor."""

@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
+from moeconf.classes.export import build_megatron, megatron_values, plain_values
 from moeconf.config.catalog import Catalog, catalog_of
-from moeconf.config.export import build_megatron, megatron_values, plain_values
 from moeconf.config.init_methods import NormalInit
 from moeconf.config.subject import Scope
 from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Edit, Report
-from moeconf.fixes import with_fixes
-from moeconf.pipeline import Finding, Request, evaluate
+from moeconf.engine import Job, Target, judge
+from moeconf.releases import DEFAULT
 from moeconf.rules.values import REFUSED_BY_SUBCLASS
 
 _SCALARS = frozenset({bool, int, float, str, NoneType, NormalInit})
@@ -44,7 +44,7 @@ class SelfChecking:
         __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
     __signature__ = _Signature()
     _scopes: ClassVar[frozenset[Scope]]
-    _request = Request()
+    _target = Target()
     _passed: dict[str, Any]
     """The constructor's arguments, which `with_overrides` starts from."""
     _resolved: Mapping[str, Any] = {}
@@ -55,7 +55,7 @@ class SelfChecking:
         self._passed = dict(zip(getattr(cls, "__match_args__", ()), args, strict=False)) | passed
         # A subclass's generated __init__ would stop at its first unknown keyword.
         if cls.__init__ is not SelfChecking.__init__ and _stray_keys(cls, passed):
-            raise ConfigError(construct(cls, self._passed, Request()).errors)
+            raise ConfigError(construct(Job(cls, self._passed), Target()).errors)
         return self
 
     def __init__(self, /, **passed: Any) -> None:
@@ -71,12 +71,12 @@ class SelfChecking:
         for name, default in catalog.defaults.items():
             if state[name] is not default and name not in given and state[name] != default:
                 given[name] = state[name]
-        reports = state.pop("_reports", None)
         given |= state.pop("_stray", {})
-        report = _check(type(self), given, self._request, fix_warnings=reports is not None)
-
-        if reports is not None:
-            reports.append(report)
+        if reporting := state.pop("_reporting", None):
+            job, reports = reporting
+            reports.append(report := judge(_as_edited(job, given), DEFAULT, self._target))
+        else:
+            report = judge(Job(type(self), given), DEFAULT, self._target, _is_error)
         if not report.ok or len(report.values) < len(catalog.defaults):
             raise ConfigError(report.errors)
         state.update(report.values)
@@ -84,7 +84,7 @@ class SelfChecking:
             name: value.copy() for name, value in report.values.items() if type(value) is list
         }
         self._passed = _unshared(self._passed, catalog)
-        if reports is None:
+        if not reporting:
             for found in report.warnings:
                 warnings.warn(ConfigWarning(found), stacklevel=3)
 
@@ -107,7 +107,7 @@ class SelfChecking:
     def with_overrides(self, /, **overrides: Any) -> Self:
         """A new config from the values as they were given, edited, and derived again."""
         given = self._given() | overrides
-        config: Self = config_or_raise(construct(type(self), given, self._request))
+        config: Self = config_or_raise(construct(Job(type(self), given), self._target))
         return config
 
     def _given(self) -> dict[str, Any]:
@@ -151,14 +151,15 @@ class SelfChecking:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def construct(cls: Any, values: Mapping[Any, Any], request: Request) -> Report:
+def construct(job: Job, target: Target) -> Report:
     """Run the constructor for a target, and report instead of raising or warning."""
+    cls, values = job.cls, job.values
     stray = _stray_keys(cls, values)
     accepted = {key: values[key] for key in values if key not in stray}
     reports: list[Report] = []
     config = cls.__new__(cls, **accepted)
     unknown = {key: values[key] for key in values if key in stray}
-    vars(config).update(_request=request, _reports=reports, _stray=unknown)
+    vars(config).update(_target=target, _reporting=(job, reports), _stray=unknown)
     raised: list[Diagnostic] = []
     try:
         config.__init__(**accepted)
@@ -173,7 +174,8 @@ def construct(cls: Any, values: Mapping[Any, Any], request: Request) -> Report:
         config, raised = None, [REFUSED_BY_SUBCLASS.diagnostic(message)]
     if not reports:  # a subclass stopped before the shared checks ran
         shared = {key: accepted[key] for key in accepted if key in catalog_of(cls).fields}
-        reports.append(_check(cls, _own_defaults(cls) | shared | unknown, request))
+        job = _as_edited(job, _own_defaults(cls) | shared | unknown)
+        reports.append(judge(job, DEFAULT, target))
     report = reports[0]
     diagnostics = report.diagnostics + [d for d in raised if d not in report.diagnostics]
     return Report(diagnostics, config, plain_values(report.values), report.unchecked)
@@ -188,14 +190,23 @@ def config_or_raise(report: Report) -> Any:
     return report.config
 
 
-def _check(
-    cls: Any, given: Mapping[str, Any], request: Request, fix_warnings: bool = True
-) -> Report:
-    def recheck(edit: Edit) -> list[Finding]:
-        return evaluate(cls, {**given, **edit}, request).findings
+def _is_error(found: Diagnostic) -> bool:
+    return found.severity == "error"
 
-    findings, values, unchecked = evaluate(cls, given, request)
-    return Report(with_fixes(findings, recheck, values, fix_warnings), None, values, unchecked)
+
+def _as_edited(job: Job, given: dict[str, Any]) -> Job:
+    """The job as a subclass left it: without the subclass's own fields, and with its edits."""
+    taken = job.values.keys() - given.keys()
+    edited = {
+        name: value for name, value in given.items() if job.values.get(name, ...) is not value
+    }
+
+    def reread(edit: Edit) -> Job:
+        again = job.edited(edit)
+        values = {name: value for name, value in again.values.items() if name not in taken}
+        return again._replace(values=values | {k: edit.get(k, v) for k, v in edited.items()})
+
+    return job._replace(values=given, reread=reread) if taken or edited else job
 
 
 def _stray_keys(cls: Any, values: Mapping[Any, Any]) -> set[Any]:

@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from moeconf.explain.memory import GIB
-from moeconf.explain.summary import Section
+from moeconf.model.memory import GIB
+from moeconf.model.summary import Section
 
 _WIDEST_PICTURE = 64
 _LEGEND = "E embedding, D dense layer, M MoE layer, P MTP layer, L output and loss"

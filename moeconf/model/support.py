@@ -6,11 +6,8 @@ The builder's refusals, the plan's notes and the table in the docs all come from
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from moeconf import Diagnostic, TransformerConfig
-from moeconf.config.catalog import catalog_of
+from moeconf.config.catalog import declared
 from moeconf.config.plain import show
-from moeconf.rules.layer import NOT_BUILT
-from moeconf_kernels.layer.findings import finding
 
 Condition = Callable[[Any], object]
 
@@ -37,10 +34,6 @@ def _no_effect(fields: str, note: str, when: Condition | None = None) -> Support
 
 def _refused(fields: str, note: str, when: Condition | None = None, **edit: Any) -> Support:
     return Support("refused", tuple(fields.split()), note, when, edit or None)
-
-
-def _never(config: TransformerConfig) -> bool:
-    return False
 
 
 SUPPORT = (
@@ -174,8 +167,10 @@ SUPPORT = (
         "inference_moe_disable_fused_quant_kernels inference_flashinfer_mxfp8_token_capacity",
         "inference runs the same code as training",
     ),
-    _no_effect("mtp_num_layers mtp_use_repeated_layer", "MTP layers are not built", _never),
-    _no_effect("ffn_hidden_size", "only as the default of `moe_ffn_hidden_size`", _never),
+    _no_effect(
+        "mtp_num_layers mtp_use_repeated_layer", "MTP layers are not built", lambda c: False
+    ),
+    _no_effect("ffn_hidden_size", "only as the default of `moe_ffn_hidden_size`", lambda c: False),
     _no_effect("moe_router_topk_limited_devices moe_token_dropping", "Megatron reads neither"),
     _refused("fp8 fp8_param fp8_recipe", "FP8 experts", lambda c: c.fp8),
     _refused("fp4 fp4_param fp4_recipe", "FP4 experts", lambda c: c.fp4),
@@ -232,27 +227,31 @@ SUPPORT = (
 )
 
 
-def refusals(config: TransformerConfig) -> Iterator[Diagnostic]:
-    """One error for each thing that the config asks for and the layer lacks."""
-    defaults = catalog_of(type(config)).defaults
+class Refusal(NamedTuple):
+    message: str
+    fields: tuple[str, ...]
+    edit: dict[str, Any]
+
+
+def refusals(config: Any) -> Iterator[Refusal]:
+    """Each thing that the config asks for and the layer lacks."""
     for row, fields in _rows_for(config, "refused"):
-        name = fields[0]
-        message = f"{name} is {show(getattr(config, name))}, but the layer lacks {row.note}"
-        edit = row.edit or {field: defaults[field] for field in fields}
-        edit = {field: value for field, value in edit.items() if getattr(config, field) != value}
-        yield finding(NOT_BUILT, message, fields, config, edit)
+        message = (
+            f"{fields[0]} is {show(getattr(config, fields[0]))}, but the layer lacks {row.note}"
+        )
+        edit = row.edit or {field: declared(field).default for field in fields}
+        yield Refusal(message, fields, {k: v for k, v in edit.items() if getattr(config, k) != v})
 
 
-def notes_on(config: TransformerConfig) -> Iterator[str]:
+def notes_on(config: Any) -> Iterator[str]:
     """What happens instead of the settings that have no effect here."""
     for row, fields in _rows_for(config, "no effect"):
         yield f"{', '.join(fields)}: no effect; {row.note.replace('`', '')}"
 
 
-def _rows_for(config: TransformerConfig, status: str) -> Iterator[tuple[Support, list[str]]]:
-    defaults = catalog_of(type(config)).defaults
+def _rows_for(config: Any, status: str) -> Iterator[tuple[Support, tuple[str, ...]]]:
     for row in SUPPORT:
         if row.status == status:
-            changed = [name for name in row.fields if getattr(config, name) != defaults[name]]
+            changed = tuple(n for n in row.fields if getattr(config, n) != declared(n).default)
             if row.when(config) if row.when else changed:
-                yield row, changed or list(row.fields)
+                yield row, changed or row.fields

@@ -3,39 +3,40 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable
 
 from moeconf.config.subject import Unknown
-from moeconf.diagnostics import Diagnostic, Edit
-from moeconf.pipeline import Finding
+from moeconf.diagnostics import Diagnostic, Edit, Report
+from moeconf.engine.evaluation import evaluate
+from moeconf.engine.job import Finding, Job, Target
+from moeconf.releases import Release
 
 _MOST_CANDIDATES = 24
 _MOST_RECHECKS = 200
 _ENTRIES_PER_RECHECK = 400
 """A config with this many layers and list entries takes about twice as long as a small one."""
+_CHARACTERS_PER_ENTRY = 200
 
-Recheck = Callable[[Edit], list[Finding]]
 _Tally = Counter[tuple[str, frozenset[str]]]
 
 
-def with_fixes(
-    findings: list[Finding],
-    recheck: Recheck,
-    values: Mapping[str, Any],
-    warnings_too: bool,
-) -> list[Diagnostic]:
-    """Give each finding an edit that clears it, and report each mistake once.
-
-    `values` are the resolved values: the larger they are, the fewer edits are tried.
-    """
+def judge(
+    job: Job,
+    release: Release,
+    target: Target,
+    needs_fix: Callable[[Diagnostic], bool] = lambda found: True,
+) -> Report:
+    """Evaluate a job, give its findings edits that clear them, and report each mistake once."""
+    findings, values, unchecked = evaluate(job, release, target)
     if not findings:
-        return []
-    search = _Search(findings, recheck, values)
+        return Report([], None, values, unchecked)
+    entries = sum(len(v) for v in values.values() if isinstance(v, list | str))
+    size = entries + values.get("num_layers", 0) + job.characters // _CHARACTERS_PER_ENTRY
+    search = _Search(findings, lambda edit: evaluate(job.edited(edit), release, target)[0], size)
     reported = dict(enumerate(finding.diagnostic for finding in findings))
     # Errors go first, so that warnings cannot use up the search.
     for index in sorted(reported, key=lambda i: reported[i].severity != "error"):
-        if index not in reported or not (warnings_too or reported[index].severity == "error"):
+        if index not in reported or not needs_fix(reported[index]):
             continue
         if (outcome := search.fix(findings[index])) is None:
             continue
@@ -47,15 +48,16 @@ def with_fixes(
                 reported[index] = _folded(reported[index], reported.pop(later))
             elif _only_echoes(reported[later], cause):
                 del reported[later]
-    return list(reported.values())
+    return Report(list(reported.values()), None, values, unchecked)
 
 
 class _Search:
-    def __init__(self, findings: list[Finding], recheck: Recheck, values: Mapping[str, Any]):
+    def __init__(
+        self, findings: list[Finding], recheck: Callable[[Edit], list[Finding]], size: int
+    ):
         self.recheck = recheck
         self.before = _tally(finding.diagnostic for finding in findings)
-        entries = sum(len(v) for v in values.values() if isinstance(v, list | str))
-        size = len(findings) + values.get("num_layers", 0) + entries
+        size += len(findings)
         self.rechecks_left = max(2, _MOST_RECHECKS // (1 + size // _ENTRIES_PER_RECHECK))
 
     def fix(self, finding: Finding) -> tuple[Edit, list[Diagnostic]] | None:

@@ -1,0 +1,171 @@
+"""Read a file, hand each of its jobs to the engine, and turn the findings into the file's terms."""
+
+import dataclasses
+import functools
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from moeconf.classes import MoEConfig, class_for
+from moeconf.classes.base import SelfChecking, construct
+from moeconf.config.catalog import catalog_of
+from moeconf.config.plain import show
+from moeconf.diagnostics import Diagnostic, Edit, Report
+from moeconf.engine import Job, Target, is_silenced
+from moeconf.environment import Environment
+from moeconf.formats import reader_for
+from moeconf.formats.limits import Refusal
+from moeconf.formats.opening import open_file, read_model
+from moeconf.formats.reading import MOST_FINDINGS, Place, Reading
+from moeconf.formats.source import Source
+from moeconf.rules import files
+
+Input = str | os.PathLike[str] | Mapping[str, Any]
+
+_MOST_SPELLINGS = 4
+
+
+class Checked(NamedTuple):
+    """A report, with what it takes to present it."""
+
+    path: str
+    report: Report
+    env: Environment
+    """The target, with the variables that the file sets."""
+    sources: dict[str, Source]
+    notes: list[str]
+    spell: Mapping[str | None, Callable[[str, Any], str]] = {}
+    """For each job, how its file writes a field's value."""
+
+    def complete(self) -> "Checked":
+        """The same, but with an error if the file leaves too much open to build a config."""
+        report = self.report
+        if not report.ok or report.config is not None:
+            return self
+        missing = [name for name in catalog_of(MoEConfig).required if name not in report.values]
+        what = ", ".join(missing) or "settings that its trainer fills in"
+        found = files.INCOMPLETE.diagnostic(f"the file does not give {what}", missing)
+        return self._replace(
+            report=dataclasses.replace(report, diagnostics=[*report.diagnostics, found])
+        )
+
+
+def check(
+    given: Input | SelfChecking,
+    cls: Any = None,
+    env: Environment | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
+    ignore: frozenset[str] = frozenset(),
+) -> Checked:
+    """Read and check a file or mapping of any format."""
+    _check_arguments(cls, env, overrides)
+    if isinstance(given, SelfChecking):
+        cls, given = cls or type(given), given._given()
+    env = env or Environment()
+    sources: dict[str, Source] = {}
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
+    try:
+        file = open_file(given, env, overrides or {}, sources)
+        read = reader_for(file.document)
+        if model is not None:
+            file = file._replace(model=read_model(model, file))
+        readings = read(file)
+        if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
+            message = f"the file has {keys:,} keys, and few of them are fields"
+            raise Refusal(files.NOT_A_CONFIG, message)
+    except Refusal as refusal:
+        return Checked(path, Report([refusal.diagnostic]), env, sources, [])
+
+    def reread(index: int, edit: Edit) -> Job:
+        try:
+            return _job(read(file._replace(overrides={**file.overrides, **edit}))[index], cls)
+        except Refusal as refusal:
+            return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
+
+    characters = sum(len(source.text) for source in sources.values())
+    reports, targets = [], []
+    for index, reading in enumerate(readings):
+        variables = env.variables if reading.variables is None else reading.variables
+        targets.append(dataclasses.replace(env, variables=variables))
+        job = _job(reading, cls)
+        job = job._replace(reread=functools.partial(reread, index), characters=characters)
+        reports.append(_judge(job, reading, cls, Target(targets[-1], ignore)))
+    main = next((i for i, job in enumerate(readings) if not job.values.get("forward_only")), 0)
+    report = _joined(readings, reports, main, file.path)
+    binding = ignore.intersection(found.code for found in report.errors)
+    notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
+    notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
+    spell = {reading.name: reading.spell for reading in readings}
+    return Checked(path, report, targets[main], sources, notes, spell)
+
+
+def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
+    """A mistake in the calling code is no finding about the config."""
+    for name, value, fits, wanted in (
+        ("cls", cls, isinstance(cls, type) and issubclass(cls, SelfChecking), "a config class"),
+        ("env", env, isinstance(env, Environment), "an Environment"),
+        ("overrides", overrides, isinstance(overrides, Mapping), "a mapping"),
+    ):
+        if value is not None and not fits:
+            raise TypeError(f"{name} must be {wanted}, not {show(value)}")
+
+
+def _job(reading: Reading, cls: Any) -> Job:
+    unknown = (reading.open.keys() | reading.spoiled) - reading.values.keys()
+    cls = cls or (MoEConfig if "num_moe_experts" in unknown else class_for(reading.values))
+    unknown &= catalog_of(cls).fields.keys()
+    left_open, spoiled = frozenset(unknown - reading.spoiled), frozenset(unknown & reading.spoiled)
+    beside = (reading.defaulted(), reading.views, tuple(reading.findings))
+    return Job(cls, reading.values, left_open, spoiled, *beside)
+
+
+def _judge(job: Job, reading: Reading, cls: Any, target: Target) -> Report:
+    """Where only open fields keep a config from being built, build it as if the trainer left them
+    alone. What fails then is a warning."""
+    report = construct(job, target)
+    values = {k: v for k, v in reading.open.items() if v is not ...} | reading.values
+    if not report.ok or report.config or not values.keys() >= {*catalog_of(MoEConfig).required}:
+        return report
+    assumed = construct(Job(cls or class_for(values), values), target)
+    doubts = [
+        files.LEFT_TO_TRAINER.diagnostic(
+            f"unless the trainer sets more than the file does, {found.message} ({found.code})",
+            found.fields,
+            found.hint,
+        )
+        for found in assumed.errors
+    ]
+    ignored = target.ignore.union(report.values.get("ignored_rules", ()))
+    findings = report.diagnostics + [found for found in doubts if not is_silenced(found, ignored)]
+    return dataclasses.replace(report, diagnostics=findings, config=assumed.config)
+
+
+def _joined(readings: list[Reading], reports: list[Report], main: int, path: str | None) -> Report:
+    """One report for the file. A finding that several jobs share stands once, and names them."""
+    jobs_of: dict[Diagnostic, list[str | None]] = {}
+    unchecked: dict[str, list[str]] = {}
+    for reading, report in zip(readings, reports, strict=True):
+        for found in report.diagnostics:
+            jobs_of.setdefault(_located(found, reading, path), []).append(reading.name)
+        for cause, codes in report.unchecked.items():
+            unchecked[cause] = list(dict.fromkeys(unchecked.get(cause, []) + codes))
+    findings = []
+    for found, jobs in jobs_of.items():
+        named = f"{', '.join(map(str, jobs))}: " if len(readings) > 1 else ""
+        findings.append(dataclasses.replace(found, message=named + found.message, job=jobs[0]))
+    findings.sort(key=lambda found: found.severity != "error")
+    config = reports[main].config if Report(findings).ok else None
+    return Report(findings, config, reports[main].values, unchecked)
+
+
+def _located(found: Diagnostic, reading: Reading, path: str | None) -> Diagnostic:
+    """Point a finding of the engine at the user's own lines and words."""
+    if found.location is not None or found in reading.findings:
+        return found
+    places: list[Place] = [reading.places[name] for name in found.fields if name in reading.places]
+    locations = [place.location for place in places if place.location]
+    location = min(locations, key=lambda location: location.path != path, default=None)
+    spellings = list(dict.fromkeys(place.spelling for place in places if place.spelling))
+    suffix = f" ({', '.join(spellings[:_MOST_SPELLINGS])})" if spellings and path else ""
+    return dataclasses.replace(found, message=found.message + suffix, location=location)

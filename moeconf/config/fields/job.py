@@ -1,0 +1,125 @@
+"""Job settings: what decides memory or a launch, but is no field of Megatron's config.
+
+Each has the name of Megatron's argument, where there is one. None means that it is not stated.
+"""
+
+from typing import Annotated, Literal
+
+from moeconf.config.declare import (
+    Architecture,
+    Extension,
+    Fraction,
+    JobSetting,
+    PositiveFloat,
+    PositiveInt,
+    topic,
+)
+
+Switch = Annotated[bool | None, JobSetting]
+Count = Annotated[PositiveInt | None, JobSetting]
+Moment = Annotated[Literal["fp32", "fp16", "bf16", "fp8"] | None, JobSetting]
+Optimizer = Literal["adam", "sgd", "muon", "dist_muon", "lion", "soap", "adaptive_muon"]
+Sharding = Literal["no_shard", "optim", "optim_grads", "optim_grads_params"]
+Positions = Literal["learned_absolute", "rope", "yarn", "mrope", "relative", "none"]
+
+
+@topic
+class JobFields:
+    """The size and kind of the job."""
+
+    seq_length: Annotated[PositiveInt | None, Extension] = None
+    """Tokens in each training sequence."""
+
+    micro_batch_size: Annotated[PositiveInt | None, Extension] = None
+    """Sequences that one data-parallel rank handles in one forward pass."""
+
+    global_batch_size: Annotated[PositiveInt | None, Extension] = None
+    """Sequences in one optimizer step, over all ranks."""
+
+    max_tokens_per_gpu: Count = None
+    """With dynamic batching, the tokens that one GPU handles in one forward pass."""
+
+    vocab_size: Annotated[PositiveInt | None, Extension, Architecture] = None
+    """Rows of the embedding table."""
+
+    make_vocab_size_divisible_by: Count = None
+    """The launcher pads the vocabulary to a multiple of this times TP."""
+
+    share_embeddings_and_output_weights: Annotated[bool, Extension, Architecture] = False
+    """The output layer reuses the embedding table instead of having its own."""
+
+    forward_only: Switch = None
+    """The job runs no backward pass, as a reference model or an evaluation does."""
+
+    finetuning_type: Annotated[Literal["full", "lora", "freeze"] | None, JobSetting] = None
+    """Whether all weights train, only adapters, or only some of the model's own weights."""
+
+    lora_rank: Count = None
+    """Rank of the adapters, where `finetuning_type` is `lora`."""
+
+
+@topic
+class PositionFields:
+    """Position embeddings."""
+
+    position_embedding_type: Annotated[Positions | None, JobSetting, Architecture] = None
+    """How the model encodes a token's position."""
+
+    rotary_base: Annotated[PositiveFloat, Architecture] = 10000
+    """Base of RoPE's frequencies, also called theta. Megatron's config holds it only for MLA."""
+
+    rotary_percent: Annotated[Fraction, Architecture] = 1.0
+    """Share of a head's channels that RoPE rotates. Megatron's config holds it only for MLA."""
+
+
+@topic
+class OptimizerFields:
+    """The optimizer and data parallelism."""
+
+    optimizer: Annotated[Optimizer | None, JobSetting] = None
+    """The optimizer's algorithm."""
+
+    use_distributed_optimizer: Switch = None
+    """Shard the optimizer's state over the data-parallel ranks."""
+
+    num_distributed_optimizer_instances: Count = None
+    """Keep this many copies of that state, each sharded over its share of the ranks."""
+
+    use_precision_aware_optimizer: Switch = None
+    """Let the optimizer keep its state in the four dtypes below."""
+
+    main_grads_dtype: Annotated[Literal["fp32", "bf16"] | None, JobSetting] = None
+    """Dtype of the gradients that the optimizer reads."""
+
+    main_params_dtype: Annotated[Literal["fp32", "fp16"] | None, JobSetting] = None
+    """Dtype of the optimizer's copy of the weights."""
+
+    exp_avg_dtype: Moment = None
+    """Dtype of Adam's first moment."""
+
+    exp_avg_sq_dtype: Moment = None
+    """Dtype of Adam's second moment."""
+
+    optimizer_cpu_offload: Switch = None
+    """Keep optimizer state in host memory, and step it there."""
+
+    optimizer_offload_fraction: Annotated[Fraction | None, JobSetting] = None
+    """The share of that state which is offloaded."""
+
+    grad_reduce_in_bf16: Switch = None
+    """Accumulate and reduce gradients in bf16 instead of float32."""
+
+    overlap_grad_reduce: Switch = None
+    """Reduce each bucket of gradients while the backward pass goes on."""
+
+    overlap_param_gather: Switch = None
+    """Gather sharded weights while the forward pass goes on."""
+
+    use_megatron_fsdp: Switch = None
+    """Shard with Megatron's own FSDP."""
+
+    use_torch_fsdp2: Switch = None
+    """Shard with torch's FSDP2."""
+
+    data_parallel_sharding_strategy: Annotated[Sharding | None, JobSetting] = None
+    """What Megatron's FSDP shards."""

@@ -1,0 +1,90 @@
+"""Check types, derive, run rules: the one path from values to findings."""
+
+import itertools
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+from moeconf.config.derive import DERIVED
+from moeconf.config.derive.step import derive
+from moeconf.config.subject import FACTS, Subject, Unknown
+from moeconf.diagnostics import Diagnostic
+from moeconf.engine.job import Finding, Job, Target
+from moeconf.engine.keys import check_types
+from moeconf.releases import Release
+from moeconf.rules import CONFIG, all_rules
+
+MLA_DEFAULTS = {"normalization": "RMSNorm"}
+
+
+class Evaluation(NamedTuple):
+    findings: list[Finding]
+    values: dict[str, Any]
+    """The resolved fields, less those that could not be worked out."""
+    unchecked: dict[str, list[str]]
+
+
+def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
+    """The verdict on a job, without any search for fixes."""
+    catalog, given = release.catalog(job.cls), job.values
+    unknown = job.open | job.spoiled
+    values, mistakes = check_types(catalog, given, unknown)
+    scopes: frozenset[str] = job.cls._scopes.union([CONFIG], job.views)
+    defaults = catalog.defaults
+    if "moe" in scopes and values.get("multi_latent_attention"):
+        scopes |= {"mla"}
+        defaults = defaults | MLA_DEFAULTS
+        values |= {k: v for k, v in MLA_DEFAULTS.items() if k in values and k not in given}
+
+    def differs(name: str, value: Any) -> bool:
+        if value == defaults[name] or name not in DERIVED:
+            return bool(value != defaults[name])
+        return bool(value != getattr(resolve(values | {name: defaults[name]})[0], name))
+
+    def resolve(values: dict[str, Any]) -> tuple[Subject, dict[str, str]]:
+        context = {"views": job.views, "defaulted": job.defaulted, "_differs": differs}
+        subject = Subject(values, target.env, given=Subject(values), mla="mla" in scopes, **context)
+        return subject, derive(subject, release.steps, scopes)
+
+    subject, causes = resolve(values)
+    resolved = subject.known_fields()
+    # A value that was given stands, unless a mistake, not an open field, kept it from resolving.
+    for name, cause in causes.items():
+        if cause in unknown and name in given and values.get(name) is not None:
+            resolved[name] = values[name]
+
+    ignored = target.ignore.union(values.get("ignored_rules", ()))
+    findings = [Finding(found) for found in job.findings if not is_silenced(found, ignored)]
+    findings += mistakes
+    unchecked: dict[str, list[str]] = {}
+    covered: set[str] = set()
+    for rule in release.rules(scopes):
+        try:
+            for _ in rule.check(subject):  # type: ignore[misc]
+                break
+            else:
+                continue
+        except Unknown as missing:
+            cause = causes.get(missing.name, missing.name)
+            if _is_fact(cause) or (cause in job.open and cause not in job.spoiled):
+                unchecked.setdefault(cause, []).append(rule.code)
+            continue
+        if rule.code in covered:
+            continue
+        # The rule failed. Run it again, this time noting what it reads.
+        for message, fields, hint, fixes, location in rule.problems(subject):
+            found = rule.diagnostic(message, fields, hint, location)
+            if is_silenced(found, ignored):
+                break
+            findings.append(Finding(found, itertools.chain(fixes, filter(None, [rule.fix]))))
+        else:
+            covered.update(rule.covers)
+            subject = subject.without(rule.spoils) if rule.spoils else subject
+    return Evaluation(findings, resolved, unchecked)
+
+
+def is_silenced(found: Diagnostic, ignored: Collection[str]) -> bool:
+    return found.code in ignored and all_rules()[found.code].ignorable
+
+
+def _is_fact(cause: str) -> bool:
+    return cause in FACTS or cause.startswith(("version of ", "variable "))

@@ -1,0 +1,80 @@
+"""From a path or a mapping to a document."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from moeconf.config.plain import plain, show
+from moeconf.environment import Environment
+from moeconf.formats.document import Document, parse_document
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import File, Reading
+from moeconf.formats.source import STANDARD_INPUT, Source, read_source
+from moeconf.releases import DEFAULT
+from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SHELL_SCRIPT, UNREADABLE
+
+_SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
+_SCRIPT_LINE = r"(?m)^[ \t]*+(export |source |set -|srun |torchrun |[A-Z_][A-Z_0-9]*+=)"
+# Flags, perhaps after comments, and perhaps after the command that takes them.
+_FLAG_LIST = r"""(?:\s++|\#[^\n]*+|\\\n)*+
+    (?: ["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))
+      | (?:\+[ ])?(?:\w[\w./-]*+[ ]++(?:[\w./=-]++[ ]++){0,30}?)?
+        (?:[\w./-]*/)?(?:torchrun|python[0-9.]*|[\w-]+\.py)\s )"""
+
+
+def open_file(
+    given: Any, env: Environment, overrides: Mapping[str, Any], sources: dict[str, Source]
+) -> File:
+    """Open a path, or wrap a mapping."""
+    if isinstance(given, str | os.PathLike):
+        source = read_source(os.fspath(given))
+        sources[source.path] = source
+        return File(_open_document(source), source.path, env, overrides, None, sources, DEFAULT)
+    if not isinstance(given, Mapping):
+        raise Refusal(NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
+    try:
+        root = plain(given)
+    except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
+        raise Refusal(BAD_INTERPOLATION, str(error).partition("\n")[0]) from None
+    return File(Document(root), None, env, overrides, None, sources, DEFAULT)
+
+
+def read_model(given: Any, beside: File) -> Reading:
+    """Read the config.json that supplies another job's architecture."""
+    if isinstance(given, str) and not os.path.exists(given) and given != STANDARD_INPUT:
+        hint = "Give the path of its config.json or of its folder: nothing is downloaded."
+        raise Refusal(UNREADABLE, f"the model {given} is no file or folder", hint=hint)
+    from moeconf.formats import huggingface
+
+    shortened = {key: beside.overrides[key] for key in ["num_layers"] if key in beside.overrides}
+    file = open_file(given, beside.env, shortened, beside.sources)
+    if not huggingface.recognises(file.document):
+        message = f"the model, {file.path or 'a mapping'}, is no Hugging Face config.json"
+        raise Refusal(NOT_A_CONFIG, message, hint="Give a file that has a model_type.")
+    return huggingface.read(file)[0]
+
+
+def _open_document(source: Source) -> Document:
+    """Parse a file. The root of the result is a mapping, or the text of a list of flags."""
+    if source.path.endswith(_SCRIPT_SUFFIXES) or source.text.startswith("#!"):
+        raise _script_refusal(source)
+    if re.match(_FLAG_LIST, source.text, re.VERBOSE):
+        if re.search(_SCRIPT_LINE.replace("torchrun |", ""), source.text):
+            raise _script_refusal(source)
+        return Document(source)
+    try:
+        document = parse_document(source)
+        if isinstance(document.root, dict) and document.root:
+            return document
+        kind = "a list" if isinstance(document.root, list) else "a single value"
+        what = "is empty" if document.root in (None, {}) else f"holds {kind}, not a mapping"
+        raise Refusal(NOT_A_CONFIG, f"{source.path} {what}")
+    except Refusal:
+        if re.search(_SCRIPT_LINE, source.text):
+            raise _script_refusal(source) from None
+        raise
+
+
+def _script_refusal(source: Source) -> Refusal:
+    return Refusal(SHELL_SCRIPT, f"{source.path} is a shell script, which moeconf never runs")
