@@ -6,6 +6,7 @@ from typing import Any, TypeVar, overload
 from moeconf.checking import Input, check
 from moeconf.classes import ModelParallelConfig, TransformerConfig
 from moeconf.classes.base import config_or_raise
+from moeconf.config.versions import minor_of
 from moeconf.diagnostics import Report
 from moeconf.environment import Environment
 
@@ -61,8 +62,8 @@ def load(
     return config_or_raise(check(path_or_mapping, cls, env, overrides, model).complete().report)
 
 
-def json_schema() -> dict[str, Any]:
-    """The JSON Schema (draft-07) of a flat config file."""
+def json_schema(megatron: str | None = None) -> dict[str, Any]:
+    """The JSON Schema (draft-07) of a flat config file, for one release of Megatron."""
     from moeconf import schema
 
-    return schema.json_schema()
+    return schema.json_schema(None if megatron is None else minor_of(megatron))

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.classes import MoEConfig, class_for
 from moeconf.classes.base import SelfChecking, construct
 from moeconf.config.catalog import catalog_of
 from moeconf.config.plain import show
+from moeconf.config.versions import Minor
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.engine import Job, Target, is_silenced
 from moeconf.environment import Environment
@@ -18,6 +19,7 @@ from moeconf.formats.limits import Refusal
 from moeconf.formats.opening import open_file, read_model
 from moeconf.formats.reading import MOST_FINDINGS, Place, Reading
 from moeconf.formats.source import Source
+from moeconf.releases import release, stated_version
 from moeconf.rules import files
 
 Input = str | os.PathLike[str] | Mapping[str, Any]
@@ -36,6 +38,13 @@ class Checked(NamedTuple):
     notes: list[str]
     spell: Mapping[str | None, Callable[[str, Any], str]] = {}
     """For each job, how its file writes a field's value."""
+    given: Collection[str] = ()
+    """The fields that the file states for its main job."""
+
+    @property
+    def megatron(self) -> Minor:
+        """The release by which the file was judged."""
+        return release(stated_version(self.report.values, self.env)).minor
 
     def complete(self) -> "Checked":
         """The same, but with an error if the file leaves too much open to build a config."""
@@ -70,7 +79,7 @@ def check(
         read = reader_for(file.document)
         if model is not None:
             file = file._replace(model=read_model(model, file))
-        readings = read(file)
+        readings = _settled(read(file), env)
         if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
             message = f"the file has {keys:,} keys, and few of them are fields"
             raise Refusal(files.NOT_A_CONFIG, message)
@@ -79,7 +88,8 @@ def check(
 
     def reread(index: int, edit: Edit) -> Job:
         try:
-            return _job(read(file._replace(overrides={**file.overrides, **edit}))[index], cls)
+            edited = file._replace(overrides={**file.overrides, **edit})
+            return _job(_settled(read(edited), file.env)[index], cls)
         except Refusal as refusal:
             return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
 
@@ -97,7 +107,8 @@ def check(
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
     notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
     spell = {reading.name: reading.spell for reading in readings}
-    return Checked(path, report, targets[main], sources, notes, spell)
+    given_fields = readings[main].values.keys() - readings[main].defaulted()
+    return Checked(path, report, targets[main], sources, notes, spell, given_fields)
 
 
 def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
@@ -111,10 +122,16 @@ def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
             raise TypeError(f"{name} must be {wanted}, not {show(value)}")
 
 
+def _settled(readings: list[Reading], env: Environment) -> list[Reading]:
+    for reading in readings:
+        reading.settle_release(env)
+    return readings
+
+
 def _job(reading: Reading, cls: Any) -> Job:
     unknown = (reading.open.keys() | reading.spoiled) - reading.values.keys()
     cls = cls or (MoEConfig if "num_moe_experts" in unknown else class_for(reading.values))
-    unknown &= catalog_of(cls).fields.keys()
+    unknown &= catalog_of(cls).fields.keys() - {"megatron_version"}
     left_open, spoiled = frozenset(unknown - reading.spoiled), frozenset(unknown & reading.spoiled)
     beside = (reading.defaulted(), reading.views, tuple(reading.findings))
     return Job(cls, reading.values, left_open, spoiled, *beside)

@@ -94,6 +94,14 @@ class Environment:
             find_device(self.device)
         self.releases()
 
+    @property
+    def megatron(self) -> str | None:
+        """The version of megatron-core, if it is given."""
+        for package, version in (self.versions or {}).items():
+            if package.lower().replace("-", "_") == "megatron_core":
+                return version
+        return None
+
     def releases(self) -> dict[str, Version | None]:
         """`versions`, parsed, under lower-case names with underscores."""
         return {

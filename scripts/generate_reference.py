@@ -10,7 +10,9 @@ from pathlib import Path
 
 from moeconf import MLATransformerConfig
 from moeconf.config.catalog import Field, declared
+from moeconf.config.declare import Default, Deprecated, Only
 from moeconf.config.fields import MLAFields, ModelParallelFields, TransformerFields
+from moeconf.config.versions import Span
 from moeconf.rules.declare import EXAMPLE_BASE, MEGATRON_STACK, Rule
 from moeconf.rules.reference import ORIGINS, example_lines, flow, reason, sorted_rules, title
 
@@ -23,7 +25,8 @@ def fields_page() -> Iterator[str]:
 
 {NOTICE}
 
-Names and defaults are those of megatron-core 0.20.1, except for the fields marked *moeconf*. Each
+Names and defaults are those of megatron-core, except for the fields marked *moeconf*. Where
+[releases](releases.md) differ, the row says so. Each
 class has the fields of those before it. `MoEConfig` has them all, with the defaults of
 `TransformerConfig`. [Configs](configs.md) says how values are written and resolved."""
     groups = {
@@ -42,11 +45,20 @@ class has the fields of those before it. `MoEConfig` has them all, with the defa
 def _field_row(field: Field) -> str:
     meaning = " ".join(field.doc.split())
     if field.deprecated:
-        meaning += f" **Deprecated.** {field.deprecated}"
+        since = field.all_of(Deprecated)[0].since
+        meaning += f" **Deprecated{f' since {since}' if since else ''}.** {field.deprecated}"
+    defaults = ["required" if field.required else f"`{flow(field.default)}`"]
+    defaults += [f"`{flow(m.value)}` in {Span(m.since, m.until)}" for m in field.all_of(Default)]
+    values = [field.shape.describe()]
+    for only in field.all_of(Only):
+        values.append(
+            f"{', '.join(map(flow, only.choices))} only in {Span(only.since, only.until)}"
+        )
+    home = "*moeconf*" if field.extension else field.span
     cells = [
-        f"`{field.name}`" + (" (*moeconf*)" if field.extension else ""),
-        "required" if field.required else f"`{flow(field.default)}`",
-        field.shape.describe(),
+        f"`{field.name}`" + (f" ({home})" if home else ""),
+        "; ".join(defaults),
+        "; ".join(values),
         meaning,
     ]
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
@@ -76,7 +88,8 @@ It fails with the `-` lines and passes with the `+` lines."""
 def _rule_section(rule: Rule) -> Iterator[str]:
     yield f"### {rule.code}"
     stack = " It concerns Megatron's own transports and kernels." * (MEGATRON_STACK in rule.tags)
-    yield f"**{title(rule)}** ({rule.origin} {rule.severity}). {_escaped(reason(rule))}{stack}"
+    kind = f"{rule.origin} {rule.severity}" + (f", in {rule.span}" if rule.span else "")
+    yield f"**{title(rule)}** ({kind}). {_escaped(reason(rule))}{stack}"
     yield f"Hint: {_escaped(rule.hint)}"
     if lines := example_lines(rule):
         yield "\n".join(["```diff", *lines, "```"])

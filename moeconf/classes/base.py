@@ -5,18 +5,24 @@ import copy
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import NoneType
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from moeconf.classes.export import build_megatron, megatron_values, plain_values
-from moeconf.config.catalog import Catalog, catalog_of
+from moeconf.classes.export import (
+    build_megatron,
+    installed_version,
+    kept_defaults,
+    megatron_values,
+    plain_values,
+)
+from moeconf.config.catalog import OWNERS, Catalog, catalog_of
 from moeconf.config.init_methods import NormalInit
 from moeconf.config.subject import Scope
 from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Edit, Report
 from moeconf.engine import Job, Target, judge
-from moeconf.releases import DEFAULT
+from moeconf.releases import release, stated_version
 from moeconf.rules.values import REFUSED_BY_SUBCLASS
 
 _SCALARS = frozenset({bool, int, float, str, NoneType, NormalInit})
@@ -74,9 +80,9 @@ class SelfChecking:
         given |= state.pop("_stray", {})
         if reporting := state.pop("_reporting", None):
             job, reports = reporting
-            reports.append(report := judge(_as_edited(job, given), DEFAULT, self._target))
+            reports.append(report := _judge(_as_edited(job, given), self._target))
         else:
-            report = judge(Job(type(self), given), DEFAULT, self._target, _is_error)
+            report = _judge(Job(type(self), given), self._target, _is_error)
         if not report.ok or len(report.values) < len(catalog.defaults):
             raise ConfigError(report.errors)
         state.update(report.values)
@@ -134,8 +140,23 @@ class SelfChecking:
         )
 
     def to_megatron(self) -> Any:
-        """The same config as an object of megatron-core, which must be installed."""
-        return build_megatron(self.to_dict(), self._scopes)
+        """The same config as an object of the installed megatron-core.
+
+        Raises `ConfigError` if that release refuses the config, or lacks a field that was given.
+        """
+        own, installed = (
+            release(getattr(self, "megatron_version", None)),
+            release(installed_version()),
+        )
+        if own is installed:
+            return build_megatron(self.to_dict(), self._scopes)
+        cls = catalog_of(type(self)).fields["megatron_version"].owner
+        given = {name: value for name, value in self._given().items() if name in OWNERS}
+        values = kept_defaults(own.catalog(cls), installed.catalog(cls)) | given
+        report = construct(Job(cls, values | {"megatron_version": installed.minor}), Target())
+        if report.config is None:
+            raise ConfigError(report.errors)
+        return build_megatron(report.config.to_dict(), self._scopes)
 
     def _items(self) -> list[tuple[str, Any]]:
         return [(field.name, getattr(self, field.name)) for field in dataclasses.fields(self)]
@@ -175,7 +196,7 @@ def construct(job: Job, target: Target) -> Report:
     if not reports:  # a subclass stopped before the shared checks ran
         shared = {key: accepted[key] for key in accepted if key in catalog_of(cls).fields}
         job = _as_edited(job, _own_defaults(cls) | shared | unknown)
-        reports.append(judge(job, DEFAULT, target))
+        reports.append(_judge(job, target))
     report = reports[0]
     diagnostics = report.diagnostics + [d for d in raised if d not in report.diagnostics]
     return Report(diagnostics, config, plain_values(report.values), report.unchecked)
@@ -188,6 +209,10 @@ def config_or_raise(report: Report) -> Any:
     for found in report.warnings:
         warnings.warn(ConfigWarning(found), stacklevel=3)
     return report.config
+
+
+def _judge(job: Job, target: Target, *needs_fix: Callable[[Diagnostic], bool]) -> Report:
+    return judge(job, release(stated_version(job.values, target.env)), target, *needs_fix)
 
 
 def _is_error(found: Diagnostic) -> bool:

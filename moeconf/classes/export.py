@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from types import NoneType
 from typing import Any
 
-from moeconf.config.catalog import OWNERS, Catalog, declared
+from moeconf.config.catalog import OWNERS, Catalog, declared, off_values
 from moeconf.config.derive import DERIVED
 from moeconf.config.derive.initialization import (
     default_embedding_init,
@@ -18,7 +18,8 @@ from moeconf.config.fields.residuals import WideResidualConfig
 from moeconf.config.init_methods import NormalInit
 from moeconf.config.plain import plain
 from moeconf.config.subject import Scope, Subject, Unknown
-from moeconf.config.typecheck import Anything
+from moeconf.config.typecheck import Anything, Mismatch
+from moeconf.releases import DEFAULT, release
 
 _SCALARS = frozenset({bool, int, float, str, NoneType})
 _INIT_METHODS = ("init_method", "output_layer_init_method", "embedding_init_method")
@@ -30,8 +31,15 @@ _ACTIVATION_HOMES = {
 
 
 def plain_values(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Resolved values as YAML holds them. An init method that resolving would give is None."""
+    """Resolved values as YAML holds them, without the fields that their release lacks.
+
+    An init method that resolving would give is None.
+    """
     written = {**values, **dict.fromkeys(_derived_init_methods(values))}
+    version = written.get("megatron_version")
+    for name, off in ({"megatron_version": None} | off_values(release(version).minor)).items():
+        if name in written and type(written[name]) is type(off) and written[name] == off:
+            del written[name]
     for name, value in written.items():
         if type(value) not in _SCALARS:
             opaque = name in OWNERS and isinstance(declared(name).shape, Anything)
@@ -70,19 +78,42 @@ def megatron_values(config: Any, catalog: Catalog) -> dict[str, Any]:
     if not dataclasses.is_dataclass(config):
         raise TypeError(f"expected a config of moeconf or Megatron, not {type(config).__name__}")
     values = {name: getattr(config, name) for name in catalog.fields if hasattr(config, name)}
+    if (
+        type(config).__module__.startswith("megatron.")
+        and release(installed_version()) is not DEFAULT
+    ):
+        values["megatron_version"] = release(installed_version()).minor
     # Megatron leaves migrated fields set, and refuses some of them beside their successors.
     migrated = {name for name in DERIVED if declared(name).deprecated and values.get(name)}
     return {name: value for name, value in values.items() if name not in migrated}
 
 
+def installed_version() -> str:
+    return str(_megatron_module("megatron.core").__version__)
+
+
+def _megatron_module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        message = f"to_megatron needs megatron-core, which failed to import: {error}"
+        raise ImportError(message) from error
+
+
+def kept_defaults(own: Catalog, other: Catalog) -> dict[str, Any]:
+    """The defaults that must be stated for a config to mean the same in another release."""
+    kept = {}
+    for name, field in own.fields.items():
+        differs = name in other.fields and field.default not in (None, other.defaults[name])
+        if differs and not field.deprecated:
+            with contextlib.suppress(Mismatch):
+                kept[name] = other.fields[name].check(field.default)
+    return kept
+
+
 def build_megatron(values: Mapping[str, Any], scopes: Container[Scope]) -> Any:
     """Construct Megatron's config from the `to_dict` of a config with these scopes."""
-    try:
-        module = importlib.import_module("megatron.core.transformer.transformer_config")
-    except ImportError as error:
-        raise ImportError(
-            f"to_megatron needs megatron-core, which failed to import: {error}"
-        ) from error
+    module = _megatron_module("megatron.core.transformer.transformer_config")
     if "mla" in scopes or ("moe" in scopes and values["multi_latent_attention"]):
         cls = module.MLATransformerConfig
     else:

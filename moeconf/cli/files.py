@@ -1,12 +1,14 @@
 """The options of every command that takes a FILE, and the check that they describe."""
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moeconf.checking import Checked, check
 from moeconf.cli.output import print_findings
+from moeconf.cli.releases import MEGATRON_HELP, megatron_version
 from moeconf.environment import Environment, find_device, parse_version
 from moeconf.formats.document import parse_document
 from moeconf.formats.limits import Refusal
@@ -40,13 +42,32 @@ def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> 
     group = parser.add_argument_group("the target")
     group.add_argument("--gpus", metavar="N", type=_gpus, help="the GPUs of the whole job")
     group.add_argument("--device", metavar="NAME", type=_device, help="h100, b200, cuda, npu, ...")
+    again = "; give it again to compare releases" if several else ""
+    repeatable("--megatron", "VERSION", megatron_version, f"{MEGATRON_HELP}{again}")
     repeatable("--version-of", "PACKAGE=VERSION", _version, "a package's version, or none")
     repeatable("--var", "NAME=VALUE", _pair, "an environment variable, also for ${NAME}")
 
 
-def environment(args: argparse.Namespace) -> Environment:
+def environments(args: argparse.Namespace) -> list[Environment]:
+    """The target, once for each release that is named."""
     variables = ListedVariables(args.var) if args.var else None
-    return Environment(args.gpus, args.device, dict(args.version_of) or None, variables)
+    versions = dict(args.version_of)
+    env = Environment(args.gpus, args.device, versions or None, variables)
+    if not args.megatron:
+        return [env]
+    if env.megatron:
+        args.parser.error("give --megatron or --version-of megatron-core, not both")
+    return [
+        dataclasses.replace(env, versions={"megatron-core": version} | versions)
+        for version in dict.fromkeys(args.megatron)
+    ]
+
+
+def environment(args: argparse.Namespace) -> Environment:
+    env, *others = environments(args)
+    if others:
+        args.parser.error("only `moeconf validate` takes --megatron more than once")
+    return env
 
 
 def check_file(

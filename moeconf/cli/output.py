@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
+from moeconf.config.versions import USUAL
 from moeconf.diagnostics import Diagnostic, Location
 from moeconf.formats.source import STANDARD_INPUT
 
@@ -82,6 +83,8 @@ def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
     tallies = Counter(found.severity for found in _distinct(checked))
     tally = ", ".join(count(number, noun) for noun, number in sorted(tallies.items()))
     verdict = paint("ok", "ok", stream) if passed else paint("failed", "error", stream)
+    if checked.env.megatron or checked.megatron != USUAL:
+        verdict += f" on Megatron {checked.megatron}"
     print(f"{_name(checked.path)}: {verdict}{f' ({tally})' if tally else ''}", file=stream)
     for remark in remarks(checked):
         print(paint(f"  {printable(remark)}", "faint", stream), file=stream)
@@ -123,6 +126,7 @@ def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
     return {
         "path": checked.path,
         "ok": passed,
+        "megatron": checked.megatron,
         "diagnostics": diagnostics,
         "unchecked": checked.report.unchecked,
         "notes": checked.notes,

@@ -7,6 +7,7 @@ from typing import Any
 
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file
+from moeconf.config.versions import USUAL
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,8 @@ def run(args: argparse.Namespace) -> int:
     if report.config is None:
         notes.append("this is part of a config: fields that the trainer fills in are left out")
     values = report.config.to_dict() if report.config else report.values
+    if checked.megatron == USUAL:
+        values.pop("megatron_version", None)
     for note in notes:
         print(f"note: {output.printable(note)}", file=sys.stderr)
     print(json.dumps(values, indent=2) if args.format == "json" else _as_yaml(values))

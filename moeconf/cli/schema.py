@@ -2,8 +2,11 @@
 
 import argparse
 
+from moeconf.cli.releases import add_release_option, chosen_release
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    add_release_option(parser)
     parser.epilog = (
         "Save it, and name it in a config's first line: "
         "# yaml-language-server: $schema=moeconf.schema.json"
@@ -14,5 +17,5 @@ def run(args: argparse.Namespace) -> int:
     from moeconf.schema import json_schema
     from moeconf.schema.text import as_text
 
-    print(as_text(json_schema()))
+    print(as_text(json_schema(chosen_release(args))))
     return 0

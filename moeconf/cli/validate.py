@@ -1,11 +1,14 @@
 """Check configs, and report every finding at its line."""
 
 import argparse
+import itertools
 import json
 import sys
+from typing import Any
 
 from moeconf.cli import output
-from moeconf.cli.files import add_file_options, check_file
+from moeconf.cli.files import add_file_options, check_file, environments
+from moeconf.cli.releases import change_lines, changes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -15,21 +18,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    as_json, failures = [], 0
+    as_json: dict[str, list[Any]] = {"files": []}
+    failures = 0
     for path in args.files:
-        checked = check_file(args, path)
-        passed = checked.report.ok and not (args.strict and checked.report.warnings)
-        failures += not passed
+        results = [check_file(args, path, env=env) for env in environments(args)]
+        passed = [c.report.ok and not (args.strict and c.report.warnings) for c in results]
+        failures += not all(passed)
+        upgrades = [changes(*pair) for pair in itertools.pairwise(results)]
         if args.format == "json":
-            as_json.append(output.as_json(checked, passed))
+            as_json["files"] += map(output.as_json, results, passed)
+            if upgrades:
+                as_json.setdefault("changes", []).extend(upgrades)
             continue
-        if args.format == "github":
-            sys.stdout.writelines(f"{line}\n" for line in output.annotations(checked))
-        else:
-            output.print_findings(checked, sys.stdout)
-        output.print_verdict(checked, passed, sys.stdout)
+        for checked, verdict in zip(results, passed, strict=True):
+            if args.format == "github":
+                sys.stdout.writelines(f"{line}\n" for line in output.annotations(checked))
+            else:
+                output.print_findings(checked, sys.stdout)
+            output.print_verdict(checked, verdict, sys.stdout)
+        for upgrade in upgrades:
+            print("\n".join(map(output.printable, change_lines(upgrade))))
     if args.format == "json":
-        print(json.dumps({"files": as_json}, indent=2))
+        print(json.dumps(as_json, indent=2))
     elif len(args.files) > 1:
         print(f"{output.count(len(args.files), 'file')} checked, {failures} failed")
     return 1 if failures else 0

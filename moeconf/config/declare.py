@@ -9,6 +9,8 @@ import importlib
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, dataclass_transform
 
+from moeconf.config.versions import Minor
+
 T = TypeVar("T")
 
 MAX_LAYERS = 100_000
@@ -37,6 +39,49 @@ class Deprecated(NamedTuple):
     """Marks a field that Megatron is phasing out."""
 
     advice: str
+    since: Minor | None = None
+
+
+class Since(NamedTuple):
+    """Marks a field that earlier releases lack. There it reads as its default, which is "off"."""
+
+    since: Minor
+
+
+class Until(NamedTuple):
+    """Marks a field that later releases lack."""
+
+    until: Minor
+    # typing reuses an `Annotated` whose markers are equal, as two tuples of one release would be.
+    since: None = None
+
+
+class Default(NamedTuple):
+    """The default in some releases, where it is not the declared one."""
+
+    value: Any
+    since: Minor | None = None
+    until: Minor | None = None
+
+
+class Only(NamedTuple):
+    """Marks choices, or null, that only some releases take."""
+
+    choices: tuple[Any, ...]
+    since: Minor | None = None
+    until: Minor | None = None
+    formerly: Any = None
+    """What the other releases call the first of them."""
+
+
+class Formerly(NamedTuple):
+    """The field's earlier name, or the names of those that it replaces, joined by spaces."""
+
+    names: str
+
+
+class Version:
+    """Marks text that names a release of a package."""
 
 
 class Required:

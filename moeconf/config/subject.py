@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 from moeconf.config.catalog import OWNERS
+from moeconf.config.versions import Minor
 from moeconf.environment import Device, Environment, find_device, parse_version
 
 Scope = Literal["parallel", "transformer", "mla", "moe"]
@@ -23,7 +24,7 @@ else:
 
 FACTS = ("gpus", "device")
 """What a finding may name beside fields."""
-_CONTEXT = ("given", "mla", "env", "views", "defaulted", "_differs", *FACTS)
+_CONTEXT = ("given", "mla", "env", "release", "views", "defaulted", "_differs", *FACTS)
 _ANY_TARGET = Environment()
 
 
@@ -63,6 +64,8 @@ class Subject(_Fields):
     mla: bool
     """Whether the config resolves as `MLATransformerConfig`."""
     env: Environment
+    release: Minor
+    """For messages only: a rule that depends on the release is declared with a range."""
     gpus: int
     device: Device
     views: Mapping[str, Any]

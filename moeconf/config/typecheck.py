@@ -9,15 +9,18 @@ import dataclasses
 import math
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from moeconf.config.declare import MAX_LAYERS, Expression, Range
+from moeconf.config.declare import MAX_LAYERS, Expression, Range, Version
 from moeconf.config.patterns import PatternError, parse_pattern
 from moeconf.config.plain import plain, show
 from moeconf.config.suggestions import suggest
+from moeconf.config.versions import MINORS, version_text
 
 NUMERIC_TEXT = r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?"
+VERSION_TEXT = r"v?[0-9]{1,9}(\.[0-9]{1,9})+([-+._a-zA-Z][-+.\w]*)?"
 _LARGEST = 2**63
 
 
@@ -93,6 +96,16 @@ class Instance(Shape):
         if not isinstance(value, self.kind):
             raise Mismatch("type", self.refusal(value))
         return value
+
+
+class Release(Shape):
+    def describe(self) -> str:
+        return f"a version, such as {MINORS[-1]}"
+
+    def coerce(self, value: Any) -> str:
+        if type(value) not in (str, float) or not re.fullmatch(VERSION_TEXT, version_text(value)):
+            raise Mismatch("type", self.refusal(value))
+        return version_text(value)
 
 
 class Flag(Shape):
@@ -288,15 +301,21 @@ class AnyOf(Shape):
         raise closest
 
 
-def shape_of(annotation: Any, markers: tuple[Any, ...] = ()) -> Shape:
-    """Build the shape of an annotation. Markers reach through unions to their members."""
+def shape_of(annotation: Any, markers: tuple[Any, ...] = (), lacking: Sequence[Any] = ()) -> Shape:
+    """Build the shape of an annotation, less the choices that are `lacking`.
+
+    Markers reach through unions to their members.
+    """
     origin, args = get_origin(annotation) or annotation, get_args(annotation)
     if origin is Annotated:
-        return shape_of(args[0], args[1:] + markers)
+        return shape_of(args[0], args[1:] + markers, lacking)
     if origin in (Union, UnionType):
-        return AnyOf([shape_of(option, markers) for option in args])
+        kept = (option for option in args if option is not NoneType or None not in lacking)
+        return AnyOf([shape_of(option, markers, lacking) for option in kept])
     if origin is Literal:
-        return Choice(args)
+        return Choice(tuple(choice for choice in args if choice not in lacking))
+    if origin is str and Version in markers:
+        return Release()
     if origin is bool:
         return Flag()
     if origin in (int, float):
@@ -304,7 +323,7 @@ def shape_of(annotation: Any, markers: tuple[Any, ...] = ()) -> Shape:
     if origin in (str, NoneType, collections.abc.Callable):
         return Instance(origin)
     if origin is list:
-        return ListOf(shape_of(args[0]), expression=Expression in markers)
+        return ListOf(shape_of(args[0], (), lacking), expression=Expression in markers)
     if origin is tuple:
         return TupleOf([shape_of(item) for item in args])
     if origin is dict:

@@ -1,17 +1,21 @@
 """Check types, derive, run rules: the one path from values to findings."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Container, Iterable
 from typing import Any, NamedTuple
 
+from moeconf.config.catalog import catalog_of
 from moeconf.config.derive import DERIVED
 from moeconf.config.derive.step import derive
+from moeconf.config.plain import show
 from moeconf.config.subject import FACTS, Subject, Unknown
+from moeconf.config.versions import USUAL, version_text
 from moeconf.diagnostics import Diagnostic
 from moeconf.engine.job import Finding, Job, Target
 from moeconf.engine.keys import check_types
 from moeconf.releases import Release
 from moeconf.rules import CONFIG, all_rules
+from moeconf.rules.declare import Rule
 
 MLA_DEFAULTS = {"normalization": "RMSNorm"}
 
@@ -27,7 +31,9 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
     """The verdict on a job, without any search for fixes."""
     catalog, given = release.catalog(job.cls), job.values
     unknown = job.open | job.spoiled
-    values, mistakes = check_types(catalog, given, unknown)
+    if version := target.env.megatron:
+        given = {**given, "megatron_version": version_text(version)}
+    values, mistakes = check_types(catalog, given, unknown, release.minor)
     scopes: frozenset[str] = job.cls._scopes.union([CONFIG], job.views)
     defaults = catalog.defaults
     if "moe" in scopes and values.get("multi_latent_attention"):
@@ -42,6 +48,7 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
 
     def resolve(values: dict[str, Any]) -> tuple[Subject, dict[str, str]]:
         context = {"views": job.views, "defaulted": job.defaulted, "_differs": differs}
+        context["release"] = release.minor
         subject = Subject(values, target.env, given=Subject(values), mla="mla" in scopes, **context)
         return subject, derive(subject, release.steps, scopes)
 
@@ -51,6 +58,8 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
     for name, cause in causes.items():
         if cause in unknown and name in given and values.get(name) is not None:
             resolved[name] = values[name]
+    for name, off in catalog.lacking.items():
+        resolved[name] = off.copy() if type(off) is list else off
 
     ignored = target.ignore.union(values.get("ignored_rules", ()))
     findings = [Finding(found) for found in job.findings if not is_silenced(found, ignored)]
@@ -72,6 +81,7 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
             continue
         # The rule failed. Run it again, this time noting what it reads.
         for message, fields, hint, fixes, location in rule.problems(subject):
+            message += _dependence(rule, fields, given, release, job.cls)
             found = rule.diagnostic(message, fields, hint, location)
             if is_silenced(found, ignored):
                 break
@@ -80,6 +90,21 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
             covered.update(rule.covers)
             subject = subject.without(rule.spoils) if rule.spoils else subject
     return Evaluation(findings, resolved, unchecked)
+
+
+def _dependence(
+    rule: Rule, fields: Iterable[str], given: Container[str], release: Release, cls: type
+) -> str:
+    """What a finding owes to the release: the rule's range, and defaults that differ."""
+    if release.minor == USUAL and not rule.until:
+        return ""
+    catalog = release.catalog(cls)
+    remarks = [f"in Megatron {rule.span}"] if rule.span else []
+    for name in fields:
+        unset = name in catalog.fields and name not in given
+        if unset and (default := catalog.defaults[name]) != catalog_of(cls).defaults[name]:
+            remarks.append(f"in {release.minor}, {name} defaults to {show(default)}")
+    return f" ({'; '.join(remarks)})" if remarks else ""
 
 
 def is_silenced(found: Diagnostic, ignored: Collection[str]) -> bool:

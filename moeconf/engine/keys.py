@@ -8,7 +8,9 @@ from moeconf.config.fields import MLAFields, TransformerFields
 from moeconf.config.plain import show
 from moeconf.config.suggestions import GATED_ACTIVATIONS, suggest
 from moeconf.config.typecheck import Mismatch
+from moeconf.config.versions import Minor
 from moeconf.diagnostics import Diagnostic
+from moeconf.engine.foreign import foreign_choice, foreign_fields
 from moeconf.engine.job import Finding
 from moeconf.rules import values as rules
 
@@ -28,13 +30,13 @@ _WIDER_CLASSES: dict[type, str] = {
 
 
 def check_types(
-    catalog: Catalog, given: Mapping[Any, Any], unknown: frozenset[str]
+    catalog: Catalog, given: Mapping[Any, Any], unknown: frozenset[str], minor: Minor
 ) -> tuple[dict[str, Any], list[Finding]]:
     """The values that can be relied on, defaults included, and findings about the others."""
     values = catalog.fresh_defaults()
     for name in unknown.difference(given) if unknown else ():
         # Nothing fills in a deprecated field, and leaving one open would leave its successor so.
-        if name in values and not catalog.fields[name].deprecated:
+        if name in catalog.fields and not catalog.fields[name].deprecated:
             del values[name]
     findings: list[Finding] = []
     interpolated: dict[str, str] = {}
@@ -50,11 +52,18 @@ def check_types(
             if mismatch.kind == "interpolation":
                 interpolated[name] = f"{name}{mismatch.path} {mismatch.message}"
             else:
-                findings.append(_mismatch(name, value, mismatch))
+                foreign = foreign_choice(name, value, minor, given)
+                findings.append(foreign or _mismatch(name, value, mismatch))
     if interpolated:
         message = f"an interpolation was left unresolved: {', '.join(interpolated.values())}"
         findings.append(Finding(rules.INTERPOLATION.diagnostic(message, interpolated)))
 
+    if lacking := [name for name in strays if name in catalog.lacking]:
+        strays = [name for name in strays if name not in catalog.lacking]
+        for finding, doubted in foreign_fields(lacking, given, catalog, minor):
+            findings.append(finding)
+            for name in doubted:
+                values.pop(name, None)
     for diagnostic, meant in _unknown_keys(strays, catalog):
         findings.append(Finding(diagnostic))
         if meant and meant not in given:
@@ -67,9 +76,10 @@ def check_types(
 
 def _unknown_keys(keys: list[Any], catalog: Catalog) -> Iterator[tuple[Diagnostic, str | None]]:
     """Findings about keys that are no fields, each with the field that was probably meant."""
+    names = [name for name in OWNERS if name not in catalog.lacking] if keys else []
     for index, key in enumerate(key for key in keys if key not in OWNERS):
         name = key if isinstance(key, str) else show(key)
-        meant = suggest(name, OWNERS) if index < _MOST_SUGGESTIONS else None
+        meant = suggest(name, names) if index < _MOST_SUGGESTIONS else None
         hint = meant and f"Did you mean {meant}?"
         if meant and meant not in catalog.fields:
             hint = f"{hint} {_WIDER_CLASSES[OWNERS[meant]]}"

@@ -181,6 +181,7 @@ def _drop_inert_values(reading: Reading) -> None:
                 del values[name]
     for name in values:
         reading.places[name] = reading.places.get(name, Place(None))._replace(by_default=True)
+    reading.implied.update(values)
 
 
 def _take(settings: Settings, field: str, value: Any, path: Path) -> None:

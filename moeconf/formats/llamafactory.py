@@ -12,7 +12,7 @@ from moeconf.formats import bridge
 from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.opening import open_file
-from moeconf.formats.reading import FIELDS, PRECISION, File, Place, Reading
+from moeconf.formats.reading import FIELDS, PRECISION, File, Pin, Place, Reading
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override, as_yaml
 from moeconf.formats.trainers import Settings
@@ -65,6 +65,7 @@ def read(file: File) -> list[Reading]:
     keys = {**file.document.root, **file.overrides}
     back_end = _back_end(file, keys)
     reading.spell = functools.partial(_spell, back_end)
+    reading.pin = Pin("mcore_adapter", "0.13") if back_end == "mca" else Pin("LlamaFactory", "0.18")
     own = _read_keys(settings, keys, back_end)
     for size in (*_SIZES, "expert_model_parallel_size"):
         if size not in reading.spoiled:

@@ -11,7 +11,6 @@ from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import File, Reading
 from moeconf.formats.source import STANDARD_INPUT, Source, read_source
-from moeconf.releases import DEFAULT
 from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SHELL_SCRIPT, UNREADABLE
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
@@ -30,14 +29,14 @@ def open_file(
     if isinstance(given, str | os.PathLike):
         source = read_source(os.fspath(given))
         sources[source.path] = source
-        return File(_open_document(source), source.path, env, overrides, None, sources, DEFAULT)
+        return File(_open_document(source), source.path, env, overrides, None, sources)
     if not isinstance(given, Mapping):
         raise Refusal(NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
     try:
         root = plain(given)
     except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
         raise Refusal(BAD_INTERPOLATION, str(error).partition("\n")[0]) from None
-    return File(Document(root), None, env, overrides, None, sources, DEFAULT)
+    return File(Document(root), None, env, overrides, None, sources)
 
 
 def read_model(given: Any, beside: File) -> Reading:

@@ -8,17 +8,19 @@ from typing import Any, NamedTuple
 
 from moeconf.classes import MoEConfig
 from moeconf.config.catalog import catalog_of
+from moeconf.config.declare import Default, Only
 from moeconf.config.fields import MLAFields
 from moeconf.config.plain import show
 from moeconf.config.subject import Unknown
 from moeconf.config.typecheck import Mismatch
+from moeconf.config.versions import is_known
 from moeconf.diagnostics import Diagnostic, Location
 from moeconf.environment import Environment
 from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override, as_yaml
-from moeconf.releases import Release
+from moeconf.releases import Release, release, stated_version
 from moeconf.rules.declare import Rule
 from moeconf.rules.files import DUPLICATE_KEY
 
@@ -54,6 +56,13 @@ class Place(NamedTuple):
     """The value is the format's own default, which nobody should be warned about."""
 
 
+class Pin(NamedTuple):
+    """The version of Megatron that a trainer installs."""
+
+    trainer: str
+    version: str
+
+
 class File(NamedTuple):
     """A document, and what the caller said beside it."""
 
@@ -64,7 +73,15 @@ class File(NamedTuple):
     model: "Reading | None"
     sources: dict[str, Source]
     """Every file opened so far, for the excerpts beside findings."""
-    release: Release
+
+    @property
+    def version(self) -> Any:
+        """The version of Megatron that the caller names, if any."""
+        return stated_version(self.overrides, self.env)
+
+    @property
+    def release(self) -> Release:
+        return release(self.version)
 
     def variable(self, name: str) -> str | None:
         """The value for `${name}`: the target's, or else this process's."""
@@ -103,6 +120,9 @@ class Reading:
         config with, or with `...` for its default."""
         self.spoiled: set[str] = set()
         """Fields that could not be read, which a finding has already said."""
+        self.implied: set[str] = set()
+        """Fields that the reader worked out, and that the user did not name."""
+        self.pin: Pin | None = None
         self.views: dict[str, Any] = {}
         """What rules read beside the fields, by the scope of those rules."""
         self.findings: list[Diagnostic] = []
@@ -116,6 +136,7 @@ class Reading:
     def set(self, field: str, value: Any, place: Place | None = None) -> None:
         self.values[field] = _unquoted_number(field, value)
         self.spoiled.discard(field)
+        self.implied.discard(field)
         if place is None:
             self.places.pop(field, None)
         else:
@@ -123,6 +144,26 @@ class Reading:
 
     def defaulted(self) -> frozenset[str]:
         return frozenset(name for name, place in self.places.items() if place.by_default)
+
+    def settle_release(self, env: Environment) -> None:
+        """Take the trainer's release unless one is named, and put implied values in its terms."""
+        if self.pin and stated_version(self.values, env) is None:
+            trainer, version = self.pin
+            self.set("megatron_version", minor := release(version).minor)
+            nearest = "" if is_known(version) else ", the nearest that moeconf knows"
+            judged = f"{trainer} pins Megatron {version}, so this was judged as {minor}{nearest}"
+            self.notes.append(f"{judged}; --megatron names another release")
+        minor = release(stated_version(self.values, env)).minor
+        for name in (self.implied | self.defaulted()) & FIELDS.keys() & self.values.keys():
+            field, value = FIELDS[name], self.values[name]
+            if minor not in field.span:
+                unset = [field.default, *(other.value for other in field.all_of(Default))]
+                if name not in self.implied or value in unset:
+                    del self.values[name]
+                continue
+            for only in field.all_of(Only):
+                if only.formerly and value == only.choices[0] and not field.exists(value, minor):
+                    self.values[name] = only.formerly
 
     def leave_open(self, fields: Iterable[str]) -> None:
         self.open = dict.fromkeys(fields, ...) | self.open
@@ -168,6 +209,7 @@ class Reading:
         for field, value in model.values.items():
             if field not in stated and field not in self.spoiled:
                 self.set(field, value, model.places.get(field))
+                self.implied.add(field)
         self.settle_precision(stated)
         self.spoiled |= model.spoiled - self.values.keys()
         self.findings += model.findings

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment, find_device
 from moeconf.model import grids, layers, memory
@@ -20,7 +21,7 @@ def summarize(values: Mapping[str, Any], env: Environment) -> Section:
 
     A section that cannot be worked out holds only `unavailable`, with the reason.
     """
-    c = Subject(values)
+    c = Subject(completed(values))
     gpus = env.gpus or grids.fewest_gpus(c)
     uncountable = why_uncountable(c)
     unplaced = "a hybrid model's layers come from a pattern outside the config"

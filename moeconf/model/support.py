@@ -6,8 +6,10 @@ The builder's refusals, the plan's notes and the table in the docs all come from
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from moeconf.config.catalog import declared
+from moeconf.config.catalog import catalog_of
+from moeconf.config.fields import ModelParallelFields, TransformerFields
 from moeconf.config.plain import show
+from moeconf.config.versions import minor_of
 
 Condition = Callable[[Any], object]
 
@@ -110,7 +112,8 @@ SUPPORT = (
         "moe_permute_fusion bias_activation_fusion bias_dropout_fusion "
         "use_fused_weighted_squared_relu use_transformer_engine_op_fuser moe_use_grouped_tensor "
         "moe_single_grouped_weight moe_single_grouped_bias use_grouped_gemm_for_shared_expert "
-        "moe_megakernel_backend moe_megakernel_backend_config transformer_impl",
+        "moe_megakernel_backend moe_megakernel_backend_config transformer_impl "
+        "moe_use_legacy_grouped_gemm rmsnorm_impl",
         "the layer's own backend does this work",
     ),
     _no_effect(
@@ -118,7 +121,7 @@ SUPPORT = (
         "moe_permute_fusion_into_hybridep moe_hybridep_pad_uneven_dispatch_inputs "
         "moe_hybridep_num_blocks_permute moe_hybridep_num_blocks_unpermute "
         "moe_hybridep_num_sms_preprocessing moe_hybridep_routing_map_mode moe_ncclep_zero_copy "
-        "high_priority_a2a_comm_stream",
+        "high_priority_a2a_comm_stream moe_ncclep_static_shape moe_virtual_expert_load_balance",
         "torch collectives carry the tokens",
     ),
     _no_effect(
@@ -139,7 +142,7 @@ SUPPORT = (
     ),
     _no_effect(
         "expert_tensor_parallel_num_weight_shards expert_gtp_weight_remat_size "
-        "gtp_weight_remat_size gtp_remat_opt_in_modules",
+        "gtp_weight_remat_size gtp_remat_opt_in_modules gtp_remat_nccl_ub gtp_expert_remat_nccl_ub",
         "only EP and ETP split weights; FSDP2 can split them further",
         lambda c: c.expert_gtp_weight_remat_size * c.gtp_weight_remat_size > 1,
     ),
@@ -164,19 +167,25 @@ SUPPORT = (
     _no_effect("deterministic_mode", "results always repeat"),
     _no_effect(
         "inference_grouped_gemm_backend inference_moe_token_dispatcher_type "
-        "inference_moe_disable_fused_quant_kernels inference_flashinfer_mxfp8_token_capacity",
+        "inference_moe_disable_fused_quant_kernels inference_flashinfer_mxfp8_token_capacity "
+        "inference_moe_router_backend",
         "inference runs the same code as training",
     ),
     _no_effect(
-        "mtp_num_layers mtp_use_repeated_layer", "MTP layers are not built", lambda c: False
+        "mtp_num_layers mtp_use_repeated_layer moe_shortcut_disable_mtp",
+        "MTP layers are not built",
+        lambda c: False,
     ),
     _no_effect("ffn_hidden_size", "only as the default of `moe_ffn_hidden_size`", lambda c: False),
-    _no_effect("moe_router_topk_limited_devices moe_token_dropping", "Megatron reads neither"),
-    _refused("fp8 fp8_param fp8_recipe", "FP8 experts", lambda c: c.fp8),
-    _refused("fp4 fp4_param fp4_recipe", "FP4 experts", lambda c: c.fp4),
+    _no_effect(
+        "moe_router_topk_limited_devices moe_token_dropping moe_extended_tp",
+        "Megatron reads none of them",
+    ),
+    _refused("fp8 fp8_param fp8_recipe fp8_recipe_attrs", "FP8 experts", lambda c: c.fp8),
+    _refused("fp4 fp4_param fp4_recipe fp4_recipe_attrs", "FP4 experts", lambda c: c.fp4),
     _refused("use_kitchen quant_recipe", "quantization recipes"),
     _refused("activation_func_fp8_input_store", "activations stored in FP8"),
-    _refused("moe_dispatch_fwd_dtype moe_combine_bwd_dtype", "tokens sent in MXFP8"),
+    _refused("moe_dispatch_fwd_dtype moe_combine_bwd_dtype", "tokens sent in MXFP8 or NVFP4"),
     _refused(
         "moe_shortcut_connection moe_shortcut_post_norm moe_shortcut_parallel", "shortcut MoE"
     ),
@@ -195,6 +204,16 @@ SUPPORT = (
     ),
     _refused("moe_enable_routing_replay", "routing replay"),
     _refused("batch_invariant_mode", "batch-invariant kernels"),
+    _refused("moe_ep_invariant_combine", "a combine whose bits do not depend on EP"),
+    _refused(
+        "moe_training_matches_inference inference_moe_nvfp4_recipe",
+        "the quantized experts of generation",
+    ),
+    _refused(
+        "moe_router_quantile_balancing_estimation_scope moe_router_qb_num_bins",
+        "quantile balancing over the global batch",
+        lambda c: c.moe_router_quantile_balancing_estimation_scope == "global_batch",
+    ),
     _refused(
         "moe_shared_expert_glu_interleave_size",
         "interleaved weights of grouped shared experts",
@@ -235,11 +254,12 @@ class Refusal(NamedTuple):
 
 def refusals(config: Any) -> Iterator[Refusal]:
     """Each thing that the config asks for and the layer lacks."""
+    defaults = _defaults(config)
     for row, fields in _rows_for(config, "refused"):
         message = (
             f"{fields[0]} is {show(getattr(config, fields[0]))}, but the layer lacks {row.note}"
         )
-        edit = row.edit or {field: declared(field).default for field in fields}
+        edit = row.edit or {field: defaults[field] for field in fields}
         yield Refusal(message, fields, {k: v for k, v in edit.items() if getattr(config, k) != v})
 
 
@@ -250,8 +270,17 @@ def notes_on(config: Any) -> Iterator[str]:
 
 
 def _rows_for(config: Any, status: str) -> Iterator[tuple[Support, tuple[str, ...]]]:
+    defaults = _defaults(config)
     for row in SUPPORT:
         if row.status == status:
-            changed = tuple(n for n in row.fields if getattr(config, n) != declared(n).default)
+            changed = tuple(n for n in row.fields if getattr(config, n) != defaults[n])
             if row.when(config) if row.when else changed:
                 yield row, changed or row.fields
+
+
+def _defaults(config: Any) -> dict[str, Any]:
+    minor = minor_of(config.megatron_version)
+    return (
+        catalog_of(ModelParallelFields, minor).defaults
+        | catalog_of(TransformerFields, minor).defaults
+    )

@@ -1,10 +1,13 @@
 """A release of Megatron: the fields, derivations, rules and flags that a job is judged by."""
 
 import functools
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
 
 from moeconf.config.catalog import Catalog, catalog_of
 from moeconf.config.derive import STEPS
+from moeconf.config.versions import RELEASES, USUAL, Minor, minor_of
+from moeconf.environment import Environment
 from moeconf.rules import GROUPS, rules_in
 from moeconf.rules.declare import Rule
 
@@ -13,17 +16,20 @@ if TYPE_CHECKING:
 
 
 class Release:
-    def __init__(self, version: str) -> None:
-        self.version, self.steps = version, STEPS
+    """The declarations whose range includes one release."""
+
+    def __init__(self, minor: Minor) -> None:
+        self.minor, self.version = minor, RELEASES[minor]
+        self.steps = [step for step in STEPS if minor in step.span]
         self.rules = functools.cache(self._rules)
 
     def catalog(self, cls: type) -> Catalog:
-        return catalog_of(cls)
+        return catalog_of(cls, self.minor)
 
     def _rules(self, scopes: frozenset[str]) -> list[Rule]:
         """The rules that check a job with these scopes, in the order in which they run."""
         rules = (rule for group in GROUPS if group in scopes for rule in rules_in(group))
-        return [rule for rule in rules if rule.check and rule.scope in scopes]
+        return [r for r in rules if r.check and r.scope in scopes and self.minor in r.span]
 
     @functools.cached_property
     def flags(self) -> "FlagTable":
@@ -32,4 +38,18 @@ class Release:
         return FlagTable(self.version)
 
 
-DEFAULT = Release("0.20.1")
+_of_minor: Callable[[Minor], Release] = functools.cache(Release)
+DEFAULT = _of_minor(USUAL)
+
+
+def release(version: Any) -> Release:
+    """The release whose rules a version takes."""
+    try:
+        return _of_minor(minor_of(version))
+    except ValueError:  # the type check reports it
+        return DEFAULT
+
+
+def stated_version(values: Mapping[Any, Any], env: Environment) -> Any:
+    """The version that the target or else the config names; None if neither does."""
+    return env.megatron or values.get("megatron_version")

@@ -21,6 +21,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypedDict, Unpack
 
 from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import FACTS, Recorder, Scope, Subject, Unknown
+from moeconf.config.versions import Minor, Span
 from moeconf.diagnostics import Diagnostic, Edit, Location, Origin, Severity
 
 EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
@@ -62,6 +63,8 @@ class Details(TypedDict, total=False):
     spoils: tuple[str, ...]
     covers: tuple[str, ...]
     tags: tuple[str, ...]
+    since: Minor
+    until: Minor
 
 
 class Rule(NamedTuple):
@@ -88,6 +91,14 @@ class Rule(NamedTuple):
     covers: tuple[str, ...] = ()
     """Later rules that would find the same fault a second time."""
     tags: tuple[str, ...] = ()
+    since: Minor | None = None
+    until: Minor | None = None
+    """The first and the last release in which the fault exists. A rule that only a missing field
+    could set off needs neither."""
+
+    @property
+    def span(self) -> Span:
+        return Span(self.since, self.until)
 
     @property
     def ignorable(self) -> bool:

@@ -1,9 +1,12 @@
 """A rule as people read it, for `moeconf rule` and the rule reference."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import yaml
 
+from moeconf.config.catalog import OWNERS, declared
+from moeconf.config.versions import USUAL, Minor, closest
 from moeconf.diagnostics import Edit
 from moeconf.rules import all_rules
 from moeconf.rules.declare import EXAMPLE_BASE, Rule
@@ -27,12 +30,29 @@ def reason(rule: Rule) -> str:
     return " ".join(rule.reason.split())
 
 
-def examples(rule: Rule) -> tuple[dict[str, Any], dict[str, Any]] | None:
-    """The failing and the passing config, in full. Only a rule on fields has them."""
-    if rule.bad is None or isinstance(rule.bad, str):
+def examples(
+    rule: Rule, minor: Minor | None = None
+) -> tuple[dict[str, Any], dict[str, Any]] | None:
+    """The failing and the passing config, in full. Only a rule on fields has them.
+
+    They are for the release `minor`, or by default for the one closest to the usual.
+    """
+    if rule.bad is None or isinstance(rule.bad, str) or minor not in (None, *releases_of(rule)):
         return None
     failing = _edited(EXAMPLE_BASE, rule.bad)
+    if (minor := minor or closest(releases_of(rule))) != USUAL:
+        failing = {"megatron_version": minor} | failing
     return failing, _edited(failing, rule.good or rule.fix or {})
+
+
+def releases_of(rule: Rule) -> list[Minor]:
+    """The releases in the rule's range that have all that its examples use."""
+    minors = rule.span.minors
+    if rule.check and isinstance(rule.bad, Mapping):
+        for name, value in [*rule.bad.items(), *(rule.good or rule.fix or {}).items()]:
+            if name in OWNERS and value is not ...:
+                minors = [minor for minor in minors if declared(name).exists(value, minor)]
+    return minors
 
 
 def example_lines(rule: Rule) -> list[str]:

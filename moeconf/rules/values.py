@@ -2,6 +2,7 @@
 
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
+from moeconf.config.versions import MINORS, is_known, minor_of
 from moeconf.rules import all_rules
 from moeconf.rules.declare import Problems, reported, schema_error, schema_warning
 
@@ -102,3 +103,33 @@ REFUSED_BY_SUBCLASS = reported(
     "instead of raising it.",
     "Give the subclass what it asks for.",
 )
+FIELD_OF_ANOTHER_RELEASE = reported(
+    "CFG011",
+    "field_of_another_release",
+    "Megatron's constructor refuses a field that its release does not have, whatever the value.",
+    "Remove the keys, or name the release that the job runs on with --megatron.",
+    bad={"megatron_version": "0.16", "mtp_detach_heads": False},
+    good={"mtp_detach_heads": ...},
+)
+CHOICE_OF_ANOTHER_RELEASE = reported(
+    "CFG012",
+    "choice_of_another_release",
+    "A choice that the release does not know fails, or silently selects another branch.",
+    "Choose another value, or name the release that the job runs on with --megatron.",
+    bad={"cross_entropy_fusion_impl": "liger"},
+    good={"cross_entropy_fusion_impl": "te"},
+)
+
+
+@schema_warning(
+    "CFG013",
+    hint="Findings may be wrong or missing where the two releases differ.",
+    bad={"megatron_version": "0.13"},
+    good={"megatron_version": "0.16"},
+    scope="parallel",
+)
+def release_is_not_known(c: Subject) -> Problems:
+    """A version outside the releases that moeconf knows is judged as the nearest of them."""
+    if (version := c.megatron_version) is not None and not is_known(version):
+        known = f"moeconf knows Megatron {MINORS[0]} to {MINORS[-1]}"
+        yield f"{known}, so {version} is judged as {minor_of(version)}"

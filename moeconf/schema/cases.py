@@ -6,10 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from moeconf.config.catalog import declared
 from moeconf.rules.declare import Rule
 from moeconf.rules.reference import examples
-from moeconf.schema.kinds import ABSENT, kind_of, kinds_of
+from moeconf.schema.kinds import ABSENT, Kinds
 from moeconf.schema.paths import Answers, Question, TooManyPaths, explore
 from moeconf.schema.recording import breaks
 
@@ -52,13 +51,15 @@ class _Paths:
         return paths
 
 
-def record(rule: Rule) -> Recording | None:
+def record(rule: Rule, kinds: Kinds) -> Recording | None:
     """None if the rule has too many paths, or if even its failing example cannot be followed."""
-    if rule.check is None or (pair := examples(rule)) is None:
+    if rule.check is None or (pair := examples(rule, kinds.release.minor)) is None:
         return None
-    run = functools.partial(breaks, rule)
+    run = functools.partial(breaks, rule, kinds)
     try:
-        if not all(failed for _, failed in explore(run, functools.partial(_look_up, pair[0]))):
+        if not all(
+            failed for _, failed in explore(run, functools.partial(_look_up, kinds, pair[0]))
+        ):
             return None
         paths = list(explore(run))
     except TooManyPaths:
@@ -72,7 +73,7 @@ def record(rule: Rule) -> Recording | None:
         demands = {question: frozenset([answer]) for question, answer in answers.items()}
         # After a guess, the same answers may lead to a pass as well.
         if not covered >> index & 1 and not others.meeting(demands):
-            demands = _widened(demands, others)
+            demands = _widened(demands, others, kinds)
             found.append((demands, targets.within(demands)))
             covered |= found[-1][1]
     for entry in list(found):
@@ -84,7 +85,7 @@ def record(rule: Rule) -> Recording | None:
     )
 
 
-def _widened(demands: Demands, others: _Paths) -> Demands:
+def _widened(demands: Demands, others: _Paths, kinds: Kinds) -> Demands:
     """Demand as little as still keeps out every one of `others`."""
     for question in reversed(list(demands)):
         rest = {other: allowed for other, allowed in demands.items() if other != question}
@@ -94,8 +95,8 @@ def _widened(demands: Demands, others: _Paths) -> Demands:
         if not others.meeting(rest):
             demands = rest
         elif question.test == "kind":
-            kinds = range(len(kinds_of(question.field)))
-            safe = (k for k in kinds if not others.meeting(rest | {question: frozenset([k])}))
+            every = range(len(kinds.of(question.field)))
+            safe = (k for k in every if not others.meeting(rest | {question: frozenset([k])}))
             demands = demands | {question: frozenset(safe)}
     return demands
 
@@ -111,30 +112,30 @@ def _union(sets: Iterable[int]) -> int:
     return functools.reduce(operator.or_, sets, 0)
 
 
-def holds_if_absent(name: str, demands: Demands) -> bool:
+def holds_if_absent(kinds: Kinds, name: str, demands: Demands) -> bool:
     """Whether a file without the key meets a case's demands of that field."""
-    if ABSENT in kinds_of(name):
-        return kinds_of(name).index(ABSENT) in demands[Question(name, "kind")]
-    return not declared(name).required and _meets(declared(name).default, demands)
+    if ABSENT in kinds.of(name):
+        return kinds.of(name).index(ABSENT) in demands[Question(name, "kind")]
+    return not kinds.fields[name].required and _meets(kinds, kinds.fields[name].default, demands)
 
 
-def _look_up(config: dict[str, Any], question: Question) -> int:
-    field = declared(question.field)
+def _look_up(kinds: Kinds, config: dict[str, Any], question: Question) -> int:
+    field = kinds.fields[question.field]
     if field.name in config:
-        return int(_answer(question, field.check(config[field.name])))
-    kinds = kinds_of(field.name)
-    return kinds.index(ABSENT) if ABSENT in kinds else int(_answer(question, field.default))
+        return int(_answer(kinds, question, field.check(config[field.name])))
+    own = kinds.of(field.name)
+    return own.index(ABSENT) if ABSENT in own else int(_answer(kinds, question, field.default))
 
 
-def _meets(value: Any, demands: Demands) -> bool:
+def _meets(kinds: Kinds, value: Any, demands: Demands) -> bool:
     # The kind comes first, so the other questions meet only values that they suit.
-    return all(_answer(question, value) in allowed for question, allowed in demands.items())
+    return all(_answer(kinds, question, value) in allowed for question, allowed in demands.items())
 
 
-def _answer(question: Question, value: Any) -> Any:
+def _answer(kinds: Kinds, question: Question, value: Any) -> Any:
     match question.test:
         case "kind":
-            return kind_of(question.field, value)
+            return kinds.index(question.field, value)
         case "==":
             return (tuple(value) if isinstance(value, list) else value) == question.operand
         case ">=":

@@ -6,6 +6,7 @@ from typing import Any
 from moeconf.config.catalog import Field
 from moeconf.config.typecheck import (
     NUMERIC_TEXT,
+    VERSION_TEXT,
     AnyOf,
     Anything,
     Choice,
@@ -15,6 +16,7 @@ from moeconf.config.typecheck import (
     MappingOf,
     Number,
     Record,
+    Release,
     Shape,
     TupleOf,
 )
@@ -62,6 +64,9 @@ def _value_schema(shape: Shape) -> Schema:
                 texts += [f"^{choice}$" for choice in option.choices if type(choice) is int]
             case Instance():
                 types.append("string" if option.kind is str else "null")
+            case Release():
+                types.append("number")
+                texts.append(f"^{VERSION_TEXT}$")
             case Flag():
                 types.append("boolean")
             case Number():

@@ -4,25 +4,28 @@ The file holds given values and a rule reads derived ones, so reading a derived 
 steps that write it. A path therefore asks only about keys of the file.
 """
 
+import functools
 from collections.abc import Callable, Container
 from typing import Any
 
-from moeconf.config.catalog import OWNERS, declared
-from moeconf.config.derive import STEPS
+from moeconf.config.catalog import OWNERS
 from moeconf.config.fields import MLAFields
 from moeconf.config.subject import Subject, Unknown
 from moeconf.config.typecheck import Shape
 from moeconf.environment import Environment
+from moeconf.releases import Release
 from moeconf.rules.declare import Rule
-from moeconf.schema.kinds import ABSENT, MLA_FLAG, default_of, kinds_of
+from moeconf.schema.kinds import ABSENT, MLA_FLAG, Kinds
 from moeconf.schema.paths import Path, Question, Unrecordable
 from moeconf.schema.standins import stand_in
 
-_WRITERS = {
-    name: [index for index, step in enumerate(STEPS) if name in step.writes] for name in OWNERS
-}
 _NO_TARGET = Environment()
-DEPRECATED = frozenset(name for name in OWNERS if declared(name).deprecated)
+
+
+@functools.cache
+def _writers(release: Release) -> dict[str, list[int]]:
+    steps = list(enumerate(release.steps))
+    return {name: [index for index, step in steps if name in step.writes] for name in OWNERS}
 
 
 class _SetAside(BaseException):
@@ -42,8 +45,8 @@ class _View(Subject):
 
 
 class _File:
-    def __init__(self, path: Path, set_aside: Container[str]) -> None:
-        self._path, self._set_aside = path, set_aside
+    def __init__(self, kinds: Kinds, path: Path, about: Container[str]) -> None:
+        self._kinds, self._steps, self._path, self._about = kinds, kinds.release.steps, path, about
         self._given: dict[str, Any] = {}
         self._written: dict[int, dict[str, Any] | Unknown] = {}
 
@@ -59,12 +62,14 @@ class _File:
     def _decide(self, name: str) -> Any:
         if OWNERS[name] is MLAFields and not (self.in_scope("mla") or self.in_scope("moe")):
             raise Unknown(name)
-        kinds = kinds_of(name)
+        if name in self._kinds.catalog.lacking:
+            return self._kinds.catalog.lacking[name]
+        field, kinds = self._kinds.fields[name], self._kinds.of(name)
         kind = kinds[self._path.ask(Question(name, "kind"), len(kinds))]
-        if name in self._set_aside and kind is not declared(name).default:
+        if field.deprecated and name not in self._about and kind is not field.default:
             raise _SetAside
         if kind is ABSENT:
-            return default_of(name, self.in_scope("mla"))
+            return self._kinds.default(name, self.in_scope("mla"))
         return stand_in(self._path, name, kind) if isinstance(kind, Shape) else kind
 
     def in_scope(self, scope: str) -> bool:
@@ -81,9 +86,11 @@ class _File:
             return self.in_scope("mla")
         if name == "env":
             return _NO_TARGET
+        if name == "release":
+            return self._kinds.release.minor
         if name == "_differs":
             raise Unrecordable
-        for index in reversed(_WRITERS.get(name, ())):
+        for index in reversed(_writers(self._kinds.release).get(name, ())):
             if index < steps and name in (written := self._run(index)):
                 return written[name]
         return self.given(name)
@@ -92,8 +99,8 @@ class _File:
         if index not in self._written:
             view = self.after(index)
             try:
-                if self.in_scope(STEPS[index].scope):
-                    STEPS[index].run(view)
+                if self.in_scope(self._steps[index].scope):
+                    self._steps[index].run(view)
                 self._written[index] = vars(view)
             except Unknown as unknown:
                 self._written[index] = unknown
@@ -102,17 +109,17 @@ class _File:
         return written
 
 
-def breaks(rule: Rule, path: Path) -> bool:
+def breaks(rule: Rule, kinds: Kinds, path: Path) -> bool:
     """Whether `validate`, told nothing about the target, reports `rule` for the file of `path`.
 
     Following each migration would multiply the cases of every rule about the newer field. So a
     deprecated field that bears on the rule counts as a pass, unless the rule's example has it.
     """
-    file = _File(path, set_aside=DEPRECATED.difference(rule.bad or ()))
+    file = _File(kinds, path, about=rule.bad or ())
     if rule.check is None or not file.in_scope(rule.scope):
         return False
     try:
-        found = any(True for _ in rule.check(file.after(len(STEPS))))
+        found = any(True for _ in rule.check(file.after(len(kinds.release.steps))))
     except (Unknown, _SetAside):
         return False
     return found and not (rule.ignorable and rule.code in file.given("ignored_rules"))

@@ -10,6 +10,7 @@ from moeconf.rules.declare import Rule
 from moeconf.rules.reference import reason, sorted_rules, title
 from moeconf.schema.cases import Case, Recording, holds_if_absent, record
 from moeconf.schema.fields import Schema
+from moeconf.schema.kinds import Kinds
 from moeconf.schema.values import either, meeting
 
 
@@ -26,18 +27,18 @@ class _Term(NamedTuple):
 _Terms = list[_Term]
 
 
-def exported_rules() -> Iterator[tuple[Rule, Recording]]:
+def exported_rules(kinds: Kinds) -> Iterator[tuple[Rule, Recording]]:
     """The errors that need no target, and of which at least the failing example is recorded."""
     for rule in sorted_rules():
         about_a_config = rule.scope in get_args(Scope) and not rule.env
-        if rule.severity == "error" and about_a_config and (recording := record(rule)):
+        if rule.severity == "error" and about_a_config and (recording := record(rule, kinds)):
             yield rule, recording
 
 
-def conditionals(rule: Rule, cases: list[Case]) -> Iterator[Schema]:
+def conditionals(rule: Rule, cases: list[Case], kinds: Kinds) -> Iterator[Schema]:
     """One for each key that the rule may be reported at."""
     by_culprit: dict[str, list[_Terms]] = defaultdict(list)
-    for terms in map(_terms, cases):
+    for terms in (_terms(case, kinds) for case in cases):
         by_culprit[_culprit(rule, terms)].append(terms)
     for culprit, own in by_culprit.items():
         yield {
@@ -51,9 +52,13 @@ def conditionals(rule: Rule, cases: list[Case]) -> Iterator[Schema]:
         }
 
 
-def _terms(case: Case) -> _Terms:
+def _terms(case: Case, kinds: Kinds) -> _Terms:
     return [
-        _Term(name, not holds_if_absent(name, wanted), (*map(json.dumps, meeting(name, wanted)),))
+        _Term(
+            name,
+            not holds_if_absent(kinds, name, wanted),
+            (*map(json.dumps, meeting(name, kinds.of(name), wanted)),),
+        )
         for name, wanted in case.items()
     ]
 

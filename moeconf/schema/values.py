@@ -1,11 +1,12 @@
 """The values of one field that meet what a case demands of it, as schemas."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from moeconf.config.typecheck import ListOf, MappingOf, Number, Record, Shape, TupleOf
 from moeconf.schema.cases import Demands
 from moeconf.schema.fields import INTERPOLATION, NUMBER_AS_TEXT, Schema
-from moeconf.schema.kinds import ABSENT, kinds_of
+from moeconf.schema.kinds import ABSENT
 from moeconf.schema.paths import Question
 
 _BOUNDS = {
@@ -16,13 +17,13 @@ _BOUNDS = {
 }
 
 
-def meeting(name: str, demands: Demands) -> Iterator[Schema]:
+def meeting(name: str, kinds: list[Any], demands: Demands) -> Iterator[Schema]:
     """Alternatives, of which none matches an interpolation: what that gives is not known here."""
     tests = {question: 1 in demands[question] for question in demands if question.test != "kind"}
     for index in sorted(demands[Question(name, "kind")]):
-        kind = kinds_of(name)[index]
+        kind = kinds[index]
         if isinstance(kind, Shape):
-            yield _of_shape(name, kind, tests)
+            yield _of_shape(kinds, kind, tests)
         elif kind is not ABSENT:
             yield {"const": kind}
 
@@ -33,7 +34,7 @@ def either(schemas: list[Schema]) -> Schema:
     return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
 
-def _of_shape(name: str, shape: Shape, tests: dict[Question, bool]) -> Schema:
+def _of_shape(kinds: list[Any], shape: Shape, tests: dict[Question, bool]) -> Schema:
     for question, answer in tests.items():
         if question.test == "==" and answer:  # a stand-in asks this only of a value that fits
             listed = isinstance(shape, ListOf)
@@ -47,7 +48,7 @@ def _of_shape(name: str, shape: Shape, tests: dict[Question, bool]) -> Schema:
             return {"type": "array"}
         case MappingOf() | Record():
             return {"type": "object"}
-    choices = [{"const": kind} for kind in kinds_of(name) if isinstance(kind, str)]
+    choices = [{"const": kind} for kind in kinds if isinstance(kind, str)]
     return {"type": "string", "not": either([*choices, {"pattern": INTERPOLATION}])}
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import moeconf
 from moeconf import MLATransformerConfig, MoEConfig, validate
-from moeconf.config.catalog import JOB_SETTINGS, catalog_of, declared
+from moeconf.config.catalog import JOB_SETTINGS, catalog_of, declared, off_values
 from moeconf.config.derive import DERIVED
 from moeconf.config.typecheck import Mismatch
 from moeconf.environment import DEVICE_TYPES
@@ -20,6 +20,7 @@ EXTENSIONS = JOB_SETTINGS | {
     "share_embeddings_and_output_weights",
     "moe_backend",
     "ignored_rules",
+    "megatron_version",
 }
 MAY_BE_NEGATIVE = {
     "glu_linear_offset",
@@ -39,15 +40,16 @@ def test_each_class_has_megatrons_fields_and_defaults(name):
     theirs = {f["name"]: f.get(default, f["default"]) for f in FIELDS if f["class"] in inherited}
     if name == "TransformerConfig":
         theirs |= {"rotary_base": 10000, "rotary_percent": 1.0}
-    ours = catalog_of(getattr(moeconf, name)).fields
+    ours = catalog_of(getattr(moeconf, name), "0.20").fields
     assert {key: field.default for key, field in ours.items() if not field.extension} == theirs
 
 
 def test_moe_config_has_every_field_and_the_extensions():
     names = {field.name for field in dataclasses.fields(MoEConfig)}
+    assert names >= DERIVED
+    names -= off_values("0.20").keys()
     assert len(FIELDS) == 378
     assert names == {field["name"] for field in FIELDS} | EXTENSIONS
-    assert names >= DERIVED
 
 
 def test_every_field_is_documented_and_its_default_fits_its_type():

@@ -13,11 +13,13 @@ from moeconf.rules import all_rules
 from moeconf.rules.declare import Rule
 from moeconf.rules.reference import examples
 from moeconf.schema.cases import record
-from moeconf.schema.recording import DEPRECATED
+from moeconf.schema.kinds import Kinds
 from moeconf.schema.rules import conditionals, exported_rules
 from tests.schema.helpers import DENSE, edited, flagged, rule_validators, validator
 
 EDITS_PER_RULE = 40
+KINDS = Kinds(DEFAULT)
+DEPRECATED = {name for name, field in KINDS.fields.items() if field.deprecated}
 # The schema tells only some failures of these. tests/test_released.py lists all exported rules.
 EXPORTED_IN_PART = """
 ATT001 ATT002 ATT003 BAT502 CTX008 CTX501 CTX503 CTX506 DEP003 DEP007 DEP008 DSP501 DSP503 DSP505
@@ -29,7 +31,7 @@ PIP501 PIP502 PIP505 PIP506 RTR006 RTR007 RTR008 RTR013 RTR014 RTR501 SEQ501 VAR
 
 @functools.cache
 def recordings():
-    return {rule.code: recording for rule, recording in exported_rules()}
+    return {rule.code: recording for rule, recording in exported_rules(KINDS)}
 
 
 def errors(config):
@@ -105,9 +107,9 @@ def export(condition, bad):
             yield "broken"
 
     rule = Rule("TST001", "made_up", "megatron", "error", "", "", check, bad=bad)
-    if (recording := record(rule)) is None:
+    if (recording := record(rule, KINDS)) is None:
         return None
-    schema = validator().evolve(schema={"allOf": list(conditionals(rule, recording.cases))})
+    schema = validator().evolve(schema={"allOf": list(conditionals(rule, recording.cases, KINDS))})
     return recording.complete, lambda **edit: not schema.is_valid(DENSE | edit)
 
 

@@ -43,7 +43,7 @@ def migrate_enable_deepep(c: Subject) -> None:
     c.moe_enable_deepep = False
 
 
-@derives("moe_flex_dispatcher_num_sms", "moe_deepep_num_sms", "moe_hybridep_num_sms")
+@derives("moe_flex_dispatcher_num_sms", "moe_deepep_num_sms", "moe_hybridep_num_sms", since="0.19")
 def migrate_sm_counts(c: Subject) -> None:
     if counts := {c.moe_deepep_num_sms, c.moe_hybridep_num_sms} - {None}:
         if c.moe_flex_dispatcher_num_sms is None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 from moeconf.config.subject import Scope, Subject, Unknown
+from moeconf.config.versions import Minor, Span
 
 Derivation = Callable[[Subject], None]
 
@@ -12,21 +13,28 @@ class Step(NamedTuple):
     run: Derivation
     writes: tuple[str, ...]
     scope: Scope
+    span: Span
 
 
-def derives(*writes: str, scope: Scope = "transformer") -> Callable[[Derivation], Step]:
+def derives(
+    *writes: str,
+    scope: Scope = "transformer",
+    since: Minor | None = None,
+    until: Minor | None = None,
+) -> Callable[[Derivation], Step]:
     """Declare a step that may assign the fields `writes`. It replaces lists, never edits them.
 
     When the step reads an unknown value, or raises `Unknown` because its inputs make no sense
-    (a rule then says why), the fields that it writes become unknown.
+    (a rule then says why), the fields that it writes become unknown. It may write a field that the
+    release lacks, so that rules read one name; the result has that field off again.
     """
-    return lambda run: Step(run, writes, scope)
+    return lambda run: Step(run, writes, scope, Span(since, until))
 
 
 def derive(subject: Subject, steps: Iterable[Step], scopes: Container[str]) -> dict[str, str]:
     """Run the steps on `subject`. Return, for each field that became unknown, the first cause."""
     causes: dict[str, str] = {}
-    for run, writes, scope in steps:
+    for run, writes, scope, _ in steps:
         if scope in scopes:
             try:
                 run(subject)

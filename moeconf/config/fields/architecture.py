@@ -14,6 +14,7 @@ from moeconf.config.declare import (
     PositiveInt,
     Range,
     Required,
+    Since,
     topic,
 )
 
@@ -45,6 +46,9 @@ class ArchitectureFields:
     normalization: Annotated[Normalization, Architecture] = "LayerNorm"
     """Kind of every norm. With multi-latent attention the default is `RMSNorm`."""
 
+    rmsnorm_impl: Annotated[Literal["te", "liger"], Since("0.21")] = "te"
+    """Whose kernels run the free-standing norms of a hybrid model."""
+
     layernorm_epsilon: Annotated[NonNegativeFloat, Architecture] = 1e-5
     """Added to the variance inside every norm."""
 
@@ -69,11 +73,15 @@ class ArchitectureFields:
     activation_func_clamp_value: Annotated[PositiveFloat | None, Architecture] = None
     """Hard limit on the inputs of gated `quick_gelu`, or of SwiGLU in an MoE model."""
 
-    activation_func_tanh_clamp_scale: Annotated[PositiveFloat | None, Architecture] = None
+    activation_func_tanh_clamp_scale: Annotated[
+        PositiveFloat | None, Architecture, Since("0.20")
+    ] = None
     """Soft limit `s` on the activation's input, applied as `s * tanh(x / s)`. It turns SwiGLU into
     SiTU-GLU."""
 
-    activation_func_tanh_clamp_scale_linear: Annotated[PositiveFloat | None, Architecture] = None
+    activation_func_tanh_clamp_scale_linear: Annotated[
+        PositiveFloat | None, Architecture, Since("0.20")
+    ] = None
     """The same soft limit for the linear half of SiTU-GLU."""
 
     calculate_per_token_loss: bool = False
@@ -95,7 +103,7 @@ class ArchitectureFields:
     """Whose modules make up a layer: Megatron's own, Transformer Engine's, or those tuned for
     inference."""
 
-    mlp_chunks_for_training: PositiveInt = 1
+    mlp_chunks_for_training: Annotated[PositiveInt, Since("0.18")] = 1
     """Run the MLP on this many slices of the sequence in training, to lower peak memory."""
 
     clone_scatter_output_in_embedding: bool = True
@@ -120,23 +128,43 @@ class MultiTokenPredictionFields:
     mtp_loss_scaling_factor: NonNegativeFloat | None = 0.1
     """Weight of the mean MTP loss in the training loss."""
 
-    mtp_use_repeated_layer: bool = False
+    mtp_ce_loss_weight: Annotated[NonNegativeFloat, Since("0.21")] = 1.0
+    """Share of the MTP loss that comes from predicting the true tokens."""
+
+    mtp_kl_loss_weight: Annotated[NonNegativeFloat, Since("0.21")] = 0.0
+    """Share of the MTP loss that comes from imitating the main model."""
+
+    mtp_kd_logit_temperature: Annotated[PositiveFloat, Since("0.21")] = 1.0
+    """Softens both distributions before MTP imitates the main model."""
+
+    mtp_kd_loss_scale: Annotated[NonNegativeFloat | None, Since("0.21")] = None
+    """Further factor on that imitation loss. Unset means the square of the temperature."""
+
+    mtp_normalize_loss_by_main_tokens: Annotated[bool, Since("0.21")] = False
+    """Divide the MTP loss by the whole step's token count, and not by each micro-batch's own."""
+
+    mtp_loss_early_backward: Annotated[bool, Since("0.21")] = False
+    """Take each MTP head's gradient at once, so that its logits need not be kept."""
+
+    mtp_use_repeated_layer: Annotated[bool, Since("0.17")] = False
     """All MTP depths share one set of weights."""
 
-    freeze_base_model_for_mtp: bool = False
+    freeze_base_model_for_mtp: Annotated[bool, Since("0.20")] = False
     """Train the MTP layers alone."""
 
-    keep_mtp_in_bf16: bool = False
+    keep_mtp_in_bf16: Annotated[bool, Since("0.20")] = False
     """Exempt the MTP layers from FP8 and FP4."""
 
-    mtp_detach_heads: bool = False
+    mtp_detach_heads: Annotated[bool, Since("0.19")] = False
     """Stop the MTP loss's gradient at the decoder's output."""
 
-    mtp_hsm: bool = False
+    mtp_hsm: Annotated[bool, Since("0.20")] = False
     """Hidden state mixing: in training, each token's MTP input comes from a randomly chosen earlier
     depth."""
 
     mtp_hybrid_override_pattern: Annotated[
-        str | None, Deprecated("Put the MTP layers in the model's hybrid layer pattern.")
+        str | None,
+        Deprecated("Put the MTP layers in the model's hybrid layer pattern."),
+        Since("0.17"),
     ] = None
     """Layer pattern of a hybrid model's MTP block, as old checkpoints record it."""

@@ -4,20 +4,27 @@ from typing import Annotated, Literal
 
 from moeconf.config.declare import (
     Architecture,
+    Default,
     DType,
     Expression,
     Fraction,
     Hook,
     NonNegativeFloat,
     NonNegativeInt,
+    Only,
     PositiveFloat,
     PositiveInt,
     Range,
     Required,
+    Since,
     topic,
 )
 
 AttentionVariant = Literal["gdn", "gdn2", "dsa", "dsv4_hybrid", "gated_delta_net"]
+_MIN_MEMORY = ("min-memory-triton", "min-memory-torch", "reference")
+SparseKernels = Literal[
+    "none", "tilelang", "cudnn", "min-memory-triton", "min-memory-torch", "reference"
+]
 WindowReach = Annotated[int, Range(ge=-1)]
 
 
@@ -39,7 +46,7 @@ class AttentionFields:
     """Attention kernel. `auto` leaves the choice to Transformer Engine; `local` is Megatron's plain
     torch code."""
 
-    flash_attention_version: Literal[2, 3, 4] | None = None
+    flash_attention_version: Annotated[Literal[2, 3, 4] | None, Since("0.19")] = None
     """Force one generation of FlashAttention for both training and inference."""
 
     softmax_scale: PositiveFloat | None = None
@@ -50,7 +57,7 @@ class AttentionFields:
     """Adds an attention sink to the softmax's denominator: none, a constant 1, or one learnt for
     each head."""
 
-    attn_logit_softcapping: PositiveFloat | None = None
+    attn_logit_softcapping: Annotated[PositiveFloat | None, Since("0.20")] = None
     """Soft limit `c` on attention logits, applied as `c * tanh(x / c)`."""
 
     attention_dropout: Annotated[Fraction, Architecture] = 0.1
@@ -110,11 +117,15 @@ class AttentionFields:
     attention_softmax_in_fp32: bool = True
     """Mask and normalize logits in float32. Forced on by `apply_query_key_layer_scaling`."""
 
-    experimental_attention_variant: Annotated[AttentionVariant | None, Architecture] = None
+    experimental_attention_variant: Annotated[
+        AttentionVariant | None,
+        Architecture,
+        Only(("gdn", "gdn2", "dsv4_hybrid"), since="0.20", formerly="gated_delta_net"),
+    ] = None
     """Another kind of attention: Gated DeltaNet (`gdn`, `gdn2`), DeepSeek sparse attention (`dsa`)
     or DeepSeek-V4's mix (`dsv4_hybrid`). `gated_delta_net` is the old name of `gdn`."""
 
-    experimental_attention_variant_loss_scale_func: Hook | None = None
+    experimental_attention_variant_loss_scale_func: Annotated[Hook | None, Since("0.19")] = None
     """Told the loss scale, for variants that have a loss of their own."""
 
 
@@ -125,16 +136,21 @@ class SparseAttentionFields:
     dsa_indexer_n_heads: PositiveInt | None = None
     """Heads of the indexer, the small attention that picks which tokens to attend to."""
 
+    dsa_indexer_mode: Annotated[Literal["standard", "simplified"], Architecture, Since("0.21")] = (
+        "standard"
+    )
+    """`simplified` scores keys with a single query head and nothing but a dot product."""
+
     dsa_indexer_head_dim: PositiveInt | None = None
     """Width of one indexer head."""
 
     dsa_indexer_topk: PositiveInt | None = None
     """Tokens that the indexer keeps for each query."""
 
-    dsa_indexer_topk_freq: PositiveInt = 1
+    dsa_indexer_topk_freq: Annotated[PositiveInt, Since("0.19")] = 1
     """Run the indexer in every Nth layer; those between reuse its picks."""
 
-    dsa_indexer_skip_topk_offset: NonNegativeInt = 0
+    dsa_indexer_skip_topk_offset: Annotated[NonNegativeInt, Since("0.19")] = 0
     """Layer from which that reuse is counted."""
 
     dsa_indexer_loss_coeff: NonNegativeFloat | None = None
@@ -143,41 +159,67 @@ class SparseAttentionFields:
     dsa_indexer_use_sparse_loss: bool = False
     """Take that loss over the picked tokens only."""
 
-    dsa_kernel_backend: Literal["none", "tilelang", "cudnn"] | None = None
+    dsa_kernel_backend: Annotated[
+        SparseKernels | None,
+        Since("0.19"),
+        Default("none", since="0.19", until="0.19"),
+        Only((None,), since="0.20"),
+        Only(_MIN_MEMORY, since="0.21"),
+    ] = None
     """Fused sparse-attention kernels; `none` is plain torch. Unset means `cudnn` for `dsv4_hybrid`,
     else `none`."""
 
-    dsa_indexer_rope_interleaved: bool = False
+    dsa_indexer_rope_interleaved: Annotated[bool, Since("0.19")] = False
     """The indexer's RoPE pairs channels the way MLA does."""
 
-    dsa_indexer_rotate_activation: bool = True
+    dsa_indexer_rotate_activation: Annotated[bool, Since("0.19")] = True
     """Put the indexer's queries and keys through a Hadamard transform."""
 
-    dsa_indexer_scoring_relu: bool = True
+    dsa_indexer_scoring_relu: Annotated[bool, Since("0.19")] = True
     """Zero the indexer's negative scores before its heads are summed."""
 
-    dsa_indexer_k_norm_epsilon: NonNegativeFloat | None = None
+    dsa_indexer_k_norm_epsilon: Annotated[NonNegativeFloat | None, Since("0.19")] = None
     """Epsilon of the norm on the indexer's keys. Unset means `layernorm_epsilon`."""
 
-    dsa_indexer_k_norm_fp32: bool = False
+    dsa_indexer_k_norm_fp32: Annotated[bool, Since("0.19")] = False
     """Compute that norm in float32."""
 
-    dsa_indexer_weights_proj_use_quantization: bool = True
+    dsa_indexer_weights_proj_use_quantization: Annotated[bool, Since("0.20")] = True
     """The projection that weighs the indexer's heads runs in FP8 or FP4 when the model does."""
 
-    dsa_indexer_weights_proj_output_dtype: Literal["bf16", "fp32"] = "bf16"
+    dsa_indexer_weights_proj_output_dtype: Annotated[Literal["bf16", "fp32"], Since("0.20")] = (
+        "bf16"
+    )
     """Element type which that projection returns."""
 
-    csa_window_size: PositiveInt = 128
+    dsa_indexer_qk_proj_use_quantization: Annotated[bool, Since("0.21")] = True
+    """The indexer's query and key GEMMs follow the model into FP8 or FP4."""
+
+    dsa_indexer_kpool: Annotated[PositiveInt, Architecture, Since("0.21")] = 1
+    """The indexer picks keys in groups of this many neighbours."""
+
+    dsa_indexer_kpool_use_quantization: Annotated[bool, Since("0.21")] = False
+    """Score those groups in FP8."""
+
+    dsa_indexer_kpool_always_select_tail: Annotated[bool, Since("0.21")] = True
+    """A query also attends to its own, unfinished group."""
+
+    dsa_fwd_use_dense_attn: Annotated[bool, Since("0.21")] = False
+    """Attend to every key while the indexer warms up. For the `min-memory` backends."""
+
+    dsa_reset_indexer_on_load: Annotated[bool, Since("0.21")] = False
+    """Start the indexer afresh instead of taking it from the checkpoint."""
+
+    csa_window_size: Annotated[PositiveInt, Since("0.20")] = 128
     """Recent tokens that CSA sees uncompressed."""
 
-    csa_compress_ratios: Annotated[list[NonNegativeInt] | None, Expression] = None
+    csa_compress_ratios: Annotated[list[NonNegativeInt] | None, Expression, Since("0.20")] = None
     """Tokens merged into one key in each layer, MTP layers last: 4, 128, or 0 for none."""
 
-    csa_compress_rotary_base: PositiveFloat = 40000.0
+    csa_compress_rotary_base: Annotated[PositiveFloat, Since("0.20")] = 40000.0
     """RoPE base in layers that compress."""
 
-    csa_dense_mode: bool = False
+    csa_dense_mode: Annotated[bool, Since("0.20")] = False
     """Attend to every compressed key, without an indexer."""
 
 
@@ -190,7 +232,9 @@ class LinearAttentionFields:
     ] = None
     """Which layers use linear attention: all but every Nth, or a list with 1 for each."""
 
-    gdn_kernel_backend: Literal["transformer_engine", "fla", "torch"] = "fla"
+    gdn_kernel_backend: Annotated[Literal["transformer_engine", "fla", "torch"], Since("0.20")] = (
+        "fla"
+    )
     """Whose GDN kernels to run. Only `torch` is deterministic."""
 
     linear_conv_kernel_dim: Annotated[PositiveInt | None, Architecture] = 4
@@ -208,11 +252,14 @@ class LinearAttentionFields:
     linear_num_value_heads: Annotated[PositiveInt | None, Architecture] = 32
     """GDN's value heads; a multiple of its key heads."""
 
-    gdn_pre_gated_delta_rule_fusion: bool = False
+    gdn_pre_gated_delta_rule_fusion: Annotated[bool, Since("0.20")] = False
     """Fuse the steps that prepare the delta rule's inputs."""
 
-    gdn_gated_output_norm_fusion: bool = False
+    gdn_gated_output_norm_fusion: Annotated[bool, Since("0.20")] = False
     """Run GDN's output norm and its gate as one kernel."""
+
+    gdn_conv_pad_alignment: Annotated[PositiveInt | None, Since("0.21")] = None
+    """Round packed tokens up to a multiple of this before Gated DeltaNet's convolution."""
 
     mamba_state_dim: PositiveInt = 128
     """Size of Mamba's recurrent state for each channel."""
@@ -226,18 +273,24 @@ class LinearAttentionFields:
     mamba_num_heads: PositiveInt | None = None
     """Mamba's heads. Unset, they fill its expanded width."""
 
-    mamba_training_ssm_states_dtype: DType | None = None
+    mamba_training_ssm_states_dtype: Annotated[DType | None, Since("0.19")] = None
     """Element type of the states that Mamba keeps between chunks. Unset means that of the
     activations."""
 
     use_mamba_mem_eff_path: bool = True
     """Run Mamba's convolution and scan as one memory-saving kernel."""
 
-    gdp_num_householder: PositiveInt = 3
+    mamba_kernel_backend: Annotated[Literal["triton", "cudnn"], Since("0.21")] = "triton"
+    """Whose kernels train the Mamba layers. `cudnn` needs Blackwell."""
+
+    gdp_num_householder: Annotated[PositiveInt, Since("0.20")] = 3
     """Householder steps that GDP takes for each token."""
 
-    gdp_cutedsl_kernel: bool = False
+    gdp_cutedsl_kernel: Annotated[bool, Since("0.20")] = False
     """Run GDP on its CuTe DSL kernel."""
 
-    gdp_num_chunk_states_to_recompute: NonNegativeInt = 2
+    gdp_num_chunk_states_to_recompute: Annotated[NonNegativeInt, Since("0.20")] = 2
     """Chunk states which that kernel rebuilds for each one that it stores, at most 64."""
+
+    gdp_g_clamp_value: Annotated[PositiveFloat | None, Since("0.21")] = None
+    """Keep the logarithm of Gated DeltaProduct's decay above minus this."""

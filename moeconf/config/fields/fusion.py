@@ -1,8 +1,11 @@
 """Fused kernels."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from moeconf.config.declare import topic
+from moeconf.config.declare import (
+    Since,
+    topic,
+)
 
 
 @topic
@@ -34,17 +37,17 @@ class FusionFields:
     fused_single_qkv_rope: bool = False
     """Apply RoPE to the packed QKV tensor without taking it apart."""
 
-    fused_residual_rmsnorm: bool = False
+    fused_residual_rmsnorm: Annotated[bool, Since("0.17")] = False
     """Add the residual's gradient inside RMSNorm's backward kernel."""
 
-    use_transformer_engine_op_fuser: bool = False
+    use_transformer_engine_op_fuser: Annotated[bool, Since("0.18")] = False
     """Build MLPs from Transformer Engine operations that it can merge. With grouped GEMM this turns
     on `moe_use_grouped_tensor`."""
 
     use_te_activation_func: bool = False
     """Take the MLP's activation from Transformer Engine."""
 
-    use_grouped_gemm_for_dense_mlp: bool = False
+    use_grouped_gemm_for_dense_mlp: Annotated[bool, Since("0.18")] = False
     """Run dense MLPs as a group of one, to reach Blackwell's fused MXFP8 SwiGLU kernel."""
 
     disable_parameter_transpose_cache: bool = False

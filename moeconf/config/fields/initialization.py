@@ -8,6 +8,7 @@ from moeconf.config.declare import (
     NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
+    Since,
     topic,
 )
 from moeconf.config.init_methods import NormalInit
@@ -39,24 +40,24 @@ class InitializationFields:
     init_model_with_meta_device: bool = False
     """Build the model without storage and let Megatron FSDP allocate its shards."""
 
-    use_mup: bool = False
+    use_mup: Annotated[bool, Since("0.17")] = False
     """Scale initial weights, logits and learning rates with width, so that settings tuned on a
     narrow model carry over."""
 
-    mup_width_mult: PositiveFloat = 1.0
+    mup_width_mult: Annotated[PositiveFloat, Since("0.17")] = 1.0
     """How many times wider than the base model this one is. Worked out under muP."""
 
-    mup_base_hidden_size: PositiveInt | None = None
+    mup_base_hidden_size: Annotated[PositiveInt | None, Since("0.17")] = None
     """`hidden_size` of the model on which settings were tuned. Unset means this model's."""
 
-    mup_embedding_mult: PositiveFloat = 1.0
+    mup_embedding_mult: Annotated[PositiveFloat, Since("0.17")] = 1.0
     """Factor on the looked-up embeddings."""
 
-    mup_output_mult: PositiveFloat = 1.0
+    mup_output_mult: Annotated[PositiveFloat, Since("0.17")] = 1.0
     """Factor on the output logits. Under muP, 1 is replaced by one over `mup_width_mult`."""
 
-    mup_base_head_dim: PositiveFloat | None = None
+    mup_base_head_dim: Annotated[PositiveFloat | None, Since("0.17")] = None
     """Head width of the base model; its root multiplies muP's attention scale."""
 
-    mup_attn_scale_power: NonNegativeFloat = 1.0
+    mup_attn_scale_power: Annotated[NonNegativeFloat, Since("0.17")] = 1.0
     """muP divides attention logits by the head width to this power; 0.5 is the usual scaling."""

@@ -1,9 +1,16 @@
 """Trading time for activation memory."""
 
 from dataclasses import field
-from typing import Literal
+from typing import Annotated, Literal
 
-from moeconf.config.declare import Fraction, NonNegativeInt, PositiveInt, topic
+from moeconf.config.declare import (
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    Since,
+    topic,
+)
 
 RecomputeModule = Literal[
     "core_attn",
@@ -79,7 +86,7 @@ class LayerOffloadFields:
     cpu_offloading_double_buffering: bool = False
     """Fetch parked tensors back into two alternating buffers."""
 
-    cpu_offloading_retain_pinned_cpu_buffers: bool = False
+    cpu_offloading_retain_pinned_cpu_buffers: Annotated[bool, Since("0.17")] = False
     """Reuse the pinned host buffers from step to step, as graph capture needs."""
 
 
@@ -96,28 +103,33 @@ class ModuleOffloadFields:
     min_offloaded_tensor_size: NonNegativeInt = 1024 * 1024
     """Tensors with fewer elements stay on the device."""
 
-    delay_offload_until_cuda_graph: bool = False
+    fine_grained_offloading_buffer_size_gib: Annotated[NonNegativeFloat, Since("0.21")] = 0.0
+    """Offload into one pinned buffer of this size on each rank. 0 allocates as needed."""
+
+    delay_offload_until_cuda_graph: Annotated[bool, Since("0.19")] = False
     """Issue the copies after a CUDA graph's launch, when the host has time to spare."""
 
-    delta_offload_bytes_across_pp_ranks: NonNegativeInt = 0
+    delta_offload_bytes_across_pp_ranks: Annotated[NonNegativeInt, Since("0.19")] = 0
     """Each pipeline rank parks this many bytes fewer than the one before it."""
 
-    activation_offload_fraction: Fraction = 1.0
+    activation_offload_fraction: Annotated[Fraction, Since("0.19")] = 1.0
     """Share of the candidates that is really parked."""
 
-    fine_grained_offloading_max_inflight_offloads: NonNegativeInt | None = None
+    fine_grained_offloading_max_inflight_offloads: Annotated[
+        NonNegativeInt | None, Since("0.18")
+    ] = None
     """Unfinished copies allowed for each kind of module before the main stream waits. Unset never
     waits."""
 
-    moe_paged_stash: bool = False
+    moe_paged_stash: Annotated[bool, Since("0.18")] = False
     """Keep the experts' saved activations in a pool of pages, instead of buffers sized for the
     worst case."""
 
-    moe_paged_stash_page_size: PositiveInt = 64
+    moe_paged_stash_page_size: Annotated[PositiveInt, Since("0.18")] = 64
     """Tokens that fit in one page."""
 
-    moe_paged_stash_buffer_size_factor_cuda: float = 1.10
+    moe_paged_stash_buffer_size_factor_cuda: Annotated[float, Since("0.18")] = 1.10
     """Size of the device pool as a multiple of average use or, if negative, of peak use."""
 
-    moe_paged_stash_buffer_size_factor_cpu: float = 0.0
+    moe_paged_stash_buffer_size_factor_cpu: Annotated[float, Since("0.18")] = 0.0
     """Size of an overflow pool on the host, measured the same way; 0 has none."""

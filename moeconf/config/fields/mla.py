@@ -8,6 +8,7 @@ from moeconf.config.declare import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Since,
     topic,
 )
 
@@ -16,10 +17,10 @@ from moeconf.config.declare import (
 class MLAFields:
     """Multi-latent attention (MLA)."""
 
-    use_fused_mla_q_uproj: bool = False
+    use_fused_mla_q_uproj: Annotated[bool, Since("0.20")] = False
     """Expand, rotate and quantize the queries in one MXFP8 kernel. Blackwell only."""
 
-    use_fused_mla_kv_rope_quant: bool = False
+    use_fused_mla_kv_rope_quant: Annotated[bool, Since("0.20")] = False
     """Split, rotate and quantize keys and values in one MXFP8 kernel. Blackwell only."""
 
     q_lora_rank: Annotated[PositiveInt | None, Architecture] = 512
@@ -28,7 +29,7 @@ class MLAFields:
     kv_lora_rank: Annotated[PositiveInt, Architecture] = 512
     """Width of the latent from which keys and values are expanded. `dsv4_hybrid` works it out."""
 
-    attention_latent_norm_epsilon: NonNegativeFloat | None = None
+    attention_latent_norm_epsilon: Annotated[NonNegativeFloat | None, Since("0.20")] = None
     """Epsilon of the norms on both latents. Unset means `layernorm_epsilon`."""
 
     qk_head_dim: Annotated[PositiveInt, Architecture] = 128
@@ -61,14 +62,17 @@ class MLAFields:
     mscale_all_dim: NonNegativeFloat = 0.0
     """Strength of that correction on all channels."""
 
-    output_projection_groups: PositiveInt = 8
+    output_projection_groups: Annotated[PositiveInt, Since("0.20")] = 8
     """Groups of heads in the two-step output projection of `dsv4_hybrid`."""
 
-    output_projection_lora_rank: PositiveInt = 1024
+    output_projection_lora_rank: Annotated[PositiveInt, Since("0.20")] = 1024
     """Width to which each of those groups is first reduced."""
 
     cache_mla_latents: bool = False
     """In dynamic inference, cache the latents instead of keys and values. Needs FlashMLA."""
 
-    mla_down_proj_fusion: bool = False
+    mla_down_proj_fusion: Annotated[bool, Since("0.17")] = False
     """Run the input norm and both down projections as one operation where possible."""
+
+    mla_proj_use_quantization: Annotated[bool, Since("0.21")] = True
+    """The GEMMs of absorbed latent attention follow the model into FP8 or FP4."""

@@ -5,19 +5,25 @@ from typing import Annotated, Literal
 
 from moeconf.config.declare import (
     Architecture,
+    Default,
     Deprecated,
     Expression,
     Extension,
+    Formerly,
     Fraction,
     NonNegativeFloat,
     NonNegativeInt,
+    Only,
     PositiveFloat,
     PositiveInt,
+    Since,
+    Until,
     topic,
 )
 from moeconf.environment import DeviceType
 
 Backend = Literal["auto", "triton", "torch"]
+WireDType = Annotated[Literal["bf16", "mxfp8", "nvfp4"], Only(("nvfp4",), since="0.21")]
 Balancing = Literal[
     "aux_loss", "seq_aux_loss", "global_aux_loss", "sinkhorn", "quantile_balancing", "none"
 ]
@@ -41,20 +47,23 @@ class ExpertsFields:
     """What runs the experts in moeconf's own layer, or a choice for each device type. `auto` means
     Triton on CUDA with `moe_grouped_gemm`, and torch otherwise."""
 
-    moe_grouped_gemm: bool = False
+    moe_grouped_gemm: Annotated[bool, Default(True, since="0.21")] = False
     """Multiply for all of a rank's experts in one launch instead of one by one."""
 
-    moe_use_grouped_tensor: bool = False
+    moe_use_legacy_grouped_gemm: Annotated[bool, Until("0.16")] = False
+    """Group the experts' GEMMs with the grouped_gemm package instead of Transformer Engine."""
+
+    moe_use_grouped_tensor: Annotated[bool, Since("0.20")] = False
     """Hand Transformer Engine the experts' token counts on the device, so that the grouped GEMM can
     be graphed."""
 
-    moe_single_grouped_weight: bool = False
+    moe_single_grouped_weight: Annotated[bool, Since("0.18")] = False
     """Hold all local experts' weights in one parameter."""
 
-    moe_single_grouped_bias: bool = False
+    moe_single_grouped_bias: Annotated[bool, Since("0.18")] = False
     """Hold all local experts' biases in one parameter."""
 
-    moe_mlp_glu_interleave_size: PositiveInt | None = None
+    moe_mlp_glu_interleave_size: Annotated[PositiveInt | None, Since("0.18")] = None
     """An expert's gate and linear rows alternate in blocks of this size, instead of filling a half
     each."""
 
@@ -64,10 +73,12 @@ class ExpertsFields:
     moe_latent_size: Annotated[PositiveInt | None, Architecture] = None
     """Project tokens down to this width for the routed experts, and back up afterwards."""
 
-    moe_use_norm_before_up_proj: bool = False
+    moe_use_norm_before_up_proj: Annotated[bool, Since("0.20")] = False
     """Normalize the experts' combined output before it leaves that width."""
 
-    gtp_remat_opt_in_modules: list[Literal["moe_latent_proj"]] = field(default_factory=list)
+    gtp_remat_opt_in_modules: Annotated[list[Literal["moe_latent_proj"]], Since("0.20")] = field(
+        default_factory=list
+    )
     """Weights that GTP shards only on request."""
 
     moe_layer_recompute: Annotated[
@@ -84,27 +95,30 @@ class ExpertsFields:
     moe_shared_expert_overlap: bool = False
     """Run the shared expert while routed tokens are in transit."""
 
-    use_grouped_gemm_for_shared_expert: bool = False
+    use_grouped_gemm_for_shared_expert: Annotated[bool, Since("0.19")] = False
     """Run the shared expert as a group of one, to reach the fused grouped SwiGLU kernel."""
 
-    moe_shared_expert_glu_interleave_size: PositiveInt | None = None
+    moe_shared_expert_glu_interleave_size: Annotated[PositiveInt | None, Since("0.19")] = None
     """`moe_mlp_glu_interleave_size` for a shared expert that is run that way."""
 
-    moe_shortcut_connection: Annotated[bool, Architecture] = False
+    moe_shortcut_connection: Annotated[bool, Architecture, Since("0.20")] = False
     """Shortcut MoE: feed the routed experts from the previous layer, so that both can run at once.
     Hybrid stacks only."""
 
-    moe_shortcut_post_norm: Annotated[bool, Architecture] = False
+    moe_shortcut_post_norm: Annotated[bool, Architecture, Since("0.20")] = False
     """Normalize the sum of a shortcut layer's routed and shared outputs."""
 
-    moe_shortcut_parallel: bool = False
+    moe_shortcut_parallel: Annotated[bool, Since("0.20")] = False
     """Move a shortcut layer's all-to-alls to a side stream."""
 
-    moe_megakernel_backend: Literal["mok"] | None = None
+    moe_shortcut_disable_mtp: Annotated[bool, Since("0.21")] = False
+    """MTP layers go without the shortcut that the other layers have."""
+
+    moe_megakernel_backend: Annotated[Literal["mok"] | None, Since("0.20")] = None
     """One kernel that sends tokens, runs the experts and combines the results, in place of the
     dispatcher."""
 
-    moe_megakernel_backend_config: dict[str, object] | None = None
+    moe_megakernel_backend_config: Annotated[dict[str, object] | None, Since("0.20")] = None
     """Settings passed on to that kernel, such as `fwd_num_comm_sms`."""
 
 
@@ -116,7 +130,9 @@ class RouterFields:
     """Experts that each token is sent to."""
 
     moe_router_score_function: Annotated[
-        Literal["softmax", "sigmoid", "sqrtsoftplus"], Architecture
+        Literal["softmax", "sigmoid", "sqrtsoftplus"],
+        Architecture,
+        Only(("sqrtsoftplus",), since="0.18"),
     ] = "softmax"
     """What turns the router's logits into scores."""
 
@@ -142,9 +158,9 @@ class RouterFields:
     ] = None
     """EP ranks from which one token's experts may come."""
 
-    moe_router_load_balancing_type: Annotated[Balancing | list[Balancing], Architecture] = (
-        "aux_loss"
-    )
+    moe_router_load_balancing_type: Annotated[
+        Balancing | list[Balancing], Architecture, Only(("quantile_balancing",), since="0.19")
+    ] = "aux_loss"
     """How experts are kept evenly busy: a loss over each micro-batch (`aux_loss`), sequence
     (`seq_aux_loss`) or global batch (`global_aux_loss`), Sinkhorn assignment, a quantile bias, or
     nothing. A list combines losses."""
@@ -166,26 +182,35 @@ class RouterFields:
     """Step by which that bias rises for idle experts, and falls for busy ones, after each global
     batch."""
 
-    moe_router_quantile_balancing_ema: Fraction = 0.0
+    moe_router_quantile_balancing_ema: Annotated[Fraction, Since("0.19")] = 0.0
     """Share of the old bias that quantile balancing keeps at each update."""
+
+    moe_router_quantile_balancing_estimation_scope: Annotated[
+        Literal["micro_batch", "global_batch"], Since("0.21")
+    ] = "micro_batch"
+    """Whether quantile balancing takes exact quantiles of each micro-batch, or one from a histogram
+    of the whole step."""
+
+    moe_router_qb_num_bins: Annotated[PositiveInt, Since("0.21")] = 1000
+    """Bins of that histogram, for each expert."""
 
     moe_router_force_load_balancing: bool = False
     """Route at random. For benchmarks only."""
 
-    moe_router_force_biased: float | None = None
+    moe_router_force_biased: Annotated[float | None, Since("0.17")] = None
     """Skew routing by a random bias of this spread, drawn anew each pass or, if negative, once. For
     benchmarks only."""
 
-    moe_router_skip_muon: bool = False
+    moe_router_skip_muon: Annotated[bool, Since("0.20")] = False
     """Keep the router's weight away from the Muon optimizer."""
 
     moe_enable_routing_replay: bool = False
     """Let routing decisions be recorded and played back."""
 
-    moe_num_hash_layers: Annotated[NonNegativeInt, Architecture] = 0
+    moe_num_hash_layers: Annotated[NonNegativeInt, Architecture, Since("0.20")] = 0
     """The first so many MoE layers pick experts from a table of token ids."""
 
-    hash_moe_vocab_size: PositiveInt | None = None
+    hash_moe_vocab_size: Annotated[PositiveInt | None, Since("0.20")] = None
     """Rows of that table."""
 
     moe_expert_capacity_factor: float | None = None
@@ -195,7 +220,7 @@ class RouterFields:
     moe_pad_expert_input_to_capacity: bool = False
     """Fill every expert's input up to its capacity, which makes shapes static."""
 
-    moe_pad_experts_for_cuda_graph_inference: bool = False
+    moe_pad_experts_for_cuda_graph_inference: Annotated[bool, Since("0.17")] = False
     """While decoding, pad every expert to the most tokens it could get, so it can be graphed."""
 
     moe_token_drop_policy: Literal["probs", "position"] = "probs"
@@ -215,7 +240,7 @@ class RouterFields:
     moe_router_fusion: bool = False
     """Score and pick experts in one Transformer Engine kernel (2.7 or later)."""
 
-    moe_router_aux_loss_fusion: bool | None = None
+    moe_router_aux_loss_fusion: Annotated[bool | None, Since("0.20")] = None
     """Compute the balancing loss with a fused kernel. Unset follows `moe_router_fusion`."""
 
     moe_per_layer_logging: bool = False
@@ -226,13 +251,17 @@ class RouterFields:
 class DispatchFields:
     """Moving tokens to their experts."""
 
-    moe_token_dispatcher_type: Literal["allgather", "alltoall", "flex"] = "allgather"
+    moe_token_dispatcher_type: Annotated[
+        Literal["allgather", "alltoall", "flex"], Default("alltoall", since="0.21")
+    ] = "allgather"
     """How tokens reach their experts: every rank gets all of them (`allgather`), only its own
     (`alltoall`), or its own through a dedicated library (`flex`)."""
 
-    moe_flex_dispatcher_backend: Literal["deepep", "deepepv2", "hybridep", "ncclep"] | None = (
-        "deepep"
-    )
+    moe_flex_dispatcher_backend: Annotated[
+        Literal["deepep", "deepepv2", "hybridep", "ncclep"] | None,
+        Only(("ncclep",), since="0.19"),
+        Only(("deepepv2",), since="0.20"),
+    ] = "deepep"
     """The library behind the `flex` dispatcher."""
 
     moe_enable_deepep: Annotated[bool, Deprecated("Use moe_flex_dispatcher_backend: deepep.")] = (
@@ -240,52 +269,64 @@ class DispatchFields:
     )
     """Earlier way to choose DeepEP."""
 
-    moe_flex_dispatcher_num_sms: NonNegativeInt | None = None
+    moe_flex_dispatcher_num_sms: Annotated[
+        NonNegativeInt | None, Since("0.19"), Formerly("moe_deepep_num_sms moe_hybridep_num_sms")
+    ] = None
     """Streaming multiprocessors given to that library's transfers. Unset lets it decide."""
 
     moe_deepep_num_sms: Annotated[
-        NonNegativeInt | None, Deprecated("Use moe_flex_dispatcher_num_sms.")
+        NonNegativeInt | None,
+        Deprecated("Use moe_flex_dispatcher_num_sms.", since="0.19"),
+        Default(20, until="0.18"),
     ] = None
     """Streaming multiprocessors given to DeepEP."""
 
     moe_hybridep_num_sms: Annotated[
-        NonNegativeInt | None, Deprecated("Use moe_flex_dispatcher_num_sms.")
+        NonNegativeInt | None,
+        Deprecated("Use moe_flex_dispatcher_num_sms.", since="0.19"),
+        Default(16, until="0.16"),
     ] = None
     """Streaming multiprocessors given to HybridEP."""
 
     moe_permute_fusion: bool = False
     """Sort tokens by expert, and back, with Transformer Engine's kernels."""
 
-    moe_permute_fusion_into_hybridep: bool = False
+    moe_permute_fusion_into_hybridep: Annotated[bool, Since("0.17")] = False
     """Let HybridEP sort tokens as it moves them."""
 
-    moe_hybridep_pad_uneven_dispatch_inputs: bool = False
+    moe_hybridep_pad_uneven_dispatch_inputs: Annotated[bool, Since("0.19")] = False
     """Pad every rank's tokens to the largest count first, since HybridEP expects equal counts."""
 
-    moe_hybridep_num_blocks_permute: PositiveInt | None = None
+    moe_hybridep_num_blocks_permute: Annotated[PositiveInt | None, Since("0.17")] = None
     """Thread blocks with which HybridEP sorts tokens."""
 
-    moe_hybridep_num_blocks_unpermute: PositiveInt | None = None
+    moe_hybridep_num_blocks_unpermute: Annotated[PositiveInt | None, Since("0.17")] = None
     """Thread blocks with which HybridEP restores their order."""
 
-    moe_hybridep_num_sms_preprocessing: PositiveInt = 108
+    moe_hybridep_num_sms_preprocessing: Annotated[PositiveInt, Since("0.18")] = 108
     """Streaming multiprocessors with which HybridEP scans the routing table."""
 
-    moe_hybridep_routing_map_mode: Literal["indices", "bool"] = "indices"
+    moe_hybridep_routing_map_mode: Annotated[Literal["indices", "bool"], Since("0.20")] = "indices"
     """Whether HybridEP is given each token's expert numbers or a mask over all experts."""
 
-    moe_ncclep_zero_copy: bool = False
+    moe_ncclep_zero_copy: Annotated[bool, Since("0.19")] = False
     """Let NCCL EP write straight into symmetric memory, without a staging copy."""
 
-    moe_dispatch_fwd_dtype: Literal["bf16", "mxfp8"] = "bf16"
+    moe_ncclep_static_shape: Annotated[bool, Since("0.19"), Until("0.19")] = False
+    """NCCL EP hands the experts its whole buffer, so that no shape depends on the routing."""
+
+    moe_virtual_expert_load_balance: Annotated[bool, Since("0.21")] = False
+    """HybridEP lends copies of busy experts to idle ranks."""
+
+    moe_dispatch_fwd_dtype: Annotated[WireDType, Since("0.20")] = "bf16"
     """Format in which NCCL EP sends tokens to experts."""
 
-    moe_combine_bwd_dtype: Literal["bf16", "mxfp8"] = "bf16"
+    moe_combine_bwd_dtype: Annotated[WireDType, Since("0.20")] = "bf16"
     """Format in which NCCL EP sends output gradients to experts."""
 
-    moe_expert_rank_capacity_factor: PositiveFloat | None = None
+    moe_expert_rank_capacity_factor: Annotated[PositiveFloat | None, Since("0.18")] = None
     """Most tokens that a rank receives under HybridEP or NCCL EP, as a multiple of an even share.
     It makes shapes static."""
 
-    high_priority_a2a_comm_stream: bool = False
+    high_priority_a2a_comm_stream: Annotated[bool, Since("0.18")] = False
     """Give priority to the stream on which overlapped all-to-alls run."""

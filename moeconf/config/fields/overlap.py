@@ -2,7 +2,13 @@
 
 from typing import Annotated, Literal
 
-from moeconf.config.declare import Deprecated, topic
+from moeconf.config.declare import (
+    Default,
+    Deprecated,
+    Since,
+    Until,
+    topic,
+)
 
 
 @topic
@@ -49,13 +55,18 @@ class OverlapFields:
     tp_comm_bootstrap_backend: Literal["nccl", "mpi", "gloo"] = "nccl"
     """Library through which ranks set up the buffers for TP overlap."""
 
+    async_tensor_model_parallel_allreduce: Annotated[
+        bool, Default(True, until="0.16"), Until("0.16")
+    ] = False
+    """Has no effect."""
+
     overlap_moe_expert_parallel_comm: bool = False
     """Hide one micro-batch's expert all-to-all behind another micro-batch's computation."""
 
     delay_wgrad_compute: bool = False
     """Postpone weight gradients so that there is more work to hide the expert all-to-all behind."""
 
-    overlap_dispatch_backward_with_experts_wgrad: bool = False
+    overlap_dispatch_backward_with_experts_wgrad: Annotated[bool, Since("0.18")] = False
     """Compute the experts' weight gradients on a side stream while their input gradients travel."""
 
     ep_overlap_early_attn_memory_release: bool = False

@@ -1,8 +1,15 @@
 """How the model and its input are split over ranks."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from moeconf.config.declare import PositiveInt, topic
+from moeconf.config.declare import (
+    Formerly,
+    Only,
+    PositiveInt,
+    Since,
+    Until,
+    topic,
+)
 
 CPCommType = Literal["p2p", "all_gather", "allgather", "a2a", "a2a+p2p"]
 CPLayout = Literal["contiguous", "zigzag"]
@@ -15,15 +22,19 @@ class ParallelismFields:
     tensor_model_parallel_size: PositiveInt = 1
     """Tensor parallelism (TP): how many ranks share each attention and dense MLP weight matrix."""
 
-    tensor_parallel_num_weight_shards: PositiveInt | None = None
+    tensor_parallel_num_weight_shards: Annotated[PositiveInt | None, Since("0.19")] = None
     """Pieces into which each dense weight is cut, counting TP and generalized TP (GTP). A multiple
     of TP; anything above TP turns GTP on."""
 
-    gtp_weight_remat_size: PositiveInt = 1
+    gtp_weight_remat_size: Annotated[PositiveInt, Since("0.19")] = 1
     """Ranks that each store a slice of a TP shard and gather it before use. Worked out from
     `tensor_parallel_num_weight_shards` when that is set."""
 
-    tensor_parallel_num_sequence_shards: PositiveInt | None = None
+    gtp_remat_nccl_ub: Annotated[list[Literal["ag", "rs"]] | None, Since("0.21")] = None
+    """Which buffers of dense GTP lie in NCCL's symmetric memory: those for gathering weights
+    (`ag`), those for scattering gradients (`rs`)."""
+
+    tensor_parallel_num_sequence_shards: Annotated[PositiveInt | None, Since("0.20")] = None
     """Pieces into which a sequence is cut inside one weight-sharding group. Unset means TP under
     sequence parallelism, and 1 without it."""
 
@@ -53,14 +64,29 @@ class ParallelismFields:
     """Token budget of one rank when sequences are packed; usually the longest sequence divided by
     CP."""
 
-    hybrid_context_parallel: bool = False
+    max_seq_length_per_sample: Annotated[PositiveInt | None, Since("0.21")] = None
+    """Longest sequence of the job, by which NCCL EP sizes its buffers if no token budget is set."""
+
+    hybrid_context_parallel: Annotated[bool, Until("0.20")] = False
     """Choose a CP size for each packed sample so that ranks get even work."""
 
-    sequence_packing_scheduler: Literal["dp_balanced"] | None = None
+    dynamic_context_parallel: Annotated[
+        bool, Formerly("hybrid_context_parallel"), Since("0.21")
+    ] = False
+    """Give each packed sample as many CP ranks as its length calls for."""
+
+    min_dynamic_context_parallel_size: Annotated[PositiveInt, Since("0.21")] = 1
+    """The fewest CP ranks that a sample gets under `dynamic_context_parallel`."""
+
+    sequence_packing_scheduler: Annotated[
+        Literal["dp_balanced", "default_dynamic_cp"] | None,
+        Since("0.20"),
+        Only(("default_dynamic_cp",), since="0.21"),
+    ] = None
     """Pack sequences of different lengths, evening out the load over data-parallel ranks. Turns on
     `variable_seq_lengths`."""
 
-    pad_packed_seq_alignment: PositiveInt | Literal["max"] | None = None
+    pad_packed_seq_alignment: Annotated[PositiveInt | Literal["max"] | None, Since("0.20")] = None
     """Round each rank's packed tokens up to a multiple of this, or with `max` up to its whole token
     budget."""
 
@@ -71,13 +97,19 @@ class ParallelismFields:
     """Expert tensor parallelism (ETP): how many ranks share each expert's matrices. Unset means
     TP."""
 
-    expert_tensor_parallel_num_weight_shards: PositiveInt | None = None
+    expert_tensor_parallel_num_weight_shards: Annotated[PositiveInt | None, Since("0.19")] = None
     """Pieces into which each expert weight is cut, counting ETP and expert GTP. A multiple of
     ETP."""
 
-    expert_gtp_weight_remat_size: PositiveInt = 1
+    expert_gtp_weight_remat_size: Annotated[PositiveInt, Since("0.19")] = 1
     """Ranks that each store a slice of an ETP shard. Worked out from
     `expert_tensor_parallel_num_weight_shards` when that is set."""
+
+    gtp_expert_remat_nccl_ub: Annotated[list[Literal["ag", "rs"]] | None, Since("0.21")] = None
+    """The same choice as `gtp_remat_nccl_ub`, for the experts' weights."""
+
+    moe_extended_tp: Annotated[bool, Until("0.16")] = False
+    """Has no effect. `expert_tensor_parallel_size` took over its job."""
 
 
 @topic
@@ -89,14 +121,14 @@ class ContextParallelFields:
     trading heads for tokens (`a2a`), or on two levels (`a2a+p2p`). One name, or one for each
     layer."""
 
-    linear_cp_mode: Literal["headwise", "chunkwise"] = "headwise"
+    linear_cp_mode: Annotated[Literal["headwise", "chunkwise"], Since("0.20")] = "headwise"
     """Whether CP ranks of a recurrent or linear-attention layer divide its heads or its
     sequence."""
 
-    linear_cp_layout: CPLayout = "zigzag"
+    linear_cp_layout: Annotated[CPLayout, Since("0.20")] = "zigzag"
     """Which tokens a CP rank holds in linear-attention layers: one run, or a piece from either
     end."""
 
-    attention_cp_layout: CPLayout = "zigzag"
+    attention_cp_layout: Annotated[CPLayout, Since("0.20")] = "zigzag"
     """Which tokens a CP rank holds in softmax attention. `zigzag` evens out the work of a causal
     mask."""

@@ -1,6 +1,11 @@
 """Pipeline schedules, and which stage holds which layer."""
 
-from moeconf.config.declare import DType, NonNegativeInt, PositiveInt, topic
+from moeconf.config.declare import (
+    DType,
+    NonNegativeInt,
+    PositiveInt,
+    topic,
+)
 
 
 @topic

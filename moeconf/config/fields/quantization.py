@@ -1,8 +1,14 @@
 """Training in fewer than sixteen bits."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from moeconf.config.declare import Deprecated, NonNegativeInt, PositiveInt, topic
+from moeconf.config.declare import (
+    Deprecated,
+    NonNegativeInt,
+    PositiveInt,
+    Since,
+    topic,
+)
 
 
 @topic
@@ -15,6 +21,9 @@ class QuantizationFields:
     fp8_recipe: Literal["tensorwise", "delayed", "mxfp8", "blockwise", "custom"] | None = "delayed"
     """Where FP8 scales come from: each tensor now (`tensorwise`), its history (`delayed`), blocks
     of 32 (`mxfp8`) or of 128 (`blockwise`), or your own factory."""
+
+    fp8_recipe_attrs: Annotated[dict[str, Any] | None, Since("0.21")] = None
+    """Attributes to assign on Transformer Engine's FP8 recipe object."""
 
     fp8_param: bool = False
     """Store GEMM weights in FP8 too."""
@@ -39,8 +48,11 @@ class QuantizationFields:
     fp8_wgrad: bool = True
     """Compute weight gradients in FP8 as well."""
 
-    fp8_output_proj: bool = False
+    fp8_output_proj: Annotated[bool, Since("0.18")] = False
     """Compute the vocabulary projection in MXFP8 as well."""
+
+    cross_entropy_mxfp8_grad: Annotated[bool, Since("0.21")] = False
+    """The fused cross entropy hands an MXFP8 output layer its gradient in that format."""
 
     fp8_dot_product_attention: bool = False
     """Compute the attention core in FP8."""
@@ -65,6 +77,9 @@ class QuantizationFields:
 
     fp4_recipe: Literal["nvfp4", "custom"] | None = "nvfp4"
     """Where FP4 scales come from: NVFP4's blocks, or your own factory."""
+
+    fp4_recipe_attrs: Annotated[dict[str, Any] | None, Since("0.21")] = None
+    """Attributes to assign on Transformer Engine's FP4 recipe object."""
 
     fp4_param: bool = False
     """Store GEMM weights in FP4 too."""

@@ -3,7 +3,14 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from moeconf.config.declare import Architecture, NonNegativeFloat, PositiveInt, Range, topic
+from moeconf.config.declare import (
+    Architecture,
+    NonNegativeFloat,
+    PositiveInt,
+    Range,
+    Since,
+    topic,
+)
 
 
 @dataclass(frozen=True)
@@ -30,30 +37,44 @@ class WideResidualConfig:
 class ResidualsFields:
     """Hyper-connections (mHC) and wide residuals."""
 
-    enable_mhc_connections: Annotated[bool, Architecture] = False
+    enable_mhc_connections: Annotated[bool, Architecture, Since("0.20")] = False
     """Carry several residual streams, mixed at each layer by a learnt doubly stochastic matrix."""
 
-    mhc_num_residual_streams: PositiveInt = 4
+    mhc_num_residual_streams: Annotated[PositiveInt, Since("0.20")] = 4
     """How many streams hyper-connections carry."""
 
-    mhc_sinkhorn_iterations: PositiveInt = 20
+    mhc_sinkhorn_iterations: Annotated[PositiveInt, Since("0.20")] = 20
     """Rounds of row and column normalization that produce the mixing matrix."""
 
-    mhc_init_gating_factor: NonNegativeFloat = 0.01
+    mhc_init_gating_factor: Annotated[NonNegativeFloat, Since("0.20")] = 0.01
     """Starting weight of the part of the mixing that depends on the input."""
 
-    use_fused_mhc: bool = False
+    use_fused_mhc: Annotated[bool, Since("0.20")] = False
     """Run hyper-connections on fused kernels."""
 
-    mhc_fused_backend: Literal["auto", "native", "triton", "cutile"] = "auto"
+    mhc_fused_backend: Annotated[Literal["auto", "native", "triton", "cutile"], Since("0.20")] = (
+        "auto"
+    )
     """Which fused kernels; `auto` takes the quickest that is installed."""
 
-    mhc_recompute_layer_num: PositiveInt | None = None
+    mhc_recompute_layer_num: Annotated[PositiveInt | None, Since("0.20")] = None
     """Layers whose hyper-connections are recomputed together. Unset means all on the stage."""
 
-    wide_residual: Annotated[WideResidualConfig | None, Architecture] = None
+    mhc_recompute_attn_cuda_graph_split: Annotated[bool, Since("0.21")] = False
+    """Leave the mixing of streams outside attention's CUDA graph, so that it can be recomputed."""
+
+    mhc_norm_eps_inside_sqrt: Annotated[bool, Since("0.21")] = False
+    """The norm before the mixing adds its epsilon under the root, as RMSNorm does."""
+
+    mhc_keep_mappings_in_fp32: Annotated[bool, Since("0.21")] = False
+    """Mix the streams in float32."""
+
+    mhc_learned_output_contract: Annotated[bool, Since("0.21")] = True
+    """After the last layer, merge the streams with learned gates instead of by their mean."""
+
+    wide_residual: Annotated[WideResidualConfig | None, Architecture, Since("0.20")] = None
     """Carry several residual streams, with learnt gates by which each layer reads and writes
     them."""
 
-    residual_stream_recompute_num_layers: PositiveInt | None = None
+    residual_stream_recompute_num_layers: Annotated[PositiveInt | None, Since("0.20")] = None
     """Layers whose wide residuals are recomputed together. Unset means all on the stage."""

@@ -3,7 +3,16 @@
 from dataclasses import field
 from typing import Annotated, Literal
 
-from moeconf.config.declare import DType, Extension, Hook, NonNegativeInt, topic
+from moeconf.config.declare import (
+    DType,
+    Extension,
+    Hook,
+    NonNegativeInt,
+    Only,
+    Since,
+    Version,
+    topic,
+)
 
 
 @topic
@@ -34,10 +43,10 @@ class TrainingFields:
     grad_scale_func: Hook | None = None
     """Maps the loss to the scaled loss before the backward pass."""
 
-    moe_grad_scale_func: Hook | None = None
+    moe_grad_scale_func: Annotated[Hook | None, Since("0.19")] = None
     """Returns the loss scale for the router's auxiliary losses. Unset, `grad_scale_func` serves."""
 
-    mtp_grad_scale_func: Hook | None = None
+    mtp_grad_scale_func: Annotated[Hook | None, Since("0.19")] = None
     """Returns the loss scale for multi-token prediction. Unset, `grad_scale_func` serves."""
 
     no_sync_func: Hook | list[Hook] | None = None
@@ -74,8 +83,10 @@ class TrainingFields:
     cross_entropy_loss_fusion: bool = False
     """Compute the cross entropy with a fused kernel."""
 
-    cross_entropy_fusion_impl: Literal["native", "te"] = "native"
-    """Whose fused cross entropy to run: Megatron's or Transformer Engine's."""
+    cross_entropy_fusion_impl: Annotated[
+        Literal["native", "te", "liger"], Only(("liger",), since="0.21")
+    ] = "native"
+    """Whose fused cross entropy to run: Megatron's, Transformer Engine's or Liger's."""
 
     barrier_with_L1_time: bool = True
     """Make all ranks meet at each level-1 timer. A timer that only some ranks reach then hangs."""
@@ -88,3 +99,6 @@ class ValidationFields:
     ignored_rules: Annotated[list[str], Extension] = field(default_factory=list)
     """Codes of warnings and `launch` errors to silence. Errors of origin `schema` or `megatron`
     cannot be silenced."""
+
+    megatron_version: Annotated[str | None, Extension, Version] = None
+    """The release of megatron-core that will run the config. Unset means 0.20."""

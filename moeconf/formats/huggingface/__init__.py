@@ -67,6 +67,7 @@ def read(file: File) -> list[Reading]:
     if "vision_config" in file.document.root:
         reading.notes.append("only the language model was read, not vision_config")
 
+    reading.implied.update(reading.values)
     reading.override(file.overrides)
     reading.settle_precision(stated=file.overrides)
     return [reading]

@@ -102,6 +102,7 @@ def _written_out(c: Subject, *names: str) -> Iterator[Edit]:
 
 @megatron_error(
     "DEP003",
+    since="0.19",
     hint="Set moe_flex_dispatcher_num_sms, and remove the other two.",
     bad=FLEX | {"moe_deepep_num_sms": 20, "moe_hybridep_num_sms": 16},
     good={"moe_flex_dispatcher_num_sms": 20, **dict.fromkeys(_SM_COUNTS, ...)},
