@@ -7,6 +7,7 @@ from typing import Any
 from moeconf.config.catalog import JOB_SETTINGS
 from moeconf.config.fields.job import OptimizerFields
 from moeconf.config.plain import show
+from moeconf.config.versions import Minor
 from moeconf.formats.document import Document, Path
 from moeconf.formats.reading import (
     FIELDS,
@@ -94,7 +95,7 @@ def read(file: File) -> list[Reading]:
     _read_precision(settings, root.get("mixed_precision"))
     _read_overlap(settings, _section(settings, "comm_overlap"), is_dump)
     if is_dump:
-        _drop_inert_values(reading)
+        _drop_inert_values(reading, file.release.minor)
     _override(reading, file.overrides)
     if is_dump:
         reading.fill_from(file.model)
@@ -169,7 +170,7 @@ def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool
         )
 
 
-def _drop_inert_values(reading: Reading) -> None:
+def _drop_inert_values(reading: Reading, minor: Minor) -> None:
     """A dump holds every field, with the defaults of its day, whether the model reads it or not."""
     values = reading.values
     if not values.get("multi_latent_attention"):
@@ -177,7 +178,7 @@ def _drop_inert_values(reading: Reading) -> None:
             values.pop(name, None)
     if values.get("transformer_impl") != "inference_optimized":
         for name in [name for name in values if name.startswith("inference_")]:
-            if not takes(name, values[name]):
+            if not (takes(name, values[name]) and FIELDS[name].exists(values[name], minor)):
                 del values[name]
     for name in values:
         reading.places[name] = reading.places.get(name, Place(None))._replace(by_default=True)

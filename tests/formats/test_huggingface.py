@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moeconf import validate
-from moeconf.config.catalog import ARCHITECTURE
+from moeconf.config.catalog import ARCHITECTURE, off_values
 from moeconf.formats.huggingface.families import FAMILIES
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
 
@@ -144,4 +144,6 @@ def test_what_megatron_cannot_express_draws_a_warning(name, edit):
 
 
 def test_every_name_of_the_architecture_is_a_field():
-    assert validate(sizes_alone("deepseek_v3")).values.keys() >= ARCHITECTURE
+    assert validate(sizes_alone("deepseek_v3")).values.keys() >= ARCHITECTURE - {
+        *off_values("0.20")
+    }
