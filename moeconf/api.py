@@ -1,6 +1,6 @@
 """The functions of the public interface."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 from moeconf.checking import Input, check
@@ -19,6 +19,7 @@ def validate(
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
+    script_args: Sequence[str] = (),
 ) -> Report:
     """Check a config of any readable format, and report every finding. Bad input never raises.
 
@@ -28,8 +29,9 @@ def validate(
         env: The target. Rules that need a fact which it lacks are listed in `Report.unchecked`.
         overrides: Values that replace the file's.
         model: A Hugging Face config.json, or its folder, for whatever the file does not say.
+        script_args: The arguments of a shell script.
     """
-    return check(path_or_mapping, cls, env, overrides, model).report
+    return check(path_or_mapping, cls, env, overrides, model, script_args=script_args).report
 
 
 @overload
@@ -39,6 +41,7 @@ def load(
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
+    script_args: Sequence[str] = (),
 ) -> Config: ...
 @overload
 def load(
@@ -47,6 +50,7 @@ def load(
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
+    script_args: Sequence[str] = (),
 ) -> TransformerConfig: ...
 def load(
     path_or_mapping: Input | ModelParallelConfig,
@@ -54,12 +58,17 @@ def load(
     env: Environment | None = None,
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
+    script_args: Sequence[str] = (),
 ) -> Any:
     """Build a config from the arguments of `validate`.
 
     Raises `ConfigError` with every error, and emits a `ConfigWarning` for each warning.
     """
-    return config_or_raise(check(path_or_mapping, cls, env, overrides, model).complete().report)
+    return config_or_raise(
+        check(path_or_mapping, cls, env, overrides, model, script_args=script_args)
+        .complete()
+        .report
+    )
 
 
 def json_schema(megatron: str | None = None) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from moeconf.classes import MoEConfig, class_for
@@ -25,6 +25,7 @@ from moeconf.rules import files
 Input = str | os.PathLike[str] | Mapping[str, Any]
 
 _MOST_SPELLINGS = 4
+_REQUIRED = frozenset(catalog_of(MoEConfig).required)
 
 
 class Checked(NamedTuple):
@@ -66,6 +67,7 @@ def check(
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
     ignore: frozenset[str] = frozenset(),
+    script_args: Sequence[str] = (),
 ) -> Checked:
     """Read and check a file or mapping of any format."""
     _check_arguments(cls, env, overrides)
@@ -76,6 +78,7 @@ def check(
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
     try:
         file = open_file(given, env, overrides or {}, sources)
+        file = file._replace(script_args=tuple(script_args))
         read = reader_for(file.document)
         if model is not None:
             file = file._replace(model=read_model(model, file))
@@ -84,7 +87,8 @@ def check(
             message = f"the file has {keys:,} keys, and few of them are fields"
             raise Refusal(files.NOT_A_CONFIG, message)
     except Refusal as refusal:
-        return Checked(path, Report([refusal.diagnostic]), env, sources, [])
+        report = Report([refusal.diagnostic], missing={"the file": "a readable one"})
+        return Checked(path, report, env, sources, [])
 
     def reread(index: int, edit: Edit) -> Job:
         try:
@@ -97,12 +101,13 @@ def check(
     reports, targets = [], []
     for index, reading in enumerate(readings):
         variables = env.variables if reading.variables is None else reading.variables
-        targets.append(dataclasses.replace(env, variables=variables))
+        targets.append(dataclasses.replace(env, gpus=env.gpus or reading.gpus, variables=variables))
         job = _job(reading, cls)
         job = job._replace(reread=functools.partial(reread, index), characters=characters)
         reports.append(_judge(job, reading, cls, Target(targets[-1], ignore)))
     main = next((i for i, job in enumerate(readings) if not job.values.get("forward_only")), 0)
     report = _joined(readings, reports, main, file.path)
+    report = dataclasses.replace(report, missing=_missing(readings, targets))
     binding = ignore.intersection(found.code for found in report.errors)
     notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
     notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
@@ -142,7 +147,7 @@ def _judge(job: Job, reading: Reading, cls: Any, target: Target) -> Report:
     alone. What fails then is a warning."""
     report = construct(job, target)
     values = {k: v for k, v in reading.open.items() if v is not ...} | reading.values
-    if not report.ok or report.config or not values.keys() >= {*catalog_of(MoEConfig).required}:
+    if not report.ok or report.config or not values.keys() >= _REQUIRED:
         return report
     assumed = construct(Job(cls or class_for(values), values), target)
     doubts = [
@@ -174,6 +179,17 @@ def _joined(readings: list[Reading], reports: list[Report], main: int, path: str
     findings.sort(key=lambda found: found.severity != "error")
     config = reports[main].config if Report(findings).ok else None
     return Report(findings, config, reports[main].values, unchecked)
+
+
+def _missing(readings: list[Reading], targets: list[Environment]) -> dict[str, str]:
+    missing = {}
+    for reading, env in zip(readings, targets, strict=True):
+        if any(name in reading.open for name in _REQUIRED - reading.values.keys()):
+            missing["the architecture"] = "--model"
+        if env.gpus is None:
+            missing["the GPU count"] = "--gpus"
+        missing |= dict(reading.gaps)
+    return missing
 
 
 def _located(found: Diagnostic, reading: Reading, path: str | None) -> Diagnostic:

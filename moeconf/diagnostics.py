@@ -53,6 +53,13 @@ class Report:
     """The resolved values in plain form, as far as they could be worked out."""
     unchecked: dict[str, list[str]] = field(default_factory=dict)
     """For each fact or field that was not given, the codes of the rules that needed it."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """What kept the check from being complete, each with the option that would supply it."""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the whole job was read, and its architecture and GPU count are known."""
+        return not self.missing
 
     @property
     def errors(self) -> list[Diagnostic]:

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import moeconf
 
 COMMANDS = ("validate", "resolve", "explain", "rule", "schema", "run")
+_TAKE_A_PATH = ("--model",)
 
 
 def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
@@ -27,12 +28,27 @@ def build_parser(commands: Sequence[str] = COMMANDS) -> argparse.ArgumentParser:
     return parser
 
 
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our own words, and a script's. With no script before it, `--` only ends the options."""
+    if "--" not in words:
+        return words, []
+    end = words.index("--")
+    is_value = [False, *(word in _TAKE_A_PATH for word in words)]
+    has_file = any(
+        (word == "-" or os.path.exists(word)) and not is_value[index]
+        for index, word in enumerate(words[1:end], start=1)
+    )
+    return (words[:end], words[end + 1 :]) if has_file else (words, [])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exit 0 for a valid config, 1 for an invalid one, 2 for wrong usage."""
     words = list(sys.argv[1:] if argv is None else argv)
     # Importing the one command that is asked for keeps start-up short.
     asked_for = [word for word in words[:1] if word in COMMANDS]
-    args, rest = build_parser(asked_for or COMMANDS).parse_known_args(words)
+    parser = build_parser(asked_for or COMMANDS)
+    own, script_args = _split(words)
+    args, rest = parser.parse_known_args(own, argparse.Namespace(script_args=script_args))
     # argparse takes a list of files only in one piece, but people put options between them.
     if hasattr(args, "files") and not any(word.startswith("-") for word in rest):
         args.files += rest

@@ -26,6 +26,8 @@ def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> 
     else:
         parser.add_argument("file", metavar="FILE", help=FILE_HELP)
 
+    parser.epilog = "Arguments for a shell script go last, after --."
+
     def repeatable(
         flag: str, metavar: str, convert: Any, help: str, action: str = "append"
     ) -> None:
@@ -85,6 +87,7 @@ def check_file(
         overrides={**dict(args.set), **(overrides or {})},
         model=args.model,
         ignore=frozenset([*args.ignore, *ignore]),
+        script_args=args.script_args,
     )
 
 

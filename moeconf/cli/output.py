@@ -85,9 +85,21 @@ def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
     verdict = paint("ok", "ok", stream) if passed else paint("failed", "error", stream)
     if checked.env.megatron or checked.megatron != USUAL:
         verdict += f" on Megatron {checked.megatron}"
-    print(f"{_name(checked.path)}: {verdict}{f' ({tally})' if tally else ''}", file=stream)
+    verdict += f" ({tally})" if tally else ""
+    if checked.report.ok and (missing := checked.report.missing):
+        remedies = _listed(list(dict.fromkeys(missing.values())))
+        verdict += printable(
+            f", but the check is partial: give {_listed([*missing])} with {remedies}"
+        )
+    print(f"{_name(checked.path)}: {verdict}", file=stream)
     for remark in remarks(checked):
         print(paint(f"  {printable(remark)}", "faint", stream), file=stream)
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MOST_NAMES:
+        names = [*names[:_MOST_NAMES], f"{len(names) - _MOST_NAMES} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def remarks(checked: Checked) -> Iterator[str]:
@@ -126,6 +138,8 @@ def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
     return {
         "path": checked.path,
         "ok": passed,
+        "complete": checked.report.complete,
+        "missing": checked.report.missing,
         "megatron": checked.megatron,
         "diagnostics": diagnostics,
         "unchecked": checked.report.unchecked,

@@ -9,12 +9,14 @@ from typing import Any
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file, environments
 from moeconf.cli.releases import change_lines, changes
+from moeconf.diagnostics import Report
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_file_options(parser, several=True)
     parser.add_argument("--format", choices=("text", "json", "github"), default="text")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
+    parser.add_argument("--require-complete", action="store_true", help="fail a partial check")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -22,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     failures = 0
     for path in args.files:
         results = [check_file(args, path, env=env) for env in environments(args)]
-        passed = [c.report.ok and not (args.strict and c.report.warnings) for c in results]
+        passed = [_passes(checked.report, args) for checked in results]
         failures += not all(passed)
         upgrades = [changes(*pair) for pair in itertools.pairwise(results)]
         if args.format == "json":
@@ -43,3 +45,9 @@ def run(args: argparse.Namespace) -> int:
     elif len(args.files) > 1:
         print(f"{output.count(len(args.files), 'file')} checked, {failures} failed")
     return 1 if failures else 0
+
+
+def _passes(report: Report, args: argparse.Namespace) -> bool:
+    if (args.strict and report.warnings) or (args.require_complete and not report.complete):
+        return False
+    return report.ok

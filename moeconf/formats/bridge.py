@@ -20,7 +20,7 @@ from moeconf.formats.reading import (
     takes,
 )
 from moeconf.formats.spelling import as_override, as_yaml
-from moeconf.formats.trainers import Settings
+from moeconf.formats.trainers import Settings, add_model
 from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
 
 QUANTIZATION = frozenset({"fp8", "fp8_recipe", "fp8_param", "fp4", "fp4_param"})
@@ -101,7 +101,7 @@ def read(file: File) -> list[Reading]:
         reading.fill_from(file.model)
     else:
         reading.leave_open(_SET_BY_RECIPES)
-        settings.add_model(model.get("hf_model_id"))
+        add_model(reading, file, model.get("hf_model_id"))
     train = root.get("train") if isinstance(root.get("train"), dict) else {}
     if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
         reading.set("global_batch_size", None)

@@ -10,12 +10,13 @@ from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats import bridge
 from moeconf.formats.document import Document, parse_document
+from moeconf.formats.hub import find_file
 from moeconf.formats.limits import Refusal
 from moeconf.formats.opening import open_file
 from moeconf.formats.reading import FIELDS, PRECISION, File, Pin, Place, Reading
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override, as_yaml
-from moeconf.formats.trainers import Settings
+from moeconf.formats.trainers import Settings, add_model
 from moeconf.rules.trainers import TrainerSettings
 from moeconf.rules.trainers.llamafactory import BAD_EXTRA_CONFIG, bad_llamafactory_setting
 
@@ -87,7 +88,7 @@ def read(file: File) -> list[Reading]:
     )
     reading.settle_precision(dict(reading.values))
     reading.leave_open(_FILLED_IN | PRECISION)
-    settings.add_model(own.get("model_name_or_path"))
+    add_model(reading, file, own.get("model_name_or_path"))
     _fill_in(reading, back_end)
     _set_global_batch(reading, file, own.get("gradient_accumulation_steps", 1), back_end)
     if reading.values.get("finetuning_type", "oft") == "oft":  # adapters are the default
@@ -175,7 +176,7 @@ def _open_json(settings: Settings, key: str, value: Any) -> dict[Any, tuple[Any,
             cause = error.diagnostic.message if isinstance(error, Refusal) else error
             raise Refusal(BAD_EXTRA_CONFIG, f"{key} is no valid JSON: {cause}", location) from None
     elif isinstance(value, str):
-        if (path := settings.find_file(value.strip())) is None:
+        if (path := find_file(settings.file, value.strip())) is None:
             raise Refusal(
                 BAD_EXTRA_CONFIG, f"{key} names {show(value)}, which is no file", location
             )

@@ -29,21 +29,25 @@ def open_file(
     if isinstance(given, str | os.PathLike):
         source = read_source(os.fspath(given))
         sources[source.path] = source
-        return File(_open_document(source), source.path, env, overrides, None, sources)
+        return File(_open_document(source), source.path, env, overrides, None, sources, cache={})
     if not isinstance(given, Mapping):
         raise Refusal(NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
     try:
         root = plain(given)
     except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
         raise Refusal(BAD_INTERPOLATION, str(error).partition("\n")[0]) from None
-    return File(Document(root), None, env, overrides, None, sources)
+    return File(Document(root), None, env, overrides, None, sources, cache={})
 
 
 def read_model(given: Any, beside: File) -> Reading:
     """Read the config.json that supplies another job's architecture."""
     if isinstance(given, str) and not os.path.exists(given) and given != STANDARD_INPUT:
+        from moeconf.formats.hub import find_model
+
+        message = f"the model {given} is no file or folder, and is not in the Hugging Face cache"
         hint = "Give the path of its config.json or of its folder: nothing is downloaded."
-        raise Refusal(UNREADABLE, f"the model {given} is no file or folder", hint=hint)
+        if (given := find_model(beside._replace(path=None), given)) is None:
+            raise Refusal(UNREADABLE, message, hint=hint)
     from moeconf.formats import huggingface
 
     shortened = {key: beside.overrides[key] for key in ["num_layers"] if key in beside.overrides}

@@ -56,6 +56,15 @@ class Place(NamedTuple):
     """The value is the format's own default, which nobody should be warned about."""
 
 
+class Gap(NamedTuple):
+    """Something that bears on the verdict and could not be read, which makes the check partial."""
+
+    what: str
+    """A noun phrase: `the GPU count`."""
+    remedy: str
+    """The option that would supply it: `--var TP=...`."""
+
+
 class Pin(NamedTuple):
     """The version of Megatron that a trainer installs."""
 
@@ -73,6 +82,10 @@ class File(NamedTuple):
     model: "Reading | None"
     sources: dict[str, Source]
     """Every file opened so far, for the excerpts beside findings."""
+    script_args: tuple[str, ...] = ()
+    """What a shell script gets as `$1`, `$2` and so on."""
+    cache: dict[Any, Any] = {}
+    """For work that no override changes. The search for fixes reads a file many times."""
 
     @property
     def version(self) -> Any:
@@ -123,6 +136,9 @@ class Reading:
         self.implied: set[str] = set()
         """Fields that the reader worked out, and that the user did not name."""
         self.pin: Pin | None = None
+        self.gpus: int | None = None
+        """The job's GPUs, where the file gives them. Their place is that of the name `gpus`."""
+        self.gaps: list[Gap] = []
         self.views: dict[str, Any] = {}
         """What rules read beside the fields, by the scope of those rules."""
         self.findings: list[Diagnostic] = []

@@ -1,6 +1,5 @@
 """What the readers of trainers' files share. Such a file leaves the model, and more, to others."""
 
-import os
 from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.plain import show
 from moeconf.formats.document import Path
+from moeconf.formats.hub import find_model
 from moeconf.formats.interpolation import Resolver
 from moeconf.formats.limits import Refusal
 from moeconf.formats.opening import read_model
@@ -64,27 +64,28 @@ class Settings:
             self.reading.spoil(meant)
         return True
 
-    def find_file(self, name: Any, *inside: str) -> str | None:
-        """A file that the config names, from the working directory or else from beside it."""
-        if not isinstance(name, str):
-            return None
-        folders = ["", os.path.dirname(self.file.path or "")]
-        paths = [
-            os.path.join(folder, os.path.expanduser(name.replace("\0", "")), *inside)
-            for folder in folders
-        ]
-        return next(filter(os.path.isfile, paths), None)
 
-    def add_model(self, name: Any) -> None:
-        """Take the architecture from --model or the local folder `name`, or leave it open."""
-        model, reading = self.file.model, self.reading
-        if model is None and (path := self.find_file(name, "config.json")):
-            try:
-                model = read_model(path, self.file)
-                reading.notes.append(f"the architecture was read from {path}")
-            except Refusal as refusal:  # the trainer may well support a model that we cannot map
-                reading.notes.append(f"{path} was not used: {refusal.diagnostic.message}")
-        if model is None:
-            reading.leave_open(ARCHITECTURE)
-        reading.fill_from(model)
-        reading.leave_open(["moe_router_dtype"])
+def find_architecture(reading: Reading, file: File, name: Any) -> Reading | None:
+    """The model that --model gives, or else the folder or hub id `name`. A note says which."""
+    if file.model is not None:
+        return file.model
+    if (path := find_model(file, name)) is None:
+        if isinstance(name, str):
+            where = "is no local folder, and is not in the Hugging Face cache"
+            reading.notes.append(f"the model {name} {where}")
+        return None
+    try:
+        model = read_model(path, file)
+    except Refusal as refusal:  # the trainer may well support a model that we cannot map
+        reading.notes.append(f"{path} was not used: {refusal.diagnostic.message}")
+        return None
+    reading.notes.append(f"the architecture was read from {path}")
+    return model
+
+
+def add_model(reading: Reading, file: File, name: Any) -> None:
+    """Fill in the architecture of the model `name`, or leave it open."""
+    if (model := find_architecture(reading, file, name)) is None:
+        reading.leave_open(ARCHITECTURE)
+    reading.fill_from(model)
+    reading.leave_open(["moe_router_dtype"])
