@@ -113,7 +113,9 @@ def check(
     notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
     spell = {reading.name: reading.spell for reading in readings}
     given_fields = readings[main].values.keys() - readings[main].defaulted()
-    return Checked(path, report, targets[main], sources, notes, spell, given_fields)
+    if file.path not in (None, path):
+        notes.append(f"of the folder {path}, only its config.json was checked")
+    return Checked(file.path or path, report, targets[main], sources, notes, spell, given_fields)
 
 
 def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
@@ -139,7 +141,10 @@ def _job(reading: Reading, cls: Any) -> Job:
     unknown &= catalog_of(cls).fields.keys() - {"megatron_version"}
     left_open, spoiled = frozenset(unknown - reading.spoiled), frozenset(unknown & reading.spoiled)
     beside = (reading.defaulted(), reading.views, tuple(reading.findings))
-    return Job(cls, reading.values, left_open, spoiled, *beside)
+    fields = catalog_of(cls).fields
+    unused = (reading.implied & reading.defaulted()) - fields.keys()
+    values = {key: value for key, value in reading.values.items() if key not in unused}
+    return Job(cls, values, left_open, spoiled, *beside)
 
 
 def _judge(job: Job, reading: Reading, cls: Any, target: Target) -> Report:

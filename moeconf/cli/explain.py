@@ -17,9 +17,9 @@ def run(args: argparse.Namespace) -> int:
     from moeconf.model.summary import summarize
 
     checked = check_file(args)
-    if config_or_findings(checked) is None:
+    if (config := config_or_findings(checked)) is None:
         return 1
-    summary = summarize(checked.report.values, checked.env)
+    summary = summarize(config.to_dict(), checked.env)
     if args.format == "json":
         print(json.dumps(summary | {"notes": checked.notes}, indent=2))
         return 0

@@ -3,13 +3,17 @@
 import argparse
 import itertools
 import json
+import re
 import sys
 from typing import Any
 
+from moeconf.checking import Checked
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file, environments
 from moeconf.cli.releases import change_lines, changes
+from moeconf.config.catalog import OWNERS, declared
 from moeconf.diagnostics import Report
+from moeconf.rules.files import NOT_A_CONFIG
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -17,13 +21,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--format", choices=("text", "json", "github"), default="text")
     parser.add_argument("--strict", action="store_true", help="fail on warnings too")
     parser.add_argument("--require-complete", action="store_true", help="fail a partial check")
+    parser.add_argument(
+        "--skip-unrelated", action="store_true", help="pass over files that are no Megatron config"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     as_json: dict[str, list[Any]] = {"files": []}
-    failures = 0
+    failures, skipped = 0, []
     for path in args.files:
         results = [check_file(args, path, env=env) for env in environments(args)]
+        if args.skip_unrelated and _is_unrelated(results[0]):
+            skipped.append(path)
+            continue
         passed = [_passes(checked.report, args) for checked in results]
         failures += not all(passed)
         upgrades = [changes(*pair) for pair in itertools.pairwise(results)]
@@ -41,9 +51,11 @@ def run(args: argparse.Namespace) -> int:
         for upgrade in upgrades:
             print("\n".join(map(output.printable, change_lines(upgrade))))
     if args.format == "json":
-        print(json.dumps(as_json, indent=2))
-    elif len(args.files) > 1:
-        print(f"{output.count(len(args.files), 'file')} checked, {failures} failed")
+        print(json.dumps(as_json | ({"skipped": skipped} if skipped else {}), indent=2))
+    elif len(args.files) > 1 or skipped:
+        checked_files = output.count(len(args.files) - len(skipped), "file")
+        others = f", {len(skipped)} passed over as no Megatron config" if skipped else ""
+        print(f"{checked_files} checked, {failures} failed{others}")
     return 1 if failures else 0
 
 
@@ -51,3 +63,15 @@ def _passes(report: Report, args: argparse.Namespace) -> bool:
     if (args.strict and report.warnings) or (args.require_complete and not report.complete):
         return False
     return report.ok
+
+
+def _is_unrelated(checked: Checked) -> bool:
+    """Whether a file fails because it is something else, and not because it has a mistake."""
+    if checked.report.ok or not checked.sources:
+        return False
+    if [found.code for found in checked.report.errors] == [NOT_A_CONFIG.code]:
+        return True
+    # Short names, such as `bf16` and `num_layers`, are anyone's.
+    telling = {name for name in OWNERS if name.count("_") > 1 and not declared(name).extension}
+    text = next(iter(checked.sources.values())).text.replace("-", "_").lower()
+    return "megatron" not in text and telling.isdisjoint(re.findall(r"[a-z]\w+", text))

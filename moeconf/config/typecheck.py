@@ -301,6 +301,14 @@ class AnyOf(Shape):
         raise closest
 
 
+def admits(shape: Shape, value: Any) -> bool:
+    try:
+        shape.check(value)
+    except Mismatch:
+        return False
+    return True
+
+
 def shape_of(annotation: Any, markers: tuple[Any, ...] = (), lacking: Sequence[Any] = ()) -> Shape:
     """Build the shape of an annotation, less the choices that are `lacking`.
 

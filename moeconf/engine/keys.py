@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from moeconf.config.catalog import OWNERS, Catalog
+from moeconf.config.catalog import OWNERS, Catalog, Field
 from moeconf.config.fields import MLAFields, TransformerFields
 from moeconf.config.plain import show
 from moeconf.config.suggestions import GATED_ACTIVATIONS, suggest
-from moeconf.config.typecheck import Mismatch
+from moeconf.config.typecheck import Mismatch, admits
 from moeconf.config.versions import Minor
 from moeconf.diagnostics import Diagnostic
 from moeconf.engine.foreign import foreign_choice, foreign_fields
@@ -45,6 +45,11 @@ def check_types(
         if (field := catalog.fields.get(name)) is None:
             strays.append(name)
             continue
+        if type(value) is str and value == "None" and (found := _none_as_text(field)):
+            findings.append(Finding(found, [{name: None}]))
+            if found.severity == "error":
+                values.pop(name, None)
+                continue
         try:
             values[name] = field.check(value)
         except Mismatch as mismatch:
@@ -88,6 +93,15 @@ def _unknown_keys(keys: list[Any], catalog: Catalog) -> Iterator[tuple[Diagnosti
         if misplaced := [key for key in keys if OWNERS.get(key) is owner]:
             message = f"this kind of config has no {', '.join(misplaced)}"
             yield rules.UNKNOWN_KEY.diagnostic(message, misplaced, hint), None
+
+
+def _none_as_text(field: Field) -> Diagnostic | None:
+    if not admits(field.shape, None):
+        return None
+    is_text = admits(field.shape, "None") and not admits(field.shape, object())
+    rule = rules.NONE_AS_TEXT if is_text else rules.UNKNOWN_CHOICE
+    message = f"{field.name} is the text 'None', not null"
+    return rule.diagnostic(message, [field.name], rules.NONE_AS_TEXT.hint)
 
 
 def _mismatch(name: str, value: Any, mismatch: Mismatch) -> Finding:

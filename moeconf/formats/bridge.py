@@ -1,6 +1,5 @@
 """Megatron Bridge: a dump of its whole config, or the overrides of a Python recipe."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +7,10 @@ from moeconf.config.catalog import JOB_SETTINGS
 from moeconf.config.fields.job import OptimizerFields
 from moeconf.config.plain import show
 from moeconf.config.versions import Minor
+from moeconf.formats.bridge_precision import QUANTIZATION, apply_recipe
 from moeconf.formats.document import Document, Path
+from moeconf.formats.limits import Refusal
+from moeconf.formats.misplaced import is_unmistakable, report_misplaced
 from moeconf.formats.reading import (
     FIELDS,
     LATENT_FIELDS,
@@ -16,14 +18,12 @@ from moeconf.formats.reading import (
     File,
     Place,
     Reading,
-    precision_fields,
     takes,
 )
-from moeconf.formats.spelling import as_override, as_yaml
+from moeconf.formats.spelling import as_yaml
 from moeconf.formats.trainers import Settings, add_model
-from moeconf.rules.files import BAD_BRIDGE_SECTION, UNKNOWN_RECIPE
+from moeconf.rules.files import BAD_BRIDGE_SECTION, NOT_A_CONFIG
 
-QUANTIZATION = frozenset({"fp8", "fp8_recipe", "fp8_param", "fp4", "fp4_param"})
 _SET_BY_RECIPES = (
     PRECISION
     | QUANTIZATION
@@ -45,7 +45,7 @@ SECTIONS = frozenset(
     """
     model train optimizer scheduler ddp dataset logger tokenizer checkpoint rng mixed_precision peft
     validation dist comm_overlap profiling rerun_state_machine ft straggler nvrx_straggler
-    inprocess_restart tensor_inspect
+    inprocess_restart tensor_inspect env_vars optimizer_config_override_provider
     """.split()  # noqa: SIM905
 )
 _FROM_TRAIN = ("micro_batch_size", "global_batch_size")
@@ -59,14 +59,6 @@ _DTYPES = [
     ("fp8", "uint8"),
 ]
 _ATTENTION_BACKENDS = dict(enumerate(["flash", "fused", "unfused", "local", "auto"], start=1))
-_QUANTIZED_RECIPES: dict[str, dict[str, Any]] = {
-    "": {},
-    "fp8_delayed_scaling": {"fp8": "hybrid", "fp8_recipe": "delayed", "fp8_param": True},
-    "fp8_current_scaling": {"fp8": "hybrid", "fp8_recipe": "tensorwise", "fp8_param": True},
-    "fp8_subchannel_scaling": {"fp8": "hybrid", "fp8_recipe": "blockwise"},
-    "mxfp8": {"fp8": "e4m3", "fp8_recipe": "mxfp8", "fp8_param": True},
-    "nvfp4": {"fp4": "e2m1"},
-}
 
 
 class _Opaque(Exception):
@@ -96,6 +88,12 @@ def read(file: File) -> list[Reading]:
     _read_overlap(settings, _section(settings, "comm_overlap"), is_dump)
     if is_dump:
         _drop_inert_values(reading, file.release.minor)
+    else:
+        report_misplaced(reading, file.document, _is_idle)
+    names_a_model = "hf_model_id" in model
+    if not (reading.values or reading.findings or reading.open or names_a_model or file.overrides):
+        message = "none of the file's keys is a setting of Megatron's, so nothing was checked"
+        raise Refusal(NOT_A_CONFIG, message, hint="Check that this is the file you meant.")
     _override(reading, file.overrides)
     if is_dump:
         reading.fill_from(file.model)
@@ -107,6 +105,13 @@ def read(file: File) -> list[Reading]:
         reading.set("global_batch_size", None)
     finalize(reading)
     return [reading]
+
+
+def _is_idle(path: Path, field: str) -> bool:
+    if path[0] not in SECTIONS:
+        return not str(path[0]).startswith(("_", "x-"))
+    is_read = path[0] == "model" or field_at(".".join(map(str, path)))
+    return not is_read and is_unmistakable(field)
 
 
 def section_of(field: str) -> str:
@@ -251,25 +256,6 @@ def _read_precision(settings: Settings, precision: Any) -> None:
     elif precision is not None:
         name = settings.resolve(precision, path, "params_dtype")
         apply_recipe(settings.reading, name, settings.place(path, "", name))
-
-
-def apply_recipe(reading: Reading, name: Any, place: Place | None) -> None:
-    """Set the precision that one of Bridge's named recipes stands for."""
-    parts = re.fullmatch(
-        r"(?:\w+_)??(bf16|fp16)(?:_with_(\w+))?_mixed", str(name)[:100].replace("-", "_")
-    )
-    if parts is None or (parts[2] or "") not in _QUANTIZED_RECIPES:
-        message = f"{as_override('mixed_precision', name)} is no recipe that moeconf knows"
-        reading.report(UNKNOWN_RECIPE, message, place and place.location, ["mixed_precision"])
-        reading.leave_open(PRECISION | QUANTIZATION)
-        return
-    fields = precision_fields(_dtype_for("params_dtype", parts[1])) | {
-        "fp8": None,
-        "fp4": None,
-        "fp8_param": False,
-    }
-    for field, value in (fields | _QUANTIZED_RECIPES[parts[2] or ""]).items():
-        reading.set(field, value, place)
 
 
 def _read_overlap(settings: Settings, overlap: dict[Any, Any], is_dump: bool) -> None:

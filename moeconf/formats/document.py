@@ -4,10 +4,12 @@ The values are built from the parser's events, so a file past a limit is refused
 there, before anything has been expanded.
 """
 
+import contextlib
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from moeconf.config.catalog import OWNERS
 from moeconf.config.plain import show
 from moeconf.diagnostics import Location
 from moeconf.formats.limits import MAX_DEPTH, MAX_NODES, Budget, Refusal, check_depth, too_deep
@@ -89,6 +91,23 @@ class _Node(NamedTuple):
 
 def parse_document(source: Source) -> Document:
     """Parse the one document of a file; `root` is None if it has none."""
+    if not (source.path.endswith(".json") or re.match(r'\s*\{\s*["\u201c]', source.text)):
+        return _parse_yaml(source)
+    from moeconf.formats.json_document import parse_json
+
+    try:
+        return parse_json(source)
+    except Refusal as refusal:
+        # YAML would take damaged JSON, with the damage in a key. Only fields prove that none is.
+        with contextlib.suppress(Refusal):
+            document = _parse_yaml(source)
+            root = document.root
+            if not isinstance(root, dict) or root.keys() <= {*OWNERS, "$schema"}:
+                return document
+        raise refusal from None
+
+
+def _parse_yaml(source: Source) -> Document:
     import yaml
 
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

@@ -9,9 +9,11 @@ from moeconf.config.declare import PositiveInt
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats import bridge
-from moeconf.formats.document import Document, parse_document
+from moeconf.formats.bridge_precision import apply_recipe
+from moeconf.formats.document import Document, Path, parse_document
 from moeconf.formats.hub import find_file
 from moeconf.formats.limits import Refusal
+from moeconf.formats.misplaced import is_unmistakable, report_misplaced
 from moeconf.formats.opening import open_file
 from moeconf.formats.reading import FIELDS, PRECISION, File, Pin, Place, Reading
 from moeconf.formats.source import Source
@@ -42,12 +44,23 @@ _OWN: dict[str, Any] = _BRIDGE_ONLY | {
     "gradient_accumulation_steps": PositiveInt,
     "additional_configs": object,
     "model_name_or_path": str,
+    "stage": str,
+    "quantization_bit": object,
+    "deepspeed": object,
 }
 _RENAMED = {"cutoff_len": "seq_length", "per_device_train_batch_size": "micro_batch_size"}
 _BRIDGE_KEYS = _BRIDGE_FIELDS.union(_RENAMED, JOB_SETTINGS, ["bf16", "fp16"])
 _NOT_MEGATRONS = ("fp8", "moe_aux_loss_coef")
 """LlamaFactory's keys for its other trainers, which look like fields."""
 _SIZES = tuple(f"{axis}_parallel_size" for axis in ("tensor_model", "pipeline_model", "context"))
+_UNSET = {
+    "recompute_num_layers": None,
+    "sequence_parallel": False,
+    "stage": "sft",
+    "finetuning_type": "lora",
+    "quantization_bit": None,
+    "deepspeed": None,
+}
 _FILLED_IN = {
     "expert_tensor_parallel_size",
     "moe_token_dispatcher_type",
@@ -71,13 +84,15 @@ def read(file: File) -> list[Reading]:
     for size in (*_SIZES, "expert_model_parallel_size"):
         if size not in reading.spoiled:
             reading.values.setdefault(size, 1)
-    stated = {"back_end": back_end, "recompute_num_layers": None, "sequence_parallel": False}
-    locations = {field: place.location for field, place in reading.places.items()}
+    stated = _UNSET | {"back_end": back_end} | own
+    locations = {key: file.document.location(key) for key in own}
+    locations |= {field: place.location for field, place in reading.places.items()}
     reading.views["llamafactory"] = TrainerSettings(stated | reading.values, locations)
     if back_end == "bridge":
         _apply_bridge_defaults(settings, own, keys)
     _read_extra_config(settings, own.get("extra_config"))
     _read_additional_configs(settings, own.get("additional_configs"))
+    report_misplaced(reading, file.document, _is_idle)
     reading.override(
         {
             field: value
@@ -90,6 +105,9 @@ def read(file: File) -> list[Reading]:
     reading.leave_open(_FILLED_IN | PRECISION)
     add_model(reading, file, own.get("model_name_or_path"))
     _fill_in(reading, back_end)
+    if back_end == "mca" and type(length := reading.values.get("seq_length")) is int:
+        multiple = 8 if stated["stage"] == "pt" else 64  # to which its collator pads
+        reading.values["seq_length"] = -(-length // multiple) * multiple
     _set_global_batch(reading, file, own.get("gradient_accumulation_steps", 1), back_end)
     if reading.values.get("finetuning_type", "oft") == "oft":  # adapters are the default
         reading.set("finetuning_type", "lora")
@@ -97,9 +115,13 @@ def read(file: File) -> list[Reading]:
     return [reading]
 
 
+def _is_idle(path: Path, field: str) -> bool:
+    return path != (field,) and path[0] not in _OWN and is_unmistakable(field)
+
+
 def _back_end(file: File, keys: dict[Any, Any]) -> str | None:
     """`bridge` or `mca`, where a variable or a key tells which of the two will run."""
-    for back_end, variable in (("bridge", "USE_MEGATRON_BRIDGE"), ("mca", "USE_MCA")):
+    for back_end, variable in (("mca", "USE_MCA"), ("bridge", "USE_MEGATRON_BRIDGE")):
         if (file.variable(variable) or "").lower() in ("1", "y", "true"):
             return back_end
     return "bridge" if keys.keys() & _BRIDGE_ONLY.keys() else None
@@ -156,7 +178,7 @@ def _apply_bridge_defaults(settings: Settings, own: dict[str, Any], keys: dict[A
     place = settings.place(("mixed_precision",), "", name) if name else None
     if reading.values.get("fp16") is True and not name:
         reading.notes.append("fp16 does not reach the model: mixed_precision is bf16_mixed")
-    bridge.apply_recipe(reading, name or "bf16_mixed", place)
+    apply_recipe(reading, name or "bf16_mixed", place)
     ranks = reading.values.get("context_parallel_size")
     if type(ranks) is int and ranks > 1 and keys.get("stage", "sft") == "sft":
         reading.set("calculate_per_token_loss", True)
@@ -217,11 +239,11 @@ def _read_extra_config(settings: Settings, extra: Any) -> None:
         if field := bridge.field_at(path):
             bridge.set_field(reading, field, value, place)
         elif path == "mixed_precision" and isinstance(value, str):
-            bridge.apply_recipe(reading, value, place)
+            apply_recipe(reading, value, place)
         elif section == "model" and dot:
             if not settings.report_if_misspelt(key, FIELDS, place):
                 reading.notes.append(f"{path} in extra_config is no field, and went unchecked")
-        elif section not in bridge.SECTIONS or (not dot and value is not None):
+        elif section not in bridge.SECTIONS or not (dot or value is None or section == "env_vars"):
             message = f"the key {show(path)} of extra_config is no path to a setting of Bridge's"
             hint = f'Write "model.{path}".' if path in FIELDS else None
             reading.report(BAD_EXTRA_CONFIG, message, place.location, ["extra_config"], hint)

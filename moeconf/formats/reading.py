@@ -12,7 +12,7 @@ from moeconf.config.declare import Default, Only
 from moeconf.config.fields import MLAFields
 from moeconf.config.plain import show
 from moeconf.config.subject import Unknown
-from moeconf.config.typecheck import Mismatch
+from moeconf.config.typecheck import Mismatch, admits
 from moeconf.config.versions import is_known
 from moeconf.diagnostics import Diagnostic, Location
 from moeconf.environment import Environment
@@ -84,7 +84,7 @@ class File(NamedTuple):
     """Every file opened so far, for the excerpts beside findings."""
     script_args: tuple[str, ...] = ()
     """What a shell script gets as `$1`, `$2` and so on."""
-    cache: dict[Any, Any] = {}
+    cache: dict[Any, Any] = {}  # noqa: RUF012
     """For work that no override changes. The search for fixes reads a file many times."""
 
     @property
@@ -105,11 +105,7 @@ class File(NamedTuple):
 
 
 def takes(field: str, value: Any) -> bool:
-    try:
-        FIELDS[field].shape.check(value)
-    except Mismatch:
-        return False
-    return True
+    return admits(FIELDS[field].shape, value)
 
 
 def _unquoted_number(field: Any, value: Any) -> Any:

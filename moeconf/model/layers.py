@@ -50,7 +50,10 @@ def has_experts(c: Subject) -> bool:
     """Whether any MoE layer is built."""
     if c.num_moe_experts is None:
         return False
-    return isinstance(c.moe_layer_freq, int) or any(c.moe_layer_freq) or c.is_hybrid_model
+    try:
+        return isinstance(c.moe_layer_freq, int) or any(c.moe_layer_freq) or c.is_hybrid_model
+    except Unknown:  # whoever fills in the pattern of a model with experts gives it some
+        return True
 
 
 def linear_attention_layers(c: Subject) -> list[int]:

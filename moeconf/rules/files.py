@@ -72,6 +72,14 @@ LEFT_TO_TRAINER = reported(
     origin="launch",
     severity="warning",
 )
+MISPLACED_SETTING = reported(
+    "FIL020",
+    "misplaced_setting",
+    "A trainer looks for each setting in one place. Anywhere else it is dropped or refused.",
+    "Move the key to where the trainer reads it.",
+    origin="launch",
+    severity="warning",
+)
 
 OTHER_FAMILY = reported(
     "HFC001",
@@ -112,5 +120,4 @@ UNKNOWN_RECIPE = reported(
     "Megatron Bridge stops at a mixed-precision recipe that it has not registered.",
     "Name a recipe such as bf16_mixed or bf16_with_fp8_current_scaling_mixed.",
     origin="launch",
-    severity="warning",
 )

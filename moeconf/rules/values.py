@@ -133,3 +133,14 @@ def release_is_not_known(c: Subject) -> Problems:
     if (version := c.megatron_version) is not None and not is_known(version):
         known = f"moeconf knows Megatron {MINORS[0]} to {MINORS[-1]}"
         yield f"{known}, so {version} is judged as {minor_of(version)}"
+
+
+NONE_AS_TEXT = reported(
+    "CFG014",
+    "none_as_text",
+    "YAML reads None as text, so the field is set and not empty.",
+    "Write null, which is YAML's word for None.",
+    severity="warning",
+    bad={"fp8_quantizer_factory": "None"},
+    good={"fp8_quantizer_factory": None},
+)

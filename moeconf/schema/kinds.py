@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from moeconf.classes import MLATransformerConfig, MoEConfig
-from moeconf.config.typecheck import Choice, Flag, Instance, Mismatch, Shape
+from moeconf.config.typecheck import Choice, Flag, Instance, Shape, admits
 from moeconf.releases import Release
 from moeconf.schema.fields import options
 
@@ -49,11 +49,3 @@ class Kinds:
             if type(kind) is type(value) and kind == value:
                 return index
         return next(i for i, kind in kinds if isinstance(kind, Shape) and admits(kind, value))
-
-
-def admits(shape: Shape, value: Any) -> bool:
-    try:
-        shape.check(value)
-    except Mismatch:
-        return False
-    return True

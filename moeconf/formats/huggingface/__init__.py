@@ -10,7 +10,7 @@ from moeconf.formats.huggingface.experts import read_experts
 from moeconf.formats.huggingface.families import COMMON_FIELDS, FAMILIES, Family
 from moeconf.formats.huggingface.keys import Keys
 from moeconf.formats.limits import Refusal
-from moeconf.formats.reading import PRECISION, File, Reading, precision_fields
+from moeconf.formats.reading import PRECISION, File, Place, Reading, precision_fields
 from moeconf.formats.spelling import as_option
 from moeconf.rules.files import OTHER_FAMILY
 
@@ -64,6 +64,9 @@ def read(file: File) -> list[Reading]:
         read_experts(keys, layers)
     if reading.values.get("num_moe_experts"):
         reading.values.update(family.fields)
+        if not family.latent_attention and reading.values.get("position_embedding_type") == "rope":
+            # MoEConfig has this field of latent attention too, and its default would read as YaRN.
+            reading.set("rope_type", "rope", Place(None, by_default=True))
     if "vision_config" in file.document.root:
         reading.notes.append("only the language model was read, not vision_config")
 

@@ -89,9 +89,27 @@ def _read_deepseek_router(keys: Keys) -> None:
     values = keys.reading.values
     if method == "greedy" and values.get("moe_router_num_groups") != 1:  # it ignores the groups
         values.update(moe_router_num_groups=None, moe_router_group_topk=None)
+    if method:
+        _compare_routing(keys, ranked_by=2 if method == "noaux_tc" else 1)
     if not keys.has_default("aux_loss_alpha"):
         return
     keys.copy("moe_aux_loss_coeff", NonNegativeFloat, "aux_loss_alpha")
     with keys.making("moe_router_load_balancing_type"):
         by_sequence = keys.get(bool, "seq_aux", default=True)
         keys.set("moe_router_load_balancing_type", "seq_aux_loss" if by_sequence else "aux_loss")
+
+
+def _compare_routing(keys: Keys, ranked_by: int) -> None:
+    """Report where Megatron would route otherwise than a model that ranks each group of experts
+    by its best `ranked_by`."""
+    values = keys.reading.values
+    topk, groups = values.get("moe_router_topk"), values.get("moe_router_num_groups")
+    chosen = values.get("moe_router_group_topk")
+    if topk and groups and chosen and chosen < groups and (best := topk // chosen) != ranked_by:
+        with keys.making():
+            keys.get(PositiveInt, "topk_group")
+            keys.cannot_express(f"groups ranked by their best {ranked_by}, not their best {best}")
+    if topk == 1 and values.get("moe_router_score_function") == "sigmoid":
+        with keys.making():
+            if keys.get(bool, "norm_topk_prob", default=False):
+                keys.cannot_express("a single expert's sigmoid score renormalised to 1")

@@ -184,8 +184,11 @@ _MLA_FIELDS = tuple(MLAFields.__annotations__)
 def mla_fields_need_mla(c: Subject) -> Problems:
     """Ordinary attention reads none of the fields of multi-latent attention, the RoPE settings
     among them."""
-    if not c.multi_latent_attention and (
-        ignored := [name for name in _MLA_FIELDS if c.changed(name)]
-    ):
+    if c.multi_latent_attention:
+        return
+    ignored = [name for name in _MLA_FIELDS if c.changed(name)]
+    if ignored == ["rope_type"] and c.position_embedding_type == c.rope_type:
+        return  # it is true of the model all the same
+    if ignored:
         message = f"multi_latent_attention is off, so nothing reads {', '.join(ignored)}"
         yield Problem(message, (*ignored, "multi_latent_attention"))

@@ -1,8 +1,11 @@
 """LlamaFactory's own checks."""
 
+import math
+
+from moeconf.config.plain import show
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problems, reported, schema_error
-from moeconf.rules.edits import TP
+from moeconf.rules.declare import Problems, launch_error, reported, schema_error
+from moeconf.rules.edits import CP, EP, PP, TP
 
 
 @schema_error(
@@ -35,3 +38,45 @@ BAD_EXTRA_CONFIG = reported(
     "extra_config is a JSON object, or the path of one, whose keys are paths into Bridge's config.",
     'Write it as \'{"model.moe_router_topk": 4, "train.train_iters": 100}\'.',
 )
+_WITH_BRIDGE = "model_name_or_path: Qwen/Qwen3-8B\nmixed_precision: bf16_mixed\n"
+_TAKEN_BY_BRIDGE = {
+    "stage": ("pt", "sft"),
+    "finetuning_type": ("full", "lora"),
+    "quantization_bit": (None,),
+    "deepspeed": (None,),
+}
+
+
+@schema_error(
+    "LLF003",
+    hint="Change the setting, or train with another back end.",
+    bad=_WITH_BRIDGE + "stage: dpo",
+    scope="llamafactory",
+)
+def not_with_the_bridge_back_end(c: Subject) -> Problems:
+    """LlamaFactory's Bridge back end does pre-training and SFT, in full or with LoRA, on a model
+    that is not quantized, and without DeepSpeed."""
+    t = c.views["llamafactory"]
+    for key, taken in _TAKEN_BY_BRIDGE.items() if t["back_end"] == "bridge" else ():
+        if t[key] not in taken:
+            yield t.problem(f"the Bridge back end refuses {key}: {show(t[key])}", key)
+
+
+@launch_error(
+    "LLF004",
+    hint="Lower one of these sizes, or run on a multiple of their product.",
+    bad=_WITH_BRIDGE + f"{TP}: 2\n{EP}: 8",
+    env={"gpus": 8},
+    scope="llamafactory",
+)
+def sizes_multiply_under_bridge(c: Subject) -> Problems:
+    """LlamaFactory wants the GPU count to be a multiple of TP x PP x CP x EP, although Megatron
+    itself would lay the experts over the same ranks as TP and CP."""
+    t = c.views["llamafactory"]
+    sizes = {key: t[key] for key in (EP, TP, PP, CP)}
+    if t["back_end"] == "bridge" and all(type(n) is int and n > 0 for n in sizes.values()):
+        product = math.prod(sizes.values())
+        if c.gpus % product:
+            message = f"TP x PP x CP x EP = {product}, which does not divide the {c.gpus} GPUs"
+            smaller = [{key: n // 2} for key, n in sizes.items() if n % 2 == 0]
+            yield t.problem(message, *sizes)._replace(fixes=smaller)
