@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from moeconf.config.derive.parallelism import layout_of
 from moeconf.config.subject import Subject, Unknown, exactly
 
-LINEAR_ATTENTION = ("gdn", "gdn2")
+GATED_DELTA_NET = ("gdn", "gated_delta_net")
+"""Its name since Megatron 0.20, and before."""
+LINEAR_ATTENTION = (*GATED_DELTA_NET, "gdn2")
 EDGES = ("num_layers_in_first_pipeline_stage", "num_layers_in_last_pipeline_stage")
 COUNTED = ("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split")
 

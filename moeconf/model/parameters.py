@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject
-from moeconf.model.layers import Chunk, dense_layers, linear_attention_layers
+from moeconf.model.layers import GATED_DELTA_NET, Chunk, dense_layers, linear_attention_layers
 
 Split = Literal["none", "tp", "ep", "ep+etp"]
 """The parallel sizes that share out a tensor."""
@@ -27,10 +27,11 @@ _SPLIT_ATTENTION, _WHOLE_ATTENTION = Term("attention", "tp"), Term("attention", 
 def why_uncountable(c: Subject) -> str | None:
     """What keeps the parameters from being counted, if anything does."""
     variant = c.experimental_attention_variant
+    known = variant in (None, *GATED_DELTA_NET)
     causes = {
         "a hybrid model's layers come from a pattern outside the config": c.is_hybrid_model,
         "heterogeneous blocks are described outside the config": c.heterogeneous_block_specs,
-        f"moeconf does not know the weights of {variant} attention": variant not in (None, "gdn"),
+        f"moeconf does not know the weights of {variant} attention": not known,
         "moeconf does not know the weights of hyper-connections": c.enable_mhc_connections,
         "moeconf does not know the weights of a wide residual": c.wide_residual is not None,
         "moeconf does not know the weights of shortcut MoE": c.moe_shortcut_connection,

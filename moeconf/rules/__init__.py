@@ -18,8 +18,8 @@ GROUPS = {
         megatron.overlap megatron.memory megatron.residuals megatron.cuda_graphs
         megatron.packed_graphs megatron.inference megatron.deprecations
         launch.patterns launch.grids launch.stages launch.widths launch.batches launch.routing
-        launch.experts launch.dispatch launch.context launch.modules launch.ignored
-        launch.quantization launch.memory backend""",
+        launch.experts launch.fusions launch.dispatch launch.context launch.recompute
+        launch.attention launch.modules launch.ignored launch.quantization launch.memory backend""",
     "files": "files",
 }
 """The modules that declare rules, in the order in which the rules run. Every job gets the rules on

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 JOB_KEYS = (
+    "megatron_version",
     "seq_length",
     "micro_batch_size",
     "global_batch_size",
@@ -33,6 +34,8 @@ def megatron_config(values):
         if name in fields:
             fields[name] = named[fields[name]]
     mla = values.get("multi_latent_attention")
+    if mla:
+        fields["rope_type"] = "rope"  # in 0.21, building YaRN asks for CUDA
     cls = configs.MLATransformerConfig if mla else configs.TransformerConfig
     with warnings.catch_warnings(), contextlib.suppress(*FAILURES):
         warnings.simplefilter("ignore")
@@ -54,12 +57,16 @@ def rank_of_job(config, gpus, rank=0):
                 "megatron.core.transformer.multi_token_prediction"
                 ".is_inference_column_parallel_linear",
                 return_value=False,
+                create=True,
+            ),
+            # Without Transformer Engine, 0.16 leaves this name undefined.
+            mock.patch(
+                "megatron.core.transformer.moe.moe_utils.te_general_gemm", None, create=True
             ),
             # This needs einops, and runs only once the sizes have been checked.
             mock.patch.object(parallel_state, "create_hierarchical_groups", return_value=([], [])),
-            warnings.catch_warnings(),
+            mock.patch("warnings.warn"),  # 0.21 passes it an argument of Python 3.12
         ):
-            warnings.simplefilter("ignore")
             parallel_state.initialize_model_parallel(
                 config.tensor_model_parallel_size,
                 config.pipeline_model_parallel_size,

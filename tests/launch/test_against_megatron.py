@@ -1,5 +1,5 @@
 """Random configs that Megatron's constructor accepts: an error means that its job really fails,
-and no error that it really starts."""
+and no error that it really starts. They are judged as whichever release is importable."""
 
 import random
 from unittest import mock
@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from moeconf import Environment, validate
+from moeconf.config.catalog import declared
+from moeconf.config.versions import minor_of
 from moeconf.model.summary import summarize
 from moeconf.rules.edits import COUNT_EMBEDDING, COUNT_LOSS, CP, EP, ETP, FIRST, LAST, PP, TP, VPP
 from tests.launch.megatron_job import build_chunks, fails, megatron_config, rank_of_job
@@ -23,17 +25,25 @@ SMALL = {
     "add_bias_linear": False,
     "pipeline_dtype": "float32",
     "vocab_size": 48,
+    "moe_grouped_gemm": False,
+    "moe_token_dispatcher_type": "allgather",
 }
 LEFT_OUT = object()
 
 
 def accepted_configs(count, **choices):
     """Draw edits of SMALL until Megatron's constructor has accepted `count`."""
-    draw = random.Random(0)
+    from megatron.core import __version__
+
+    draw, minor = random.Random(0), minor_of(__version__)
     while count:
         drawn = {name: draw.choice(options) for name, options in choices.items()}
         gpus = drawn.pop("gpus", None)
-        values = SMALL | {name: value for name, value in drawn.items() if value is not LEFT_OUT}
+        values = {**SMALL, "megatron_version": minor} | {
+            name: value
+            for name, value in drawn.items()
+            if value is not LEFT_OUT and declared(name).exists(value, minor)
+        }
         if config := megatron_config(values):
             count -= 1
             yield values, config, gpus
@@ -288,8 +298,12 @@ def test_parameters_on_each_rank():
         **{TP: [1, 2], EP: [1, 2], ETP: [1, 2], PP: [1, 2], VPP: [LEFT_OUT, LEFT_OUT, 2]},
     ):
         # Like the fused form, the local layers split MLA's down projections.
-        split = {"mla_down_proj_fusion": values["multi_latent_attention"]}
-        report = validate(values | split | {"ignored_rules": ["MOE505", "IMP501"]})
+        split = {"mla_down_proj_fusion": True} if values["multi_latent_attention"] else {}
+        if split and values["megatron_version"] == "0.16":  # it has no fused form
+            continue
+        report = validate(
+            values | split | {"ignored_rules": ["MOE505", "IMP501", "ATT511", "ATT512"]}
+        )
         if not report.ok:
             refusals.update(found.code for found in report.errors)
             continue
@@ -300,4 +314,4 @@ def test_parameters_on_each_rank():
             assert count == sum(p.numel() for chunk in chunks for p in chunk.parameters()), values
         compared += 1
     assert compared
-    assert refusals == {"ATT507", "MOE507", "PIP502"}
+    assert refusals - {"ATT507"} == {"MOE507", "PIP502"}

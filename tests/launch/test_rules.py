@@ -3,6 +3,7 @@
 import pytest
 
 from moeconf import Environment, validate
+from moeconf.config.catalog import OWNERS
 from moeconf.rules import all_rules
 from moeconf.rules.declare import EXAMPLE_BASE
 from moeconf.rules.edits import CP, EP, ETP, FIRST, LAYOUT, PP, TP, VPP
@@ -133,8 +134,7 @@ def test_healthy_neighbour_is_silent(edit, env):
 
 @pytest.mark.parametrize("switch", SWITCHES, ids=lambda switch: switch.name)
 def test_ignored_settings_name_real_fields(switch):
-    fields = validate(EXAMPLE_BASE).values
-    assert {*switch.dependents, *switch.turn_on} <= fields.keys()
+    assert {*switch.dependents, *switch.turn_on} <= OWNERS.keys()
 
 
 def test_resolved_values_draw_no_warning_that_the_given_ones_did_not():

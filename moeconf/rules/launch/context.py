@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.model.grids import batch_shards
+from moeconf.model.layers import is_plain_stack
 from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
 from moeconf.rules.edits import CP, TP, changes, dividing
 from moeconf.rules.launch.examples import TENSOR_PARALLEL
@@ -153,3 +155,46 @@ def exchange_is_misspelt(c: Subject) -> Problems:
     """Sparse attention takes both spellings of all_gather, but Transformer Engine only one."""
     if "allgather" in _exchanges(c):
         yield Problem(f"Transformer Engine knows no {COMM} allgather", (COMM,))
+
+
+@launch_error(
+    "CTX507",
+    hint="Give one cp_comm_type for all layers.",
+    bad={CP: 2, COMM: ["p2p"] * 8},
+    good={COMM: "p2p"},
+    until="0.16",
+)
+def exchanges_cannot_be_listed(c: Subject) -> Problems:
+    """The list must have an entry for each layer, but layers count from 1 when they look
+    themselves up in it. The last one falls off the end."""
+    kinds = c.cp_comm_type
+    if isinstance(kinds, list) and c.context_parallel_size > 1 and is_plain_stack(c):
+        fixes = ({COMM: kind} for kind in dict.fromkeys(kinds))
+        yield Problem(f"{COMM} cannot be a list", (COMM, CP), fixes=fixes)
+
+
+@launch_error(
+    "CTX510",
+    hint="Pick a power of two that divides DP x CP, or DP x CP itself.",
+    bad={
+        "dynamic_context_parallel": True,
+        "calculate_per_token_loss": True,
+        "max_seqlen_per_dp_cp_rank": 4096,
+        "min_dynamic_context_parallel_size": 3,
+    },
+    good={"min_dynamic_context_parallel_size": 2},
+    env={"gpus": 12},
+)
+def smallest_dynamic_group_is_not_built(c: Subject) -> Problems:
+    """Dynamic context parallelism has a group for each power of two that divides DP x CP, and one
+    of all those ranks. Process-group set-up needs the smallest size to be among them."""
+    field, size = "min_dynamic_context_parallel_size", c.min_dynamic_context_parallel_size
+    if not c.dynamic_context_parallel or size <= 1 or c.gtp_weight_remat_size > 1:
+        return
+    ranks = batch_shards(c, c.gpus) * c.context_parallel_size
+    if size != ranks and (ranks % size or size.bit_count() > 1):
+        yield Problem(
+            f"{field} is {size}, but DP x CP = {ranks} ranks form no groups of that size",
+            (field, "gpus"),
+            fixes=[{field: math.gcd(ranks, 1 << size.bit_length() - 1)}],
+        )

@@ -130,10 +130,12 @@ def deepep_gets_too_many_choices(c: Subject) -> Problems:
 )
 def deepep_needs_sm_pairs(c: Subject) -> Problems:
     """Each of DeepEP's channels takes one SM to send and one to receive."""
-    count = c.moe_flex_dispatcher_num_sms
+    older = "moe_deepep_num_sms"
+    fields = (older,) if c.moe_flex_dispatcher_num_sms is None else (SMS, older)
+    count = getattr(c, fields[0])
     if count and count % 2 and _uses_flex(c, "deepep"):
-        fields = (SMS, "moe_deepep_num_sms")
-        yield Problem(f"{SMS} is {count}, which is odd", fields, fixes=rounded(SMS, count, 2, "up"))
+        fixes = rounded(fields[0], count, 2, "up")
+        yield Problem(f"{fields[0]} is {count}, which is odd", fields, fixes=fixes)
 
 
 @stack_error(
@@ -150,11 +152,28 @@ def deepep_is_absent(c: Subject) -> Problems:
         yield Problem(message, (DISPATCHER, BACKEND), fixes=_plain_all_to_all(c))
 
 
+def _faults_of_fixed_sizes(c: Subject, switch: str, off: bool | None) -> Problems:
+    """NCCL EP's fixed-size mode, which is on unless `switch` is `off`."""
+    zero_copy = "moe_ncclep_zero_copy"
+    eager = [{switch: off} | changes(c, {zero_copy: False})]
+    if getattr(c, switch) == off:
+        if c.moe_ncclep_zero_copy:
+            message = f"{zero_copy} needs {switch}"
+            yield Problem(message, (zero_copy, switch), fixes=[{zero_copy: False}])
+    elif not (c.use_transformer_engine_op_fuser and c.moe_grouped_gemm):
+        message = f"with ncclep, {switch} needs {OP_FUSER} and moe_grouped_gemm"
+        yield Problem(message, (switch, OP_FUSER, "moe_grouped_gemm"), fixes=eager)
+    elif (c.fp8 or c.fp4) and c.capability < (10, 0):
+        message = f"quantized ncclep with {switch} needs Blackwell, not {c.device.name}"
+        yield Problem(message, (switch, "device"), fixes=eager)
+
+
 @stack_error(
     "DSP507",
     hint="Change the setting named, or use another backend.",
     bad={**FLEX, BACKEND: "ncclep", "moe_ncclep_zero_copy": True},
     good={"moe_ncclep_zero_copy": False},
+    since="0.20",
 )
 def nccl_ep_is_restricted(c: Subject) -> Problems:
     """NCCL EP drops no tokens by expert. Its fixed-size mode, which zero-copy transfers depend on,
@@ -167,17 +186,7 @@ def nccl_ep_is_restricted(c: Subject) -> Problems:
         yield Problem(
             message, ("moe_expert_capacity_factor", BACKEND), fixes=[changes(c, dropless)]
         )
-    eager = [{RANK_CAPACITY: None} | changes(c, {"moe_ncclep_zero_copy": False})]
-    if c.moe_expert_rank_capacity_factor is None:
-        if c.moe_ncclep_zero_copy:
-            fields = ("moe_ncclep_zero_copy", RANK_CAPACITY)
-            yield Problem("{} needs {}".format(*fields), fields, fixes=[{fields[0]: False}])
-    elif not (c.use_transformer_engine_op_fuser and c.moe_grouped_gemm):
-        message = f"with ncclep, {RANK_CAPACITY} needs {OP_FUSER} and moe_grouped_gemm"
-        yield Problem(message, (RANK_CAPACITY, OP_FUSER, "moe_grouped_gemm"), fixes=eager)
-    elif (c.fp8 or c.fp4) and c.capability < (10, 0):
-        message = f"quantized ncclep with {RANK_CAPACITY} needs Blackwell, not {c.device.name}"
-        yield Problem(message, (RANK_CAPACITY, "device"), fixes=eager)
+    yield from _faults_of_fixed_sizes(c, RANK_CAPACITY, off=None)
 
 
 @launch_warning(
@@ -187,7 +196,7 @@ def nccl_ep_is_restricted(c: Subject) -> Problems:
     fix={DISPATCHER: "alltoall"},
 )
 def all_gather_copies_tokens_everywhere(c: Subject) -> Problems:
-    """The default dispatcher sends every token to every expert-parallel rank, where all-to-all
+    """The allgather dispatcher sends every token to every expert-parallel rank, where all-to-all
     sends it to top-k of them at most. Beyond one node that multiplies traffic and memory."""
     ranks = c.expert_model_parallel_size
     if ranks <= GPUS_PER_NODE or c.moe_token_dispatcher_type != "allgather":
@@ -198,3 +207,17 @@ def all_gather_copies_tokens_everywhere(c: Subject) -> Problems:
             f"though it needs at most {c.moe_router_topk}",
             (DISPATCHER, EP),
         )
+
+
+@stack_error(
+    "DSP509",
+    hint="Use the alltoall dispatcher, or raise expert_model_parallel_size.",
+    bad={**FLEX, BACKEND: "hybridep", EP: 1},
+    good={EP: 8},
+    until="0.16",
+)
+def hybrid_ep_needs_several_ranks(c: Subject) -> Problems:
+    """The flex dispatcher refuses a single rank whatever its backend, HybridEP included."""
+    if _uses_flex(c, "hybridep") and _group_size(c) == 1:
+        message = "hybridep needs more than one rank, but ETP x EP is 1"
+        yield Problem(message, (EP, DISPATCHER, BACKEND, ETP), fixes=_plain_all_to_all(c))

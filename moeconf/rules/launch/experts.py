@@ -1,13 +1,22 @@
-"""What Megatron's MoE layer, experts and MLPs refuse when they are built or first run."""
+"""What Megatron's MoE layer and experts refuse when they are built or first run."""
 
 from moeconf.config.subject import Subject
-from moeconf.model.layers import dense_layers, has_experts, is_plain_stack
-from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
-from moeconf.rules.edits import ETP, TP
-from moeconf.rules.launch.examples import MOE, SWIGLU
+from moeconf.diagnostics import Edit
+from moeconf.model.layers import has_experts
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, stack_error
+from moeconf.rules.edits import TP
+from moeconf.rules.launch.examples import BF16, FP8, MOE
 
 SHARED = "moe_shared_expert_intermediate_size"
 OP_FUSER = "use_transformer_engine_op_fuser"
+LEGACY = "moe_use_legacy_grouped_gemm"
+_NOT_IN_LEGACY_EXPERTS = (
+    "fp8",
+    "fp4",
+    "bias_activation_fusion",
+    "activation_func_clamp_value",
+    "glu_linear_offset",
+)
 
 
 def trains(c: Subject) -> bool:
@@ -15,16 +24,9 @@ def trains(c: Subject) -> bool:
 
 
 def has_grouped_experts(c: Subject) -> bool:
-    return c.moe_grouped_gemm and c.transformer_impl != "local" and has_experts(c)
-
-
-def _is_gated(c: Subject, *activations: str) -> bool:
-    return c.gated_linear_unit and c.activation_func in activations
-
-
-def _activation(c: Subject) -> str:
-    name = c.activation_func if isinstance(c.activation_func, str) else "a custom activation"
-    return f"{'gated' if c.gated_linear_unit else 'ungated'} {name}"
+    """Whether Transformer Engine's grouped experts are built."""
+    grouped = c.moe_grouped_gemm and not c.moe_use_legacy_grouped_gemm
+    return grouped and c.transformer_impl != "local" and has_experts(c)
 
 
 @launch_error(
@@ -91,102 +93,59 @@ def latent_experts_cannot_overlap(c: Subject) -> Problems:
         yield Problem(message, ("moe_shared_expert_overlap", "moe_latent_size"))
 
 
-@stack_error(
-    "FUS501",
-    hint="Set bias_dropout_fusion: false.",
-    bad={**MOE, "add_bias_linear": True, "moe_grouped_gemm": True, "bias_dropout_fusion": True},
-    fix={"bias_dropout_fusion": False},
-)
-def grouped_experts_keep_their_bias(c: Subject) -> Problems:
-    """Grouped experts add their own biases, and refuse to be built beside a fusion that would."""
-    if c.bias_dropout_fusion and c.add_bias_linear and has_grouped_experts(c):
-        message = "bias_dropout_fusion cannot be used with grouped experts that have biases"
-        yield Problem(message, ("bias_dropout_fusion", "add_bias_linear", "moe_grouped_gemm"))
+def _legacy_experts_by(c: Subject) -> tuple[str, Edit] | None:
+    """The field that selects the legacy grouped experts, and the edit that leaves them."""
+    if not c.moe_grouped_gemm or not has_experts(c):
+        return None
+    if c.transformer_impl == "local":
+        return "transformer_impl", {"moe_grouped_gemm": False}
+    return (LEGACY, {LEGACY: False}) if c.moe_use_legacy_grouped_gemm else None
 
 
 @stack_error(
-    "FUS502",
-    hint="Set bias_activation_fusion: false.",
-    bad={**MOE, "activation_func": "silu", "bias_activation_fusion": True},
-    fix={"bias_activation_fusion": False},
+    "MOE509",
+    hint="Use Transformer Engine's grouped experts, or change the setting named.",
+    bad={**MOE, "moe_grouped_gemm": True, LEGACY: True},
+    good=BF16,
+    until="0.16",
 )
-def activation_has_no_fused_kernel(c: Subject) -> Problems:
-    """The constructor accepts more activations than there are fused kernels. Routed experts have
-    them for gated silu and gated quick_gelu; other MLPs for gelu and gated silu."""
-    if not c.bias_activation_fusion or _is_gated(c, "silu"):
+def legacy_experts_are_restricted(c: Subject) -> Problems:
+    """With the local layers or moe_use_legacy_grouped_gemm, grouped experts run on the
+    grouped_gemm package, which has only plain bf16 experts."""
+    if not (selected := _legacy_experts_by(c)):
         return
-    if c.activation_func not in ("gelu", "silu", "quick_gelu") or c.use_transformer_engine_op_fuser:
-        return  # refused by the constructor, or replaced by Transformer Engine's own operations
-    routed = has_experts(c)
-    unfused = c.moe_mlp_glu_interleave_size and c.gated_linear_unit and has_grouped_experts(c)
-    if routed and not unfused and c.activation_func != "quick_gelu":
-        place = "routed experts"
-    elif c.activation_func == "gelu":
-        return
-    elif routed and c.moe_shared_expert_intermediate_size:
-        place = "the shared expert"
-    elif is_plain_stack(c) and dense_layers(c):
-        place = "dense layers"
-    else:
-        return
-    message = f"bias_activation_fusion has no kernel for {_activation(c)} in {place}"
-    yield Problem(message, ("bias_activation_fusion", "activation_func", "gated_linear_unit"))
-
-
-@stack_error(
-    "FUS503",
-    hint="Turn use_transformer_engine_op_fuser off, or change the setting named.",
-    bad={**MOE, "moe_grouped_gemm": True, OP_FUSER: True},
-    fix={OP_FUSER: False},
-)
-def experts_cannot_be_fused(c: Subject) -> Problems:
-    """With the operation fuser, grouped experts run as one fused operation or not at all, and
-    Megatron's error does not say what stands in the way."""
-    if not c.use_transformer_engine_op_fuser or not has_grouped_experts(c):
-        return
-    squared_relu = c.activation_func == "squared_relu" and not c.gated_linear_unit
-    offloaded = c.offload_modules if c.fine_grained_activation_offloading else None
+    switch, way_out = selected
+    recomputed = c.recompute_granularity == "selective" and "moe_act" in c.recompute_modules
     obstacles = {
-        ETP: c.expert_tensor_parallel_size > 1 and f"ETP {c.expert_tensor_parallel_size}",
-        "moe_apply_probs_on_input": c.moe_apply_probs_on_input and "moe_apply_probs_on_input",
-        "offload_modules": {"expert_fc1", "moe_act"}.intersection(offloaded or ())
-        and "offloading of expert_fc1 or moe_act",
-        "activation_func": not (squared_relu or _is_gated(c, "silu", "quick_gelu"))
-        and _activation(c),
-        "use_fused_weighted_squared_relu": squared_relu
-        and not c.use_fused_weighted_squared_relu
-        and "squared_relu unless use_fused_weighted_squared_relu is on",
-        "activation_func_tanh_clamp_scale": c.activation_func_tanh_clamp_scale
-        and not squared_relu
-        and "a tanh clamp on a gated activation",
+        "bf16": not c.bf16 and "need bf16",
+        "add_bias_linear": c.add_bias_linear and "cannot have biases",
+        "moe_latent_size": c.moe_latent_size and "cannot be latent",
+        "activation_func": c.gated_linear_unit
+        and c.activation_func not in ("silu", "gelu")
+        and "can gate only silu and gelu",
+        "recompute_modules": recomputed
+        and (c.fp8 or c.fp4)
+        and "cannot recompute moe_act in a quantized model",
     }
-    remedies = {ETP: 1, "use_fused_weighted_squared_relu": True}
     for field, obstacle in obstacles.items():
         if obstacle:
-            fixes = [{field: remedies[field]}] if field in remedies else []
-            yield Problem(
-                f"fused experts do not support {obstacle}", (OP_FUSER, field), fixes=fixes
-            )
+            fields = (field, switch, "moe_grouped_gemm")
+            yield Problem(f"the legacy grouped experts {obstacle}", fields, fixes=[way_out])
 
 
-@stack_error(
-    "FUS504",
-    hint="Set use_grouped_gemm_for_shared_expert: false, or supply what it needs.",
-    bad={**MOE, **SWIGLU, SHARED: 1024, "use_grouped_gemm_for_shared_expert": True},
-    fix={"use_grouped_gemm_for_shared_expert": False},
+@launch_warning(
+    "MOE510",
+    hint="Use Transformer Engine's grouped experts.",
+    bad={**MOE, **FP8, "moe_grouped_gemm": True, LEGACY: True},
+    good={LEGACY: False},
+    covers=("FUS502",),
+    until="0.16",
 )
-def shared_expert_cannot_be_fused(c: Subject) -> Problems:
-    """The fused shared expert is one kernel for interleaved SwiGLU in MXFP8 or NVFP4."""
-    switch = "use_grouped_gemm_for_shared_expert"
-    if not c.use_grouped_gemm_for_shared_expert or not c.moe_shared_expert_intermediate_size:
-        return
-    interleave = "moe_shared_expert_glu_interleave_size"
-    quantized = (c.fp8 and c.fp8_recipe == "mxfp8") or (c.fp4 and c.fp4_recipe == "nvfp4")
-    needs = {
-        "activation_func": ("gated silu", _is_gated(c, "silu")),
-        interleave: (interleave, c.moe_shared_expert_glu_interleave_size),
-        "fp8_recipe": ("the mxfp8 or nvfp4 recipe", quantized),
-    }
-    missing = {field: need for field, (need, met) in needs.items() if not met}
-    if missing and has_experts(c) and not c.moe_megakernel_backend:
-        yield Problem(f"{switch} needs {' and '.join(missing.values())}", (switch, *missing))
+def legacy_experts_ignore_a_setting(c: Subject) -> Problems:
+    """The legacy grouped experts have their own activation and GEMMs. They are never quantized or
+    fused, and neither clamp nor offset their gate."""
+    if selected := _legacy_experts_by(c):
+        switch, way_out = selected
+        if idle := [name for name in _NOT_IN_LEGACY_EXPERTS if getattr(c, name)]:
+            message = f"the legacy grouped experts ignore {' and '.join(idle)}"
+            yield Problem(message, (switch, *idle), fixes=[way_out])

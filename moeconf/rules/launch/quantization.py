@@ -10,7 +10,8 @@ from moeconf.rules.declare import Problem, Problems, stack_error
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.batches import sequence_lengths
 from moeconf.rules.launch.examples import FP8, TENSOR_PARALLEL
-from moeconf.rules.launch.ignored import FP8_SETTINGS, QUANTIZATION_SETTINGS, unset
+from moeconf.rules.launch.ignored import unset
+from moeconf.rules.launch.ignored.model import FP8_SETTINGS, QUANTIZATION_SETTINGS
 from moeconf.rules.launch.widths import Width, mlp_widths, projection_widths
 
 

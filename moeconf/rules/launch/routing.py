@@ -150,8 +150,10 @@ def weights_are_listed_for_one_loss(c: Subject) -> Problems:
     good={"moe_router_fusion": False},
 )
 def quantile_balancing_is_restricted(c: Subject) -> Problems:
-    """Quantile balancing picks experts itself, with no fused kernel and no groups."""
+    """Quantile balancing by micro-batch picks experts itself, unfused and without groups."""
     if c.moe_router_load_balancing_type != "quantile_balancing" or not c.num_moe_experts:
+        return
+    if c.moe_router_quantile_balancing_estimation_scope == "global_batch":
         return
     if c.moe_router_fusion:
         message = "quantile balancing cannot be used with moe_router_fusion"
