@@ -18,6 +18,7 @@ READERS = (
     "megatron",
     "unsupported",
     "llamafactory",
+    "swift",
     "huggingface",
     "bridge",
 )

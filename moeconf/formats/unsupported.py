@@ -11,8 +11,6 @@ def _trainer_of(document: Document) -> str | None:
         return "NeMo-RL"
     if document.has_section("actor_rollout_ref", "override_transformer_config"):
         return "verl"
-    if isinstance(document.root.get("model"), str) and "num_layers" not in document.root:
-        return "ms-swift"
     return "verl" if document.is_made_by("verl.") else None
 
 

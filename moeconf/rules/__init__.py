@@ -8,6 +8,7 @@ from moeconf.rules.declare import Rule
 CONFIG = "config"
 GROUPS = {
     "llamafactory": "trainers.llamafactory",
+    "swift": "trainers.swift",
     "flags": """
         command_line.parser command_line.model command_line.parallelism command_line.training
         command_line.unreadable""",

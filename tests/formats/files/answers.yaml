@@ -242,4 +242,3 @@ llamafactory/bridge.yaml:
 
 unread/nemo_rl.yaml: {trainer: NeMo-RL}
 unread/verl_engine.yaml: {trainer: verl}
-unread/ms_swift.yaml: {trainer: ms-swift}

@@ -1,0 +1,171 @@
+"""ms-swift's `megatron sft|pt|rlhf`, as a command or as the YAML that the command takes.
+
+options.py parses the options that table.py lists, and job.py works out the fields from them.
+"""
+
+import functools
+import json
+import math
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from moeconf.config.catalog import JOB_SETTINGS
+from moeconf.formats.commands import Command, Word
+from moeconf.formats.document import Document, Path
+from moeconf.formats.hub import find_file
+from moeconf.formats.limits import Refusal
+from moeconf.formats.misplaced import is_unmistakable, report_misplaced
+from moeconf.formats.opening import open_file
+from moeconf.formats.reading import File, ListedVariables, Place, Reading
+from moeconf.formats.spelling import as_option, as_yaml
+from moeconf.formats.swift import table
+from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
+
+_STAGES = ("sft", "pt", "rlhf")
+_MODULE = re.compile(r"swift[./](?:cli[./]_megatron[./](sft|pt|rlhf)|ray[./]megatron[./]pipeline)")
+_CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+
+
+def recognises(document: Document) -> bool:
+    root = document.root
+    if not isinstance(root, dict) or "model_name_or_path" in root:
+        return False
+    names_model = isinstance(root.get("model"), str) and "num_layers" not in root
+    return names_model or not root.keys().isdisjoint(("mcore_model", "tuner_type", "rlhf_type"))
+
+
+def read(file: File) -> list[Reading]:
+    root = file.document.root
+    if table.MEGATRON_ONLY.isdisjoint(root) and not file.document.has_section("train"):
+        message = "this file for ms-swift has no Megatron setting, so it is no Megatron job"
+        raise Refusal(NOT_A_CONFIG, message, hint="Give a file that `megatron sft` takes.")
+    return [_read(file, file.document, None, "rlhf" if "rlhf_type" in root else "sft")]
+
+
+def runs(command: Command) -> bool:
+    return _stage_of(command) is not None
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    stage, words = _stage_of(command), command.words[_is_front_end(command) :]
+    texts = [word.text for word in words]
+    named: Word | None = None
+    if "--config" in texts[:-1]:
+        index = texts.index("--config")
+        on_ray = "--use_ray" in texts or "pipeline" in command.program
+        named, words = words[index + 1], [] if on_ray else words[:index] + words[index + 2 :]
+    elif texts and texts[0].endswith((".yaml", ".yml", ".json")):
+        named, words = words[0], words[1:]
+    if named and named.unknown:
+        words, named = [named._replace(splits=True), *words], None
+    document = _open(named, command, file) if named else None
+    return [_read(file, document, command._replace(words=words), stage)]
+
+
+def _is_front_end(command: Command) -> bool:
+    return os.path.basename(command.program) in ("megatron", "swift.cli._megatron.main")
+
+
+def _stage_of(command: Command) -> str | None:
+    if _is_front_end(command):
+        return next((word.text for word in command.words[:1] if word.text in _STAGES), None)
+    module = _MODULE.search(command.program)
+    return module and (module[1] or "rlhf")
+
+
+def _open(word: Word, command: Command, file: File) -> Document:
+    """The file of options that a command names."""
+    name = os.path.join(command.folder or "", word.text)
+    if (path := find_file(file, name) or find_file(file, os.path.basename(name))) is None:
+        hint = "Run moeconf in the folder in which the script is started."
+        raise Refusal(UNREADABLE, f"cannot find {word.text}", word.location, hint)
+    if (key := (__name__, path)) not in file.cache:
+        file.cache[key] = open_file(path, file.env, {}, file.sources).document
+    document: Document = file.cache[key]
+    if not isinstance(document.root, dict):
+        raise Refusal(NOT_A_CONFIG, f"{path} holds no mapping of options", word.location)
+    return document
+
+
+def _read(
+    file: File, document: Document | None, command: Command | None, stage: str | None
+) -> Reading:
+    from moeconf.formats.swift.job import fill
+    from moeconf.formats.swift.options import (
+        Option,
+        Parsed,
+        options_in_mapping,
+        options_in_words,
+    )
+    from moeconf.formats.trainers import Settings
+
+    document = document or Document({})
+    settings = Settings(file._replace(document=document))
+    reading, on_ray = settings.reading, document.has_section("train")
+    options = [Option("rlhf_type", [Word("dpo")], None)] if stage == "rlhf" else []
+    written = [*options_in_mapping(document)]
+    if on_ray:  # it drops nulls, and only warns of keys that it lacks
+        written += options_in_mapping(document, "train")
+        written = [option for option in written if [w.text for w in option.words] != ["None"]]
+    options += written + options_in_words(command.words if command else [])
+    parsed = Parsed(settings, options, lenient=on_ray)
+
+    listed = document.root["ENV"] if document.has_section("ENV") else {}
+    variables = {str(name): str(value) for name, value in listed.items()}
+    variables |= {**(command.variables if command else {}), **(file.env.variables or {})}
+    if command:  # whoever starts a bare YAML file may set it
+        variables.setdefault(_CONNECTIONS, "1")
+    reading.variables = ListedVariables(variables)
+    if on_ray:
+        place = Place(document.location("train", "gpus"), "train.gpus")
+        _set_gpus(reading, [document.root["train"].get("gpus")], place)
+    else:
+        _count_processes(reading, file, command, variables)
+    lengths = "packing_length" if "packing_length" in parsed.places else "max_length"
+    reading.spell = functools.partial(_spell, bool(document.root), lengths)
+    report_misplaced(reading, document, _is_idle)
+    return fill(parsed, file)
+
+
+def _is_idle(path: Path, field: str) -> bool:
+    is_read = path == (field,) or path[:-1] in (("train",), ("megatron_extra_kwargs",))
+    return not is_read and is_unmistakable(field)
+
+
+def _count_processes(
+    reading: Reading, file: File, command: Command | None, variables: Mapping[str, str]
+) -> None:
+    """`megatron` hands NPROC_PER_NODE and NNODES to torchrun. A cluster may set either."""
+    location = command.location if command else file.document.location("ENV", "NPROC_PER_NODE")
+    if command and command.gpus and not command.gpus.unknown:
+        _set_gpus(reading, [command.gpus.text], Place(command.gpus.location))
+    elif processes := variables.get("NPROC_PER_NODE"):
+        nodes = variables.get("NNODES", "1")
+        place = Place(location, f"NNODES {nodes} x NPROC_PER_NODE {processes}")
+        _set_gpus(reading, [processes, nodes], place)
+    elif "NNODES" not in variables and variables.get("CUDA_VISIBLE_DEVICES", "").isdigit():
+        _set_gpus(reading, [1], Place(location))
+
+
+def _set_gpus(reading: Reading, factors: list[Any], place: Place) -> None:
+    if all(re.fullmatch("[1-9][0-9]{0,6}", str(factor)) for factor in factors):
+        reading.gpus, reading.places["gpus"] = math.prod(map(int, factors)), place
+
+
+def _spell(in_yaml: bool, lengths: str, field: str, value: Any) -> str:
+    name = {**table.OPTION_OF, "seq_length": lengths}.get(field, field)
+    if name not in table.OPTIONS:
+        if field in JOB_SETTINGS:
+            return as_option(field, value)
+        return f'"{field}": {json.dumps(value)} in megatron_extra_kwargs'
+    if value is None and field not in ("recompute_granularity", "moe_router_dtype"):
+        return f"remove {name if in_yaml else f'--{name}'}"
+    value = "none" if value is None else value
+    if in_yaml:
+        return as_yaml(name, value)
+    entries = value if isinstance(value, list) else [value]
+    words = (str(entry).lower() if type(entry) is bool else str(entry) for entry in entries)
+    return f"--{name} {shlex.join(words)}"
