@@ -15,6 +15,31 @@ ORACLE_TARGET = Environment(device="h100", variables={})
 """The machine that the oracle pretends to be."""
 
 BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
+FULL_STACK = {
+    "device": "sm_90",
+    "versions": {"transformer_engine": "99", "torch": "99", "deep_gemm": "2"},
+    "variables": {},
+}
+_USUAL = {"class": "TransformerConfig", "target": {}, "verdict": "reject", "derived": {}, "warned": 0}
+
+
+def environment(target, minor):
+    """The full stack with that release, but for what `target` says."""
+    versions = FULL_STACK["versions"] | target.get("versions", {}) | {"megatron-core": minor}
+    return Environment(**FULL_STACK | target | {"versions": versions})
+
+
+def packed(case):
+    """A case as one line, without what most cases share."""
+    config = {name: value for name, value in case["config"].items() if BASE.get(name, ...) != value}
+    kept = {key: case[key] for key in _USUAL if case.get(key, _USUAL[key]) != _USUAL[key]}
+    site = {"site": case["site"]} if "site" in case else {}
+    return json.dumps({"config": config} | kept | site, separators=(",", ":"))
+
+
+def recorded(minor):
+    lines = map(json.loads, (FOLDER / f"{minor}.jsonl").read_text().splitlines())
+    return [_USUAL | case | {"config": BASE | case["config"]} for case in lines]
 
 
 def check(case, env=None, ignore=frozenset()):

@@ -77,11 +77,13 @@ def test_every_fix_clears_its_finding_and_adds_no_error(judged):
     assert without_fix == WITHOUT_FIX.read_text().splitlines()
 
 
-def test_what_an_earlier_megatron_refused_draws_a_warning(judged):
-    lifted = [report for case, report in judged if case.get("snapshot_verdict") == "reject"]
+def test_what_an_earlier_megatron_refused_is_an_error_there_alone(judged):
+    lifted = [(case, report) for case, report in judged if case.get("snapshot_verdict") == "reject"]
     assert lifted
-    for report in lifted:
-        assert any("0.20.1" in found.message for found in report.warnings)
+    for case, report in lifted:
+        assert not {"CTX012", "RES007", "VAR022"} & {found.code for found in report.warnings}
+        earlier = check(case, moeconf.Environment(versions={"megatron-core": "0.19"}))
+        assert any("came in 0.20" in found.message for found in earlier.errors)
 
 
 def test_the_docs_list_every_launch_error_on_what_megatron_accepts():

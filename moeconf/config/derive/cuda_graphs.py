@@ -65,7 +65,7 @@ def migrate_graph_scope(c: Subject) -> None:
     c.cuda_graph_modules, c.cuda_graph_scope = asked_modules(c.given), None
 
 
-@derives("cuda_graph_modules", "cuda_graph_impl", "inference_cuda_graph_scope")
+@derives("cuda_graph_modules", "cuda_graph_impl", "inference_cuda_graph_scope", since="0.18")
 def migrate_retired_modules(c: Subject) -> None:
     modules = c.cuda_graph_modules
     if retired := [name for name in RETIRED_MODULES if name in modules]:
@@ -78,7 +78,7 @@ def migrate_retired_modules(c: Subject) -> None:
             c.inference_cuda_graph_scope = "block"
 
 
-@derives("inference_cuda_graph_scope")
+@derives("inference_cuda_graph_scope", since="0.18")
 def inference_graphs_follow_impl(c: Subject) -> None:
     if c.inference_cuda_graph_scope is None:
         c.inference_cuda_graph_scope = "layer" if c.cuda_graph_impl == "local" else "none"
@@ -90,3 +90,8 @@ def local_graphs_pair_router_and_preprocessing(c: Subject) -> None:
     missing = [name for name in pair if name not in c.cuda_graph_modules]
     if len(missing) == 1 and c.cuda_graph_impl == "local":
         c.cuda_graph_modules = c.cuda_graph_modules + missing
+
+
+@derives("cuda_graph_scope", until="0.17")
+def scope_holds_the_modules(c: Subject) -> None:
+    c.cuda_graph_scope = c.cuda_graph_modules

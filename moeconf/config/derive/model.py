@@ -24,7 +24,11 @@ def one_group_per_head(c: Subject) -> None:
         c.num_query_groups = c.num_attention_heads
 
 
-@derives("experimental_attention_variant")
+def is_gated_delta_net(c: Subject) -> bool:
+    return c.experimental_attention_variant in ("gdn", "gdn2", "gated_delta_net")
+
+
+@derives("experimental_attention_variant", since="0.20")
 def gated_delta_net_is_gdn(c: Subject) -> None:
     if c.experimental_attention_variant == "gated_delta_net":
         c.experimental_attention_variant = "gdn"
@@ -35,6 +39,28 @@ def sparse_attention_kernels(c: Subject) -> None:
     if c.dsa_kernel_backend is None:
         hybrid = c.experimental_attention_variant == "dsv4_hybrid"
         c.dsa_kernel_backend = "cudnn" if hybrid else "none"
+
+
+@derives(
+    "dsa_indexer_n_heads",
+    "dsa_indexer_head_dim",
+    "dsa_indexer_rotate_activation",
+    "dsa_kernel_backend",
+    since="0.21",
+)
+def simplified_indexer_mirrors_the_key_head(c: Subject) -> None:
+    if c.dsa_indexer_mode == "simplified" and c.experimental_attention_variant == "dsa":
+        c.dsa_indexer_n_heads = c.dsa_indexer_n_heads or 1
+        c.dsa_indexer_head_dim = c.dsa_indexer_head_dim or c.kv_channels
+        c.dsa_indexer_rotate_activation = False
+        if c.dsa_kernel_backend == "none":
+            c.dsa_kernel_backend = "min-memory-triton"
+
+
+@derives("batch_invariant_backend", since="0.21")
+def deepgemm_runs_as_te_native(c: Subject) -> None:
+    if c.batch_invariant_backend == "deepgemm" and c.batch_invariant_mode:
+        c.batch_invariant_backend = "te_native"
 
 
 @derives("hetereogenous_dist_checkpoint")

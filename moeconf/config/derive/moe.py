@@ -6,10 +6,13 @@ from moeconf.config.subject import Subject, Unknown
 
 @derives("moe_ffn_hidden_size")
 def expert_width(c: Subject) -> None:
-    if c.moe_ffn_hidden_size is None:
-        if c.num_moe_experts is not None:
-            c.moe_ffn_hidden_size = c.ffn_hidden_size
-    elif c.num_moe_experts is None and has_dense_layers(c):
+    if c.moe_ffn_hidden_size is None and c.num_moe_experts is not None:
+        c.moe_ffn_hidden_size = c.ffn_hidden_size
+
+
+@derives("moe_ffn_hidden_size", since="0.18")
+def dense_layers_have_no_expert_width(c: Subject) -> None:
+    if c.moe_ffn_hidden_size is not None and c.num_moe_experts is None and has_dense_layers(c):
         c.moe_ffn_hidden_size = None
 
 
@@ -35,6 +38,21 @@ def op_fuser_groups_tensors(c: Subject) -> None:
 def negative_capacity_is_unlimited(c: Subject) -> None:
     if c.moe_expert_capacity_factor is not None and c.moe_expert_capacity_factor < 0:
         c.moe_expert_capacity_factor = None
+
+
+@derives("moe_router_load_balancing_type", "moe_aux_loss_coeff", since="0.21")
+def quantile_balancing_is_no_list(c: Subject) -> None:
+    if c.moe_router_load_balancing_type == ["quantile_balancing"]:
+        weights = c.moe_aux_loss_coeff
+        if isinstance(weights, list) and len(weights) == 1:
+            c.moe_router_load_balancing_type = "quantile_balancing"
+            c.moe_aux_loss_coeff = weights[0]
+
+
+@derives("moe_flex_dispatcher_backend", since="0.19", until="0.19")
+def deepep_flag_overrides_ncclep(c: Subject) -> None:
+    if c.moe_flex_dispatcher_backend == "ncclep" and c.moe_enable_deepep:
+        c.moe_flex_dispatcher_backend = "deepep"
 
 
 @derives("moe_enable_deepep")

@@ -39,13 +39,27 @@ def depth_first_schedule(c: Subject) -> None:
         c.microbatch_group_size_per_vp_stage = c.pipeline_model_parallel_size
 
 
+@derives("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub", scope="parallel", since="0.21")
+def registered_buffers_are_a_sorted_list(c: Subject) -> None:
+    for name in ("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"):
+        if (asked := getattr(c, name)) is not None:
+            both = asked is True or asked == []
+            setattr(c, name, ["ag", "rs"] if both else sorted(set(asked)) if asked else None)
+
+
+@derives("sequence_packing_scheduler", scope="parallel", since="0.21")
+def dynamic_groups_have_their_scheduler(c: Subject) -> None:
+    if c.sequence_packing_scheduler is None and c.dynamic_context_parallel:
+        c.sequence_packing_scheduler = "default_dynamic_cp"
+
+
 @derives("variable_seq_lengths", scope="parallel")
 def packing_varies_lengths(c: Subject) -> None:
     if not c.variable_seq_lengths and c.sequence_packing_scheduler is not None:
         c.variable_seq_lengths = True
 
 
-@derives("pipeline_dtype")
+@derives("pipeline_dtype", since="0.17")
 def stages_exchange_the_residual(c: Subject) -> None:
     if c.pipeline_dtype not in (None, "float32") and c.fp32_residual_connection:
         c.pipeline_dtype = "float32"

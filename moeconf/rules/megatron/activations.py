@@ -1,9 +1,24 @@
 """The MLP's activation, its clamps, and fused kernels."""
 
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problems, megatron_error
-from moeconf.rules.megatron.examples import MOE, SWIGLU, Settings, with_engine
-from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages
+from moeconf.rules.declare import (
+    Problems,
+    megatron_error,
+)
+from moeconf.rules.megatron.examples import (
+    BF16,
+    FUSED_EXPERTS,
+    MOE,
+    SWIGLU,
+    Settings,
+    with_engine,
+)
+from moeconf.rules.megatron.findings import (
+    SET,
+    clash,
+    needs,
+    needs_packages,
+)
 
 _FUSED: Settings = {"bias_activation_fusion": True}
 _SOFT_CLAMP: Settings = {"activation_func_tanh_clamp_scale": 7.0}
@@ -142,6 +157,7 @@ def linear_clamp_completes_situ(c: Subject) -> Problems:
     hint="Give the fields named the values shown, or unset activation_func_clamp_value.",
     bad=_HARD_CLAMP | {"use_te_activation_func": True},
     good={"use_te_activation_func": False},
+    since="0.20",
 )
 def clamped_swiglu_is_plain_moe(c: Subject) -> Problems:
     """Clamped SwiGLU exists for MoE models only, in Megatron's own code and without an offset."""
@@ -228,3 +244,53 @@ def symmetric_all_reduce_needs_recent_stack(c: Subject) -> Problems:
         yield from needs_packages(
             c, "symmetric_ar_type", torch="2.7", transformer_engine="2.3", packaging="0"
         )
+
+
+@megatron_error(
+    "ACT015",
+    hint="Set rmsnorm_impl: te for any other model.",
+    bad={"rmsnorm_impl": "liger"},
+    good={"normalization": "RMSNorm"},
+    since="0.21",
+)
+def liger_norm_is_plain_rms(c: Subject) -> Problems:
+    """Liger's kernel replaces the plain RMSNorm of Transformer Engine's standard layers, without
+    the fused residual."""
+    if c.rmsnorm_impl == "liger":
+        yield from needs(
+            c,
+            "rmsnorm_impl",
+            normalization="RMSNorm",
+            transformer_impl="transformer_engine",
+            fused_residual_rmsnorm=False,
+            use_kitchen=False,
+            experimental_attention_variant=None,
+        )
+
+
+@megatron_error(
+    "ACT016",
+    hint="Use 16-bit parameters without weight sharding, or unset the interleave size.",
+    bad=FUSED_EXPERTS | {"moe_mlp_glu_interleave_size": 32},
+    good=BF16,
+    since="0.21",
+)
+def interleaved_gates_are_whole_and_half_precision(c: Subject) -> Problems:
+    """A weight whose gate and linear halves are interleaved is supported neither in float32 nor cut
+    by weight sharding."""
+    if c.gated_linear_unit:
+        half = ("bfloat16", "float16")
+        if c.moe_mlp_glu_interleave_size is not None:
+            yield from needs(
+                c, "moe_mlp_glu_interleave_size", params_dtype=half, expert_gtp_weight_remat_size=1
+            )
+        if (
+            c.use_grouped_gemm_for_shared_expert
+            and c.moe_shared_expert_glu_interleave_size is not None
+        ):
+            yield from needs(
+                c,
+                "moe_shared_expert_glu_interleave_size",
+                params_dtype=half,
+                gtp_weight_remat_size=1,
+            )

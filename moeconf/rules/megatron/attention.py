@@ -5,14 +5,26 @@ from moeconf.config.subject import Subject
 from moeconf.rules.declare import (
     Problem,
     Problems,
+    launch_error,
     launch_warning,
     megatron_error,
     megatron_warning,
     schema_error,
 )
-from moeconf.rules.megatron.examples import MLA, MOE, MXFP8
-from moeconf.rules.megatron.findings import SET, clash, needs, turned_on
+from moeconf.rules.megatron.examples import (
+    MLA,
+    MOE,
+    MXFP8,
+    Settings,
+)
+from moeconf.rules.megatron.findings import (
+    SET,
+    clash,
+    needs,
+    turned_on,
+)
 
+_FP8_ATTENTION: Settings = {"fp8_dot_product_attention": True, "attention_dropout": 0.0}
 _FUSED_MLA = (
     MLA
     | MXFP8
@@ -25,9 +37,27 @@ _FUSED_MLA = (
     hint="Pick a num_query_groups that divides num_attention_heads.",
     bad={"num_query_groups": 3},
     good={"num_query_groups": 4},
+    since="0.20",
 )
 def query_groups_divide_heads(c: Subject) -> Problems:
     """Every key and value head serves the same number of query heads."""
+    return _uneven_groups(c)
+
+
+@launch_error(
+    "ATT012",
+    hint="Pick a num_query_groups that divides num_attention_heads.",
+    bad={"num_query_groups": 3},
+    good={"num_query_groups": 4},
+    until="0.19",
+)
+def uneven_query_groups_fail_in_attention(c: Subject) -> Problems:
+    """The constructor lets key and value heads pass that do not divide the query heads, and
+    attention cannot pair them."""
+    return _uneven_groups(c)
+
+
+def _uneven_groups(c: Subject) -> Problems:
     groups, heads = c.num_query_groups, c.num_attention_heads
     if heads % groups:
         yield f"num_query_groups={groups} does not divide num_attention_heads={heads}"
@@ -157,19 +187,32 @@ def cached_latents_exclude_fused_rope(c: Subject) -> Problems:
     bad=_FUSED_MLA,
     good={"attention_dropout": 0.0},
     scope="mla",
+    until="0.20",
 )
 def fused_mla_projections_feed_mxfp8(c: Subject) -> Problems:
     """These kernels emit MXFP8, which only MXFP8 attention can read, and that has no dropout in its
     backward pass."""
     if fusions := turned_on(c, "use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant"):
-        yield from needs(
-            c,
-            *fusions,
-            fp8=SET,
-            fp8_recipe="mxfp8",
-            fp8_dot_product_attention=True,
-            attention_dropout=0.0,
+        yield from needs(c, *fusions, fp8=SET, fp8_recipe="mxfp8", **_FP8_ATTENTION)
+
+
+@megatron_error(
+    "ATT013",
+    hint="Turn on the mxfp8 recipe and fp8_dot_product_attention, without attention dropout; or "
+    "turn the fusion off.",
+    bad=_FUSED_MLA,
+    good={"attention_dropout": 0.0},
+    scope="mla",
+    since="0.21",
+)
+def fused_mla_projections_feed_fp8_attention(c: Subject) -> Problems:
+    """These kernels emit MXFP8 for attention without dropout. The one for keys and values also
+    serves a model whose linear layers are FP4."""
+    if fusions := turned_on(c, "use_fused_mla_q_uproj", "use_fused_mla_kv_rope_quant"):
+        recipe = (
+            {} if c.fp4 and not c.use_fused_mla_q_uproj else {"fp8": SET, "fp8_recipe": "mxfp8"}
         )
+        yield from needs(c, *fusions, **recipe, **_FP8_ATTENTION)
 
 
 _MLA_FIELDS = tuple(MLAFields.__annotations__)

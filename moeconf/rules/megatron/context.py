@@ -2,11 +2,34 @@
 
 import math
 
+from moeconf.config.derive.cuda_graphs import asked_impl
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problem, Problems, launch_warning, megatron_error
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+)
 from moeconf.rules.edits import TP, resized
-from moeconf.rules.megatron.examples import FLEX, MOE, PACKING, TP2, with_engine
-from moeconf.rules.megatron.findings import SET, needs, needs_packages, recently_allowed
+from moeconf.rules.megatron.examples import (
+    FLEX,
+    MOE,
+    PACKING,
+    TP2,
+    Settings,
+    with_engine,
+)
+from moeconf.rules.megatron.findings import (
+    SET,
+    clash,
+    needs,
+    needs_packages,
+)
+
+_DYNAMIC: Settings = {
+    "dynamic_context_parallel": True,
+    "max_seqlen_per_dp_cp_rank": 4096,
+    "calculate_per_token_loss": True,
+}
 
 
 @megatron_error(
@@ -27,6 +50,7 @@ def chunkwise_needs_contiguous_tokens(c: Subject) -> Problems:
     hint="Set attention_cp_layout to contiguous for dsv4_hybrid, and to zigzag otherwise.",
     bad={"context_parallel_size": 2, "attention_cp_layout": "contiguous"},
     good={"attention_cp_layout": "zigzag"},
+    until="0.20",
 )
 def attention_layout_suits_variant(c: Subject) -> Problems:
     """Under context parallelism, dsv4_hybrid attention is written for contiguous tokens and all
@@ -41,6 +65,33 @@ def attention_layout_suits_variant(c: Subject) -> Problems:
             )
         else:
             yield from needs(c, "context_parallel_size", attention_cp_layout="zigzag")
+
+
+@megatron_error(
+    "CTX013",
+    hint="Set attention_cp_layout to contiguous for dsv4_hybrid, and to zigzag for other packed "
+    "attention.",
+    bad=PACKING | {"context_parallel_size": 2, "attention_cp_layout": "contiguous"},
+    good={"attention_cp_layout": "zigzag"},
+    since="0.21",
+)
+def contiguous_attention_is_unpacked(c: Subject) -> Problems:
+    """Under context parallelism dsv4_hybrid attention needs contiguous tokens. Other attention can
+    take them only from batches that no scheduler packs."""
+    if c.experimental_attention_variant == "dsv4_hybrid":
+        if c.context_parallel_size > 1:
+            yield from needs(
+                c,
+                "context_parallel_size",
+                "experimental_attention_variant",
+                attention_cp_layout="contiguous",
+            )
+    elif c.dynamic_context_parallel:
+        yield from needs(c, "dynamic_context_parallel", attention_cp_layout="zigzag")
+    elif c.context_parallel_size > 1 and c.sequence_packing_scheduler is not None:
+        yield from needs(
+            c, "context_parallel_size", "sequence_packing_scheduler", attention_cp_layout="zigzag"
+        )
 
 
 @megatron_error(
@@ -60,6 +111,7 @@ def hybrid_cp_needs_zigzag(c: Subject) -> Problems:
     hint="Give linear_cp_layout and attention_cp_layout the same value.",
     bad=PACKING | {"context_parallel_size": 2, "linear_cp_layout": "contiguous"},
     good={"linear_cp_layout": "zigzag"},
+    until="0.20",
 )
 def packing_needs_one_layout(c: Subject) -> Problems:
     """Packed sequences cannot be reshuffled between the layouts of linear and softmax attention."""
@@ -186,6 +238,20 @@ def varying_lengths_exclude_allgather(c: Subject) -> Problems:
 
 
 @megatron_error(
+    "CTX014",
+    hint="Set moe_token_dispatcher_type: alltoall, which a dense model never calls.",
+    bad={"variable_seq_lengths": True},
+    good={"moe_token_dispatcher_type": "alltoall"},
+    until="0.19",
+)
+def varying_lengths_exclude_allgather_in_dense_models(c: Subject) -> Problems:
+    """The allgather dispatcher, which is the default, is refused with variable lengths even in a
+    model that has no experts."""
+    if c.variable_seq_lengths and c.num_moe_experts is None:
+        yield from needs(c, "variable_seq_lengths", moe_token_dispatcher_type=("alltoall", "flex"))
+
+
+@megatron_error(
     "CTX011",
     hint="Set moe_hybridep_pad_uneven_dispatch_inputs: true.",
     bad=FLEX | PACKING | {"moe_flex_dispatcher_backend": "hybridep"},
@@ -207,22 +273,59 @@ def packing_pads_hybridep(c: Subject) -> Problems:
         )
 
 
-@launch_warning(
-    "CTX012",
-    hint="Make sure that the cluster has megatron-core 0.20.1 or later, or use the alltoall "
-    "dispatcher.",
-    bad=FLEX | PACKING,
-    good={"moe_token_dispatcher_type": "alltoall"},
-)
-def packing_with_flex_is_new(c: Subject) -> Problems:
-    """Megatron refused sequence packing with the flex dispatcher until shortly before 0.20.1."""
-    if _packs_with_flex(c):
-        yield recently_allowed("sequence packing with the flex dispatcher")
-
-
 def _packs_with_flex(c: Subject) -> bool:
     return (
         c.sequence_packing_scheduler is not None
         and c.num_moe_experts is not None
         and c.moe_token_dispatcher_type == "flex"
     )
+
+
+@megatron_error(
+    "CTX015",
+    hint="Leave sequence_packing_scheduler unset; dynamic_context_parallel picks its own.",
+    bad=_DYNAMIC | PACKING,
+    fix={"sequence_packing_scheduler": None},
+    scope="parallel",
+    since="0.21",
+)
+def dynamic_cp_has_its_own_scheduler(c: Subject) -> Problems:
+    """One scheduler both packs sequences and sizes their context-parallel groups, so neither half
+    works alone."""
+    if c.dynamic_context_parallel:
+        yield from needs(
+            c, "dynamic_context_parallel", sequence_packing_scheduler="default_dynamic_cp"
+        )
+    elif c.sequence_packing_scheduler == "default_dynamic_cp":
+        yield from needs(c, "sequence_packing_scheduler", dynamic_context_parallel=True)
+
+
+@megatron_error(
+    "CTX016",
+    hint="Turn off one of the two.",
+    bad=_DYNAMIC | {"deterministic_mode": True},
+    good={"deterministic_mode": False},
+    scope="parallel",
+    since="0.21",
+)
+def dynamic_cp_is_not_deterministic(c: Subject) -> Problems:
+    """Megatron does not promise the same bits when groups are resized from batch to batch."""
+    if c.dynamic_context_parallel and c.deterministic_mode:
+        yield clash(c, "deterministic_mode", "dynamic_context_parallel")
+
+
+@megatron_error(
+    "CTX017",
+    hint="Give the fields named the values shown.",
+    bad=_DYNAMIC | {"calculate_per_token_loss": False},
+    good={"calculate_per_token_loss": True},
+    since="0.21",
+)
+def dynamic_cp_varies_the_tokens(c: Subject) -> Problems:
+    """Ranks hold different numbers of tokens in each step. No graph can replay that, the loss must
+    be averaged over tokens, and the z-loss is not."""
+    if c.dynamic_context_parallel:
+        required: Settings = {"calculate_per_token_loss": True, "moe_z_loss_coeff": None}
+        if asked_impl(c.given) != "none":
+            required["cuda_graph_impl"] = "none"
+        yield from needs(c, "dynamic_context_parallel", **required)

@@ -7,22 +7,31 @@ from moeconf.config.fields.memory import RecomputeModule
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.config.suggestions import suggest
-from moeconf.rules.declare import Problem, Problems, megatron_error, schema_error
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+    schema_error,
+)
 from moeconf.rules.megatron.examples import (
     EP2,
     FULL_RECOMPUTE,
     MOE,
+    NO_DROPOUT,
     NO_RECOMPUTE,
-    Settings,
     graphs,
-    offloading,
+    scopes,
     selective,
 )
-from moeconf.rules.megatron.findings import SET, clash, listed, needs, turned_on
-from moeconf.rules.megatron.memory import EXPERT_PARTS
+from moeconf.rules.megatron.findings import (
+    captured,
+    clash,
+    graph_field,
+    needs,
+    turned_on,
+)
 
 _TE = "transformer_engine"
-_NO_DROPOUT: Settings = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
 
 
 def _per_layer(c: Subject) -> bool:
@@ -32,7 +41,8 @@ def _per_layer(c: Subject) -> bool:
 def _captures(c: Subject, *modules: GraphModule) -> bool:
     """Whether a graph holds one of `modules`, by name or as part of the whole layer."""
     return c.cuda_graph_impl != "none" and (
-        not c.cuda_graph_modules or any(name in c.cuda_graph_modules for name in modules)
+        not c.cuda_graph_modules
+        or any(name in c.cuda_graph_modules for name in (*modules, "full_iteration"))
     )
 
 
@@ -77,6 +87,7 @@ def full_stands_alone(c: Subject) -> Problems:
     "local.",
     bad={"inference_cuda_graph_scope": "block"},
     fix={"inference_cuda_graph_scope": None},
+    since="0.18",
 )
 def inference_scope_suits_impl(c: Subject) -> Problems:
     """Only Megatron's own per-layer graphs serve inference, and they always do."""
@@ -116,11 +127,11 @@ def moe_is_captured_whole_or_in_part(c: Subject) -> Problems:
     if _per_layer(c):
         modules = c.cuda_graph_modules
         if "moe" in modules and "moe_router" in modules:
-            yield clash(c, ("cuda_graph_modules", "moe"), ("cuda_graph_modules", "moe_router"))
+            yield clash(c, *captured(c, "moe", "moe_router"))
         elif "moe_preprocess" in modules and "moe_router" not in modules:
             yield Problem(
-                "cuda_graph_modules has moe_preprocess without moe_router",
-                fixes=[{"cuda_graph_modules": [*modules, "moe_router"]}],
+                f"{graph_field(c)} has moe_preprocess without moe_router",
+                fixes=[{graph_field(c): [*modules, "moe_router"]}],
             )
 
 
@@ -134,18 +145,18 @@ def captured_layers_exist(c: Subject) -> Problems:
     """The MoE modules need a model with several experts, and mlp one with some dense layers."""
     if _per_layer(c) and c.cuda_graph_modules:
         if c.num_moe_experts is None or c.num_moe_experts == 1:
-            if listed(c, "cuda_graph_modules", "moe", "moe_router"):
+            if captured(c, "moe", "moe_router"):
                 kept = [name for name in c.cuda_graph_modules if not name.startswith("moe")]
                 message = (
-                    "cuda_graph_modules captures MoE layers, but num_moe_experts is "
+                    f"{graph_field(c)} captures MoE layers, but num_moe_experts is "
                     f"{show(c.num_moe_experts)}"
                 )
-                yield Problem(message, fixes=[{"cuda_graph_modules": kept}])
+                yield Problem(message, fixes=[{graph_field(c): kept}])
         elif "mlp" in c.cuda_graph_modules and c.moe_layer_freq != 0 and not has_dense_layers(c):
             kept = [name for name in c.cuda_graph_modules if name != "mlp"]
             yield Problem(
-                "cuda_graph_modules has mlp, but moe_layer_freq leaves no dense layer",
-                fixes=[{"cuda_graph_modules": kept}],
+                f"{graph_field(c)} has mlp, but moe_layer_freq leaves no dense layer",
+                fixes=[{graph_field(c): kept}],
             )
 
 
@@ -158,11 +169,16 @@ def captured_layers_exist(c: Subject) -> Problems:
 def captured_experts_have_static_shapes(c: Subject) -> Problems:
     """A graph replays fixed shapes, and experts have those only when their inputs are padded to a
     capacity."""
-    if _per_layer(c) and "moe" in c.cuda_graph_modules and _has_dynamic_experts(c):
+    if (
+        _per_layer(c)
+        and "moe" in c.cuda_graph_modules
+        and _has_dynamic_experts(c)
+        and not c.moe_megakernel_backend
+    ):
         routers = ["moe_router" if name == "moe" else name for name in c.cuda_graph_modules]
         yield Problem(
-            "cuda_graph_modules has moe, but expert inputs are not padded to a capacity",
-            fixes=[{"cuda_graph_modules": routers}],
+            f"{graph_field(c)} has moe, but expert inputs are not padded to a capacity",
+            fixes=[{graph_field(c): routers}],
         )
 
 
@@ -181,22 +197,22 @@ def captured_preprocessing_stays_on_device(c: Subject) -> Problems:
         and c.moe_token_dispatcher_type == "alltoall"
         and _has_dynamic_experts(c)
     ):
-        captured = ("cuda_graph_modules", "moe_preprocess")
+        module = (graph_field(c), "moe_preprocess")
         if c.moe_expert_capacity_factor is not None:
-            yield clash(c, captured, "moe_token_dispatcher_type", "moe_expert_capacity_factor")
+            yield clash(c, module, "moe_token_dispatcher_type", "moe_expert_capacity_factor")
         elif c.given.moe_router_padding_for_fp8:
             message = (
-                "moe_preprocess in cuda_graph_modules cannot be combined with "
+                f"moe_preprocess in {graph_field(c)} cannot be combined with "
                 "moe_router_padding_for_fp8 on the alltoall dispatcher"
             )
             yield Problem(
                 message,
-                ("cuda_graph_modules", "moe_router_padding_for_fp8", "moe_token_dispatcher_type"),
+                (graph_field(c), "moe_router_padding_for_fp8", "moe_token_dispatcher_type"),
             )
 
 
 def _has_dynamic_experts(c: Subject) -> bool:
-    if c.num_moe_experts is None or c.num_moe_experts == 1:
+    if c.num_moe_experts is None or c.num_moe_experts == 1 or c.moe_virtual_expert_load_balance:
         return False
     return c.moe_expert_capacity_factor is None or not c.moe_pad_expert_input_to_capacity
 
@@ -223,7 +239,7 @@ def layer_graphs_exclude_layer_offloading(c: Subject) -> Problems:
 def checkpoints_do_not_enclose_graphs(c: Subject) -> Problems:
     """A recomputed module may lie inside a graph or beside it, but not around it."""
     if _per_layer(c):
-        if c.recompute_granularity == "full":
+        if c.recompute_granularity == "full" and c.cuda_graph_modules != ["full_iteration"]:
             yield clash(c, "cuda_graph_impl", "recompute_granularity")
         elif (
             c.recompute_granularity == "selective"
@@ -231,14 +247,14 @@ def checkpoints_do_not_enclose_graphs(c: Subject) -> Problems:
             and "moe" in c.recompute_modules
             and "moe_router" in c.cuda_graph_modules
         ):
-            yield clash(c, ("recompute_modules", "moe"), ("cuda_graph_modules", "moe_router"))
+            yield clash(c, ("recompute_modules", "moe"), (graph_field(c), "moe_router"))
 
 
 @megatron_error(
     "GRF011",
     hint="Set the dropout or jitter to 0 or null, or do not both capture and recompute the module.",
     bad=graphs("local") | selective("mlp"),
-    good=_NO_DROPOUT,
+    good=NO_DROPOUT,
 )
 def graphed_recompute_draws_no_random_numbers(c: Subject) -> Problems:
     """Inside a graph the random state cannot be wound back, so a recomputed dropout or jitter would
@@ -250,10 +266,10 @@ def graphed_recompute_draws_no_random_numbers(c: Subject) -> Problems:
             ("moe", "moe", "hidden_dropout", 0),
             ("moe", "moe", "moe_input_jitter_eps", None),
         ]
-        for recomputed, captured, noise, silent in sources:
+        for recomputed, module, noise, silent in sources:
             if (
                 recomputed in c.recompute_modules
-                and _captures(c, captured)
+                and _captures(c, module)
                 and getattr(c, noise) != silent
             ):
                 yield clash(c, ("recompute_modules", recomputed), "cuda_graph_impl", noise)
@@ -295,58 +311,40 @@ def sharded_shared_expert_is_not_recomputed_in_graphs(c: Subject) -> Problems:
 
 
 @megatron_error(
-    "GRF013",
-    hint="Capture parts other than moe; with local graphs, offload only expert_fc1, moe_act or "
-    "fused_group_mlp.",
-    bad=graphs("local", "attn") | offloading("core_attn"),
-    good={"cuda_graph_impl": _TE},
+    "GRF021",
+    hint="Write an empty list for the whole layer.",
+    bad={"cuda_graph_scope": ""},
+    fix={"cuda_graph_scope": []},
+    until="0.17",
 )
-def offloading_stays_outside_graphs(c: Subject) -> Problems:
-    """Offloading cannot reach into a captured MoE layer. With local graphs it is limited to the
-    experts' parts, and those must be left uncaptured."""
-    if c.fine_grained_activation_offloading and _per_layer(c):
-        if "moe" in c.cuda_graph_modules:
-            yield clash(c, "fine_grained_activation_offloading", ("cuda_graph_modules", "moe"))
-        elif c.cuda_graph_impl == "local" and not c.cuda_graph_modules:
-            yield (
-                "fine_grained_activation_offloading cannot be combined with local graphs of "
-                "the whole layer"
-            )
-        if c.cuda_graph_impl == "local" and (
-            others := [name for name in c.offload_modules or () if name not in EXPERT_PARTS]
-        ):
-            yield clash(c, *listed(c, "offload_modules", *dict.fromkeys(others)), "cuda_graph_impl")
+def empty_scope_is_a_list(c: Subject) -> Problems:
+    """Empty text is read as one module with no name."""
+    if c.given.cuda_graph_scope == "":
+        yield "cuda_graph_scope is empty text"
 
 
 @megatron_error(
-    "GRF014",
-    hint="Set cuda_graph_warmup_steps to at least 1.",
-    bad=graphs(_TE, "attn") | offloading("core_attn") | {"cuda_graph_warmup_steps": 0},
-    fix={"cuda_graph_warmup_steps": 3},
+    "GRF022",
+    hint="Remove full_iteration_inference from cuda_graph_scope.",
+    bad={"cuda_graph_impl": "local", "cuda_graph_scope": "attn,full_iteration_inference"},
+    good=scopes("local", "attn"),
+    until="0.16",
 )
-def offloading_needs_warmup(c: Subject) -> Problems:
-    """Offloading learns what there is to offload in an ordinary step before the capture."""
-    if (
-        c.fine_grained_activation_offloading
-        and c.cuda_graph_impl != "none"
-        and c.cuda_graph_warmup_steps == 0
-    ):
-        yield ("fine-grained offloading runs with CUDA graphs, but cuda_graph_warmup_steps is 0")
+def inference_block_is_no_scope(c: Subject) -> Problems:
+    """There is no graph of a whole inference block yet."""
+    for block in captured(c, "full_iteration_inference"):
+        kept = [name for name in c.cuda_graph_modules if name != block[1]]
+        yield Problem(f"cuda_graph_scope names {block[1]}", fixes=[{"cuda_graph_scope": kept}])
 
 
 @megatron_error(
-    "GRF015",
-    hint="Set fine_grained_offloading_max_inflight_offloads.",
-    bad=graphs("full_iteration") | offloading("core_attn"),
-    good={"fine_grained_offloading_max_inflight_offloads": 1},
+    "GRF023",
+    hint="Set cuda_graph_impl: local.",
+    bad=scopes(_TE, "full_iteration"),
+    good={"cuda_graph_impl": "local"},
+    until="0.17",
 )
-def whole_step_graph_bounds_offloads(c: Subject) -> Problems:
-    """In a graph of the whole step, memory is reused only after a wait that was captured, so the
-    waits must be placed."""
-    if c.fine_grained_activation_offloading and c.cuda_graph_impl == "full_iteration":
-        yield from needs(
-            c,
-            "fine_grained_activation_offloading",
-            "cuda_graph_impl",
-            fine_grained_offloading_max_inflight_offloads=SET,
-        )
+def whole_step_is_captured_locally(c: Subject) -> Problems:
+    """Transformer Engine captures single layers; a graph of the whole step is Megatron's own."""
+    for step in captured(c, "full_iteration"):
+        yield from needs(c, step, cuda_graph_impl=("local", "none"))

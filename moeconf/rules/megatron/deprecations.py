@@ -23,6 +23,7 @@ from moeconf.rules.declare import (
     launch_error,
     megatron_error,
     megatron_warning,
+    reported,
 )
 from moeconf.rules.megatron.examples import (
     EP2,
@@ -31,7 +32,11 @@ from moeconf.rules.megatron.examples import (
     MOE,
     graphs,
 )
-from moeconf.rules.megatron.findings import clash, failing, turned_on
+from moeconf.rules.megatron.findings import (
+    clash,
+    failing,
+    turned_on,
+)
 
 _SM_COUNTS = ("moe_deepep_num_sms", "moe_hybridep_num_sms")
 _LIMITED = EP2 | {"moe_router_topk_limited_devices": 1}
@@ -50,7 +55,12 @@ _SUCCESSORS = {
 def _migrated(c: Subject) -> list[str]:
     """The deprecated fields that derivation has carried over to their successors."""
     given = c.given
-    return failing(_SUCCESSORS, lambda name: getattr(given, name) == getattr(c, name))
+
+    def stands(name: str) -> bool:
+        # Before a field was deprecated, derivation kept a value in it.
+        return getattr(given, name) == (value := getattr(c, name)) or isinstance(value, list)
+
+    return failing(_SUCCESSORS, stands)
 
 
 def _retired(c: Subject) -> list[GraphModule]:
@@ -81,6 +91,7 @@ def field_is_deprecated(c: Subject) -> Problems:
     "inference_cuda_graph_scope: block.",
     bad=graphs("local", "full_iteration"),
     good=graphs("full_iteration"),
+    since="0.18",
 )
 def graph_module_is_retired(c: Subject) -> Problems:
     """Graphs of a whole step and of a whole inference block used to be listed among the modules,
@@ -106,6 +117,7 @@ def _written_out(c: Subject, *names: str) -> Iterator[Edit]:
     hint="Set moe_flex_dispatcher_num_sms, and remove the other two.",
     bad=FLEX | {"moe_deepep_num_sms": 20, "moe_hybridep_num_sms": 16},
     good={"moe_flex_dispatcher_num_sms": 20, **dict.fromkeys(_SM_COUNTS, ...)},
+    since="0.19",
 )
 def sm_counts_agree(c: Subject) -> Problems:
     """Both deprecated counts are carried over to one field."""
@@ -164,6 +176,7 @@ def one_graph_switch(c: Subject) -> Problems:
     hint="Remove cuda_graph_scope.",
     bad=graphs("local", "attn") | {"cuda_graph_scope": "attn"},
     good={"cuda_graph_scope": ...},
+    since="0.18",
 )
 def one_list_of_graph_modules(c: Subject) -> Problems:
     """cuda_graph_scope is the forerunner of cuda_graph_modules, and would overwrite it."""
@@ -180,6 +193,7 @@ def one_list_of_graph_modules(c: Subject) -> Problems:
     hint="Remove the retired name, and say what it meant in those two fields.",
     bad=graphs("transformer_engine", "full_iteration"),
     good=graphs("full_iteration"),
+    since="0.18",
 )
 def retired_module_agrees_with_its_successor(c: Subject) -> Problems:
     """A retired module name sets cuda_graph_impl or inference_cuda_graph_scope, so nothing else may
@@ -210,7 +224,7 @@ def migration_breaks_a_rule(c: Subject) -> Problems:
         return
     resolved = _Resolved(c)
     for rule in rules_in(CONFIG):
-        if rule.origin == "megatron" and rule.severity == "error":
+        if rule.origin == "megatron" and rule.severity == "error" and c.release in rule.span:
             problems = _problems(rule, resolved)
             for problem in [] if problems and _problems(rule, c) else problems:
                 message = f"once {' and '.join(causes)} is migrated, {problem.message}"
@@ -230,3 +244,22 @@ class _Resolved(Subject):
 
 def _problems(rule: Rule, c: Subject) -> list[Problem]:
     return list(rule.problems(c)) if rule.scope != "mla" or c.mla else []
+
+
+_LIFTED = [
+    reported(
+        code,
+        name,
+        f"Releases before 0.20 lack {feature}, and say so for the field itself. Every later one "
+        f"allows {combination}, so this code is accepted but no longer reported.",
+        "Use release 0.20 or later.",
+        "launch",
+        "warning",
+        until="0.19",
+    )
+    for code, name, feature, combination in (
+        ("CTX012", "packing_with_flex_is_new", "sequence packing", "it with the flex dispatcher"),
+        ("RES007", "mhc_with_pipelines_is_new", "hyper-connections", "them in a pipeline"),
+        ("VAR022", "dsv4_with_context_parallelism_is_new", "dsv4_hybrid", "it under CP"),
+    )
+]

@@ -23,6 +23,29 @@ FULL_RECOMPUTE: Settings = {
 }
 NO_RECOMPUTE: Settings = dict.fromkeys(FULL_RECOMPUTE)
 EP_OVERLAP: Settings = EP2 | BF16 | {"overlap_moe_expert_parallel_comm": True}
+NO_DROPOUT: Settings = {"attention_dropout": 0.0, "hidden_dropout": 0.0}
+SHARED: Settings = {"moe_shared_expert_intermediate_size": 512}
+PADDED: Settings = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
+DSA: Settings = MLA | {
+    "experimental_attention_variant": "dsa",
+    "add_bias_linear": False,
+    "dsa_indexer_n_heads": 8,
+    "dsa_indexer_head_dim": 64,
+    "dsa_indexer_topk": 32,
+}
+OPTIMIZED: Settings = {
+    "transformer_impl": "inference_optimized",
+    "normalization": "RMSNorm",
+    "add_bias_linear": False,
+}
+OPTIMIZED_MOE: Settings = OPTIMIZED | MOE | {"moe_router_dtype": "fp32"}
+FLASHINFER: Settings = OPTIMIZED_MOE | {"inference_grouped_gemm_backend": "flashinfer"}
+INVARIANT: Settings = BF16 | {
+    "batch_invariant_mode": True,
+    "attention_backend": "flash",
+    "flash_attention_version": 3,
+    "attention_dropout": 0.0,
+}
 
 
 def selective(*modules: str) -> Settings:
@@ -35,6 +58,11 @@ def offloading(*modules: str) -> Settings:
 
 def graphs(impl: str, *modules: str) -> Settings:
     return {"cuda_graph_impl": impl, "cuda_graph_modules": list(modules)}
+
+
+def scopes(impl: str, *modules: str) -> Settings:
+    """`graphs`, as releases before 0.18 write it."""
+    return {"cuda_graph_impl": impl, "cuda_graph_scope": list(modules)}
 
 
 def with_engine(version: str) -> Settings:

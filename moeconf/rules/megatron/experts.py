@@ -1,33 +1,36 @@
-"""Expert weights, shared and shortcut experts, and the megakernel."""
+"""Expert weights, and shared and shortcut experts."""
 
 from moeconf.config.derive.moe import has_dense_layers
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+    megatron_warning,
+)
 from moeconf.rules.megatron.examples import (
-    BF16,
+    FLEX,
     FULL_RECOMPUTE,
     GROUPED,
     MOE,
+    MXFP8,
     NO_RECOMPUTE,
+    SHARED,
     SWIGLU,
-    Settings,
     graphs,
     offloading,
-    selective,
     with_engine,
 )
-from moeconf.rules.megatron.findings import SET, clash, listed, needs, needs_packages, turned_on
+from moeconf.rules.megatron.findings import (
+    SET,
+    listed,
+    needs,
+    needs_packages,
+    turned_on,
+)
 
 _SINGLE = GROUPED | {"moe_use_grouped_tensor": True, "moe_single_grouped_weight": True}
 _SHORTCUT = MOE | {"moe_shortcut_connection": True}
-_SHARED: Settings = {"moe_shared_expert_intermediate_size": 512}
-_MOK = (
-    GROUPED
-    | SWIGLU
-    | BF16
-    | _SHARED
-    | {"moe_megakernel_backend": "mok", "gradient_accumulation_fusion": True}
-)
 
 
 @megatron_warning(
@@ -70,6 +73,7 @@ def expert_width_needs_experts(c: Subject) -> Problems:
     hint="Set num_moe_experts, or remove moe_ffn_hidden_size.",
     bad={"moe_ffn_hidden_size": 512, "moe_layer_freq": 2},
     good={"num_moe_experts": 8},
+    since="0.18",
 )
 def expert_width_is_dropped(c: Subject) -> Problems:
     """A config without experts whose moe_layer_freq has dense layers is taken to describe those
@@ -83,11 +87,27 @@ def expert_width_is_dropped(c: Subject) -> Problems:
 
 
 @megatron_error(
+    "MOE021",
+    hint="Set num_moe_experts, or remove moe_ffn_hidden_size.",
+    bad={"moe_ffn_hidden_size": 512, "moe_layer_freq": 2},
+    good={"num_moe_experts": 8},
+    fix={"moe_ffn_hidden_size": None},
+    spoils=("num_moe_experts",),
+    until="0.17",
+)
+def expert_width_is_never_dropped(c: Subject) -> Problems:
+    """A width for experts is refused without experts even where moe_layer_freq has dense layers."""
+    if c.moe_ffn_hidden_size is not None and c.num_moe_experts is None and has_dense_layers(c):
+        yield from needs(c, "moe_ffn_hidden_size", num_moe_experts=SET)
+
+
+@megatron_error(
     "MOE004",
     hint="Set moe_grouped_gemm: true and, for a single weight or bias, moe_use_grouped_tensor: "
     "true.",
     bad=MOE | {"moe_use_grouped_tensor": True},
     good={"moe_grouped_gemm": True},
+    since="0.20",
 )
 def grouped_tensors_need_grouped_gemm(c: Subject) -> Problems:
     """Grouped tensors are the operands of the grouped GEMM, and a single parameter for all experts
@@ -116,6 +136,7 @@ def single_bias_needs_biases(c: Subject) -> Problems:
     "moe_single_grouped_weight: false.",
     bad=_SINGLE | {"fp8": "hybrid"},
     good={"moe_single_grouped_weight": False},
+    since="0.20",
 )
 def single_weight_suits_the_recipe(c: Subject) -> Problems:
     """One weight for all experts can be quantized to MXFP8 or, when it is also stored so, to NVFP4;
@@ -127,6 +148,53 @@ def single_weight_suits_the_recipe(c: Subject) -> Problems:
             yield from needs(
                 c, "moe_single_grouped_weight", "fp4", fp4_recipe="nvfp4", fp4_param=True
             )
+
+
+@megatron_error(
+    "MOE022",
+    hint="Set moe_grouped_gemm: true.",
+    bad=MOE | {"moe_single_grouped_bias": True, "add_bias_linear": True},
+    good={"moe_single_grouped_bias": False},
+    since="0.18",
+    until="0.19",
+)
+def single_parameter_needs_grouped_gemm(c: Subject) -> Problems:
+    """Only the grouped GEMM reads a single parameter for all experts."""
+    if single := turned_on(c, "moe_single_grouped_weight", "moe_single_grouped_bias"):
+        yield from needs(c, *single, moe_grouped_gemm=True)
+
+
+@megatron_error(
+    "MOE023",
+    hint="Use FP8 with fp8_recipe: mxfp8, or set moe_single_grouped_weight: false.",
+    bad=GROUPED | {"moe_single_grouped_weight": True},
+    good=MXFP8,
+    since="0.18",
+    until="0.18",
+)
+def single_weight_is_mxfp8(c: Subject) -> Problems:
+    """One weight for all experts exists in MXFP8 alone."""
+    if c.moe_single_grouped_weight:
+        yield from needs(c, "moe_single_grouped_weight", fp8=SET, fp8_recipe="mxfp8")
+
+
+@megatron_error(
+    "MOE024",
+    hint="Set use_transformer_engine_op_fuser: true, with mxfp8 or nvfp4 if quantized; or set "
+    "moe_single_grouped_weight: false.",
+    bad=GROUPED | SWIGLU | {"moe_single_grouped_weight": True},
+    good={"use_transformer_engine_op_fuser": True},
+    since="0.19",
+    until="0.19",
+)
+def single_weight_needs_the_op_fuser(c: Subject) -> Problems:
+    """Only the op fuser reads one weight for all experts, and it quantizes that to MXFP8 or NVFP4
+    alone."""
+    if c.moe_single_grouped_weight:
+        recipe = {"fp8_recipe": "mxfp8"} if c.fp8 else {"fp4_recipe": "nvfp4"} if c.fp4 else {}
+        yield from needs(
+            c, "moe_single_grouped_weight", use_transformer_engine_op_fuser=True, **recipe
+        )
 
 
 @megatron_error(
@@ -158,8 +226,9 @@ def latent_norm_needs_a_latent(c: Subject) -> Problems:
 @megatron_error(
     "MOE009",
     hint="Set moe_token_dispatcher_type: alltoall, or moe_shared_expert_overlap: false.",
-    bad=MOE | _SHARED | {"moe_shared_expert_overlap": True},
+    bad=MOE | SHARED | {"moe_shared_expert_overlap": True},
     good={"moe_token_dispatcher_type": "alltoall"},
+    since="0.18",
 )
 def shared_overlap_needs_all_to_all(c: Subject) -> Problems:
     """The shared expert is hidden behind the stages of an all-to-all, which the allgather
@@ -168,6 +237,19 @@ def shared_overlap_needs_all_to_all(c: Subject) -> Problems:
         yield from needs(
             c, "moe_shared_expert_overlap", moe_token_dispatcher_type=("alltoall", "flex")
         )
+
+
+@megatron_error(
+    "MOE025",
+    hint="Set moe_shared_expert_overlap: false, or moe_token_dispatcher_type: alltoall.",
+    bad=FLEX | SHARED | {"moe_shared_expert_overlap": True},
+    good={"moe_shared_expert_overlap": False},
+    until="0.17",
+)
+def shared_overlap_needs_the_alltoall_dispatcher(c: Subject) -> Problems:
+    """Only the alltoall dispatcher runs the shared expert between its stages."""
+    if c.moe_shared_expert_overlap and c.moe_shared_expert_intermediate_size is not None:
+        yield from needs(c, "moe_shared_expert_overlap", moe_token_dispatcher_type="alltoall")
 
 
 @megatron_error(
@@ -187,6 +269,7 @@ def shortcut_needs_experts(c: Subject) -> Problems:
     hint="Give the fields named the values shown.",
     bad=_SHORTCUT | FULL_RECOMPUTE,
     good=NO_RECOMPUTE,
+    until="0.20",
 )
 def shortcut_schedules_itself(c: Subject) -> Problems:
     """A shortcut layer runs two layers as one unit, in an order of its own and without token ids.
@@ -198,6 +281,28 @@ def shortcut_schedules_itself(c: Subject) -> Problems:
             recompute_granularity=(None, "selective"),
             moe_shared_expert_overlap=False,
             cuda_graph_impl="none",
+            moe_num_hash_layers=0,
+        )
+
+
+@megatron_error(
+    "MOE026",
+    hint="Give the fields named the values shown.",
+    bad=_SHORTCUT | graphs("local"),
+    good={"inference_cuda_graph_scope": "block"},
+    since="0.21",
+)
+def shortcut_is_captured_as_a_block(c: Subject) -> Problems:
+    """A shortcut layer runs two layers as one unit. That rules out full recompute, shared-expert
+    overlap, hash routing, and any graph but one of the whole inference block."""
+    if c.moe_shortcut_connection:
+        impls = ("none", "local") if c.inference_cuda_graph_scope == "block" else "none"
+        yield from needs(
+            c,
+            "moe_shortcut_connection",
+            recompute_granularity=(None, "selective"),
+            moe_shared_expert_overlap=False,
+            cuda_graph_impl=impls,
             moe_num_hash_layers=0,
         )
 
@@ -230,154 +335,3 @@ def offloaded_shortcut_norm_exists(c: Subject) -> Problems:
     built."""
     if (norm := listed(c, "offload_modules", "shortcut_post_norm")) and c.moe_shortcut_connection:
         yield from needs(c, *norm, moe_shortcut_post_norm=True)
-
-
-@megatron_error(
-    "MOE014",
-    hint="Set moe_megakernel_backend: mok, or remove its options.",
-    bad=MOE | {"moe_megakernel_backend_config": {"fwd_num_comm_sms": 8}},
-    good={"moe_megakernel_backend_config": None},
-)
-def megakernel_options_need_a_megakernel(c: Subject) -> Problems:
-    """The options are passed to the megakernel, so one must be chosen."""
-    if c.moe_megakernel_backend_config:
-        yield from needs(c, "moe_megakernel_backend_config", moe_megakernel_backend=SET)
-
-
-@megatron_error(
-    "MOE015",
-    hint="Unset moe_megakernel_backend for any other model.",
-    bad=_MOK | {"moe_latent_size": 256},
-    good={"moe_megakernel_backend": None},
-)
-def megakernel_computes_one_kind_of_layer(c: Subject) -> Problems:
-    """The MOK kernel has one formula built in: plain SwiGLU experts without biases, at full width,
-    beside a shared expert."""
-    if c.moe_megakernel_backend:
-        yield from needs(
-            c,
-            "moe_megakernel_backend",
-            **SWIGLU,
-            add_bias_linear=False,
-            glu_linear_offset=0.0,
-            activation_func_tanh_clamp_scale=None,
-            moe_apply_probs_on_input=False,
-            moe_shared_expert_intermediate_size=SET,
-            moe_latent_size=None,
-            moe_shortcut_connection=False,
-        )
-
-
-@megatron_error(
-    "MOE016",
-    hint="Give the fields named the values shown.",
-    bad=_MOK | {"gradient_accumulation_fusion": False},
-    good={"gradient_accumulation_fusion": True},
-)
-def megakernel_needs_grouped_weights(c: Subject) -> Problems:
-    """The MOK kernel reads the weights of Transformer Engine's plain grouped layers, and adds their
-    gradients straight into the gradient buffer."""
-    if c.moe_megakernel_backend:
-        yield from needs(
-            c,
-            "moe_megakernel_backend",
-            moe_grouped_gemm=True,
-            gradient_accumulation_fusion=True,
-            use_transformer_engine_op_fuser=False,
-            transformer_impl=("transformer_engine", "local"),
-        )
-
-
-@megatron_error(
-    "MOE017",
-    hint="Use bf16 without quantization, or the mxfp8 recipe with fp8_param; route in fp32.",
-    bad=_MOK | {"fp8": "hybrid"},
-    good={"fp8": None},
-)
-def megakernel_precision(c: Subject) -> Problems:
-    """The MOK kernel multiplies in bfloat16, or in MXFP8 with weights stored so, and takes no
-    float64 routing weights."""
-    if c.moe_megakernel_backend:
-        router = (None, "fp32")
-        if c.fp8:
-            yield from needs(
-                c,
-                "moe_megakernel_backend",
-                "fp8",
-                fp8_recipe="mxfp8",
-                fp8_param=True,
-                moe_router_dtype=router,
-            )
-        else:
-            yield from needs(
-                c,
-                "moe_megakernel_backend",
-                bf16=True,
-                fp16=False,
-                fp4=None,
-                moe_router_dtype=router,
-            )
-
-
-@megatron_error(
-    "MOE018",
-    hint="Turn the settings named off; to save memory, recompute moe as a whole.",
-    bad=_MOK | selective("shared_experts"),
-    good={"recompute_modules": ["moe"]},
-)
-def megakernel_schedules_itself(c: Subject) -> Problems:
-    """The MOK kernel sends tokens and runs routed and shared experts in one launch, so no part of
-    that can be overlapped, delayed or recomputed alone."""
-    if c.moe_megakernel_backend:
-        yield from needs(
-            c,
-            "moe_megakernel_backend",
-            overlap_moe_expert_parallel_comm=False,
-            delay_wgrad_compute=False,
-            overlap_dispatch_backward_with_experts_wgrad=False,
-            moe_shared_expert_overlap=False,
-        )
-        for shared in listed(c, "recompute_modules", "shared_experts"):
-            yield clash(c, shared, "moe_megakernel_backend")
-
-
-@megatron_error(
-    "MOE019",
-    hint="Use no tensor parallelism or weight sharding, and an EP of 1, 4, 8, 16, 32 or 64.",
-    bad=_MOK | {"expert_model_parallel_size": 2},
-    good={"expert_model_parallel_size": 4},
-)
-def megakernel_holds_whole_experts(c: Subject) -> Problems:
-    """The MOK kernel needs whole weights on each rank, and is compiled for certain numbers of
-    expert-parallel ranks."""
-    if c.moe_megakernel_backend:
-        yield from needs(
-            c,
-            "moe_megakernel_backend",
-            tensor_model_parallel_size=1,
-            expert_tensor_parallel_size=1,
-            gtp_weight_remat_size=1,
-            expert_gtp_weight_remat_size=1,
-            expert_model_parallel_size=(4, 8, 16, 32, 64, 1),
-        )
-
-
-@megatron_error(
-    "MOE020",
-    hint="Capture only parts outside the MoE layer, such as attn, or use cuda_graph_impl: "
-    "full_iteration.",
-    bad=_MOK | graphs("local"),
-    good={"cuda_graph_modules": ["attn"]},
-)
-def megakernel_stays_outside_layer_graphs(c: Subject) -> Problems:
-    """Replaying a layer's graph would overwrite what the MOK kernel saved for an earlier
-    micro-batch."""
-    if c.moe_megakernel_backend and c.cuda_graph_impl in ("local", "transformer_engine"):
-        inside = listed(c, "cuda_graph_modules", "moe", "moe_router", "moe_preprocess")
-        if inside or not c.cuda_graph_modules:
-            captured = ", ".join(c.cuda_graph_modules) or "the whole layer"
-            message = (
-                f"cuda_graph_impl={c.cuda_graph_impl} captures {captured}, where the "
-                "megakernel runs"
-            )
-            yield Problem(message, fixes=[{"cuda_graph_modules": ["attn"]}])

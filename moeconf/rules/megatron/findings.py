@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from moeconf.config.catalog import ARCHITECTURE, declared
+from moeconf.config.declare import Only
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
@@ -24,6 +25,7 @@ _SWITCHES = {
     "recompute_modules": "recompute_granularity",
     "offload_modules": "fine_grained_activation_offloading",
     "cuda_graph_modules": "cuda_graph_impl",
+    "cuda_graph_scope": "cuda_graph_impl",
 }
 """What to turn off when a list loses its last entry."""
 _DETAILS = {
@@ -42,6 +44,7 @@ def needs(c: Subject, *causes: Setting, **required: Any) -> Iterator[Problem]:
     A required value may be `SET`, or a tuple of alternatives with the best first.
     """
     if unmet := failing(required, lambda name: _meets(getattr(c, name), required[name])):
+        required = {name: _offered(c, name, required[name]) for name in unmet}
         wants = " and ".join(_want(name, required[name], getattr(c, name)) for name in unmet)
         edit = {name: _alternatives(required[name])[0] for name in unmet}
         edits = [] if SET in edit.values() else [edit]
@@ -75,10 +78,6 @@ def multiple_of(c: Subject, name: str, size: str) -> Problems:
         yield Problem(message, fixes=rounded(name, count, step, "nearest"))
 
 
-def recently_allowed(combination: str) -> str:
-    return f"{combination} needs a recent Megatron: it was refused until shortly before 0.20.1"
-
-
 def turned_on(c: Subject, *names: str) -> list[str]:
     """Those of the fields `names` that are true, set or above 0."""
     return failing(names, lambda name: not getattr(c, name))
@@ -87,6 +86,17 @@ def turned_on(c: Subject, *names: str) -> list[str]:
 def listed(c: Subject, name: str, *entries: str) -> list[Setting]:
     """Those of `entries` that the list field `name` holds."""
     return [(name, entry) for entry in entries if entry in (getattr(c, name) or ())]
+
+
+def graph_field(c: Subject) -> str:
+    """The field that lists the captured modules. Where cuda_graph_scope has a successor, derivation
+    has unset it."""
+    return "cuda_graph_modules" if c.cuda_graph_scope is None else "cuda_graph_scope"
+
+
+def captured(c: Subject, *modules: str) -> list[Setting]:
+    """Those of `modules` that are listed for capture in CUDA graphs."""
+    return [(graph_field(c), name) for name in modules if name in c.cuda_graph_modules]
 
 
 def failing(names: Iterable[str], passes: Callable[[str], bool]) -> list[str]:
@@ -105,6 +115,13 @@ def failing(names: Iterable[str], passes: Callable[[str], bool]) -> list[str]:
 
 def _alternatives(required: Any) -> tuple[Any, ...]:
     return required if isinstance(required, tuple) else (required,)
+
+
+def _offered(c: Subject, name: str, required: Any) -> Any:
+    """`required`, less the alternatives that only other releases have."""
+    if isinstance(required, tuple) and (field := declared(name)).all_of(Only):
+        return tuple(choice for choice in required if field.exists(choice, c.release))
+    return required
 
 
 def _meets(value: Any, required: Any) -> bool:

@@ -1,7 +1,12 @@
 """Overlapping expert communication with computation."""
 
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problem, Problems, megatron_error
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+    megatron_warning,
+)
 from moeconf.rules.megatron.examples import (
     BF16,
     EP2,
@@ -9,15 +14,25 @@ from moeconf.rules.megatron.examples import (
     FLEX,
     FULL_RECOMPUTE,
     GROUPED,
+    NO_DROPOUT,
     NO_RECOMPUTE,
     PP2,
     graphs,
     offloading,
+    scopes,
     with_engine,
 )
-from moeconf.rules.megatron.findings import clash, listed, needs, needs_packages, turned_on
+from moeconf.rules.megatron.findings import (
+    captured,
+    clash,
+    listed,
+    needs,
+    needs_packages,
+    turned_on,
+)
 
 _OVERLAP = "overlap_moe_expert_parallel_comm"
+_NO_FULL_RECOMPUTE = NO_RECOMPUTE | {"recompute_granularity": (None, "selective")}
 
 
 @megatron_error(
@@ -61,19 +76,60 @@ def ep_overlap_needs_interleaving(c: Subject) -> Problems:
     hint="Recompute smaller modules selectively, such as moe_act, or turn the overlap off.",
     bad=EP_OVERLAP | FULL_RECOMPUTE,
     good=NO_RECOMPUTE,
+    since="0.17",
+    until="0.20",
 )
 def ep_overlap_excludes_layer_recompute(c: Subject) -> Problems:
     """The overlap runs an MoE layer in separate pieces, so no checkpoint may span it."""
     if c.overlap_moe_expert_parallel_comm:
-        yield from needs(
-            c,
-            _OVERLAP,
-            recompute_granularity=(None, "selective"),
-            recompute_method=None,
-            recompute_num_layers=None,
-        )
+        yield from needs(c, _OVERLAP, **_NO_FULL_RECOMPUTE)
         for layer in listed(c, "recompute_modules", "moe"):
             yield clash(c, layer, _OVERLAP)
+
+
+@megatron_error(
+    "OVL012",
+    hint="Recompute modules selectively, or turn the overlap off.",
+    bad=EP_OVERLAP | FULL_RECOMPUTE,
+    good=NO_RECOMPUTE,
+    until="0.16",
+)
+def ep_overlap_excludes_full_recompute(c: Subject) -> Problems:
+    """The overlap runs a layer in separate pieces, which a checkpoint of the whole layer cannot
+    span."""
+    if c.overlap_moe_expert_parallel_comm:
+        yield from needs(c, _OVERLAP, **_NO_FULL_RECOMPUTE)
+
+
+@megatron_error(
+    "OVL013",
+    hint="Give the fields named the values shown.",
+    bad=EP_OVERLAP | FULL_RECOMPUTE,
+    good=NO_DROPOUT,
+    since="0.21",
+)
+def ep_overlap_replays_layers_itself(c: Subject) -> Problems:
+    """Under full recompute the overlapping schedule runs layers again by itself. It restores no
+    random state or FP8 history, and knows no graphs, offloading or split inputs. No other
+    checkpoint may span an MoE layer."""
+    if not c.overlap_moe_expert_parallel_comm:
+        return
+    if c.recompute_granularity == "full":
+        required = NO_DROPOUT | {
+            "cuda_graph_impl": "none",
+            "distribute_saved_activations": False,
+            "fine_grained_activation_offloading": False,
+            "moe_paged_stash": False,
+        }
+        if c.mtp_num_layers and c.recompute_method == "uniform":
+            required["recompute_num_layers"] = 1
+        yield from needs(c, _OVERLAP, "recompute_granularity", **required)
+        if c.fp8 and c.fp8_recipe == "delayed":
+            yield clash(c, _OVERLAP, "recompute_granularity", "fp8_recipe")
+    else:
+        yield from needs(c, _OVERLAP, recompute_method=None, recompute_num_layers=None)
+    for layer in listed(c, "recompute_modules", "moe"):
+        yield clash(c, layer, _OVERLAP)
 
 
 @megatron_error(
@@ -111,6 +167,7 @@ def one_thing_hides_the_all_to_all(c: Subject) -> Problems:
     hint="Set overlap_moe_expert_parallel_comm: false.",
     bad=EP_OVERLAP | {"mtp_num_layers": 2},
     good={_OVERLAP: False},
+    until="0.20",
 )
 def ep_overlap_knows_the_layers(c: Subject) -> Problems:
     """The overlapping schedule takes layers apart by hand. It knows one MTP layer at most, and
@@ -120,6 +177,61 @@ def ep_overlap_knows_the_layers(c: Subject) -> Problems:
             yield clash(c, _OVERLAP, "mtp_num_layers")
         for feature in turned_on(c, "moe_num_hash_layers", "wide_residual"):
             yield clash(c, _OVERLAP, feature)
+
+
+@megatron_error(
+    "OVL014",
+    hint="Set overlap_moe_expert_parallel_comm: false.",
+    bad=EP_OVERLAP | {"mtp_num_layers": 2, "mtp_use_repeated_layer": True},
+    good={_OVERLAP: False},
+    since="0.21",
+)
+def ep_overlap_knows_plain_mtp_layers(c: Subject) -> Problems:
+    """The overlapping schedule takes layers apart by hand. It knows neither hash routing nor wide
+    residuals, and several MTP layers only if they are separate, plain and not recomputed."""
+    if c.overlap_moe_expert_parallel_comm:
+        if c.mtp_num_layers is not None and c.mtp_num_layers > 1:
+            yield from needs(
+                c,
+                _OVERLAP,
+                "mtp_num_layers",
+                mtp_use_repeated_layer=False,
+                mtp_hsm=False,
+                enable_mhc_connections=False,
+                recompute_granularity=(None, "selective"),
+            )
+        for feature in turned_on(c, "moe_num_hash_layers", "wide_residual"):
+            yield clash(c, _OVERLAP, feature)
+
+
+@megatron_error(
+    "OVL015",
+    hint="Leave mtp_num_layers unset.",
+    bad=EP_OVERLAP | {"mtp_num_layers": 0},
+    fix={"mtp_num_layers": None},
+    until="0.18",
+)
+def ep_overlap_takes_no_zero_for_mtp(c: Subject) -> Problems:
+    """With the overlap on, a model without MTP layers must say null; 0 is refused."""
+    if c.overlap_moe_expert_parallel_comm and c.mtp_num_layers == 0:
+        yield f"{_OVERLAP} needs mtp_num_layers to be null or 1 (it is 0)"
+
+
+@megatron_error(
+    "OVL016",
+    hint="Use several pipeline stages, or turn the overlap off.",
+    bad=EP_OVERLAP | {"mtp_num_layers": 1},
+    good={_OVERLAP: False},
+    until="0.17",
+)
+def ep_overlap_runs_mtp_in_a_pipeline(c: Subject) -> Problems:
+    """The overlapping schedule for a single stage does not run the MTP layer."""
+    if (
+        c.overlap_moe_expert_parallel_comm
+        and c.mtp_num_layers == 1
+        and c.pipeline_model_parallel_size == 1
+    ):
+        yield clash(c, _OVERLAP, "mtp_num_layers", "pipeline_model_parallel_size")
 
 
 @megatron_error(
@@ -154,8 +266,8 @@ def ep_overlap_keeps_mlps_out_of_graphs(c: Subject) -> Problems:
     """The overlapping schedule cannot take apart an MLP that Transformer Engine has captured
     whole."""
     if c.overlap_moe_expert_parallel_comm and c.cuda_graph_impl == "transformer_engine":
-        for captured in listed(c, "cuda_graph_modules", "moe", "mlp"):
-            yield clash(c, captured, _OVERLAP)
+        for module in captured(c, "moe", "mlp"):
+            yield clash(c, module, _OVERLAP)
 
 
 @megatron_error(
@@ -201,3 +313,50 @@ def delayed_gradients_need_recent_engine(c: Subject) -> Problems:
         yield from needs_packages(
             c, "delay_wgrad_compute", "cuda_graph_impl", transformer_engine="2.10"
         )
+
+
+@megatron_error(
+    "OVL017",
+    hint="Set cuda_graph_impl to transformer_engine or none.",
+    bad=EP_OVERLAP | scopes("local", "attn"),
+    good={"cuda_graph_impl": "transformer_engine"},
+    until="0.17",
+)
+def ep_overlap_excludes_local_graphs(c: Subject) -> Problems:
+    """The overlapping schedule can replay Transformer Engine's graphs only."""
+    if c.overlap_moe_expert_parallel_comm:
+        yield from needs(c, _OVERLAP, cuda_graph_impl=("transformer_engine", "none"))
+
+
+@megatron_error(
+    "OVL018",
+    hint="Set moe_use_legacy_grouped_gemm: false.",
+    bad=EP_OVERLAP | GROUPED | {"delay_wgrad_compute": True, "moe_use_legacy_grouped_gemm": True},
+    good={"moe_use_legacy_grouped_gemm": False},
+    until="0.16",
+)
+def legacy_experts_cannot_delay_gradients(c: Subject) -> Problems:
+    """The legacy grouped experts compute input and weight gradients in one step."""
+    if c.delay_wgrad_compute and c.moe_use_legacy_grouped_gemm:
+        yield clash(c, "moe_use_legacy_grouped_gemm", "delay_wgrad_compute")
+
+
+@megatron_warning(
+    "OVL019",
+    hint="Set moe_ncclep_static_shape: true, which needs the op fuser on Blackwell; or turn the "
+    "overlap off.",
+    bad=EP_OVERLAP | FLEX | {"moe_flex_dispatcher_backend": "ncclep"},
+    good={_OVERLAP: False},
+    since="0.19",
+    until="0.19",
+)
+def dynamic_ncclep_stalls_the_overlap(c: Subject) -> Problems:
+    """Without fixed shapes NCCL EP waits for token counts on the host, and nothing overlaps
+    meanwhile."""
+    if (
+        c.overlap_moe_expert_parallel_comm
+        and c.moe_token_dispatcher_type == "flex"
+        and c.moe_flex_dispatcher_backend == "ncclep"
+        and not c.moe_ncclep_static_shape
+    ):
+        yield f"{_OVERLAP} gains nothing on NCCL EP without moe_ncclep_static_shape"

@@ -1,7 +1,10 @@
 """CUDA graphs of packed batches."""
 
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problems, megatron_error
+from moeconf.rules.declare import (
+    Problems,
+    megatron_error,
+)
 from moeconf.rules.megatron.examples import (
     EP_OVERLAP,
     PACKING,
@@ -9,7 +12,11 @@ from moeconf.rules.megatron.examples import (
     graphs,
     with_engine,
 )
-from moeconf.rules.megatron.findings import SET, needs, needs_packages
+from moeconf.rules.megatron.findings import (
+    SET,
+    needs,
+    needs_packages,
+)
 
 _PACKED = (
     PACKING

@@ -2,10 +2,25 @@
 
 from moeconf.config.subject import Subject
 from moeconf.model.grids import sequence_shards
-from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+    megatron_warning,
+)
 from moeconf.rules.edits import TP, dividing, resized
-from moeconf.rules.megatron.examples import EP2, MOE, PACKING, TP2
-from moeconf.rules.megatron.findings import SET, clash, multiple_of, needs
+from moeconf.rules.megatron.examples import (
+    EP2,
+    MOE,
+    PACKING,
+    TP2,
+)
+from moeconf.rules.megatron.findings import (
+    SET,
+    clash,
+    multiple_of,
+    needs,
+)
 
 
 @megatron_error(
@@ -58,6 +73,26 @@ def query_groups_split_over_tp(c: Subject) -> Problems:
             "divides the other",
             ("tensor_model_parallel_size", "num_query_groups"),
             fixes=resized(c, TP, lambda size: groups % size == 0 or size % groups == 0),
+        )
+
+
+@megatron_error(
+    "PAR013",
+    hint="Pick a num_query_groups that divides num_attention_heads.",
+    bad={"num_query_groups": 3, "tensor_model_parallel_size": 2},
+    good={"num_query_groups": 4},
+    covers=("ATT012",),
+    until="0.19",
+)
+def uneven_query_groups_split_over_tp(c: Subject) -> Problems:
+    """Key and value heads that do not divide the query heads pass the constructor, unless they do
+    not fit the tensor-parallel ranks either."""
+    tp, groups, heads = c.tensor_model_parallel_size, c.num_query_groups, c.num_attention_heads
+    if groups % tp and tp % groups and heads % groups:
+        yield Problem(
+            f"num_query_groups={groups} fits neither tensor_model_parallel_size={tp} nor "
+            f"num_attention_heads={heads}",
+            ("num_query_groups", "tensor_model_parallel_size", "num_attention_heads"),
         )
 
 

@@ -10,10 +10,21 @@ from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.model.dtype import working_dtype
 from moeconf.model.layers import COUNTED, EDGES, layer_split
-from moeconf.rules.declare import Problem, Problems, launch_warning, megatron_error, schema_error
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    launch_warning,
+    megatron_error,
+    schema_error,
+)
 from moeconf.rules.edits import LAYOUT, PP, VPP, dividing, layer_splits
-from moeconf.rules.megatron.examples import PP2
-from moeconf.rules.megatron.findings import needs, turned_on
+from moeconf.rules.megatron.examples import (
+    PP2,
+)
+from moeconf.rules.megatron.findings import (
+    needs,
+    turned_on,
+)
 
 _DEFERRED = PP2 | {"defer_embedding_wgrad_compute": True}
 
@@ -296,6 +307,7 @@ def counted_layers_divide_over_stages(c: Subject) -> Problems:
     hint="Set pipeline_dtype: float32, or fp32_residual_connection: false.",
     bad=PP2 | {"fp32_residual_connection": True},
     fix={"pipeline_dtype": "float32"},
+    since="0.17",
 )
 def pipeline_dtype_is_overridden(c: Subject) -> Problems:
     """Stages exchange the residual stream, so when that is float32 Megatron replaces any other

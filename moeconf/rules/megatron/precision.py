@@ -2,10 +2,28 @@
 
 from moeconf.config.derive.initialization import mup_softmax_scale
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problem, Problems, megatron_error, megatron_warning, schema_error
-from moeconf.rules.megatron.examples import GROUPED, PP2, Settings, with_engine
-from moeconf.rules.megatron.findings import SET, clash, needs, needs_packages
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+    megatron_warning,
+    schema_error,
+)
+from moeconf.rules.megatron.examples import (
+    GROUPED,
+    MXFP8,
+    PP2,
+    Settings,
+    with_engine,
+)
+from moeconf.rules.megatron.findings import (
+    SET,
+    clash,
+    needs,
+    needs_packages,
+)
 
+_ENGINE_LOSS: Settings = {"cross_entropy_loss_fusion": True, "cross_entropy_fusion_impl": "te"}
 _BF16_ENDS: Settings = {"fp8": "hybrid", "first_last_layers_bf16": True}
 
 
@@ -66,6 +84,7 @@ def custom_recipe_needs_a_factory(c: Subject) -> Problems:
     hint="Turn on FP8 with fp8_recipe: mxfp8, or set fp8_output_proj: false.",
     bad={"fp8": "hybrid", "fp8_output_proj": True},
     good={"fp8_output_proj": False},
+    until="0.20",
 )
 def fp8_output_layer_is_mxfp8(c: Subject) -> Problems:
     """The vocabulary projection has an FP8 form for the mxfp8 recipe alone."""
@@ -74,6 +93,19 @@ def fp8_output_layer_is_mxfp8(c: Subject) -> Problems:
             yield from needs(c, "fp8_output_proj", fp8=SET, fp8_recipe="mxfp8")
         else:
             yield from needs(c, "fp8_output_proj", fp8_recipe="mxfp8")
+
+
+@megatron_error(
+    "NUM011",
+    hint="Turn on fp4, or FP8 with fp8_recipe: mxfp8; or set fp8_output_proj: false.",
+    bad={"fp8": "hybrid", "fp8_output_proj": True},
+    good={"fp8_output_proj": False},
+    since="0.21",
+)
+def fp8_output_layer_is_mxfp8_or_beside_fp4(c: Subject) -> Problems:
+    """The vocabulary projection has an FP8 form in MXFP8 and FP4 models alone."""
+    if c.fp8_output_proj and not c.fp4:
+        yield from needs(c, "fp8_output_proj", fp8=SET, fp8_recipe="mxfp8")
 
 
 @megatron_error(
@@ -150,3 +182,47 @@ def mup_attention_scale_is_a_number(c: Subject) -> Problems:
     range of a float."""
     if c.use_mup and c.given.softmax_scale is None and mup_softmax_scale(c) == 0:
         yield f"mup_attn_scale_power={c.mup_attn_scale_power} makes the attention scale 0"
+
+
+@megatron_error(
+    "NUM012",
+    hint="Give the fields named the values shown.",
+    bad=MXFP8 | _ENGINE_LOSS | {"cross_entropy_mxfp8_grad": True},
+    good={"fp8_output_proj": True},
+    since="0.21",
+)
+def mxfp8_loss_gradient_goes_to_the_output_layer(c: Subject) -> Problems:
+    """Transformer Engine's fused loss hands its MXFP8 gradient straight to an FP8 vocabulary
+    projection, so muP cannot scale the logits between them."""
+    if c.cross_entropy_mxfp8_grad:
+        yield from needs(
+            c, "cross_entropy_mxfp8_grad", fp8_output_proj=True, **_ENGINE_LOSS, use_mup=False
+        )
+
+
+@megatron_warning(
+    "NUM013",
+    hint="Set cross_entropy_fusion_impl: native.",
+    bad=_ENGINE_LOSS,
+    fix={"cross_entropy_fusion_impl": "native"},
+    scope="parallel",
+    since="0.18",
+    until="0.19",
+)
+def engine_loss_is_unstable(c: Subject) -> Problems:
+    """Training with Transformer Engine's fused cross entropy is known to go unstable."""
+    if c.cross_entropy_loss_fusion and c.cross_entropy_fusion_impl == "te":
+        yield "the fused cross entropy of cross_entropy_fusion_impl=te can destabilize training"
+
+
+@megatron_error(
+    "NUM014",
+    hint="Set calculate_per_token_loss: true.",
+    bad={"mtp_num_layers": 1, "mtp_normalize_loss_by_main_tokens": True},
+    good={"calculate_per_token_loss": True},
+    since="0.21",
+)
+def mtp_normalization_counts_tokens(c: Subject) -> Problems:
+    """The MTP loss can be divided by the main loss's tokens only where those are counted."""
+    if c.mtp_normalize_loss_by_main_tokens:
+        yield from needs(c, "mtp_normalize_loss_by_main_tokens", calculate_per_token_loss=True)

@@ -2,11 +2,31 @@
 
 from moeconf.config.fields.memory import RecomputeModule
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problems, launch_warning, megatron_error, megatron_warning
-from moeconf.rules.megatron.examples import EP_OVERLAP, PP2, Settings, offloading, selective
-from moeconf.rules.megatron.findings import SET, clash, listed, needs, recently_allowed, turned_on
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    megatron_error,
+    megatron_warning,
+)
+from moeconf.rules.megatron.examples import (
+    EP_OVERLAP,
+    PP2,
+    Settings,
+    graphs,
+    offloading,
+    selective,
+)
+from moeconf.rules.megatron.findings import (
+    SET,
+    captured,
+    clash,
+    listed,
+    needs,
+    turned_on,
+)
 
 _MHC = selective("mhc") | {"enable_mhc_connections": True}
+_SPLIT = "mhc_recompute_attn_cuda_graph_split"
 _WIDE: Settings = {"wide_residual": {"num_streams": 2}}
 _REPLAY = _WIDE | selective("residual_stream")
 
@@ -76,6 +96,7 @@ def mhc_is_costly_without_recompute(c: Subject) -> Problems:
     hint="Give the fields named the values shown; recompute mhc selectively instead.",
     bad=_MHC | {"fp32_residual_connection": True},
     good={"fp32_residual_connection": False},
+    until="0.20",
 )
 def mhc_lacks_features(c: Subject) -> Problems:
     """Full recompute, the fused inference collective and float32 residuals all assume a single
@@ -85,6 +106,24 @@ def mhc_lacks_features(c: Subject) -> Problems:
             c,
             "enable_mhc_connections",
             recompute_granularity=(None, "selective"),
+            inference_fuse_tp_communication=False,
+            fp32_residual_connection=False,
+        )
+
+
+@megatron_error(
+    "RES014",
+    hint="Give the fields named the values shown.",
+    bad=_MHC | {"fp32_residual_connection": True},
+    good={"fp32_residual_connection": False},
+    since="0.21",
+)
+def mhc_has_several_streams(c: Subject) -> Problems:
+    """The fused inference collective and float32 residuals assume a single residual stream."""
+    if c.enable_mhc_connections:
+        yield from needs(
+            c,
+            "enable_mhc_connections",
             inference_fuse_tp_communication=False,
             fp32_residual_connection=False,
         )
@@ -111,18 +150,6 @@ def mhc_pipelines_exclude_ep_overlap(c: Subject) -> Problems:
         )
 
 
-@launch_warning(
-    "RES007",
-    hint="Make sure that the cluster has megatron-core 0.20.1 or later, or use one pipeline stage.",
-    bad=_MHC | PP2,
-    good={"pipeline_model_parallel_size": 1},
-)
-def mhc_with_pipelines_is_new(c: Subject) -> Problems:
-    """Megatron refused hyper-connections with pipeline parallelism until shortly before 0.20.1."""
-    if c.enable_mhc_connections and c.pipeline_model_parallel_size > 1:
-        yield recently_allowed("hyper-connections with pipeline parallelism")
-
-
 @megatron_error(
     "RES008",
     hint="Keep one of the two.",
@@ -140,21 +167,41 @@ def one_kind_of_residual_streams(c: Subject) -> Problems:
     hint="Give the fields named the values shown.",
     bad=_WIDE | PP2,
     good={"pipeline_model_parallel_size": 1},
+    until="0.20",
 )
 def wide_residual_lacks_features(c: Subject) -> Problems:
     """Pipeline buffers, CUDA graphs, the fused inference collective and heterogeneous blocks all
     assume a residual of hidden_size."""
     if c.wide_residual is not None:
-        yield from needs(
-            c.given,
-            "wide_residual",
-            pipeline_model_parallel_size=1,
-            cuda_graph_impl="none",
-            enable_cuda_graph=False,
-            external_cuda_graph=False,
-            inference_fuse_tp_communication=False,
-            heterogeneous_block_specs=False,
-        )
+        yield from _plain_residuals(c, cuda_graph_impl="none")
+
+
+@megatron_error(
+    "RES015",
+    hint="Give the fields named the values shown.",
+    bad=_WIDE | graphs("local"),
+    good={"inference_cuda_graph_scope": "block"},
+    since="0.21",
+)
+def wide_residual_is_captured_as_a_block(c: Subject) -> Problems:
+    """Pipeline buffers, the fused inference collective, heterogeneous blocks and every graph but
+    one of the whole inference block assume a residual of hidden_size."""
+    if c.wide_residual is not None:
+        whole = c.given.inference_cuda_graph_scope == "block"
+        yield from _plain_residuals(c, cuda_graph_impl=("none", "local") if whole else "none")
+
+
+def _plain_residuals(c: Subject, cuda_graph_impl: str | tuple[str, ...]) -> Problems:
+    return needs(
+        c.given,
+        "wide_residual",
+        pipeline_model_parallel_size=1,
+        cuda_graph_impl=cuda_graph_impl,
+        enable_cuda_graph=False,
+        external_cuda_graph=False,
+        inference_fuse_tp_communication=False,
+        heterogeneous_block_specs=False,
+    )
 
 
 @megatron_error(
@@ -227,3 +274,72 @@ def replayed_norms_are_not_offloaded(c: Subject) -> Problems:
             "norms that read a recomputed residual_stream are not offloaded, though "
             "offload_modules lists them"
         )
+
+
+@megatron_error(
+    "RES016",
+    hint="Set use_fused_mhc: false.",
+    bad=_MHC | {"use_fused_mhc": True, "mhc_keep_mappings_in_fp32": True},
+    good={"use_fused_mhc": False},
+    since="0.21",
+)
+def fused_mhc_has_one_formula(c: Subject) -> Problems:
+    """The fused kernels add the norm's epsilon outside the root, and return mappings in the model's
+    type."""
+    if c.use_fused_mhc and (
+        options := turned_on(c, "mhc_norm_eps_inside_sqrt", "mhc_keep_mappings_in_fp32")
+    ):
+        yield clash(c, "use_fused_mhc", *options)
+
+
+@megatron_error(
+    "RES017",
+    hint="Give the fields named the values shown.",
+    bad=_MHC | {_SPLIT: True},
+    good=graphs("transformer_engine", "attn"),
+    since="0.21",
+)
+def mhc_split_captures_attention_alone(c: Subject) -> Problems:
+    """The split lets Transformer Engine capture attention while the hyper-connections around it are
+    recomputed outside the graph."""
+    if c.mhc_recompute_attn_cuda_graph_split:
+        yield from needs(
+            c,
+            _SPLIT,
+            enable_mhc_connections=True,
+            cuda_graph_impl="transformer_engine",
+            cuda_graph_modules=["attn"],
+            recompute_granularity="selective",
+        )
+        if set(c.recompute_modules) - {"mla_up_proj"} != {"mhc"}:
+            yield from needs(c, _SPLIT, recompute_modules=(["mhc"], ["mhc", "mla_up_proj"]))
+
+
+@megatron_error(
+    "RES018",
+    hint="Give the fields named the values shown.",
+    bad=_MHC | graphs("transformer_engine", "attn"),
+    good={_SPLIT: True},
+    since="0.21",
+)
+def captured_mhc_is_plain(c: Subject) -> Problems:
+    """A graph that holds hyper-connections cannot recompute, offload or overlap them. Transformer
+    Engine's takes packed batches only with the split, and neither a repeated MTP layer nor a whole
+    MoE layer."""
+    if c.enable_mhc_connections and c.cuda_graph_impl in ("transformer_engine", "full_iteration"):
+        required: Settings = {
+            "fine_grained_activation_offloading": False,
+            "cpu_offloading": False,
+            "overlap_moe_expert_parallel_comm": False,
+        }
+        by_layer = c.cuda_graph_impl == "transformer_engine"
+        if _recomputes(c, "mhc") or (by_layer and c.sequence_packing_scheduler is not None):
+            required[_SPLIT] = True
+        if by_layer:
+            required["mtp_use_repeated_layer"] = False
+        yield from needs(c, "cuda_graph_impl", "enable_mhc_connections", **required)
+        if by_layer and c.num_moe_experts and (not c.cuda_graph_modules or captured(c, "moe")):
+            yield Problem(
+                "with enable_mhc_connections, cuda_graph_modules must leave the experts out",
+                fixes=[{"cuda_graph_modules": ["attn"]}],
+            )
