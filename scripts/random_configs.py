@@ -31,7 +31,9 @@ class Mutator:
         self.examples = [self.ported(config) for pair in pairs for config in pair or ()]
         self.seeds = [self.ported(case["config"]) for case in CASES]
         self.accepted = [
-            seed for seed, case in zip(self.seeds, CASES, strict=True) if case["verdict"] == "accept"
+            seed
+            for seed, case in zip(self.seeds, CASES, strict=True)
+            if case["verdict"] == "accept"
         ]
         self.settings = defaultdict(list)
         for seed in self.seeds + self.examples:

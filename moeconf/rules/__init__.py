@@ -15,9 +15,11 @@ GROUPS = {
     "layer": "layer",
     CONFIG: """
         values megatron.parallelism megatron.context megatron.pipeline megatron.attention
-        megatron.variants megatron.precision megatron.activations megatron.experts megatron.routing
-        megatron.overlap megatron.memory megatron.residuals megatron.cuda_graphs
-        megatron.packed_graphs megatron.inference megatron.deprecations
+        megatron.variants megatron.sparse megatron.indexer megatron.precision megatron.activations
+        megatron.experts megatron.megakernel megatron.routing megatron.balancing megatron.dispatch
+        megatron.overlap megatron.memory megatron.offloading megatron.residuals
+        megatron.cuda_graphs megatron.offloaded_graphs megatron.packed_graphs megatron.inference
+        megatron.invariance megatron.matching megatron.deprecations
         launch.patterns launch.grids launch.stages launch.widths launch.batches launch.routing
         launch.experts launch.fusions launch.dispatch launch.context launch.recompute
         launch.attention launch.modules launch.ignored launch.quantization launch.memory backend""",

@@ -20,7 +20,13 @@ FULL_STACK = {
     "versions": {"transformer_engine": "99", "torch": "99", "deep_gemm": "2"},
     "variables": {},
 }
-_USUAL = {"class": "TransformerConfig", "target": {}, "verdict": "reject", "derived": {}, "warned": 0}
+_USUAL = {
+    "class": "TransformerConfig",
+    "target": {},
+    "verdict": "reject",
+    "derived": {},
+    "warned": 0,
+}
 
 
 def environment(target, minor):

@@ -7,6 +7,7 @@ from moeconf.config.declare import (
     Fraction,
     NonNegativeFloat,
     NonNegativeInt,
+    Only,
     PositiveInt,
     Since,
     topic,
@@ -26,6 +27,10 @@ RecomputeModule = Literal[
     "mhc",
     "shortcut_pre_mlp_layernorm",
     "residual_stream",
+    "gdn",
+    "dsa_simple_routing",
+    "dsa_indexer_k",
+    "dsa_selected_scores",
 ]
 OffloadModule = Literal[
     "attn_norm",
@@ -60,7 +65,15 @@ class RecomputeFields:
     distribute_saved_activations: bool | None = False
     """Split each checkpoint's stored input over the TP ranks."""
 
-    recompute_modules: list[RecomputeModule] | None = None
+    recompute_modules: Annotated[
+        list[RecomputeModule] | None,
+        Only(("gdn_norm_out",), since="0.19"),
+        Only(
+            ("gdp_in_proj", "gdp_qkv", "mhc", "shortcut_pre_mlp_layernorm", "residual_stream"),
+            since="0.20",
+        ),
+        Only(("gdn", "dsa_simple_routing", "dsa_indexer_k", "dsa_selected_scores"), since="0.21"),
+    ] = None
     """Parts of a layer that selective recompute covers. Unset means `[core_attn]`."""
 
 
@@ -97,7 +110,11 @@ class ModuleOffloadFields:
     fine_grained_activation_offloading: bool = False
     """Park the inputs of the `offload_modules` in host memory until the backward pass."""
 
-    offload_modules: list[OffloadModule] | None = field(default_factory=list)
+    offload_modules: Annotated[
+        list[OffloadModule] | None,
+        Only(("fused_group_mlp",), since="0.19"),
+        Only(("gdp_qkv", "shortcut_post_norm"), since="0.20"),
+    ] = field(default_factory=list)
     """Parts of a layer whose inputs fine-grained offloading parks."""
 
     min_offloaded_tensor_size: NonNegativeInt = 1024 * 1024

@@ -30,7 +30,7 @@ class ParallelismFields:
     """Ranks that each store a slice of a TP shard and gather it before use. Worked out from
     `tensor_parallel_num_weight_shards` when that is set."""
 
-    gtp_remat_nccl_ub: Annotated[list[Literal["ag", "rs"]] | None, Since("0.21")] = None
+    gtp_remat_nccl_ub: Annotated[list[Literal["ag", "rs"]] | bool | None, Since("0.21")] = None
     """Which buffers of dense GTP lie in NCCL's symmetric memory: those for gathering weights
     (`ag`), those for scattering gradients (`rs`)."""
 
@@ -105,7 +105,9 @@ class ParallelismFields:
     """Ranks that each store a slice of an ETP shard. Worked out from
     `expert_tensor_parallel_num_weight_shards` when that is set."""
 
-    gtp_expert_remat_nccl_ub: Annotated[list[Literal["ag", "rs"]] | None, Since("0.21")] = None
+    gtp_expert_remat_nccl_ub: Annotated[list[Literal["ag", "rs"]] | bool | None, Since("0.21")] = (
+        None
+    )
     """The same choice as `gtp_remat_nccl_ub`, for the experts' weights."""
 
     moe_extended_tp: Annotated[bool, Until("0.16")] = False
