@@ -10,6 +10,7 @@ docs/megatron-differences.md lists.
 
 import argparse
 import dataclasses
+import gc
 import importlib
 import json
 import os
@@ -26,6 +27,7 @@ import moeconf
 from moeconf.classes.base import construct
 from moeconf.classes.export import installed_version, megatron_values, plain_values
 from moeconf.config.catalog import catalog_of
+from moeconf.config.derive import DERIVED
 from moeconf.engine import Job, Target, evaluate
 from moeconf.environment import find_device
 from moeconf.releases import release
@@ -98,7 +100,7 @@ class Comparison:
         name = "MLATransformerConfig" if mla else "TransformerConfig"
         return {"class": name, "config": config, "target": target} | oracle.judge(name, config)
 
-    def differences(self, case: Values) -> Iterator[str]:
+    def differences(self, case: Values, round_trip: bool) -> Iterator[str]:
         target = Target(environment(case["target"], self.release.minor), LAUNCH_RULES)
         job = Job(getattr(moeconf, case["class"]), case["config"])
         findings, values, _ = evaluate(job, self.release, target)
@@ -107,7 +109,17 @@ class Comparison:
             return
         yield from disagreements(case, report)
         if case["verdict"] == "accept" and all(found.code == "DEP009" for found in report.errors):
-            yield from self._resolved_differences(case, report, values, target)
+            yield from self._needless_changes(case, report.values)
+            if round_trip:
+                yield from self._resolved_differences(case, report, values, target)
+
+    def _needless_changes(self, case: Values, ours: Values) -> Iterator[str]:
+        """What Megatron leaves alone must stay, but for deprecated fields, which are reset."""
+        catalog = self.release.catalog(getattr(moeconf, case["class"]))
+        theirs = catalog.defaults | case["config"] | case["derived"]
+        for name, value in ours.items():
+            if value != theirs[name] and name in DERIVED and not catalog.fields[name].deprecated:
+                yield f"{name} is {value}, but Megatron keeps {theirs[name]}"
 
     def _resolved_differences(
         self, case: Values, report: moeconf.Report, values: Values, target: Target
@@ -117,7 +129,7 @@ class Comparison:
         for name in INIT_METHODS:
             if values[name].std != getattr(theirs, name).keywords["std"]:
                 yield f"{name} is {values[name]}, but Megatron derives {getattr(theirs, name)}"
-        resolved = {name: value for name, value in report.values.items() if name in self.fields}
+        resolved = {name: value for name, value in report.values.items() if hasattr(theirs, name)}
         again = oracle.judge(case["class"], resolved)
         if (again["verdict"] == "accept") != report.ok or again.get("derived"):
             yield f"of the resolved config, which drew {report.errors}, Megatron says {again}"
@@ -132,7 +144,8 @@ class Comparison:
             yield f"Megatron resolves it to {back.config or back.errors}"
         exported = megatron_values(ours.to_megatron(), catalog_of(cls))
         for name, value in converted.items():
-            if name not in INIT_METHODS and repr(exported.get(name)) != repr(value):
+            same = exported.get(name) == value or repr(exported.get(name)) == repr(value)
+            if not same and name not in INIT_METHODS:
                 yield f"to_megatron gives {name}={exported.get(name)!r} for {value!r}"
 
 
@@ -163,6 +176,7 @@ def main() -> int:
     parser.add_argument("folder", nargs="?")
     parser.add_argument("--cases", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--round-trips", type=int, default=1, metavar="N", help="every Nth only")
     parser.add_argument("--record", action="store_true", help="rewrite the release's test cases")
     args = parser.parse_args()
     if args.folder:
@@ -172,14 +186,15 @@ def main() -> int:
     warnings.simplefilter("ignore")
     comparison, rng = Comparison(), random.Random(args.seed)
     mutator, cases = Mutator(rng, comparison.release), []
+    gc.freeze()  # or most of the time goes into walking torch's objects
     for difference in (differences := list(comparison.field_differences())):
         print(difference)
-    for _ in range(args.cases):
+    for index in range(args.cases):
         case = comparison.ask(mutator.config(), random_target(rng), mla=rng.random() < 0.2)
         cases.append(case)
         if case["verdict"] == "accept":
             mutator.accepted.append(case["config"])
-        for difference in comparison.differences(case):
+        for difference in comparison.differences(case, index % args.round_trips == 0):
             differences.append(difference)
             print(f"{difference}\n  {packed(case)}")
     if args.record:

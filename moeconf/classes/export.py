@@ -84,7 +84,10 @@ def megatron_values(config: Any, catalog: Catalog) -> dict[str, Any]:
     ):
         values["megatron_version"] = release(installed_version()).minor
     # Megatron leaves migrated fields set, and refuses some of them beside their successors.
-    migrated = {name for name in DERIVED if declared(name).deprecated and values.get(name)}
+    minor = release(values.get("megatron_version")).minor
+    migrated = {
+        name for name in DERIVED if values.get(name) and declared(name).in_release(minor).deprecated
+    }
     return {name: value for name, value in values.items() if name not in migrated}
 
 

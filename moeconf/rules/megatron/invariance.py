@@ -11,6 +11,7 @@ from moeconf.rules.megatron.examples import (
     FLASHINFER,
     INVARIANT,
     MOE,
+    SWIGLU,
     Settings,
 )
 from moeconf.rules.megatron.findings import (
@@ -217,7 +218,7 @@ def invariant_fused_gemm_needs_grouped_tensors(c: Subject) -> Problems:
 @megatron_error(
     "INV013",
     hint="Set use_transformer_engine_op_fuser: false.",
-    bad=_INVARIANT_MOE | {"use_transformer_engine_op_fuser": True},
+    bad=_INVARIANT_MOE | SWIGLU | {"use_transformer_engine_op_fuser": True},
     good={"use_transformer_engine_op_fuser": False},
     since="0.21",
 )

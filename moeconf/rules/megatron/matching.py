@@ -87,7 +87,7 @@ def invariant_combine_is_a_binary_tree(c: Subject) -> Problems:
 @megatron_error(
     "INV019",
     hint="Give the fields named the values shown.",
-    bad=_MATCHED | {"moe_token_dispatcher_type": "flex"},
+    bad=_MATCHED | {"moe_token_dispatcher_type": "allgather"},
     good={"moe_token_dispatcher_type": "alltoall"},
     since="0.21",
 )

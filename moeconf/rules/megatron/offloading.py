@@ -185,7 +185,13 @@ def stashed_activations_are_not_offloaded(c: Subject) -> Problems:
 @megatron_error(
     "OFF011",
     hint="Set use_transformer_engine_op_fuser: true, or give the fields named the values shown.",
-    bad=_STASH | {"moe_expert_rank_capacity_factor": 1.5, "use_transformer_engine_op_fuser": False},
+    bad=_STASH
+    | {
+        "moe_expert_rank_capacity_factor": 1.5,
+        "use_transformer_engine_op_fuser": False,
+        "moe_flex_dispatcher_backend": "hybridep",
+        "moe_use_grouped_tensor": True,
+    },
     fix={"use_transformer_engine_op_fuser": True},
     since="0.21",
 )
