@@ -117,7 +117,6 @@ def _written_out(c: Subject, *names: str) -> Iterator[Edit]:
     hint="Set moe_flex_dispatcher_num_sms, and remove the other two.",
     bad=FLEX | {"moe_deepep_num_sms": 20, "moe_hybridep_num_sms": 16},
     good={"moe_flex_dispatcher_num_sms": 20, **dict.fromkeys(_SM_COUNTS, ...)},
-    since="0.19",
 )
 def sm_counts_agree(c: Subject) -> Problems:
     """Both deprecated counts are carried over to one field."""
