@@ -49,9 +49,9 @@ def quantile_balancing_is_no_list(c: Subject) -> None:
             c.moe_aux_loss_coeff = weights[0]
 
 
-@derives("moe_flex_dispatcher_backend", since="0.19", until="0.19")
-def deepep_flag_overrides_ncclep(c: Subject) -> None:
-    if c.moe_flex_dispatcher_backend == "ncclep" and c.moe_enable_deepep:
+@derives("moe_flex_dispatcher_backend", until="0.19")
+def deepep_flag_picks_the_backend(c: Subject) -> None:
+    if c.moe_flex_dispatcher_backend in (None, "ncclep") and c.moe_enable_deepep:
         c.moe_flex_dispatcher_backend = "deepep"
 
 

@@ -41,7 +41,7 @@ from moeconf.rules.megatron.findings import (
 _SM_COUNTS = ("moe_deepep_num_sms", "moe_hybridep_num_sms")
 _LIMITED = EP2 | {"moe_router_topk_limited_devices": 1}
 _SUCCESSORS = {
-    "moe_enable_deepep": (),
+    "moe_enable_deepep": ("moe_flex_dispatcher_backend",),
     **dict.fromkeys(_SM_COUNTS, ("moe_flex_dispatcher_num_sms",)),
     "moe_layer_recompute": ("recompute_granularity", "recompute_modules"),
     "moe_router_padding_for_fp8": ("moe_router_padding_for_quantization",),
@@ -113,10 +113,10 @@ def _written_out(c: Subject, *names: str) -> Iterator[Edit]:
 
 @megatron_error(
     "DEP003",
-    since="0.19",
     hint="Set moe_flex_dispatcher_num_sms, and remove the other two.",
     bad=FLEX | {"moe_deepep_num_sms": 20, "moe_hybridep_num_sms": 16},
     good={"moe_flex_dispatcher_num_sms": 20, **dict.fromkeys(_SM_COUNTS, ...)},
+    since="0.19",
 )
 def sm_counts_agree(c: Subject) -> Problems:
     """Both deprecated counts are carried over to one field."""
