@@ -188,6 +188,7 @@ def wide_residual_is_captured_as_a_block(c: Subject) -> Problems:
     one of the whole inference block assume a residual of hidden_size."""
     if c.wide_residual is not None:
         whole = c.given.inference_cuda_graph_scope == "block"
+        whole = whole and not _recomputes(c, "residual_stream")  # no graph can hold the replay
         yield from _plain_residuals(c, cuda_graph_impl=("none", "local") if whole else "none")
 
 
