@@ -29,6 +29,7 @@ from moeconf.classes.export import installed_version, megatron_values, plain_val
 from moeconf.config.catalog import catalog_of
 from moeconf.config.derive import DERIVED
 from moeconf.engine import Job, Target, evaluate
+from moeconf.engine.evaluation import Evaluation
 from moeconf.environment import find_device
 from moeconf.releases import release
 from moeconf.rules import CONFIG, all_rules, rules_in
@@ -100,10 +101,16 @@ class Comparison:
         name = "MLATransformerConfig" if mla else "TransformerConfig"
         return {"class": name, "config": config, "target": target} | oracle.judge(name, config)
 
-    def differences(self, case: Values, round_trip: bool) -> Iterator[str]:
+    def _evaluate(self, case: Values) -> tuple[Target, Evaluation]:
         target = Target(environment(case["target"], self.release.minor), LAUNCH_RULES)
         job = Job(getattr(moeconf, case["class"]), case["config"])
-        findings, values, _ = evaluate(job, self.release, target)
+        return target, evaluate(job, self.release, target)
+
+    def is_stricter(self, case: Values) -> bool:
+        return any(f.diagnostic.code in STRICTER for f in self._evaluate(case)[1].findings)
+
+    def differences(self, case: Values, round_trip: bool) -> Iterator[str]:
+        target, (findings, values, _) = self._evaluate(case)
         report = moeconf.Report([f.diagnostic for f in findings], None, plain_values(values))
         if any(found.code in STRICTER for found in report.errors):
             return
@@ -160,7 +167,7 @@ def record(comparison: Comparison, mutator: Mutator, cases: list[Values]) -> Non
     ]
     seen = set(map(_outcome, kept))
     for case in sorted(cases, key=lambda case: len(packed(case))):
-        if _outcome(case) not in seen and len(seen) < RECORDED:
+        if _outcome(case) not in seen and len(seen) < RECORDED and not comparison.is_stricter(case):
             seen.add(_outcome(case))
             kept.append(case)
     lines = dict.fromkeys(map(packed, kept))

@@ -187,6 +187,7 @@ def cached_latents_exclude_fused_rope(c: Subject) -> Problems:
     bad=_FUSED_MLA,
     good={"attention_dropout": 0.0},
     scope="mla",
+    since="0.20",
     until="0.20",
 )
 def fused_mla_projections_feed_mxfp8(c: Subject) -> Problems:

@@ -50,6 +50,7 @@ def chunkwise_needs_contiguous_tokens(c: Subject) -> Problems:
     hint="Set attention_cp_layout to contiguous for dsv4_hybrid, and to zigzag otherwise.",
     bad={"context_parallel_size": 2, "attention_cp_layout": "contiguous"},
     good={"attention_cp_layout": "zigzag"},
+    since="0.20",
     until="0.20",
 )
 def attention_layout_suits_variant(c: Subject) -> Problems:
@@ -111,6 +112,7 @@ def hybrid_cp_needs_zigzag(c: Subject) -> Problems:
     hint="Give linear_cp_layout and attention_cp_layout the same value.",
     bad=PACKING | {"context_parallel_size": 2, "linear_cp_layout": "contiguous"},
     good={"linear_cp_layout": "zigzag"},
+    since="0.20",
     until="0.20",
 )
 def packing_needs_one_layout(c: Subject) -> Problems:

@@ -226,7 +226,9 @@ def latent_norm_needs_a_latent(c: Subject) -> Problems:
 @megatron_error(
     "MOE009",
     hint="Set moe_token_dispatcher_type: alltoall, or moe_shared_expert_overlap: false.",
-    bad=MOE | SHARED | {"moe_shared_expert_overlap": True},
+    bad=MOE
+    | SHARED
+    | {"moe_shared_expert_overlap": True, "moe_token_dispatcher_type": "allgather"},
     good={"moe_token_dispatcher_type": "alltoall"},
     since="0.18",
 )
@@ -269,6 +271,7 @@ def shortcut_needs_experts(c: Subject) -> Problems:
     hint="Give the fields named the values shown.",
     bad=_SHORTCUT | FULL_RECOMPUTE,
     good=NO_RECOMPUTE,
+    since="0.20",
     until="0.20",
 )
 def shortcut_schedules_itself(c: Subject) -> Problems:

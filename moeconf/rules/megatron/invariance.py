@@ -151,7 +151,7 @@ def invariant_experts_sum_in_a_fixed_order(c: Subject) -> Problems:
 @megatron_error(
     "INV004",
     hint="Use the alltoall dispatcher, or nvls for inference-optimized layers.",
-    bad=INVARIANT | MOE,
+    bad=INVARIANT | MOE | {"moe_token_dispatcher_type": "allgather"},
     good={"moe_token_dispatcher_type": "alltoall"},
     since="0.20",
 )

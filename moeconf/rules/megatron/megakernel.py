@@ -170,6 +170,7 @@ def megakernel_holds_whole_experts(c: Subject) -> Problems:
     "full_iteration.",
     bad=_MOK | graphs("local"),
     good={"cuda_graph_modules": ["attn"]},
+    since="0.20",
     until="0.20",
 )
 def megakernel_stays_outside_layer_graphs(c: Subject) -> Problems:

@@ -84,6 +84,7 @@ def custom_recipe_needs_a_factory(c: Subject) -> Problems:
     hint="Turn on FP8 with fp8_recipe: mxfp8, or set fp8_output_proj: false.",
     bad={"fp8": "hybrid", "fp8_output_proj": True},
     good={"fp8_output_proj": False},
+    since="0.18",
     until="0.20",
 )
 def fp8_output_layer_is_mxfp8(c: Subject) -> Problems:

@@ -96,6 +96,7 @@ def mhc_is_costly_without_recompute(c: Subject) -> Problems:
     hint="Give the fields named the values shown; recompute mhc selectively instead.",
     bad=_MHC | {"fp32_residual_connection": True},
     good={"fp32_residual_connection": False},
+    since="0.20",
     until="0.20",
 )
 def mhc_lacks_features(c: Subject) -> Problems:
@@ -167,6 +168,7 @@ def one_kind_of_residual_streams(c: Subject) -> Problems:
     hint="Give the fields named the values shown.",
     bad=_WIDE | PP2,
     good={"pipeline_model_parallel_size": 1},
+    since="0.20",
     until="0.20",
 )
 def wide_residual_lacks_features(c: Subject) -> Problems:
