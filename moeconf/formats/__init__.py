@@ -15,6 +15,7 @@ from moeconf.formats.reading import File, Reading
 
 READERS = (
     "flat",
+    "shell",
     "megatron",
     "unsupported",
     "llamafactory",

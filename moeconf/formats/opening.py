@@ -11,7 +11,7 @@ from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import File, Reading
 from moeconf.formats.source import STANDARD_INPUT, Source, read_source
-from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SHELL_SCRIPT, UNREADABLE
+from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, UNREADABLE
 
 _SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
 _SCRIPT_LINE = r"(?m)^[ \t]*+(export |source |set -|srun |torchrun |[A-Z_][A-Z_0-9]*+=)"
@@ -61,10 +61,8 @@ def read_model(given: Any, beside: File) -> Reading:
 def _open_document(source: Source) -> Document:
     """Parse a file. The root of the result is a mapping, or the text of a list of flags."""
     if source.path.endswith(_SCRIPT_SUFFIXES) or source.text.startswith("#!"):
-        raise _script_refusal(source)
+        return Document(source)
     if re.match(_FLAG_LIST, source.text, re.VERBOSE):
-        if re.search(_SCRIPT_LINE.replace("torchrun |", ""), source.text):
-            raise _script_refusal(source)
         return Document(source)
     try:
         document = parse_document(source)
@@ -75,9 +73,5 @@ def _open_document(source: Source) -> Document:
         raise Refusal(NOT_A_CONFIG, f"{source.path} {what}")
     except Refusal:
         if re.search(_SCRIPT_LINE, source.text):
-            raise _script_refusal(source) from None
+            return Document(source)
         raise
-
-
-def _script_refusal(source: Source) -> Refusal:
-    return Refusal(SHELL_SCRIPT, f"{source.path} is a shell script, which moeconf never runs")

@@ -24,6 +24,7 @@ GROUPS = {
         launch.experts launch.fusions launch.dispatch launch.context launch.recompute
         launch.attention launch.modules launch.ignored launch.quantization launch.memory backend""",
     "files": "files",
+    "scripts": "scripts",
 }
 """The modules that declare rules, in the order in which the rules run. Every job gets the rules on
 its config, and the other groups by the views that it has."""
