@@ -41,9 +41,8 @@ BAD_INTERPOLATION = reported(
 SHELL_SCRIPT = reported(
     "FIL007",
     "shell_script",
-    "Only running a script tells which flags it passes, and moeconf runs nothing.",
-    "Pass its expanded flags instead: in the script, put "
-    "`printf '%q ' \"${MODEL_ARGS[@]}\" | moeconf validate -` where torchrun is called.",
+    "A script is checked by the Megatron job that it launches. Without one, nothing was checked.",
+    "Check the script that starts the training itself, or paste its command into a file.",
 )
 OTHER_TRAINER = reported(
     "FIL008",

@@ -11,7 +11,10 @@ from moeconf.formats.source import Source
 
 
 def recognises(document: Document) -> bool:
-    return isinstance(document.root, Source)
+    if not isinstance(source := document.root, Source):
+        return False
+    is_script = source.path.endswith(".sh") or source.text.startswith(("#!", "export "))
+    return is_script or "verl." in source.text or "megatron " in source.text
 
 
 def read(file: File) -> list[Reading]:
