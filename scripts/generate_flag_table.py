@@ -1,21 +1,27 @@
-"""Write moeconf/flags/flags.json from Megatron's own argument parser.
+"""Write the flag tables in moeconf/flags from Megatron's own argument parser.
 
-    python scripts/generate_flag_table.py        # needs megatron-core and torch
+    python -m scripts.generate_flag_table        # needs megatron-core and torch
 
-The table holds facts only: each option's spellings, destination, type, arity, choices and default.
+It records the release that Python imports, so run it once with each on PYTHONPATH. A table holds
+facts only: each option's spellings, destination, type, arity, choices and default.
 """
 
 import argparse
 import enum
+import importlib.util
 import json
 import signal
+import sys
 import typing
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import typing_extensions
 
-TABLE = Path(__file__).parents[1] / "moeconf" / "flags" / "flags.json"
+from moeconf.flags.stored import BASE, Table, stored_tables
+
+FOLDER = Path(__file__).parents[1] / "moeconf" / "flags"
 
 # Megatron's converter functions, by name, and the kinds of value that table.py reads for them.
 KINDS = {
@@ -38,6 +44,9 @@ KINDS = {
 def real_parser() -> argparse.ArgumentParser:
     if not hasattr(typing, "override"):  # Megatron declares Python 3.12, and needs only this of it
         typing.override = typing_extensions.override  # type: ignore[attr-defined]
+    # The training package of 0.16 imports this sibling, which no wheel holds and no flag needs.
+    if "megatron.rl" not in sys.modules and importlib.util.find_spec("megatron.rl") is None:
+        sys.modules["megatron.rl.parallel_utils"] = mock.Mock()
     from megatron.training.arguments import add_megatron_arguments
 
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -59,6 +68,9 @@ def describe(action: argparse.Action, spelling: str) -> dict[str, Any]:
         return row | {"const": not spelling.startswith("--no-")}
     if action.nargs == 0:
         return row | {"const": action.const}
+    if action.dest == "cuda_graph_scope":  # a lambda looks its words up in an enum
+        scopes = importlib.import_module("megatron.core.transformer.enums").CudaGraphScope
+        return row | {"kind": "text", "nargs": action.nargs, "choices": [*plain([*scopes]), "full"]}
     row["kind"] = KINDS[getattr(action.type, "__name__", "str")]
     if action.nargs is not None:
         row["nargs"] = action.nargs
@@ -68,7 +80,12 @@ def describe(action: argparse.Action, spelling: str) -> dict[str, Any]:
     return row
 
 
-def build_table() -> dict[str, dict[str, Any]]:
+def imported_release() -> str:
+    real_parser()
+    return ".".join(importlib.import_module("megatron.core").__version__.split(".")[:2])
+
+
+def build_table() -> Table:
     parser = real_parser()
     defaults = {dest: plain(value) for dest, value in vars(parser.parse_args([])).items()}
     flags = {
@@ -79,16 +96,44 @@ def build_table() -> dict[str, dict[str, Any]]:
     return {"flags": dict(sorted(flags.items())), "defaults": dict(sorted(defaults.items()))}
 
 
-def render(table: dict[str, dict[str, Any]]) -> str:
+def differences(tables: dict[str, Table]) -> dict[str, Any]:
+    """Each release against its neighbour, working outwards from the base."""
+    minors = sorted(tables)
+    base = minors.index(BASE)
+    found = {}
+    for index in [*reversed(range(base)), *range(base + 1, len(minors))]:
+        neighbour = minors[index + 1 if index < base else index - 1]
+        new, old = tables[minors[index]], tables[neighbour]
+        lacks = [key for section, rows in old.items() for key in rows if key not in new[section]]
+        found[minors[index]] = {"from": neighbour, "lacks": sorted(lacks)} | {
+            section: {
+                key: row
+                for key, row in sorted(rows.items())
+                if json.dumps(old[section].get(key, "absent")) != json.dumps(row)
+            }
+            for section, rows in new.items()
+        }
+    return found
+
+
+def render(value: Any, levels: int, indent: str = "") -> str:
     """One entry a line, so that a new Megatron release makes a readable diff."""
-    sections = [
-        f' "{name}": {{\n'
-        + ",\n".join(f'  "{key}": {json.dumps(value)}' for key, value in entries.items())
-        + "\n }"
-        for name, entries in table.items()
-    ]
-    return "{\n" + ",\n".join(sections) + "\n}\n"
+    if not (levels and value and isinstance(value, dict | list)):
+        return json.dumps(value)
+    inner = indent + " "
+    if isinstance(value, list):
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    lines = [f'{inner}"{key}": {render(row, levels - 1, inner)}' for key, row in value.items()]
+    return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
+
+
+def write(tables: dict[str, Table]) -> None:
+    for name, text in (
+        ("flags.json", render(tables[BASE], 2)),
+        ("differences.json", render(differences(tables), 3)),
+    ):
+        (FOLDER / name).write_text(text + "\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
-    TABLE.write_text(render(build_table()), encoding="utf-8")
+    write(stored_tables() | {imported_release(): build_table()})

@@ -1,16 +1,27 @@
 """The parsed command line, and what Megatron works out from it before it builds a config."""
 
+import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from moeconf.config.declare import MAX_LAYERS
 from moeconf.config.layout import LayoutError, parse_layout
 from moeconf.config.subject import Subject, Unknown, exactly
+from moeconf.config.versions import Span
 from moeconf.diagnostics import Location
 from moeconf.environment import Environment
 from moeconf.flags.hybrid import HybridPattern, parse_hybrid
 from moeconf.flags.table import BadValue, FlagTable
 from moeconf.model.grids import sequence_shards
 from moeconf.model.layers import COUNTED
+
+_RANKS_OF_A_BATCH = {
+    "tensor_model_parallel_size": Span(),
+    "pipeline_model_parallel_size": Span(),
+    "context_ranks": Span(),
+    "weight_remat": Span(until="0.19"),
+}
+"""The sizes whose product is the number of ranks that work on the same samples."""
 
 
 class Written(NamedTuple):
@@ -29,16 +40,30 @@ class Unreadable(NamedTuple):
     """More words follow than it takes, and one of them may be meant as a flag."""
 
 
+class Stranger(NamedTuple):
+    """A flag that the release's parser does not have."""
+
+    words: list[str]
+    location: Location | None
+
+
 class Arguments:
     """Destinations as attributes, as the user set them. Properties give Megatron's adjusted values.
 
     As with a `Subject`, reading what is not to be had raises `Unknown`. So does a property whose
-    inputs contradict each other, and a rule then says why.
+    inputs contradict each other, and a rule then says why. A destination that only other releases
+    have reads as "off".
     """
 
-    def __init__(self, table: FlagTable, env: Environment) -> None:
+    def __init__(
+        self, table: FlagTable, env: Environment, defaults: Mapping[str, Any] | None = None
+    ) -> None:
         self.table, self.target = table, Subject({}, env)
-        self.values = dict(table.defaults)
+        self.defaults = {**table.off, **(defaults or {})}
+        self.values = dict(self.defaults)
+        self.release_is_known = False
+        """Whether the release was named, and is not merely assumed."""
+        self.strangers: dict[str, Stranger] = {}
         self.written: dict[str, Written] = {}
         self.unreadable: dict[str, Unreadable] = {}
         self.reads: dict[str, None] = {}
@@ -48,7 +73,7 @@ class Arguments:
         """Those that some rule asked for in vain."""
 
     def __getattr__(self, dest: str) -> Any:
-        if dest not in self.table.defaults:
+        if dest not in self.defaults:
             raise AttributeError(dest)
         self.reads[dest] = None
         if dest not in self.values:
@@ -56,13 +81,19 @@ class Arguments:
         return self.values[dest]
 
     def flags_set(self, *dests: str) -> list[str]:
-        """The flags of those of `dests` that differ from their default."""
-        changed = [dest for dest in dests if getattr(self, dest) != self.table.defaults[dest]]
+        """The flags of those of `dests` that differ from Megatron's default."""
+        changed = [
+            dest
+            for dest in dests
+            if getattr(self, dest) != self.table.off[dest] and dest in self.table.defaults
+        ]
         return [self.table.names_of(dest)[0] for dest in changed]
 
     @property
     def hybrid_text(self) -> str | None:
         """The hybrid pattern, with its two deprecated forerunners worked in."""
+        if "hybrid_layer_pattern" not in self.table.defaults:
+            return None  # nothing is worked out from the forerunner alone
         text: str | None = self.hybrid_layer_pattern
         if text is None:
             text = self.hybrid_override_pattern
@@ -76,7 +107,7 @@ class Arguments:
     def hybrid(self) -> HybridPattern | None:
         if (text := self.hybrid_text) is None:
             return None
-        if (pattern := parse_hybrid(text)).fault():
+        if (pattern := parse_hybrid(text)).fault(self.table.minor):
             raise Unknown("hybrid_layer_pattern")
         return pattern
 
@@ -164,13 +195,24 @@ class Arguments:
 
     @property
     def batch_ranks(self) -> int:
+        sizes = [getattr(self, name) for name in self.table.rows(_RANKS_OF_A_BATCH)]
+        return exactly(self.target.gpus, math.prod(sizes))
+
+    @property
+    def data_ranks(self) -> int:
         model = self.tensor_model_parallel_size * self.pipeline_model_parallel_size
-        return exactly(self.target.gpus, model * self.context_ranks)
+        return exactly(self.target.gpus, model * self.context_parallel_size * self.weight_remat)
 
     @property
     def sequence_length(self) -> int | None:
         length: int | None = self.seq_length
         return self.encoder_seq_length if length is None else length
+
+    @property
+    def sample_length(self) -> int | None:
+        """The longest sample: in fine-tuning, several may share one sequence."""
+        length: int | None = self.max_seq_length_per_sample if self.sft else None
+        return self.sequence_length if length is None else length
 
     @property
     def position_embedding(self) -> str:
@@ -187,19 +229,34 @@ class Arguments:
     @property
     def packing_scheduler(self) -> str | None:
         scheduler: str | None = self.sequence_packing_scheduler
+        if scheduler is None and self.dynamic_context_parallel:
+            return "default_dynamic_cp"
         if scheduler is None and self.use_varlen_dataset and not self.varlen_sbhd_validation:
             return "dp_balanced"
         return scheduler
 
     @property
     def graph_modules(self) -> list[str]:
-        modules = self.cuda_graph_scope_deprecated or self.cuda_graph_modules or []
+        modules = self.cuda_graph_scope_deprecated or self.cuda_graph_modules
+        modules = modules or self.cuda_graph_scope or []
         return modules.split(",") if isinstance(modules, str) else list(modules)
 
     @property
     def graph_impl(self) -> str:
-        if "full_iteration" in self.graph_modules:
+        if "full_iteration" in self.graph_modules and "cuda_graph_modules" in self.table.defaults:
             return "full_iteration"
         if self.enable_cuda_graph or self.external_cuda_graph:
             return "local" if self.enable_cuda_graph else "transformer_engine"
         return str(self.cuda_graph_impl)
+
+    @property
+    def graphs_whole_iteration(self) -> bool:
+        impl = self.graph_impl
+        return impl == "full_iteration" or (
+            impl == "local" and "full_iteration" in self.graph_modules
+        )
+
+    @property
+    def checks_for_nan(self) -> bool:
+        """FP16 with a dynamic loss scale expects overflows, so Megatron turns the check off."""
+        return bool(self.check_for_nan_in_loss_and_grad and not (self.fp16 and not self.loss_scale))

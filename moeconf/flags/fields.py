@@ -4,8 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from moeconf.config.subject import Unknown
+from moeconf.config.versions import Span
 from moeconf.flags.arguments import Arguments
+from moeconf.flags.table import FlagTable
 from moeconf.model.dtype import flagged_dtype
+
+Compute = Callable[[Arguments], Any]
 
 _WIDE_RESIDUAL = "wide_residual_"
 
@@ -91,7 +95,20 @@ def _rng_tracker(a: Arguments) -> bool:
     )
 
 
-COMPUTED: dict[str, Callable[[Arguments], Any]] = {
+def _length_per_sample(a: Arguments) -> Any:
+    length = a.max_seq_length_per_sample
+    return a.sequence_length if length is None else length
+
+
+def _variant_set_by_pattern(a: Arguments) -> Any:
+    return "dsa" if a.hybrid and "D" in a.hybrid.symbols else a.experimental_attention_variant
+
+
+def _graph_scope(a: Arguments) -> Any:
+    return [] if "full" in a.graph_modules else a.cuda_graph_scope
+
+
+_COMPUTED: dict[str, Compute] = {
     "num_layers": lambda a: a.layers,
     "mtp_num_layers": lambda a: a.mtp_layers,
     "is_hybrid_model": lambda a: a.is_hybrid_model or a.hybrid is not None,
@@ -123,6 +140,7 @@ COMPUTED: dict[str, Callable[[Arguments], Any]] = {
         not (a.use_megatron_fsdp and a.megatron_fsdp_version == 2)
     ),
     "sequence_packing_scheduler": lambda a: a.packing_scheduler,
+    "max_seq_length_per_sample": _length_per_sample,
     "seq_length": lambda a: a.sequence_length,
     "global_batch_size": _global_batch,
     "position_embedding_type": lambda a: a.position_embedding,
@@ -144,3 +162,15 @@ COMPUTED: dict[str, Callable[[Arguments], Any]] = {
     "use_te_rng_tracker": _rng_tracker,
 }
 """The fields that are more than a copy of one destination."""
+
+_COMPUTED_OTHERWISE: dict[tuple[str, Compute], Span] = {
+    ("cuda_graph_scope", _graph_scope): Span(until="0.17"),
+    ("experimental_attention_variant", _variant_set_by_pattern): Span(until="0.19"),
+    # The flag starts the tracker, and does not reach the config.
+    ("use_te_rng_tracker", lambda a: False): Span(until="0.19"),
+}
+
+
+def computed(table: FlagTable) -> dict[str, Compute]:
+    """How a release works out each field that is more than a copy."""
+    return _COMPUTED | dict(table.rows(_COMPUTED_OTHERWISE))

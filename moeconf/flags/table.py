@@ -1,16 +1,18 @@
-"""Megatron's options, and how its parser reads their values.
+"""Megatron's options in one release, and how its parser reads their values."""
 
-scripts/generate_flag_table.py writes the table from the real parser.
-"""
-
+import functools
 import json
-import os
 import re
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from moeconf.config.patterns import PatternError, parse_pattern
 from moeconf.config.plain import show
 from moeconf.config.suggestions import suggest
+from moeconf.config.versions import MINORS, Minor, Span, minor_of
+from moeconf.flags.stored import stored_tables
+
+Row = TypeVar("Row")
 
 
 class Flag(NamedTuple):
@@ -48,26 +50,50 @@ class BadValue(ValueError):
         self.hint = hint
 
 
+class BadChoice(BadValue):
+    def __init__(self, word: str, choices: list[str]) -> None:
+        meant = suggest(word, choices)
+        self.word, self.choices = word, choices
+        message = f"must be one of {', '.join(choices)}, not {show(word)}"
+        super().__init__(message, meant and f"Did you mean {meant}?")
+
+
 class FlagTable:
     """The options of one release."""
 
     def __init__(self, version: str) -> None:
-        with open(os.path.join(os.path.dirname(__file__), "flags.json"), encoding="utf-8") as file:
-            table = json.load(file)
-        self.version = version
+        self.version, self.minor = version, minor_of(version)
+        table = stored_tables()[self.minor]
         self.flags = {name: Flag(**row) for name, row in table["flags"].items()}
         self.defaults: dict[str, Any] = table["defaults"]
 
+    @functools.cached_property
+    def off(self) -> dict[str, Any]:
+        """What each destination of any release holds when no flag sets it.
+
+        One that this release lacks has its default in the nearest that has it.
+        """
+        place = MINORS.index(self.minor)
+        nearest_last = sorted(MINORS, key=lambda minor: -abs(MINORS.index(minor) - place))
+        tables = (stored_tables()[minor]["defaults"] for minor in nearest_last)
+        return {dest: value for defaults in tables for dest, value in defaults.items()}
+
+    def rows(self, ranged: Mapping[Row, Span]) -> list[Row]:
+        """The rows of a table that hold in this release."""
+        return [row for row, span in ranged.items() if self.minor in span]
+
     def dest_of(self, field: str) -> str | None:
         dest = _DESTS.get(field, field)
-        return dest if dest in self.defaults else None
+        return dest if dest in self.defaults else field if field in self.defaults else None
 
     def names_of(self, dest: str) -> list[str]:
         return [name for name, flag in self.flags.items() if flag.dest == dest]
 
     def spell(self, field: str, value: Any) -> str:
-        """Say with flags how to give a field a value."""
-        names = self.names_of(self.dest_of(field) or "")
+        """Say with flags how to give a value to a field, or to a flag that is named."""
+        if field.startswith("--") and isinstance(value, bool):
+            return field if value else f"remove {field}"
+        names = [field] if field in self.flags else self.names_of(self.dest_of(field) or "")
         if not names:
             return f"{field}: {show(value)}"
         if self.flags[names[0]].kind is None:
@@ -79,6 +105,16 @@ class FlagTable:
             return " ".join([names[0], *map(str, value)])
         text = str(value).replace(" ", "")
         return f"{names[0]} {text if re.fullmatch('[-+.0-9A-Za-z_]+', text) else repr(text)}"
+
+
+def releases_with(name: str, word: str | None = None) -> list[Minor]:
+    """The releases whose parser has a flag and, if one is given, lists `word` among its choices."""
+    rows = {minor: stored_tables()[minor]["flags"].get(name) for minor in MINORS}
+    return [
+        minor
+        for minor, row in rows.items()
+        if row and (word is None or word in map(str, row.get("choices", ())))
+    ]
 
 
 def convert(flag: Flag, words: list[str]) -> Any:
@@ -108,10 +144,7 @@ def _one_value(flag: Flag, word: str) -> Any:
     except (ValueError, RecursionError):
         raise BadValue(f"must be {noun}, not {show(word)}") from None
     if flag.choices is not None and value not in flag.choices:
-        choices = [str(choice) for choice in flag.choices]
-        meant = suggest(word, choices)
-        message = f"must be one of {', '.join(choices)}, not {show(word)}"
-        raise BadValue(message, meant and f"Did you mean {meant}?")
+        raise BadChoice(word, [str(choice) for choice in flag.choices])
     return value
 
 

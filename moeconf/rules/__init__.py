@@ -10,8 +10,9 @@ GROUPS = {
     "llamafactory": "trainers.llamafactory",
     "swift": "trainers.swift",
     "flags": """
-        command_line.parser command_line.model command_line.parallelism command_line.training
-        command_line.unreadable""",
+        command_line.parser command_line.foreign command_line.model command_line.parallelism
+        command_line.fsdp command_line.optimizer command_line.determinism command_line.training
+        command_line.graphs command_line.unreadable""",
     "layer": "layer",
     CONFIG: """
         values megatron.parallelism megatron.context megatron.pipeline megatron.attention

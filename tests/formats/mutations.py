@@ -1,19 +1,32 @@
 """Seeded edits of command lines, for comparing verdicts with Megatron's."""
 
 import dataclasses
+import functools
 import re
 import shlex
-import traceback
 from pathlib import Path
+from typing import Any, NamedTuple
+
+from moeconf.config.versions import MINORS
 
 from moeconf import validate
 from moeconf.flags.table import RENAMED
 from moeconf.formats.reading import FIELDS
-from moeconf.releases import DEFAULT
+from moeconf.releases import release
+from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from tests.formats.helpers import FLAG_RULES
-from tests.formats.oracle import TARGET, ask_megatron, differences
+from tests.formats.oracle import TARGET, differences
 
-FLAGS, DEFAULTS = DEFAULT.flags.flags, DEFAULT.flags.defaults
+_MOE = "--num-experts 8 --bf16 --swiglu --disable-bias-linear"
+BASES = {
+    "dense": EXAMPLE_FLAGS,
+    "moe": f"{EXAMPLE_FLAGS} {_MOE}",
+    "spread": f"{EXAMPLE_FLAGS} {_MOE} --position-embedding-type rope --use-distributed-optimizer "
+    "--tensor-model-parallel-size 2 --sequence-parallel --pipeline-model-parallel-size 2 "
+    "--expert-model-parallel-size 2 --moe-token-dispatcher-type alltoall --moe-grouped-gemm",
+    "latent": f"{EXAMPLE_FLAGS} {_MOE} --position-embedding-type rope --multi-latent-attention "
+    "--q-lora-rank 64 --normalization RMSNorm",
+}
 _PACKAGE = Path(__file__).parents[2] / "moeconf"
 _SOURCE = "".join(
     path.read_text()
@@ -22,14 +35,6 @@ _SOURCE = "".join(
 )
 _CONSULTED = set(re.findall(r'(?:\ba\.|\bself\.|")(\w+)', _SOURCE))
 _OTHER_FILES = {"yaml_cfg", "use_checkpoint_args", "te_precision_config_file"}
-MODEL_FLAGS = [
-    name
-    for name, flag in FLAGS.items()
-    if (RENAMED.get(flag.dest, flag.dest) in FIELDS or flag.dest in _CONSULTED)
-    and flag.dest not in _OTHER_FILES
-    and not flag.dest.startswith("heterogeneous")
-]
-_CONSULTED_FLAGS = [name for name in MODEL_FLAGS if FLAGS[name].dest in _CONSULTED]
 _TEXT = {
     "hybrid_layer_pattern": [
         "M*M*",
@@ -39,6 +44,8 @@ _TEXT = {
         "CEHEWE",
         "DE-D",
         "M*/M/E",
+        "M*M*/DE",
+        "KEKE",
     ],
     "hybrid_override_pattern": ["M*M-", "ME|ME"],
     "mtp_hybrid_override_pattern": ["*E"],
@@ -58,44 +65,90 @@ _BY_KIND = {
 }
 
 
-def random_flag(rng):
-    """One flag with a value that its parser takes, or one of the rules' own examples."""
+class Case(NamedTuple):
+    """A command line, as additions to a base, and how its target differs from `TARGET`."""
+
+    base: str
+    added: str
+    target: dict[str, Any]
+
+    def words(self, bases=BASES):
+        return shlex.split(f"{bases[self.base]} {self.added}")
+
+    def env(self, minor):
+        versions = TARGET.versions | self.target.get("versions", {}) | {"megatron-core": minor}
+        variables = TARGET.variables | _UNSET | self.target.get("variables", {})
+        changes = self.target | {"versions": versions, "variables": variables}
+        return dataclasses.replace(TARGET, **changes)
+
+
+_UNSET = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "CUDA_GRAPHS_USE_NODE_PRIORITY"], "")
+EXAMPLES = [Case("dense", rule.bad, rule.env) for rule in FLAG_RULES]
+
+
+@functools.cache
+def _pools(minor):
+    """The flags that moeconf's code reads, and then all that bear on the model."""
+    flags = release(minor).flags.flags
+    model = [
+        name
+        for name, flag in flags.items()
+        if (RENAMED.get(flag.dest, flag.dest) in FIELDS or flag.dest in _CONSULTED)
+        and flag.dest not in _OTHER_FILES
+        and not flag.dest.startswith("heterogeneous")
+    ]
+    return [name for name in model if flags[name].dest in _CONSULTED], model
+
+
+def random_flags(rng, minor):
+    """One flag with a value that its parser takes, or most of one of the rules' own examples."""
+    minor = rng.choice(MINORS) if rng.random() < 0.05 else minor
     if rng.random() < 0.15:
-        return shlex.split(rng.choice(FLAG_RULES).bad)
-    name = rng.choice(_CONSULTED_FLAGS if rng.random() < 0.7 else MODEL_FLAGS)
-    flag = FLAGS[name]
+        rule = rng.choice([rule for rule in FLAG_RULES if minor in rule.span])
+        flags = re.split(" (?=--)", rule.bad)
+        return shlex.split(" ".join(flag for flag in flags if rng.random() < 0.85))
+    table = release(minor).flags
+    name = rng.choice(_pools(minor)[rng.random() < 0.4])
+    flag, default = table.flags[name], table.defaults[table.flags[name].dest]
     if flag.kind is None:
         return [name]
     options = flag.choices or _TEXT.get(flag.dest) or _BY_KIND.get(flag.kind)
     if not options:
-        return [name, DEFAULTS[flag.dest]] if isinstance(DEFAULTS[flag.dest], str) else []
-    count = 2 if flag.nargs and flag.kind == "int" else 1
+        return [name, default] if isinstance(default, str) else []
+    count = 2 if flag.nargs and (flag.kind == "int" or rng.random() < 0.2) else 1
     return [name, *(str(rng.choice(options)) for _ in range(count))]
 
 
-def random_target(rng):
-    variables = TARGET.variables | {"CUDA_DEVICE_MAX_CONNECTIONS": rng.choice("1118")}
-    unset = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "CUDA_GRAPHS_USE_NODE_PRIORITY"], "")
-    device = rng.choice(["h100", "h100", "b200"])
-    return dataclasses.replace(TARGET, device=device, variables=unset | variables)
+def random_case(rng, minor, accepted=()):
+    """Add flags to a base, or to one of the cases that Megatron has `accepted`."""
+    parent = rng.choice(accepted or [Case(base, "", {}) for base in BASES])
+    added = shlex.split(parent.added)
+    added += [word for _ in range(rng.randint(1, 3)) for word in random_flags(rng, minor)]
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": rng.choice("1118")}
+    if "--deterministic-mode" in added:
+        variables["NCCL_ALGO"] = rng.choice(["Ring", "Ring", "Tree", "Ring,NVLS", ""])
+    target = {"gpus": rng.choice([8, 64]), "device": rng.choice(["h100", "h100", "b200"])}
+    return Case(parent.base, shlex.join(added), target | {"variables": variables})
 
 
-def disagreement(words, env, scratch):
-    """How moeconf differs from Megatron on a command line, or None.
+def judged(words, env, scratch):
+    scratch.write_text(shlex.join(words))
+    return validate(scratch, env=env)
+
+
+def disagreement(report, theirs):
+    """How a report differs from Megatron's values, or from its refusal (a text), or else None.
 
     Errors of origin `launch` and `schema` may go beyond Megatron's, which misses such faults.
     """
-    scratch.write_text(shlex.join(words))
-    report, theirs = validate(scratch, env=env), ask_megatron(words, env)
-    if isinstance(theirs, BaseException):
-        if report.ok and not any(found.code in ("ARG004", "ARG009") for found in report.warnings):
-            site = traceback.extract_tb(theirs.__traceback__)[-1]
-            return f"missed {Path(site.filename).name}:{site.lineno}", str(theirs)
-        return None
-    if refusals := [found for found in report.errors if found.origin == "megatron"]:
-        return f"false {refusals[0].code}", refusals[0].message
+    if isinstance(theirs, str):
+        warned = any(found.code in ("ARG004", "ARG009") for found in report.warnings)
+        return f"missed {theirs}" if report.ok and not warned else None
+    for found in report.errors:
+        if found.origin == "megatron" or found.code in ("ARG001", "ARG002", "ARG003"):
+            return f"false {found.code}: {found.message}"
     if report.ok and report.config is None:
-        return "incomplete", ""
+        return "incomplete"
     if report.ok and (differing := differences(theirs, report.values)):
-        return f"differs {', '.join(differing)}", str(differing)
+        return f"differs {', '.join(differing)}: {differing}"
     return None

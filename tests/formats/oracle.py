@@ -1,7 +1,6 @@
 """Megatron's own verdict on a command line, with its probes describing a chosen target."""
 
 import contextlib
-import copy
 import dataclasses
 import enum
 import functools
@@ -9,9 +8,12 @@ import importlib
 import io
 import logging
 import os
+import traceback
 import types
 import warnings
 from unittest import mock
+
+from packaging.version import Version
 
 from moeconf import Environment
 from moeconf.config.plain import plain
@@ -36,6 +38,9 @@ def _parser():
 @contextlib.contextmanager
 def _pretend(env):
     import torch
+    import torch.utils.deterministic
+
+    _parser()
 
     def module(name):
         return importlib.import_module(f"megatron.{name}")
@@ -50,11 +55,14 @@ def _pretend(env):
         (arguments, "is_te_min_version", at_least("transformer_engine")),
         (arguments, "is_flashinfer_min_version", at_least("flashinfer")),
         (arguments, "get_device_arch_version", lambda: capability[0]),
+        (module("training.utils"), "get_device_arch_version", lambda: capability[0]),
         (arguments, "_print_args", lambda *_: None),
         (configs, "is_te_min_version", at_least("transformer_engine")),
         (module("core.utils"), "_missing_tilelang_dsa_kernel_dependencies", list),
         (module("core.utils"), "_missing_cudnn_dsa_kernel_dependencies", list),
+        (configs, "get_te_version", lambda: Version(env.versions["transformer_engine"])),
         (torch.cuda, "get_device_capability", lambda *_: capability),
+        (torch.cuda, "is_available", lambda: True),
         (torch, "use_deterministic_algorithms", lambda *_: None),
         (torch.utils, "deterministic", types.SimpleNamespace()),
     ]
@@ -63,7 +71,8 @@ def _pretend(env):
         patches += [(module(name), key, object()) for key in missing if key.startswith("fused_")]
     with contextlib.ExitStack() as stack:
         for target, name, value in patches:
-            stack.enter_context(mock.patch.object(target, name, value))
+            if hasattr(target, name):  # each release has its own probes
+                stack.enter_context(mock.patch.object(target, name, value))
         stack.enter_context(mock.patch.dict(os.environ, env.variables))
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(contextlib.redirect_stdout(io.StringIO()))
@@ -74,15 +83,19 @@ def _pretend(env):
 
 
 def ask_megatron(words, env=TARGET):
-    """The config that Megatron builds from `words`, or the exception with which it stops."""
+    """The values of the config that Megatron builds from `words`, or where and why it stops."""
     with _pretend(env) as arguments:
         try:
-            args = copy.deepcopy(_parser().parse_args(words))
+            args = _parser().parse_args(words)
+            # validate_args appends to lists, and those may be the parser's own defaults.
+            vars(args).update({k: v.copy() for k, v in vars(args).items() if type(v) is list})
             args.rank, args.world_size = 0, env.gpus
             arguments.validate_args(args)
-            return arguments.core_transformer_config_from_args(args)
+            config = arguments.core_transformer_config_from_args(args)
         except (Exception, SystemExit) as error:
-            return error
+            site = traceback.extract_tb(error.__traceback__)[-1]
+            return f"{os.path.basename(site.filename)}:{site.lineno}: {error}"
+    return _values_of(config)
 
 
 def _comparable(value):
@@ -97,11 +110,15 @@ def _held_differently(name):
     return field.deprecated or name.endswith(("_layout", "init_method", "_shards", "_func"))
 
 
-def differences(theirs, values):
-    """The fields whose resolved values differ, as (Megatron's, ours)."""
-    pairs = {
-        field.name: (_comparable(getattr(theirs, field.name)), _comparable(values[field.name]))
-        for field in dataclasses.fields(theirs)
-        if not _held_differently(field.name)
+def _values_of(config):
+    """The fields of one of Megatron's configs that can be compared, as plain values."""
+    names = [field.name for field in dataclasses.fields(config)]
+    return {
+        name: _comparable(getattr(config, name)) for name in names if not _held_differently(name)
     }
+
+
+def differences(theirs, ours):
+    """The fields whose resolved values differ, as (Megatron's, ours)."""
+    pairs = {name: (value, _comparable(ours.get(name, "absent"))) for name, value in theirs.items()}
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}

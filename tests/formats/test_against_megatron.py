@@ -7,35 +7,38 @@ import string
 
 import pytest
 import yaml
+from moeconf.config.versions import USUAL
 
 from moeconf import validate
+from moeconf.flags.stored import stored_tables
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from scripts import generate_flag_table
 from tests.formats.helpers import FLAG_RULES, files
-from tests.formats.mutations import disagreement, random_flag, random_target
+from tests.formats.mutations import disagreement, judged, random_case
 from tests.formats.oracle import TARGET, ask_megatron, differences
 
 pytestmark = pytest.mark.usefixtures("megatron")
 
 
 def test_the_flag_table_is_current():
-    table = generate_flag_table.render(generate_flag_table.build_table())
-    assert generate_flag_table.TABLE.read_text() == table
+    assert (
+        stored_tables()[generate_flag_table.imported_release()] == generate_flag_table.build_table()
+    )
 
 
 def test_megatron_takes_the_base_of_the_examples():
-    assert not isinstance(ask_megatron(EXAMPLE_FLAGS.split()), BaseException)
+    assert not isinstance(ask_megatron(EXAMPLE_FLAGS.split()), str)
 
 
-@pytest.mark.parametrize("check", FLAG_RULES, ids=lambda rule: rule.code)
+@pytest.mark.parametrize(
+    "check", [rule for rule in FLAG_RULES if USUAL in rule.span], ids=lambda rule: rule.code
+)
 def test_megatron_refuses_the_example_of_each_error_and_no_warning(check):
     env = dataclasses.replace(TARGET, **check.env)
     env = dataclasses.replace(env, versions=TARGET.versions | env.versions)
     verdict = ask_megatron(shlex.split(f"{EXAMPLE_FLAGS} {check.bad}"), env)
     # ARG004 only warns, since its values mostly belong to another release.
-    assert isinstance(verdict, BaseException) == (
-        check.severity == "error" or check.code == "ARG004"
-    )
+    assert isinstance(verdict, str) == (check.severity == "error" or check.code == "ARG004")
 
 
 def launched(path, variables, edit):
@@ -53,7 +56,7 @@ def launched(path, variables, edit):
 @pytest.mark.parametrize(("path", "answer"), files("megatron"))
 def test_whole_files_get_megatrons_verdict_and_values(path, answer):
     variables, repair = answer.get("variables", {}), answer.get("repair", {})
-    assert isinstance(ask_megatron(launched(path, variables, {})), BaseException) == bool(repair)
+    assert isinstance(ask_megatron(launched(path, variables, {})), str) == bool(repair)
     theirs = ask_megatron(launched(path, variables, repair))
     ours = validate(path, env=dataclasses.replace(TARGET, variables=variables), overrides=repair)
     assert differences(theirs, ours.values) == {}
@@ -62,8 +65,7 @@ def test_whole_files_get_megatrons_verdict_and_values(path, answer):
 def test_mutated_command_lines_get_megatrons_verdict_and_values(tmp_path):
     rng = random.Random(0)
     for _ in range(200):
-        words = EXAMPLE_FLAGS.split() + rng.choice(
-            [[], ["--num-experts", "8", "--swiglu", "--bf16"]]
-        )
-        words += random_flag(rng) + random_flag(rng)
-        assert disagreement(words, random_target(rng), tmp_path / "flags") is None, words
+        case = random_case(rng, USUAL)
+        words, env = case.words(), case.env(USUAL)
+        report = judged(words, env, tmp_path / "flags")
+        assert disagreement(report, ask_megatron(words, env)) is None, case

@@ -2,6 +2,7 @@ import dataclasses
 import pickle
 
 import pytest
+from moeconf.config.versions import USUAL, closest
 
 from moeconf import validate
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
@@ -258,12 +259,15 @@ def test_an_architecture_from_the_checkpoint_is_unknown(tmp_path):
 
 @pytest.mark.parametrize("rule", FLAG_RULES, ids=lambda rule: rule.code)
 def test_each_rules_example_breaks_it_alone(tmp_path, rule):
-    report = flags(tmp_path, rule.bad, **rule.env)
+    env = dict(rule.env)
+    if (minor := closest(rule.span.minors)) != USUAL:
+        env["versions"] = env.get("versions", {}) | {"megatron-core": minor}
+    report = flags(tmp_path, rule.bad, **env)
     found = [d for d in report.diagnostics if d.code == rule.code]
     assert found[0].location is not None
     assert set(codes(report.errors)) <= {rule.code}
     assert found[0].fix == rule.fix
-    assert flags(tmp_path, "", **rule.env).diagnostics == []
+    assert flags(tmp_path, "", **env).diagnostics == []
 
 
 @pytest.mark.parametrize(("path", "answer"), files("megatron"))

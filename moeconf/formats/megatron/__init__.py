@@ -1,22 +1,23 @@
 """Megatron's command line, as `MODEL_ARGS` YAML or as plain text.
 
 words.py splits it, and parsing.py fills the `Arguments`, from which the fields are worked out.
+A reader that comes upon flags elsewhere calls `words.uses_in_words` and then `read_flags`.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
-from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS
+from moeconf.classes import MoEConfig
+from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, Field
 from moeconf.config.subject import Unknown
 from moeconf.flags.arguments import Arguments
-from moeconf.flags.fields import COMPUTED
+from moeconf.flags.fields import computed
 from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron import words
 from moeconf.formats.megatron.parsing import Parser
 from moeconf.formats.reading import (
-    FIELDS,
     LATENT_FIELDS,
     PRECISION,
     File,
@@ -26,6 +27,7 @@ from moeconf.formats.reading import (
 )
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override
+from moeconf.releases import release
 from moeconf.rules.command_line import parser as rules
 from moeconf.rules.files import NOT_A_CONFIG
 
@@ -46,26 +48,51 @@ def recognises(document: Document) -> bool:
 
 
 def read(file: File) -> list[Reading]:
-    reading, table = Reading(), file.release.flags
-    reading.spell = table.spell
+    reading = Reading()
     uses, listed = _flags_and_variables(file, reading)
     reading.variables = ListedVariables({**listed, **(file.env.variables or {})})
-    arguments = Arguments(table, dataclasses.replace(file.env, variables=reading.variables))
-    reading.views["flags"] = arguments
+    # Megatron-LM's own tests mark with MODE the files that go to an inference script.
+    inference = isinstance(root := file.document.root, dict) and root.get("MODE") == "inference"
+    return [read_flags(uses, file, reading, settings={"forward_only": True} if inference else {})]
+
+
+def read_flags(
+    uses: Iterable[words.Use],
+    file: File,
+    reading: Reading | None = None,
+    *,
+    defaults: Mapping[str, Any] = {},
+    is_own: Callable[[str], bool] = lambda name: False,
+    settings: Mapping[str, Any] = {},
+) -> Reading:
+    """The job that some flags describe, with the overrides and the model of `file`.
+
+    `reading` may come with findings, the variables of the job, and a trainer's pin. `defaults`
+    replaces the parser's, by destination. `is_own` picks out the flags that the training script
+    adds, which are passed over. `settings` are fields that it sets after parsing.
+    """
+    reading = reading or Reading()
+    version = file.version or (reading.pin and reading.pin.version)
+    target = release(version)
+    if reading.variables is None:
+        reading.variables = ListedVariables(file.env.variables or {})
+    env = dataclasses.replace(file.env, variables=reading.variables)
+    arguments = Arguments(target.flags, env, defaults)
+    arguments.release_is_known = version is not None
+    reading.views["flags"], reading.spell = arguments, target.flags.spell
 
     parser = Parser(arguments, reading)
-    parser.take_flags(uses)
+    parser.take_flags(uses, is_own)
     overrides = parser.take_overrides(file.overrides)
     if file.model:
         parser.take_model(file.model)
     _note_other_sources(arguments, reading, has_model=file.model is not None)
-    _set_fields(arguments, reading, refused=parser.check_types())
-    # Megatron-LM's own tests mark with MODE the files that go to an inference script.
-    if isinstance(root := file.document.root, dict) and root.get("MODE") == "inference":
-        reading.set("forward_only", True)
+    _set_fields(arguments, reading, target.catalog(MoEConfig).fields, parser.check_types())
+    for name, value in settings.items():
+        reading.set(name, value)
     reading.override(overrides)
     _prefer_model_to_defaults(reading, file.model)
-    return [reading]
+    return reading
 
 
 def _flags_and_variables(
@@ -116,10 +143,15 @@ def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool)
             arguments.values.pop(dest, None)
 
 
-def _set_fields(arguments: Arguments, reading: Reading, refused: dict[str, Any]) -> None:
+def _set_fields(
+    arguments: Arguments, reading: Reading, fields: dict[str, Field], refused: dict[str, Any]
+) -> None:
     from_checkpoint = bool(reading.open)
-    for name in _fields_in_use(arguments):
-        dest, compute = arguments.table.dest_of(name), COMPUTED.get(name)
+    formulas, left_out = computed(arguments.table), _fields_left_out(arguments)
+    for name, field in fields.items():
+        dest, compute = arguments.table.dest_of(name), formulas.get(name)
+        if name in left_out or not (dest or compute):
+            continue
         arguments.reads = {dest: None} if dest else {}
         try:
             value = compute(arguments) if compute else getattr(arguments, dest or name)
@@ -132,11 +164,11 @@ def _set_fields(arguments: Arguments, reading: Reading, refused: dict[str, Any])
                     arguments.needed.add(unknown.name)
                     reading.leave_open([name]) if from_checkpoint else reading.spoil(name)
                 continue
-        _set_field(reading, arguments, name, refused.get(name, value))
+        _set_field(reading, arguments, field, refused.get(name, value))
 
 
-def _set_field(reading: Reading, arguments: Arguments, name: str, value: Any) -> None:
-    field = FIELDS[name]
+def _set_field(reading: Reading, arguments: Arguments, field: Field, value: Any) -> None:
+    name = field.name
     sources = [arguments.written[dest] for dest in arguments.reads if dest in arguments.written]
     if value is None and field.required:
         reading.places[name] = Place(None, arguments.table.names_of(name)[0])
@@ -147,14 +179,12 @@ def _set_field(reading: Reading, arguments: Arguments, name: str, value: Any) ->
         reading.set(name, value, Place(None, f"by default {as_override(name, value)}", True))
 
 
-def _fields_in_use(arguments: Arguments) -> list[str]:
-    """The fields that flags reach. Only a model with latent attention is given the MLA ones."""
+def _fields_left_out(arguments: Arguments) -> Container[str]:
+    """Only a model with latent attention is given the MLA fields."""
     try:
-        left_out = () if arguments.latent_attention else LATENT_FIELDS
+        return () if arguments.latent_attention else LATENT_FIELDS
     except Unknown:
-        left_out = LATENT_FIELDS
-    dest_of = arguments.table.dest_of
-    return [name for name in FIELDS if (dest_of(name) or name in COMPUTED) and name not in left_out]
+        return LATENT_FIELDS
 
 
 def _prefer_model_to_defaults(reading: Reading, model: Reading | None) -> None:

@@ -1,14 +1,14 @@
 """Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from moeconf.config.plain import show
 from moeconf.config.suggestions import known_as
 from moeconf.config.typecheck import Mismatch
-from moeconf.flags.arguments import Arguments, Unreadable, Written
-from moeconf.flags.table import RENAMED, BadValue, convert
+from moeconf.flags.arguments import Arguments, Stranger, Unreadable, Written
+from moeconf.flags.table import RENAMED, BadValue, convert, releases_with
 from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron.words import Use, as_text, has_surplus, unset_variables, use_of
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
@@ -27,14 +27,14 @@ class Parser:
         self.table = arguments.table
         self._last: dict[str, Use] = {}
 
-    def take_flags(self, uses: Iterable[Use]) -> None:
+    def take_flags(self, uses: Iterable[Use], is_own: Callable[[str], bool]) -> None:
         strangers: list[Use] = []
         repeats = 0
         for use in uses:
             if use.name in self.table.flags:
                 repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
                 self._last[self.table.flags[use.name].dest] = use
-            elif use.words is not None:
+            elif use.words is not None and not is_own(use.name):
                 strangers.append(use)
                 if len(strangers) > MOST_FINDINGS:
                     message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
@@ -54,11 +54,11 @@ class Parser:
         return True
 
     def _report_stranger(self, use: Use, guess: bool) -> None:
-        meant = self._flag_meant(use.name) if guess else None
-        message = f"{show(use.name)} is no flag of megatron-core {self.table.version}"
+        meant = self._flag_meant(use.name) if guess and not releases_with(use.name) else None
         if meant is None:
-            self.reading.report(rules.FOREIGN_FLAG, message, use.location, [use.name])
+            self.arguments.strangers.setdefault(use.name, Stranger(use.words or [], use.location))
             return
+        message = f"{show(use.name)} is no flag of megatron-core {self.table.version}"
         self.reading.report(
             rules.MISSPELT_FLAG, message, use.location, [use.name], f"Did you mean {meant}?"
         )
@@ -68,7 +68,7 @@ class Parser:
         flag, arguments = self.table.flags[use.name], self.arguments
         arguments.unreadable.pop(flag.dest, None)
         if use.words is None:
-            arguments.values[flag.dest] = self.table.defaults[flag.dest]
+            arguments.values[flag.dest] = arguments.defaults[flag.dest]
             arguments.written.pop(flag.dest, None)
             return
         arguments.written[flag.dest] = Written(use.location, str(use))
@@ -92,6 +92,11 @@ class Parser:
             if key not in FIELDS and name in self.table.flags:
                 text = "false" if value is None else as_text(value)
                 self._take(use_of(name, text, None, self.table))
+            elif key not in FIELDS and releases_with(name):
+                use = use_of(name, "false" if value is None else as_text(value), None, self.table)
+                self.arguments.strangers.pop(name, None)
+                if use.words is not None:
+                    self.arguments.strangers[name] = Stranger(use.words, None)
             elif key in FIELDS and key not in _SET_LAST and (dest := self.table.dest_of(key)):
                 self._take(Use(self.table.names_of(dest)[0], None, None))
                 self.arguments.values[dest] = value
@@ -130,7 +135,7 @@ class Parser:
             values["num_experts"] = None
         for dest, value in list(values.items()):
             field = FIELDS.get(RENAMED.get(dest, dest))
-            if field and (dest in self.arguments.written or value is not self.table.defaults[dest]):
+            if field and (dest in self.arguments.written or value is not self.table.off[dest]):
                 try:
                     values[dest] = field.shape.check(value)
                 except Mismatch:
@@ -147,6 +152,8 @@ class Parser:
         dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
         if dashed in self.table.flags:
             return dashed
+        if releases_with(dashed):
+            return None
         if (field := dashed[2:].replace("-", "_")) in FIELDS and (
             dest := self.table.dest_of(field)
         ):

@@ -1,7 +1,7 @@
 """Split a command line, kept as YAML or as text, into flags and the words that follow each."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from moeconf.diagnostics import Location
@@ -107,11 +107,18 @@ def use_of(name: str, text: str, location: Location | None, table: FlagTable) ->
 
 
 def uses_in_text(source: Source, expand: Expander, table: FlagTable) -> list[Use]:
-    """The flags of a command as a shell would split it. What comes before them is passed over."""
+    """The flags of a command as a shell would split it."""
+    return uses_in_words(_words(source, expand), table, not source.text.startswith("-"))
+
+
+def uses_in_words(
+    command: Iterable[tuple[str, Location | None]], table: FlagTable, has_launcher: bool = False
+) -> list[Use]:
+    """The flags among the words of a command. What comes before them is passed over."""
     uses: list[Use] = []
     words: list[str] = []
-    for word, location in _words(source, expand):
-        if word.endswith(".py") and not source.text.startswith("-") and _only_launcher(uses, table):
+    for word, location in command:
+        if word.endswith(".py") and has_launcher and _only_launcher(uses, table):
             uses.clear()  # those were torchrun's
             words = []
         elif re.match("--|-[a-z]+-", word):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from moeconf.config.subject import Subject, Unknown
+from moeconf.config.versions import Minor
 from moeconf.diagnostics import Edit, Origin, Severity
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.table import RENAMED
@@ -27,6 +28,8 @@ def flag_rule(
     severity: Severity = "error",
     origin: Origin = "megatron",
     covers: tuple[str, ...] = (),
+    since: Minor | None = None,
+    until: Minor | None = None,
     **env: Any,
 ) -> Callable[[Callable[[Arguments], Messages]], Rule]:
     """`bad` is empty where it takes a missing flag to break the rule."""
@@ -45,7 +48,8 @@ def flag_rule(
                 raise
 
         about = (code, run.__name__, origin, severity, run.__doc__ or "", hint)
-        return Rule(*about, check, bad, fix=fix, env=env, scope="flags", covers=covers)
+        rule = Rule(*about, check, bad, fix=fix, env=env, scope="flags", covers=covers)
+        return rule._replace(since=since, until=until)
 
     return declare
 

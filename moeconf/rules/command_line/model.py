@@ -17,10 +17,22 @@ def size_given_twice(a: Arguments) -> Messages:
         yield "--encoder-seq-length is given beside --seq-length"
 
 
-@flag_rule("ARG102", "Raise --max-position-embeddings.", "--seq-length 2048")
+@flag_rule("ARG102", "Raise --max-position-embeddings.", "--seq-length 2048", until="0.20")
 def sequence_outruns_positions(a: Arguments) -> Messages:
     """Megatron wants room for every position of a sequence, even with rotary embeddings."""
-    longest = max(a.sequence_length or 0, a.decoder_seq_length or 0)
+    yield from _too_few_positions(a)
+
+
+@flag_rule("ARG117", "Raise --max-position-embeddings.", "--seq-length 2048", since="0.21")
+def sequence_outruns_learned_positions(a: Arguments) -> Messages:
+    """A table of learned position embeddings needs a row for every position of a sequence."""
+    if a.position_embedding == "learned_absolute":
+        yield from _too_few_positions(a)
+
+
+def _too_few_positions(a: Arguments) -> Messages:
+    lengths = (a.sequence_length, a.decoder_seq_length, a.max_seq_length_per_sample)
+    longest = max(length or 0 for length in lengths)
     if a.max_position_embeddings is not None and a.max_position_embeddings < longest:
         yield f"--max-position-embeddings {a.max_position_embeddings} is below the length {longest}"
 
@@ -86,12 +98,24 @@ def flag_is_silently_ignored(a: Arguments) -> Messages:
         yield f"--mtp-num-layers {a.mtp_num_layers} gives way to the {a.mtp_layers} of {_HYBRID}"
 
 
-@flag_rule("ARG108", "Set --position-embedding-type to rope or none.", "--mtp-num-layers 1")
+@flag_rule(
+    "ARG108", "Set --position-embedding-type to rope or none.", "--mtp-num-layers 1", since="0.17"
+)
 def mtp_needs_rotary_positions(a: Arguments) -> Messages:
     """Multi-token prediction shifts the sequence, which only rotary positions, or none, allow."""
     # Megatron checks this before it applies --use-rotary-position-embeddings.
     if a.mtp_layers and a.position_embedding_type not in ("rope", "none"):
         yield f"multi-token prediction is on, with {a.position_embedding_type} position embeddings"
+
+
+@flag_rule(
+    "ARG118", "Set --position-embedding-type to rope or none.", "--mtp-num-layers 1", until="0.16"
+)
+def mtp_needs_rotary_positions_by_either_flag(a: Arguments) -> Messages:
+    """Multi-token prediction needs rotary positions or none. Here the older flag,
+    --use-rotary-position-embeddings, counts too."""
+    if a.mtp_layers and a.position_embedding not in ("rope", "none"):
+        yield f"multi-token prediction is on, with {a.position_embedding} position embeddings"
 
 
 @flag_rule(
@@ -114,12 +138,12 @@ def local_attention_needs_local_spec(a: Arguments) -> Messages:
         yield "--attention-backend local is given without --spec local"
 
 
-@flag_rule("ARG111", "Write a pattern such as M*M-|M*ME/*E.", f"{_HYBRID} MX*")
+@flag_rule("ARG111", "Write a pattern such as M*M-|M*ME/*E.", f"{_HYBRID} MX*", since="0.17")
 def bad_hybrid_pattern(a: Arguments) -> Messages:
     """A hybrid pattern is one symbol a layer, `|` between stages and `/` before each MTP depth."""
     if a.hybrid_override_pattern is not None and a.hybrid_layer_pattern is not None:
         yield f"--hybrid-override-pattern is given beside {_HYBRID}, which replaced it"
-    if (text := a.hybrid_text) is not None and (fault := parse_hybrid(text).fault()):
+    if (text := a.hybrid_text) is not None and (fault := parse_hybrid(text).fault(a.table.minor)):
         yield f"the hybrid layer pattern is invalid: {fault}"
 
 
@@ -127,6 +151,7 @@ def bad_hybrid_pattern(a: Arguments) -> Messages:
     "ARG112",
     "Remove the flag: the pattern's C, H and W symbols decide it.",
     f"{_HYBRID} CEHE --q-lora-rank 64 --csa-compress-ratios [4,4]",
+    since="0.20",
 )
 def flags_contradict_hybrid_pattern(a: Arguments) -> Messages:
     """C, H and W stand for DeepSeek-V4's attention with compression ratios of 4, 128 and 0."""
@@ -169,6 +194,7 @@ def qk_clip_out_of_range(a: Arguments) -> Messages:
     "Keep one of the two.",
     "--freeze-base-model-for-mtp --freeze-all-layers",
     covers=("MTP501",),
+    since="0.20",
 )
 def two_ways_to_freeze(a: Arguments) -> Messages:
     """With every layer frozen, no MTP layer is left to train."""
@@ -178,6 +204,37 @@ def two_ways_to_freeze(a: Arguments) -> Messages:
 
 @flag_rule("ARG116", "Remove the flag.", "--init-method-xavier-uniform")
 def xavier_flag_is_broken(a: Arguments) -> Messages:
-    """In 0.20.1 this flag hands the config a keyword that it does not have."""
+    """This flag hands the config a keyword that it does not have."""
     if a.init_method_xavier_uniform:
         yield "Megatron crashes on --init-method-xavier-uniform"
+
+
+@flag_rule("ARG119", "Remove --use-legacy-models.", "--use-legacy-models", until="0.17")
+def legacy_models_lack_feature(a: Arguments) -> Messages:
+    """The models from before Megatron Core know neither its newer features nor its checkpoints."""
+    if not a.use_legacy_models:
+        return
+    flags = a.flags_set(
+        "overlap_param_gather",
+        "decoupled_lr",
+        "decoupled_min_lr",
+        "rotary_interleaved",
+        "context_parallel_size",
+        "moe_latent_size",
+    )
+    if flags := flags + ["multi-token prediction"] * bool(a.mtp_layers):
+        yield f"--use-legacy-models does not work with {listed(flags)}"
+    if a.ckpt_format != "torch":
+        yield "--use-legacy-models needs --ckpt-format torch"
+
+
+@flag_rule(
+    "ARG120",
+    "Remove --moe-use-legacy-grouped-gemm.",
+    "--num-experts 8 --disable-bias-linear --moe-latent-size 256 --moe-use-legacy-grouped-gemm",
+    until="0.16",
+)
+def latent_experts_need_current_gemm(a: Arguments) -> Messages:
+    """The older grouped experts always work at the hidden size."""
+    if a.moe_latent_size is not None and a.moe_use_legacy_grouped_gemm:
+        yield "--moe-latent-size does not work with --moe-use-legacy-grouped-gemm"

@@ -1,5 +1,6 @@
 """Rules about the flags that spread a model over GPUs."""
 
+from moeconf.config.versions import Span
 from moeconf.flags.arguments import Arguments
 from moeconf.model.grids import sequence_shards
 from moeconf.rules.command_line.declare import Messages, flag_rule, listed
@@ -10,6 +11,13 @@ _LAYERS_PER_CHUNK = "--num-layers-per-virtual-pipeline-stage"
 _CHUNKS_PER_RANK = "--num-virtual-stages-per-pipeline-rank"
 _GTP = "--tensor-parallel-num-weight-shards 2"
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
+_GRAPHS_THAT_BAR_REGROUPING = dict.fromkeys(
+    ["local", "transformer_engine", "full_iteration"], Span("0.20")
+)
+_MXFP8_SHARDS_NEED = {
+    "--fp8-param-gather": Span(),
+    "--reuse-grad-buf-for-mxfp8-param-ag": Span(until="0.20"),
+}
 
 
 @flag_rule("ARG201", "Keep one of them.", f"{_PP2} {_LAYERS_PER_CHUNK} 2 {_CHUNKS_PER_RANK} 2")
@@ -55,6 +63,7 @@ def layers_do_not_fill_chunks(a: Arguments) -> Messages:
     "ARG203",
     "Make the number of segments a multiple of the pipeline size.",
     f"{_PP2} --hybrid-layer-pattern 'MM|M*|MM*M'",
+    since="0.17",
 )
 def segments_do_not_fill_ranks(a: Arguments) -> Messages:
     """The segments of a hybrid pattern are dealt out to the pipeline ranks in turn."""
@@ -111,12 +120,15 @@ def collectives_need_one_connection(a: Arguments) -> Messages:
     "ARG207",
     "Remove the conflicting flag, or add the missing one.",
     "--hybrid-context-parallel --max-seqlen-per-dp-cp-rank 1024",
+    until="0.20",
 )
 def hybrid_context_parallelism_conflict(a: Arguments) -> Messages:
     """Regrouping ranks for each sample needs eager, unpipelined steps and a loss per token."""
     if a.hybrid_context_parallel:
         faults = a.flags_set("pipeline_model_parallel_size", "use_megatron_fsdp")
-        faults += ["CUDA graphs"] * (a.graph_impl != "none")
+        faults += ["CUDA graphs"] * (
+            a.enable_cuda_graph or a.graph_impl in a.table.rows(_GRAPHS_THAT_BAR_REGROUPING)
+        )
         faults += ["--dataloader-type"] * (a.dataloader_type not in (None, "single"))
         if faults:
             yield f"--hybrid-context-parallel does not work with {listed(faults)}"
@@ -125,90 +137,35 @@ def hybrid_context_parallelism_conflict(a: Arguments) -> Messages:
 
 
 @flag_rule(
-    "ARG208",
+    "ARG216",
     "Remove the conflicting flag, or add the missing one.",
-    "--use-torch-fsdp2",
+    "--dynamic-context-parallel --max-seqlen-per-dp-cp-rank 1024 --calculate-per-token-loss "
+    "--moe-token-dispatcher-type alltoall --dataloader-type cyclic",
+    since="0.21",
 )
-def torch_fsdp_conflict(a: Arguments) -> Messages:
-    """Torch's FSDP shards whole, untied modules itself, and keeps its own gradients and state."""
-    if not a.use_torch_fsdp2:
+def dynamic_context_parallelism_conflict(a: Arguments) -> Messages:
+    """Ranks are regrouped for each sample by a scheduler of its own, in groups that are powers of
+    two or else hold every data- and context-parallel rank."""
+    if not a.dynamic_context_parallel:
+        if a.packing_scheduler == "default_dynamic_cp":
+            yield "--sequence-packing-scheduler default_dynamic_cp needs --dynamic-context-parallel"
         return
-    if flags := a.flags_set(
-        "pipeline_model_parallel_size",
-        "expert_model_parallel_size",
-        "use_distributed_optimizer",
-        "fp16",
-    ):
-        yield f"--use-torch-fsdp2 does not work with {listed(flags)}"
-    missing = ["--no-gradient-accumulation-fusion"] * a.gradient_accumulation_fusion
-    missing += ["--untie-embeddings-and-output-weights"] * (
-        not a.untie_embeddings_and_output_weights
-    )
-    missing += ["--ckpt-format torch_dist"] * (a.ckpt_format not in ("torch_dist", "torch_dcp"))
-    if missing:
-        yield f"--use-torch-fsdp2 needs {listed(missing)}"
-
-
-@flag_rule("ARG209", "Remove the conflicting flag, or add the missing one.", "--use-megatron-fsdp")
-def megatron_fsdp_conflict(a: Arguments) -> Messages:
-    """Megatron's FSDP has its own checkpoint format, and shards only ordinary tensors."""
-    if not a.use_megatron_fsdp:
-        return
-    flags = a.flags_set("moe_single_grouped_weight", "moe_single_grouped_bias")
-    flags += a.flags_set("use_distributed_optimizer") if a.megatron_fsdp_version == 2 else []
-    strategies = {a.data_parallel_sharding_strategy, a.expert_data_parallel_sharding_strategy}
-    if strategies <= {"no_shard", None}:
-        flags += a.flags_set("init_model_with_meta_device")
-    if "optim_grads_params" in strategies:
-        flags += a.flags_set("check_weight_hash_across_dp_replicas_interval")
-    if flags:
-        yield f"--use-megatron-fsdp, as it is set up here, does not work with {listed(flags)}"
-    if a.ckpt_format != "fsdp_dtensor":
-        yield "--use-megatron-fsdp needs --ckpt-format fsdp_dtensor"
-
-
-@flag_rule(
-    "ARG210",
-    "Use the distributed optimizer in place of FSDP.",
-    "--use-megatron-fsdp --ckpt-format fsdp_dtensor --optimizer muon",
-)
-def feature_bypasses_fsdp(a: Arguments) -> Messages:
-    """FSDP gathers weights in hooks on each layer, and steps them with Adam or SGD."""
-    if a.fsdp:
-        flags = a.flags_set("moe_shortcut_connection")
-        flags += ["the mok megakernel"] * (a.moe_megakernel_backend == "mok")
-        flags += [f"--optimizer {a.optimizer}"] * (a.optimizer not in ("adam", "sgd"))
-        if flags:
-            yield f"{a.fsdp[0]} does not work with {listed(flags)}"
-
-
-@flag_rule(
-    "ARG211",
-    f"Unset {_CONNECTIONS}, or raise it.",
-    "--use-megatron-fsdp --ckpt-format fsdp_dtensor",
-    variables={_CONNECTIONS: "1"},
-)
-def fsdp_needs_several_connections(a: Arguments) -> Messages:
-    """FSDP overlaps its gathers with compute, which a single queue to the GPU would serialise."""
-    if a.fsdp and a.target.variable(_CONNECTIONS) == "1":
-        yield f"{a.fsdp[0]} is given, but {_CONNECTIONS} is 1"
-
-
-@flag_rule("ARG212", "Add the FSDP flag, or remove this one.", "--ckpt-format fsdp_dtensor")
-def flag_needs_fsdp(a: Arguments) -> Messages:
-    """Two checkpoint formats, and manual buffer registration, belong to one kind of FSDP."""
-    if a.ckpt_format == "fsdp_dtensor" and not a.use_megatron_fsdp:
-        yield "--ckpt-format fsdp_dtensor is given without --use-megatron-fsdp"
-    if a.ckpt_format == "torch_dcp" and (not a.use_torch_fsdp2 or a.tensor_model_parallel_size > 1):
-        yield "--ckpt-format torch_dcp needs --use-torch-fsdp2, and no tensor parallelism"
-    if a.fsdp_manual_registration and not (a.use_megatron_fsdp and a.nccl_ub):
-        yield "--fsdp-manual-registration needs --use-megatron-fsdp and --use-nccl-ub"
+    faults = a.flags_set("use_megatron_fsdp")
+    faults += ["--dataloader-type"] * (a.dataloader_type not in (None, "single"))
+    faults += ["--sequence-packing-scheduler"] * (a.packing_scheduler != "default_dynamic_cp")
+    if faults:
+        yield f"--dynamic-context-parallel does not work with {listed(faults)}"
+    if (least := a.min_dynamic_context_parallel_size) != 1:
+        ranks = a.data_ranks * a.context_ranks
+        if least != ranks and (least < 1 or ranks % least or least.bit_count() > 1):
+            yield f"--min-dynamic-context-parallel-size {least} is no group size for {ranks} ranks"
 
 
 @flag_rule(
     "ARG213",
     "Remove the conflicting flag, or add the missing one.",
     f"{_GTP} --ddp-average-in-collective",
+    since="0.19",
 )
 def weight_sharding_conflict(a: Arguments) -> Messages:
     """With extra weight shards (GTP), weights are gathered in the precision in which they are
@@ -219,14 +176,14 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
     flags += [f"--ckpt-format {a.ckpt_format}"] * (a.ckpt_format not in ("torch", "torch_dist"))
     if a.dist_ckpt_optim_fully_reshardable:
         flags += a.flags_set("distrib_optim_fully_reshardable_mem_efficient")
-    if a.gtp_remat_nccl_ub or a.gtp_expert_remat_nccl_ub:
+    if a.flags_set("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"):
         flags += a.flags_set("disable_symmetric_registration")
     if flags:
         yield f"extra weight shards do not work with {listed(flags)}"
     if a.fp4 and not a.fp4_param_gather:
         yield "extra weight shards in FP4 need --fp4-param-gather"
-    if a.fp8_recipe == "mxfp8" and not (a.fp8_param_gather and a.reuse_grad_buf_for_mxfp8_param_ag):
-        flags = ["--fp8-param-gather", "--reuse-grad-buf-for-mxfp8-param-ag"]
+    flags = a.table.rows(_MXFP8_SHARDS_NEED)
+    if a.fp8_recipe == "mxfp8" and not all(getattr(a, a.table.flags[f].dest) for f in flags):
         yield f"extra weight shards in MXFP8 need {listed(flags)}"
     variable = "CUDA_GRAPHS_USE_NODE_PRIORITY"
     if (
@@ -241,6 +198,7 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
     "ARG214",
     "Remove the conflicting flag, or --tensor-parallel-num-sequence-shards.",
     f"{_GTP} --tensor-parallel-num-sequence-shards 2 --use-tp-pp-dp-mapping",
+    since="0.20",
 )
 def sequence_sharding_conflict(a: Arguments) -> Messages:
     """Sequence shards beyond TP join ranks in a way that only Megatron's DDP, its default rank

@@ -10,13 +10,6 @@ MISSPELT_FLAG = reported(
     "Megatron's parser stops at a flag that it does not know, and takes no abbreviations.",
     "Correct the flag.",
 )
-FOREIGN_FLAG = reported(
-    "ARG002",
-    "foreign_flag",
-    "Megatron's parser stops at a flag that neither it nor the training script declares.",
-    "Remove it. If your training script adds this flag, pass --ignore ARG002.",
-    origin="launch",
-)
 REPEATED_FLAG = reported(
     "ARG006",
     "repeated_flag",

@@ -1,8 +1,9 @@
 """Flags whose value is not to be had. These rules run last, when it is known who asked for it."""
 
 from moeconf.flags.arguments import Arguments
-from moeconf.flags.table import RENAMED, BadValue
+from moeconf.flags.table import RENAMED, BadChoice, BadValue
 from moeconf.rules.command_line.declare import Messages, flag_rule
+from moeconf.rules.command_line.foreign import foreign_choice
 from moeconf.rules.declare import Problem
 
 
@@ -13,9 +14,12 @@ def _problem(a: Arguments, message: str, dests: list[str], hint: str | None) -> 
 
 def _refused(a: Arguments, that_matter: bool) -> Messages:
     for dest, (flag, cause, hides_flags) in a.unreadable.items():
-        matters = hides_flags or dest in a.needed or dest in a.missed
+        matters = a.release_is_known or hides_flags or dest in a.needed or dest in a.missed
         if isinstance(cause, BadValue) and matters == that_matter:
-            yield _problem(a, f"{flag} {cause}", [dest], cause.hint)
+            problem = _problem(a, f"{flag} {cause}", [dest], cause.hint)
+            yield (
+                foreign_choice(a, flag, cause, problem) if isinstance(cause, BadChoice) else problem
+            )
 
 
 @flag_rule(
@@ -50,11 +54,11 @@ def bad_flag_value(a: Arguments) -> Messages:
 
 @flag_rule(
     "ARG004",
-    "megatron-core 0.20.1 will stop here: correct the value, unless you run another release.",
+    "megatron-core 0.20.1 will stop here: correct the value, or name your release with --megatron.",
     "--lr-decay-style quadratic",
     severity="warning",
 )
 def bad_value_outside_the_model(a: Arguments) -> Messages:
     """The parser of 0.20.1 refuses this value, but the flag has no bearing on the model or its
-    layout. Most such values belong to another release."""
+    layout. Most such values belong to another release. Once a release is named, it is ARG003."""
     yield from _refused(a, that_matter=False)

@@ -1,0 +1,96 @@
+"""Flags and choices that the release lacks, and what other releases call them."""
+
+from moeconf.config.plain import show
+from moeconf.config.versions import MINORS, Minor, Span, closest
+from moeconf.diagnostics import Edit
+from moeconf.flags.arguments import Arguments, Stranger
+from moeconf.flags.table import BadChoice, releases_with
+from moeconf.rules.command_line.declare import Messages, flag_rule
+from moeconf.rules.declare import Problem
+
+_RENAMINGS = [
+    ("--cuda-graph-scope", "--cuda-graph-modules"),
+    ("--hybrid-context-parallel", "--dynamic-context-parallel"),
+    ("--create-all-gather-group", "--create-separate-param-all-gather-groups"),
+    ("--disable-ckpt-fully-parallel-save", "--no-ckpt-fully-parallel-save"),
+    ("--inference-max-batch-size", "--inference-max-requests"),
+    ("--inference-dynamic-batching-cuda-graph-max-tokens", "--inference-cuda-graph-max-tokens"),
+    ("--muon-use-nesterov", "--muon-nesterov"),
+    ("--rl-offload-inference-model-weights-when-idle", "--rl-offload-inference-model-weights"),
+    ("--tiktoken-special-tokens", "--tokenizer-special-tokens"),
+]
+"""Each flag beside its later name. Both take the same values."""
+_OTHER_NAME = dict(_RENAMINGS) | {later: earlier for earlier, later in _RENAMINGS}
+_NEAREST = {
+    "--hybrid-layer-pattern": "--is-hybrid-model with --hybrid-override-pattern",
+    "--moe-flex-dispatcher-num-sms": "--moe-deepep-num-sms or --moe-hybridep-num-sms",
+    "--no-weight-decay-cond-type": "--apply-wd-to-qk-layernorm",
+}
+"""What does a flag's job in the releases that lack it, where a new spelling is not enough."""
+_OTHER_CHOICE = {"gdn": "gated_delta_net"}
+
+
+@flag_rule(
+    "ARG002",
+    "Remove it. If your training script adds this flag, pass --ignore ARG002.",
+    "--my-own-switch",
+    origin="launch",
+)
+def foreign_flag(a: Arguments) -> Messages:
+    """Megatron's parser stops at a flag that neither it nor the training script declares."""
+    for name, stranger in a.strangers.items():
+        if having := releases_with(name):
+            yield _of_another_release(a, name, stranger, having)
+        else:
+            message = f"{show(name)} is no flag of megatron-core {a.table.version}"
+            yield Problem(message, (name,), location=stranger.location)
+
+
+def _of_another_release(
+    a: Arguments, name: str, stranger: Stranger, having: list[Minor]
+) -> Problem:
+    problem = Problem(_absence(a, name, having), (name,), location=stranger.location)
+    if (other := _OTHER_NAME.get(name, "")) in a.table.flags:
+        several = a.table.flags[other].nargs
+        value = _split(stranger.words) if several else " ".join(stranger.words) or True
+        return _renamed(a, problem, other, having, {name: False, other: value})
+    advice = f"Use {_NEAREST[name]}" if name in _NEAREST else "Remove it"
+    own = " If your training script adds this flag, pass --ignore ARG002."
+    return problem._replace(hint=_hint(a, advice, having) + own)
+
+
+def _split(words: list[str]) -> list[str]:
+    """In YAML, a list of values is one word, perhaps in brackets."""
+    return " ".join(words).removeprefix("[").removesuffix("]").replace(",", " ").split()
+
+
+def foreign_choice(a: Arguments, name: str, refusal: BadChoice, problem: Problem) -> Problem:
+    """Reword the problem of a refused choice, if another release takes it."""
+    if not (having := releases_with(name, refusal.word)):
+        return problem
+    problem = problem._replace(message=_absence(a, f"{name} {refusal.word}", having))
+    if (other := _OTHER_CHOICE.get(refusal.word, "")) in refusal.choices:
+        return _renamed(a, problem, other, having, {name: other})
+    return problem._replace(hint=_hint(a, f"Use one of {', '.join(refusal.choices)}", having))
+
+
+def _renamed(
+    a: Arguments, problem: Problem, other: str, having: list[Minor], edit: Edit
+) -> Problem:
+    message = f"{problem.message}, and {a.table.minor} calls it {other}"
+    return problem._replace(message=message, hint=_hint(a, f"Use {other}", having), fixes=[edit])
+
+
+def _absence(a: Arguments, what: str, having: list[Minor]) -> str:
+    since = None if having[0] == MINORS[0] else having[0]
+    span = Span(since, None if having[-1] == MINORS[-1] else having[-1])
+    if a.table.minor in span:
+        return f"{a.table.minor} has no {what}; it is in {', '.join(having)}"
+    return span.absence(what, a.table.minor)
+
+
+def _hint(a: Arguments, advice: str, having: list[Minor]) -> str:
+    minor = closest(having, a.table.minor)
+    if a.release_is_known:
+        return f"{advice}, or run Megatron {minor}."
+    return f"{advice}, or pass --megatron {minor} if that release will run the job."
