@@ -7,9 +7,8 @@ import shlex
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moeconf.config.versions import MINORS
-
 from moeconf import validate
+from moeconf.config.versions import MINORS
 from moeconf.flags.table import RENAMED
 from moeconf.formats.reading import FIELDS
 from moeconf.releases import release
@@ -77,13 +76,22 @@ class Case(NamedTuple):
 
     def env(self, minor):
         versions = TARGET.versions | self.target.get("versions", {}) | {"megatron-core": minor}
-        variables = TARGET.variables | _UNSET | self.target.get("variables", {})
+        variables = TARGET.variables | _VARIABLES | self.target.get("variables", {})
         changes = self.target | {"versions": versions, "variables": variables}
         return dataclasses.replace(TARGET, **changes)
 
 
-_UNSET = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "CUDA_GRAPHS_USE_NODE_PRIORITY"], "")
-EXAMPLES = [Case("dense", rule.bad, rule.env) for rule in FLAG_RULES]
+_VARIABLES = dict.fromkeys(["PYTORCH_CUDA_ALLOC_CONF", "CUDA_GRAPHS_USE_NODE_PRIORITY"], "")
+_VARIABLES["NCCL_ALGO"] = "Ring"
+EXAMPLES = [Case("dense", rule.bad, rule.env) for rule in FLAG_RULES] + [
+    # ARG310 in the releases where its own example does not set it off.
+    Case(
+        "dense",
+        "--cuda-graph-impl local --cuda-graph-scope full_iteration_inference "
+        "--bf16 --fp8-format hybrid",
+        {},
+    )
+]
 
 
 @functools.cache

@@ -7,9 +7,9 @@ import string
 
 import pytest
 import yaml
-from moeconf.config.versions import USUAL
 
 from moeconf import validate
+from moeconf.config.versions import USUAL
 from moeconf.flags.stored import stored_tables
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from scripts import generate_flag_table

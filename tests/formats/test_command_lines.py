@@ -2,9 +2,9 @@ import dataclasses
 import pickle
 
 import pytest
-from moeconf.config.versions import USUAL, closest
 
 from moeconf import validate
+from moeconf.config.versions import USUAL, closest
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from tests.formats.helpers import (
     FLAG_RULES,

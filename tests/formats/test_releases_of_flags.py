@@ -5,9 +5,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from moeconf.config.versions import MINORS
 
 from moeconf import Environment
+from moeconf.config.versions import MINORS
 from moeconf.diagnostics import Location
 from moeconf.flags.stored import stored_tables
 from moeconf.flags.table import releases_with
