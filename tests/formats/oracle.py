@@ -26,6 +26,13 @@ TARGET = Environment(
     versions={"transformer_engine": "2.19.0", "torch": "2.11.0", "flashinfer": "0.6.4"},
     variables={"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NVTE_CPU_OFFLOAD_V1": "1"},
 )
+_PERMUTATIONS = [
+    "permute",
+    "permute_with_probs",
+    "unpermute",
+    "sort_chunks_by_index",
+    "sort_chunks_by_index_with_probs",
+]
 
 
 @functools.cache
@@ -69,6 +76,9 @@ def _pretend(env):
     for name in ("core.models.common.embeddings.rope_utils", "core.transformer.moe.moe_utils"):
         missing = [key for key, value in vars(module(name)).items() if value is None]
         patches += [(module(name), key, object()) for key in missing if key.startswith("fused_")]
+    # Without Transformer Engine, 0.16 leaves these names undefined, not None.
+    for name in _PERMUTATIONS:
+        vars(module("core.transformer.moe.moe_utils")).setdefault(f"fused_{name}", object())
     with contextlib.ExitStack() as stack:
         for target, name, value in patches:
             if hasattr(target, name):  # each release has its own probes
