@@ -103,7 +103,7 @@ def test_what_another_release_has_is_explained(tmp_path, minor, added, code, mes
         ),
         (
             "0.18",
-            "--experimental-attention-variant gdn --linear-attention-freq 2",
+            "--experimental-attention-variant gdn --linear-attention-freq 2 --swiglu",
             ["--experimental-attention-variant gated_delta_net"],
         ),
     ],
