@@ -283,7 +283,7 @@ def invariant_experts_need_deepgemm(c: Subject) -> Problems:
     good={"inference_grouped_gemm_backend": "vllm"},
     since="0.20",
 )
-def invariant_flashinferis_mxfp8(c: Subject) -> Problems:
+def invariant_flashinfer_is_mxfp8(c: Subject) -> Problems:
     """FlashInfer's experts are batch-invariant in MXFP8 and NVFP4 models only."""
     if (
         c.batch_invariant_mode
