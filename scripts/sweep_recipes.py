@@ -33,7 +33,7 @@ REPOSITORIES = {
     "ms-swift": Repository(
         "swift/megatron",
         ("examples/**/*.sh", "examples/**/*.yaml"),
-        r"(?m)^[^#\n]*\bmegatron (sft|pt|rlhf)|^micro_batch_size:",
+        r"(?m)^[^#\n]*\bmegatron (sft|pt|rlhf|export)|^micro_batch_size:",
     ),
     "Megatron-LM": Repository("megatron/training", ("examples/**/*.sh",), r"pretrain_\w+\.py"),
 }

@@ -16,6 +16,7 @@ from moeconf.formats.reading import File, Reading
 READERS = (
     "flat",
     "shell",
+    "slime",
     "megatron",
     "unsupported",
     "llamafactory",

@@ -9,6 +9,7 @@ CONFIG = "config"
 GROUPS = {
     "llamafactory": "trainers.llamafactory",
     "swift": "trainers.swift",
+    "slime": "trainers.slime",
     "flags": """
         command_line.parser command_line.foreign command_line.model command_line.parallelism
         command_line.fsdp command_line.optimizer command_line.determinism command_line.training

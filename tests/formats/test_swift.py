@@ -158,3 +158,103 @@ def test_a_fix_is_in_ms_swifts_words(tmp_path):
 )
 def test_yaml_reads_alike_however_it_is_saved(tmp_path, saved):
     assert check(tmp_path, saved(RAY.encode())) == check(tmp_path, RAY)
+
+
+SCRIPT = """\
+#!/bin/bash
+EP=4
+NPROC_PER_NODE=8 \\
+megatron sft \\
+    --model Qwen/Qwen3-30B-A3B \\
+    --dataset a b \\
+    --expert_model_parallel_size $EP \\
+    --moe_permute_fusion \\
+    --max_length=2048
+"""
+
+
+def launch(folder, more="", script=SCRIPT, **arguments):
+    return check(folder, f"{script.rstrip()} {more}\n", "train.sh", model=QWEN3_MOE, **arguments)
+
+
+def test_a_command_gives_its_options_and_its_gpus(tmp_path):
+    report = launch(tmp_path, "--no_moe_grouped_gemm --context-parallel 2")
+    assert (report.errors, report.complete) == ([], True)
+    assert_values(
+        report,
+        expert_model_parallel_size=4,
+        moe_permute_fusion=True,
+        moe_grouped_gemm=False,
+        context_parallel_size=2,
+        seq_length=2048,
+    )
+    assert "recompute_granularity" in report.values
+    assert "REC006" not in codes(report.warnings)
+
+
+def test_a_finding_points_at_the_assignment(tmp_path):
+    found = only_error(launch(tmp_path, script=SCRIPT.replace("EP=4", "EP=3")))
+    assert (found.code, found.location.line) == ("PAR502", 2)
+
+
+def test_the_fix_of_a_command_is_an_option(tmp_path):
+    content = SCRIPT.rstrip() + " --tensor_model_parallel_size 2"
+    assert fix_of(tmp_path, content, "a.sh", model=QWEN3_MOE) == ["--sequence_parallel true"]
+
+
+def test_an_unknown_value_leaves_its_field_open(tmp_path):
+    report = launch(tmp_path, "--pipeline_model_parallel_size $PP --output_dir $OUT")
+    assert (report.errors, list(report.missing.values())) == ([], ["--var PP=..."])
+    assert "pipeline_model_parallel_size" not in report.values
+
+
+def test_unknown_words_may_replace_any_default(tmp_path):
+    assert only_error(launch(tmp_path, "--micro_batch_size 4")).code == "BAT501"
+    report = launch(tmp_path, "--micro_batch_size 4 $MORE")
+    assert (report.errors, list(report.missing.values())) == ([], ["--var MORE=..."])
+
+
+def test_an_unknown_count_of_nodes_is_not_one(tmp_path):
+    script = SCRIPT.replace("EP=4", "EP=24\nexport NNODES=$WORLD_SIZE")
+    report = launch(tmp_path, script=script)
+    assert (report.errors, list(report.missing)) == ([], ["the GPU count"])
+    assert launch(
+        tmp_path, "--global_batch_size 24", script, variables={"WORLD_SIZE": "3"}
+    ).complete
+
+
+def test_a_command_overrides_the_yaml_that_it_names(tmp_path):
+    write(tmp_path, JOB + "global_batch_size: 3\nENV: {NPROC_PER_NODE: 2}\n", "job.yaml")
+    found = only_error(launch(tmp_path, script="megatron sft job.yaml"))
+    assert (found.code, found.location[:2]) == ("BAT501", (str(tmp_path / "job.yaml"), 4))
+    assert launch(tmp_path, "--global_batch_size 4", "megatron sft job.yaml").ok
+
+
+def test_mcore_bridge_recomputes_mtp_layers(tmp_path):
+    more = "--mtp_num_layers 1 --recompute_granularity full --recompute_method uniform "
+    more += "--recompute_num_layers 1"
+    assert launch(tmp_path, more).ok
+    assert only_error(launch(tmp_path, more + " --bridge_backend megatron-bridge")).code == "MTP504"
+
+
+def test_an_export_does_not_train(tmp_path):
+    report = launch(tmp_path, "--tensor_model_parallel_size 2", SCRIPT.replace("sft", "export"))
+    assert report.errors == []
+    assert_values(report, forward_only=True, sequence_parallel=True)
+
+
+def test_a_command_for_transformers_is_never_ok(tmp_path):
+    assert not launch(tmp_path, script=SCRIPT.replace("megatron", "swift")).ok
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda text: text.replace(b"\n", b"\r\n"),
+        lambda text: codecs.BOM_UTF8 + text,
+        lambda text: text.partition(b"EP=4\n")[2].replace(b"$EP", b"4"),
+    ],
+)
+def test_a_command_reads_alike_however_it_is_saved(tmp_path, saved):
+    report = check(tmp_path, saved(SCRIPT.encode()), "pasted.txt", model=QWEN3_MOE)
+    assert (report.values, report.complete) == (launch(tmp_path).values, True)

@@ -1,4 +1,4 @@
-"""ms-swift's `megatron sft|pt|rlhf`, as a command or as the YAML that the command takes.
+"""ms-swift's `megatron sft|pt|rlhf|export`, as a command or as the YAML that the command takes.
 
 options.py parses the options that table.py lists, and job.py works out the fields from them.
 """
@@ -24,8 +24,20 @@ from moeconf.formats.spelling import as_option, as_yaml
 from moeconf.formats.swift import table
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 
-_STAGES = ("sft", "pt", "rlhf")
-_MODULE = re.compile(r"swift[./](?:cli[./]_megatron[./](sft|pt|rlhf)|ray[./]megatron[./]pipeline)")
+_STAGES = {
+    "sft": {},
+    "pt": {},
+    "rlhf": {"rlhf_type": "dpo"},
+    "export": {
+        "attention_backend": "unfused",
+        "recompute_granularity": "none",
+        "sequence_parallel": "true",
+    },
+}
+"""The subcommands, each with the defaults in which it differs."""
+_MODULE = re.compile(
+    r"swift[./](?:cli[./]_megatron[./](sft|pt|rlhf|export)|ray[./]megatron[./]pipeline)"
+)
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
@@ -105,7 +117,7 @@ def _read(
     document = document or Document({})
     settings = Settings(file._replace(document=document))
     reading, on_ray = settings.reading, document.has_section("train")
-    options = [Option("rlhf_type", [Word("dpo")], None)] if stage == "rlhf" else []
+    options = [Option(name, [Word(text)], None) for name, text in _STAGES[stage or "sft"].items()]
     written = [*options_in_mapping(document)]
     if on_ray:  # it drops nulls, and only warns of keys that it lacks
         written += options_in_mapping(document, "train")
@@ -116,7 +128,7 @@ def _read(
     listed = document.root["ENV"] if document.has_section("ENV") else {}
     variables = {str(name): str(value) for name, value in listed.items()}
     variables |= {**(command.variables if command else {}), **(file.env.variables or {})}
-    if command:  # whoever starts a bare YAML file may set it
+    if command and not _is_assigned(_CONNECTIONS, file):  # a bare YAML file cannot tell
         variables.setdefault(_CONNECTIONS, "1")
     reading.variables = ListedVariables(variables)
     if on_ray:
@@ -127,6 +139,8 @@ def _read(
     lengths = "packing_length" if "packing_length" in parsed.places else "max_length"
     reading.spell = functools.partial(_spell, bool(document.root), lengths)
     report_misplaced(reading, document, _is_idle)
+    if stage == "export":
+        reading.set("forward_only", True)
     return fill(parsed, file)
 
 
@@ -139,15 +153,22 @@ def _count_processes(
     reading: Reading, file: File, command: Command | None, variables: Mapping[str, str]
 ) -> None:
     """`megatron` hands NPROC_PER_NODE and NNODES to torchrun. A cluster may set either."""
-    location = command.location if command else file.document.location("ENV", "NPROC_PER_NODE")
     if command and command.gpus and not command.gpus.unknown:
         _set_gpus(reading, [command.gpus.text], Place(command.gpus.location))
+    elif "NNODES" not in variables and _is_assigned("NNODES", file):
+        return  # its value is unknown
     elif processes := variables.get("NPROC_PER_NODE"):
         nodes = variables.get("NNODES", "1")
-        place = Place(location, f"NNODES {nodes} x NPROC_PER_NODE {processes}")
+        place = Place(None, f"NNODES {nodes} x NPROC_PER_NODE {processes}")
         _set_gpus(reading, [processes, nodes], place)
     elif "NNODES" not in variables and variables.get("CUDA_VISIBLE_DEVICES", "").isdigit():
-        _set_gpus(reading, [1], Place(location))
+        _set_gpus(reading, [1], Place(None))
+
+
+def _is_assigned(variable: str, file: File) -> bool:
+    """A command lists only the variables whose values are known."""
+    lines = (line for source in file.sources.values() for line in source.lines())
+    return any(f"{variable}=" in line.partition("#")[0] for line in lines)
 
 
 def _set_gpus(reading: Reading, factors: list[Any], place: Place) -> None:

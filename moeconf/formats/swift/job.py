@@ -23,6 +23,7 @@ from moeconf.rules.trainers import swift as rules
 
 _BALANCING = "moe_router_load_balancing_type"
 _ALWAYS = ("variable_seq_lengths", "persist_layer_norm", "deallocate_pipeline_outputs")
+_BRIDGE = "megatron-bridge"
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -44,6 +45,7 @@ def fill(parsed: Parsed, file: File) -> Reading:
     reading.views["swift"] = TrainerSettings(own, locations)
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
+    _ignore_rules(parsed)
     return reading
 
 
@@ -226,3 +228,16 @@ def _add_extra_kwargs(parsed: Parsed, file: File) -> None:
             reading.set(key, value, place)
         elif key not in FIELDS and not parsed.settings.report_if_misspelt(key, FIELDS, place):
             reading.notes.append(f"{key} in megatron_extra_kwargs is no field, and went unchecked")
+
+
+def _ignore_rules(parsed: Parsed) -> None:
+    """mcore-bridge has an MTP layer of its own, which recomputes. And the default of recomputing
+    core attention is not the user's doing."""
+    reading = parsed.reading
+    applies = {
+        "MTP504": reading.values.get("mtp_num_layers") and parsed["bridge_backend"] != _BRIDGE,
+        "REC006": parsed.values.keys().isdisjoint(["recompute_granularity", "recompute_modules"]),
+    }
+    stated = reading.values.get("ignored_rules", [])
+    if isinstance(stated, list) and (codes := [code for code in applies if applies[code]]):
+        reading.values["ignored_rules"] = stated + codes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.diagnostics import Location
-from moeconf.formats.commands import Word
+from moeconf.formats.commands import Word, remedy
 from moeconf.formats.document import Document
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Gap, Place, takes
 from moeconf.formats.spelling import as_override
@@ -112,8 +112,7 @@ class Parsed:
         self.has_unknown_options |= any(word.splits for word in surplus)
         for word in unknown:
             if name or (word.splits and word in surplus):
-                remedy = " ".join(f"--var {variable}=..." for variable in word.unknown)
-                self.reading.gaps.append(Gap(f"the value of {word.text}", remedy))
+                self.reading.gaps.append(Gap(f"the value of {word.text}", remedy(word.unknown)))
         if not option.name and option.words and not unknown:
             message = f"{show(option.words[0].text)} follows no option"
             self._report(rules.BAD_VALUE, message, option._replace(location=option.place.location))

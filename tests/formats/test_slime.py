@@ -1,0 +1,127 @@
+"""slime's launch scripts."""
+
+import codecs
+
+import pytest
+
+from moeconf.rules import rules_in
+from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+
+MODEL = """\
+MODEL_ARGS=(
+    --num-layers 12 --hidden-size 1024 --ffn-hidden-size 256 --num-attention-heads 16
+    --swiglu --disable-bias-linear --untie-embeddings-and-output-weights --norm-epsilon 1e-6
+    --num-experts 24 --moe-ffn-hidden-size 256 --moe-router-topk 4 --moe-grouped-gemm
+    --position-embedding-type rope --vocab-size 32000 --use-gated-attention
+)
+"""
+SCRIPT = """\
+#!/bin/bash
+source "$(dirname "$0")/model.sh"
+EP=4
+ray job submit --runtime-env-json='{"env_vars": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}' \\
+    -- python3 train.py --actor-num-nodes 1 --colocate "${MODEL_ARGS[@]}" \\
+    --hf-checkpoint /models/tiny --rollout-batch-size 32 --rollout-max-response-len 8192 \\
+    --sglang-ep-size 8 --partial-rollout --expert-model-parallel-size $EP"""
+
+
+def script(folder, more="", text=SCRIPT):
+    write(folder, MODEL, "model.sh")
+    return f"{text} \\\n    {more} --use-kl-loss\n"
+
+
+def launch(folder, more="", text=SCRIPT, **arguments):
+    return check(folder, script(folder, more, text), "train.sh", **arguments)
+
+
+def test_what_slime_sets_by_itself(tmp_path):
+    report = launch(tmp_path, model=QWEN3_MOE)
+    assert (report.diagnostics, report.complete) == ([], True)
+    assert_values(
+        report,
+        megatron_version="0.16",
+        expert_model_parallel_size=4,
+        params_dtype="bfloat16",
+        use_distributed_optimizer=True,
+        variable_seq_lengths=True,
+        moe_token_dispatcher_type="alltoall",
+        micro_batch_size=1,
+        seq_length=8192,
+        max_tokens_per_gpu=None,
+        finetuning_type="full",
+    )
+
+
+@pytest.mark.parametrize(
+    ("more", "expected"),
+    [
+        ("--fp16 --bf16", {"params_dtype": "float16", "bf16": False}),
+        ("--n-samples-per-prompt 8 --num-steps-per-rollout 2", {"global_batch_size": 128}),
+        ("--use-dynamic-batch-size --max-tokens-per-gpu 9216", {"max_tokens_per_gpu": 9216}),
+        ("--max-tokens-per-gpu 9216", {"max_tokens_per_gpu": None}),
+        ("--rollout-max-prompt-len 1024", {"seq_length": 9216}),
+        ("--rollout-max-context-len 16384", {"seq_length": 16384}),
+        ("--seq-length 32768", {"seq_length": 32768}),
+        (
+            "--optimizer-cpu-offload --use-precision-aware-optimizer",
+            {"optimizer_cpu_offload": True},
+        ),
+        ("--freeze-params-name-list a b", {"finetuning_type": "freeze"}),
+        ("--lora-rank 16 --a-flag-of-a-fork 3", {"finetuning_type": "lora", "lora_rank": 16}),
+        ("--moe-router-topk 2", {"moe_router_topk": 2}),
+    ],
+)
+def test_what_flags_come_to(tmp_path, more, expected):
+    report = launch(tmp_path, more)
+    assert report.diagnostics == []
+    assert_values(report, **expected)
+
+
+@pytest.mark.parametrize("rule", [r for r in rules_in("slime") if r.bad], ids=lambda r: r.code)
+def test_each_start_up_check_finds_its_example(tmp_path, rule):
+    assert only_error(launch(tmp_path, rule.bad, model=QWEN3_MOE)).code == rule.code
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        ("--tensor-model-paralel-size 2", "ARG001"),
+        ("--context_parallel_size 2", "ARG001"),
+        ("--actor-num-gpu-per-node 4", "ARG001"),
+        ("--actor-num-gpus-per-node four", "SLM001"),
+        ("--debug-rollout-only", "FIL003"),
+        ("--train-backend fsdp", "FIL003"),
+    ],
+)
+def test_a_mistake_is_one_error_at_its_line(tmp_path, more, code):
+    found = only_error(launch(tmp_path, more))
+    assert (found.code, found.location.line) == (code, 8)
+
+
+@pytest.mark.parametrize("more", ["--moe-token-dispatcher-type allgather", "--moe-paged-stash"])
+def test_a_setting_without_effect_gets_a_warning(tmp_path, more):
+    assert codes(launch(tmp_path, more).diagnostics) == ["SLM002"]
+
+
+def test_a_flag_that_contradicts_the_checkpoint_is_found_in_the_model_file(tmp_path):
+    write(tmp_path, QWEN3_MOE | {"rms_norm_eps": 1e-5}, "tiny/config.json")
+    found = only_error(launch(tmp_path, "--hf-checkpoint tiny"))
+    assert (found.code, found.location[:2]) == ("SLM009", (str(tmp_path / "model.sh"), 3))
+
+
+def test_the_actors_overrides_replace_the_flags(tmp_path):
+    roles = "megatron:\n- role: actor\n  overrides:\n    moe_router_topk: 25\n"
+    path = write(tmp_path, roles, "roles.yaml")
+    found = only_error(launch(tmp_path, "--megatron-config-path roles.yaml"))
+    assert found.location[:2] == (str(path), 4)
+    assert not launch(tmp_path, "--megatron-config-path absent.yaml").complete
+
+
+@pytest.mark.parametrize(
+    "saved", [lambda text: text.replace(b"\n", b"\r\n"), lambda text: codecs.BOM_UTF8 + text]
+)
+def test_a_script_reads_alike_however_it_is_saved(tmp_path, saved):
+    clean, content = launch(tmp_path), script(tmp_path)
+    write(tmp_path, saved(MODEL.encode()), "model.sh")
+    report = check(tmp_path, saved(content.encode()), "train.sh")
+    assert (report.values, report.errors) == (clean.values, [])
