@@ -57,6 +57,10 @@ class JobFields:
     lora_rank: Count = None
     """Rank of the adapters, where `finetuning_type` is `lora`."""
 
+    custom_layer_spec: Switch = None
+    """The trainer builds the layers from a spec or from modules of its own, so rules on what only
+    Megatron's stock layers lack do not apply."""
+
 
 @topic
 class PositionFields:
