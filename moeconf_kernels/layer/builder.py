@@ -8,7 +8,7 @@ from moeconf import ConfigError, Diagnostic, ModelParallelConfig, TransformerCon
 from moeconf.config.catalog import OWNERS
 from moeconf.engine import Job, Target, judge
 from moeconf.model.layers import moe_layers
-from moeconf.releases import DEFAULT
+from moeconf.releases import release
 from moeconf.rules import all_rules
 from moeconf.rules.declare import STOPS_THE_LAYER
 from moeconf.rules.layer import NO_SUCH_LAYER, Processes
@@ -93,7 +93,8 @@ def _obstacles(config: TransformerConfig, device: torch.device, given: Groups) -
     values = {name: value for name, value in config.to_dict().items() if name in OWNERS}
     views = {"layer": Processes(world_size(), *sizes)}
     job = Job(type(config), values | {"ignored_rules": []}, views=views)
-    report = judge(job, DEFAULT, Target(environment_of(device)), _stops_the_layer)
+    targeted = release(values.get("megatron_version"))
+    report = judge(job, targeted, Target(environment_of(device)), _stops_the_layer)
     return list(filter(_stops_the_layer, report.errors))
 
 

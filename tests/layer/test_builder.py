@@ -15,6 +15,7 @@ from tests.layer import cases
 from tests.layer.cases import assert_close, make_batch, make_config, make_layer, step
 
 ROOT = Path(__file__).parents[2]
+NEWEST = {"megatron_version": "0.21"}
 REFUSED = {
     "fp8": {"fp8": "hybrid", "fp8_param": True, "fp8_recipe": "tensorwise"},
     "fp4": {"fp4": "e2m1"},
@@ -26,6 +27,10 @@ REFUSED = {
     "moe_expert_rank_capacity_factor": {"moe_expert_rank_capacity_factor": 1.5},
     "moe_enable_routing_replay": {"moe_enable_routing_replay": True},
     "batch_invariant_mode": {"batch_invariant_mode": True},
+    "moe_ep_invariant_combine": NEWEST | {"moe_ep_invariant_combine": True},
+    "moe_training_matches_inference": NEWEST | {"moe_training_matches_inference": True},
+    "moe_router_quantile_balancing_estimation_scope": NEWEST
+    | {"moe_router_quantile_balancing_estimation_scope": "global_batch"},
     "moe_shared_expert_glu_interleave_size": cases.SHARED
     | {"moe_shared_expert_glu_interleave_size": 4, "use_grouped_gemm_for_shared_expert": True},
     "is_hybrid_model": cases.HASHED | {"is_hybrid_model": True},
@@ -71,6 +76,11 @@ def test_what_is_not_built_is_refused_by_name_with_an_edit(field):
     assert (error.code, error.fields[0]) == ("LAY001", field)
     assert field in error.message
     assert not list(refusals(assigned(config, error.fix)))
+
+
+@pytest.mark.parametrize("version", ["0.16", "0.21"])
+def test_a_config_for_another_release_builds(version):
+    assert build_moe_layer(make_config(megatron_version=version), "cpu").plan.backend == "torch"
 
 
 def test_a_fix_leads_to_a_layer():
