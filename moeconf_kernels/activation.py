@@ -1,4 +1,4 @@
-"""What stands between an expert's two products."""
+"""What stands between an expert's two GEMMs."""
 
 import ast
 import functools
@@ -84,7 +84,7 @@ class Activation:
 
 
 ActivationLike = str | Callable[[torch.Tensor], torch.Tensor]
-"""An `Activation`, the name of a gated one, or any function of the first product's rows."""
+"""An `Activation`, the name of a gated one, or any function of fc1's rows."""
 
 
 def _soft_clamp(x: torch.Tensor, scale: float | None) -> torch.Tensor:

@@ -17,6 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from moeconf import ConfigError, ModelParallelConfig
 from moeconf.model.grids import expert_sizes_for
+from moeconf_kernels.fused.interface import UnknownFamilyError
 from moeconf_kernels.layer import (
     MoELayer,
     average_expert_gradients,
@@ -64,7 +65,7 @@ def run_trial(
             batch = _make_batch(layer, device, tokens)
             losses, seconds = _train(layer, batch, steps)
             _report(layer, batch, losses, seconds)
-    except (ConfigError, _CannotRunError) as error:
+    except (ConfigError, UnknownFamilyError, _CannotRunError) as error:
         problem = str(error)
     except torch.OutOfMemoryError:
         problem = f"the device ran out of memory. {_SMALLER}"

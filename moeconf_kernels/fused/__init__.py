@@ -1,7 +1,7 @@
 """The fused experts.
 
-`experts` checks arguments, `direct` and `ops` join autograd, `passes` puts the products in order,
-and `steps` picks a kernel for each.
+`experts` checks the arguments, and `eager` or `ops` joins autograd. `mlp` puts the GEMMs in order,
+and runs them on the kernel family that `families` chooses: `hopper` or `portable`.
 """
 
 from moeconf_kernels.fused.experts import fused_experts

@@ -7,13 +7,14 @@ import torch
 
 from moeconf_kernels.activation import Activation, ActivationLike
 from moeconf_kernels.fused import ops
-from moeconf_kernels.fused.direct import Operands, direct_experts, is_watched
+from moeconf_kernels.fused.layout import Operands
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MOST_SLOTS = 2**30
 _SWIGLU = Activation()
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def fused_experts(
@@ -31,14 +32,14 @@ def fused_experts(
 
     Args:
         x: [tokens, hidden].
-        w1: [experts, 2 * width, hidden], gate rows first; `width` rows without a gate.
-        w2: [experts, hidden, width]. Both weights may have any strides, and are never copied.
+        w1: [experts, 2 * intermediate, hidden], gate rows first; half as many without a gate.
+        w2: [experts, hidden, intermediate]. Both weights may have any strides, and are not copied.
         expert_ids: [tokens, top_k]. An id outside 0..experts-1 adds nothing and gets no gradient.
         weights: [tokens, top_k], the factor on each expert's output.
         b1: [experts, rows of w1].
         b2: [experts, hidden]; weighted like the rest of the expert's output.
         activation: an `Activation` or the name of a gated one, which is fused; or any function
-            from the first product's rows to the second's, which runs in torch between the two.
+            from fc1's rows to fc2's, which runs in torch between the two GEMMs.
 
     Returns:
         [tokens, hidden], differentiable in everything but `expert_ids`.
@@ -62,19 +63,21 @@ def fused_experts(
 
     keep = torch.is_grad_enabled() and any(t.requires_grad for t in (*given.values(), weights))
     everything = Operands(x, w1, b1, w2, b2, weights, expert_ids)
-    if isinstance(activation, Activation) and not is_watched(everything):
-        return direct_experts(everything, activation, keep)
+    if isinstance(activation, Activation) and not _is_watched(everything):
+        from moeconf_kernels.fused.eager import eager_experts  # it needs Triton
+
+        return eager_experts(everything, activation, keep)
 
     tables = ops.sort_slots(expert_ids, w1.shape[0])
     if isinstance(activation, Activation):
         key = activation.key
-        hidden, activated = ops.expand(x, w1, b1, tables, key, keep)
+        preact, activated = ops.expand(x, w1, b1, tables, key, keep)
     else:
         key = None
-        hidden = activation(ops.expand(x, w1, b1, tables, key, True)[0]).to(x.dtype)
-        _expect_shape("the activation's output", hidden, (expert_ids.numel(), w2.shape[2]))
-        activated = hidden.detach()
-    y: torch.Tensor = ops.contract(hidden, w2, b2, weights, activated, tables, key)
+        preact = activation(ops.expand(x, w1, b1, tables, key, True)[0]).to(x.dtype)
+        _expect_shape("the activation's output", preact, (expert_ids.numel(), w2.shape[2]))
+        activated = preact.detach()
+    y: torch.Tensor = ops.contract(preact, w2, b2, weights, activated, tables, key)
     return y
 
 
@@ -84,6 +87,15 @@ def why_not_fused(device: torch.device) -> str | None:
     if device.type != "cuda" and not interpreted:
         return "the kernels need CUDA, or the CPU with TRITON_INTERPRET=1 set before Python starts"
     return None if HAS_TRITON else "Triton is not installed"
+
+
+def _is_watched(operands: Operands) -> bool:
+    """Whether a compiler, a dispatch mode or a tensor subclass needs to see the operators."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or any(tensor is not None and type(tensor) not in _PLAIN for tensor in operands)
+    )
 
 
 def _check_kinds(operands: Operands, activation: object) -> None:
@@ -118,11 +130,11 @@ def _check_shapes(tensors: dict[str, torch.Tensor], activation: ActivationLike) 
         if tensor.dim() != dimensions:
             raise ValueError(f"{name} must have {dimensions} dimensions, not {tensor.dim()}")
     (tokens, hidden), top_k = tensors["x"].shape, tensors["expert_ids"].shape[1]
-    (experts, columns, _), width = tensors["w1"].shape, tensors["w2"].shape[2]
+    (experts, columns, _), intermediate = tensors["w1"].shape, tensors["w2"].shape[2]
     if isinstance(activation, Activation):
-        columns = 2 * width if activation.gated else width
+        columns = 2 * intermediate if activation.gated else intermediate
     expected = {
-        "w2": (experts, hidden, width),
+        "w2": (experts, hidden, intermediate),
         "w1": (experts, columns, hidden),
         "b1": (experts, columns),
         "b2": (experts, hidden),
@@ -132,8 +144,8 @@ def _check_shapes(tensors: dict[str, torch.Tensor], activation: ActivationLike) 
     for name, shape in expected.items():
         if name in tensors:
             _expect_shape(name, tensors[name], shape)
-    if experts * hidden * width * columns * top_k == 0:
-        raise ValueError("only the number of tokens may be 0, not experts, top-k or a width")
+    if experts * hidden * intermediate * columns * top_k == 0:
+        raise ValueError("only the number of tokens may be 0, not experts, top-k or a size")
     if tokens * top_k > _MOST_SLOTS:
         raise ValueError(f"tokens x top-k is {tokens * top_k}; the limit is 2^30")
 

@@ -1,4 +1,4 @@
-"""The facts about a GPU from which kernels and tiles are chosen."""
+"""What a GPU can do. Kernel families and tiles are chosen from these facts alone."""
 
 import functools
 from typing import NamedTuple
@@ -8,12 +8,23 @@ import torch
 
 class Gpu(NamedTuple):
     capability: tuple[int, int]
+    """NVIDIA's compute capability, or (0, 0) for anything else."""
     shared_memory: int
     """Bytes that one program may use."""
     multiprocessors: int
 
+    @property
+    def has_tma(self) -> bool:
+        """The Tensor Memory Accelerator, which Hopper and Blackwell have."""
+        return self.capability >= (9, 0)
 
-INTERPRETER = Gpu(capability=(0, 0), shared_memory=2**20, multiprocessors=1)
+    @property
+    def has_wgmma(self) -> bool:
+        """Warp-group matrix instructions, which only Hopper has."""
+        return self.capability == (9, 0)
+
+
+INTERPRETER = Gpu(capability=(0, 0), shared_memory=2**20, multiprocessors=2)
 
 
 def gpu_of(device: torch.device) -> Gpu:
@@ -27,4 +38,5 @@ def gpu_of(device: torch.device) -> Gpu:
 def _gpu(index: int) -> Gpu:
     facts = torch.cuda.get_device_properties(index)
     shared_memory = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    return Gpu((facts.major, facts.minor), shared_memory, facts.multi_processor_count)
+    capability = (0, 0) if torch.version.hip else (facts.major, facts.minor)
+    return Gpu(capability, shared_memory, facts.multi_processor_count)

@@ -7,20 +7,25 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
-def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, TF32: tl.constexpr) -> tl.tensor:
     if INTERPRETED:  # it would multiply bfloat16's bit patterns
         left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total, input_precision=PRECISION)
+    return tl.dot(left, right, total, input_precision="tf32" if TF32 else "ieee")
+
+
+@triton.jit
+def rounded(value: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """float32 values, rounded to the nearest of `dtype`."""
+    if INTERPRETED and dtype == tl.bfloat16:  # it would truncate
+        bits = value.to(tl.uint32, bitcast=True)
+        nearest = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
+        value = nearest.to(tl.bfloat16, bitcast=True)
+    return value.to(dtype)
 
 
 @triton.jit
 def store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    """Store float32 values, rounded to the pointer's type."""
-    if INTERPRETED and pointer.dtype.element_ty == tl.bfloat16:  # it would truncate
-        bits = value.to(tl.uint32, bitcast=True)
-        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16)
-        value = rounded.to(tl.bfloat16, bitcast=True)
-    tl.store(pointer, value.to(pointer.dtype.element_ty), mask)
+    tl.store(pointer, rounded(value, pointer.dtype.element_ty), mask)
 
 
 @triton.jit

@@ -1,20 +1,32 @@
-"""The layout of results, which tracing needs to know without running a kernel."""
+"""The operands, and the layout of results, which tracing needs without running a kernel."""
 
-import torch
+from typing import NamedTuple
+
+from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 
 
-def empty_first_product(
-    w1: torch.Tensor, rows: int, activation: Activation | None, keep: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """The product, without columns unless it is kept, and its activation, if there is one."""
+class Operands(NamedTuple):
+    x: Tensor
+    w1: Tensor
+    b1: Tensor | None
+    w2: Tensor
+    b2: Tensor | None
+    weights: Tensor
+    expert_ids: Tensor
+
+
+def empty_fc1_outputs(
+    w1: Tensor, rows: int, activation: Activation, keep: bool
+) -> tuple[Tensor | None, Tensor]:
+    """The pre-activation, if it is kept, and the activation."""
     columns = w1.shape[1]
-    width = 0 if activation is None else columns // 2 if activation.gated else columns
-    return w1.new_empty(rows, columns if keep else 0), w1.new_empty(rows, width)
+    activated = w1.new_empty((rows, columns // 2 if activation.gated else columns))
+    return w1.new_empty((rows, columns)) if keep else None, activated
 
 
-def empty_like_weight(weight: torch.Tensor) -> torch.Tensor:
+def empty_like_weight(weight: Tensor) -> Tensor:
     """Dense, and transposed if the weight is, so that autograd takes it over without a copy."""
     if weight.stride(1) < weight.stride(2):
         return weight.new_empty(weight.mT.shape).mT

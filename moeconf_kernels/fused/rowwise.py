@@ -5,72 +5,39 @@ import functools
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import INTERPRETED, store
 from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.routing import Routing
 from moeconf_kernels.fused.tiling import ceil_div
 
 
-def combine(rows: torch.Tensor, routing: Routing, weights: torch.Tensor | None) -> torch.Tensor:
+def combine(rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
     """Sum each token's rows in slot order, so that the result repeats bit for bit."""
     (tokens, top_k), width = routing.row_of_slot.shape, rows.shape[1]
-    out = rows.new_empty(tokens, width)
-    block_tokens, block_width = _block(width)
-    launch(_combine, ceil_div(tokens, block_tokens) * ceil_div(width, block_width))(
-        rows, weights, routing.row_of_slot, out, tokens, top_k, width, block_tokens, block_width
-    )
+    out = rows.new_empty((tokens, width))
+    block = _block(width)
+    programs = ceil_div(tokens, block[0]) * ceil_div(width, block[1])
+    arguments = rows, weights, routing.row_of_slot, out, tokens
+    launch(_combine, programs, arguments, (top_k, width, *block))
     return out
 
 
-def activation_gradient(
-    unweighted: torch.Tensor,
-    hidden: torch.Tensor,
-    weights: torch.Tensor,
-    routing: Routing,
-    activation: Activation | None,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Finish `steps.hidden_gradient` from the plain product, whose memory it takes over."""
-    rows, width = unweighted.shape
-    block_rows, block_width = _block(width)
-    blocks = ceil_div(width, block_width)
-    grad_hidden = torch.empty_like(hidden)
-    shares = hidden.new_empty(rows, blocks, dtype=torch.float32)
-    launch(_activation_gradient, ceil_div(rows, block_rows), blocks)(
-        unweighted,
-        hidden,
-        weights,
-        routing.slot_of_row,
-        routing.offsets,
-        grad_hidden,
-        shares,
-        EXPERTS=routing.experts,
-        WIDTH=width,
-        ACTIVATION_KEY=activation and activation.key,
-        ROWS=block_rows,
-        COLUMNS=block_width,
-    )
-    return grad_hidden, unweighted, shares
-
-
-def sum_shares(shares: torch.Tensor, routing: Routing, dtype: torch.dtype) -> torch.Tensor:
+def sum_shares(shares: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
     """[tokens, top_k]: the sum of each slot's row of `shares`, or zero where it has no expert."""
-    out, block = shares.new_empty(routing.row_of_slot.shape, dtype=dtype), 128
-    launch(_sum_shares, ceil_div(routing.rows, block))(
-        shares, routing.row_of_slot, out, routing.rows, shares.shape[1], block
-    )
+    out, (slots, count) = torch.empty_like(routing.row_of_slot, dtype=dtype), shares.shape
+    arguments, block = (shares, routing.row_of_slot, out, slots), 128
+    launch(_sum_shares, ceil_div(slots, block), arguments, (count, block))
     return out
 
 
-def clear_unrouted(rows: torch.Tensor, routing: Routing) -> None:
-    """Zero the rows that have no expert, which no product writes."""
-    block = 4096
+def clear_unrouted(rows: Tensor, routing: Routing) -> None:
+    """Zero the rows that have no expert, which no GEMM writes."""
+    (count, width), block = rows.shape, 4096
     programs = min(ceil_div(rows.numel(), block), 1 if INTERPRETED else 512)
-    launch(_clear_unrouted, programs)(
-        rows, routing.offsets, rows.shape[0], routing.experts, rows.shape[1], block
-    )
+    arguments = rows, routing.offsets, count
+    launch(_clear_unrouted, programs, arguments, (routing.experts, width, block))
 
 
 @functools.cache
@@ -106,58 +73,6 @@ def _combine(
             term *= tl.load(weights + token * TOP_K + k, row >= 0, other=0.0).to(tl.float32)
         total += term
     store(out + token.to(tl.int64) * WIDTH + column, total, (token < tokens) & (column < WIDTH))
-
-
-@triton.jit
-def _activation_gradient(
-    unweighted: tl.tensor,
-    hidden: tl.tensor,
-    weights: tl.tensor,
-    slot_of_row: tl.tensor,
-    offsets: tl.tensor,
-    grad_hidden: tl.tensor,
-    shares: tl.tensor,
-    EXPERTS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ACTIVATION_KEY: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    ACTIVATION: tl.constexpr = parse(ACTIVATION_KEY)
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    routed = row < tl.load(offsets + EXPERTS)
-    slot = tl.load(slot_of_row + row, routed, other=0)
-    weight = tl.load(weights + slot, routed, other=0.0).to(tl.float32)[:, None]
-    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    start = row.to(tl.int64)[:, None] * WIDTH
-    mask = routed[:, None] & (column < WIDTH)
-    grad = tl.load(unweighted + start + column, mask, other=0.0).to(tl.float32)
-
-    if ACTIVATION is None or not ACTIVATION.gated:
-        value = tl.load(hidden + start + column, mask, other=0.0).to(tl.float32)
-        slope = 1.0
-        if ACTIVATION is not None:
-            value, slope, _ = activate(value, value, ACTIVATION)
-        store(grad_hidden + start + column, grad * weight * slope, mask)
-    elif ACTIVATION.interleaved:
-        pair = (tl.program_id(1) * 2 * COLUMNS + tl.arange(0, 2 * COLUMNS))[None, :]
-        pair_mask = routed[:, None] & (pair < 2 * WIDTH)
-        both = tl.load(hidden + 2 * start + pair, pair_mask, other=0.0).to(tl.float32)
-        gate, linear = tl.split(tl.reshape(both, (ROWS, COLUMNS, 2)))
-        value, along_gate, along_linear = activate(gate, linear, ACTIVATION)
-        both = tl.join(grad * weight * along_gate, grad * weight * along_linear)
-        store(grad_hidden + 2 * start + pair, tl.reshape(both, (ROWS, 2 * COLUMNS)), pair_mask)
-    else:
-        at = 2 * start + column
-        gate = tl.load(hidden + at, mask, other=0.0).to(tl.float32)
-        linear = tl.load(hidden + at + WIDTH, mask, other=0.0).to(tl.float32)
-        value, along_gate, along_linear = activate(gate, linear, ACTIVATION)
-        store(grad_hidden + at, grad * weight * along_gate, mask)
-        store(grad_hidden + at + WIDTH, grad * weight * along_linear, mask)
-
-    store(unweighted + start + column, value * weight, mask)
-    shares += row.to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
-    tl.store(shares, tl.sum(grad * value, 1), routed)
 
 
 @triton.jit(do_not_specialize=["slots"])

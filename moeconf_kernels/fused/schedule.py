@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 
 from moeconf_kernels.fused import routing
-from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.tiling import expert_spans, visit
 
 TILE_ROWS = tl.constexpr(routing.SCHEDULED_ROWS)
@@ -33,17 +32,15 @@ class Tile(NamedTuple):
     across: tl.tensor
 
 
-def fill(tables: routing.Routing) -> None:
-    experts, entries = tables.experts, tables.schedule.shape[0]
-    launch(_fill, experts + 1)(tables.offsets, tables.schedule, entries, experts, num_warps=1)
-
-
-@triton.jit(do_not_specialize=["entries"])
-def _fill(
-    offsets: tl.tensor, schedule: tl.tensor, entries: tl.tensor, EXPERTS: tl.constexpr
+@triton.jit
+def fill(
+    offsets: tl.tensor,
+    schedule: tl.tensor,
+    entries: tl.tensor,
+    me: tl.tensor,
+    EXPERTS: tl.constexpr,
 ) -> None:
-    """One program for each expert, and a last one that lists the spare entries as empty."""
-    me = tl.program_id(0)
+    """Write the entries of expert `me`. The one past the last lists the spare entries as empty."""
     experts, starts, counts = expert_spans(offsets, EXPERTS)
     start = tl.sum(tl.where(experts == me, starts, 0))
     count = tl.sum(tl.where(experts == me, counts, 0))
@@ -107,9 +104,21 @@ def row_tile(
     EXPERTS: tl.constexpr,
     ACROSS: tl.constexpr,
 ) -> Tile:
-    """This program's tile of a product with ACROSS column tiles; empty past its last turn."""
+    """This program's tile of a GEMM with ACROSS column tiles; empty past its last turn."""
     index = tl.where(turn < turns, _my_index(turn), 0)
-    expert, start, count, before = _read(schedule, EXPERTS + index // ACROSS, turn < turns)
+    return listed_row_tile(schedule, index, turn < turns, EXPERTS, ACROSS)
+
+
+@triton.jit
+def listed_row_tile(
+    schedule: tl.tensor,
+    index: tl.tensor,
+    due: tl.tensor,
+    EXPERTS: tl.constexpr,
+    ACROSS: tl.constexpr,
+) -> Tile:
+    """The tile that comes `index`th. It is empty if it is a spare one, or not `due`."""
+    expert, start, count, before = _read(schedule, EXPERTS + index // ACROSS, due)
     within, height = index - before * ACROSS, tl.maximum(tl.cdiv(count, TILE_ROWS), 1)
     above = within % height * TILE_ROWS
     rows = tl.minimum(count - above, TILE_ROWS)
@@ -117,11 +126,17 @@ def row_tile(
 
 
 @triton.jit
-def gradient_tile(
+def wgrad_tile(
     schedule: tl.tensor, turn: tl.tensor, turns: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr
 ) -> Tile:
-    """The same for the weights' gradient. The short tiles come last, and even out the loads."""
-    index = _my_index(turn)
-    expert, start, count, _ = _read(schedule, index // (DOWN * ACROSS), turn < turns)
+    """The same for a wgrad. The short tiles come last, and even out the loads."""
+    return listed_wgrad_tile(schedule, _my_index(turn), turn < turns, DOWN, ACROSS)
+
+
+@triton.jit
+def listed_wgrad_tile(
+    schedule: tl.tensor, index: tl.tensor, due: tl.tensor, DOWN: tl.constexpr, ACROSS: tl.constexpr
+) -> Tile:
+    expert, start, count, _ = _read(schedule, index // (DOWN * ACROSS), due)
     down, across = visit(index % (DOWN * ACROSS), DOWN, ACROSS)
     return Tile(expert, start, count, down, across)

@@ -19,16 +19,13 @@ def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
     ids, slots = expert_ids.contiguous(), expert_ids.numel()
     chunks = ceil_div(slots, CHUNK.value)
     routing = empty_routing(ids, experts)
-    if slots == 0:
-        routing.offsets.zero_()
-    else:
-        below = routing.offsets.new_empty(experts + 2, chunks)
-        shift = torch.empty_like(below)
-        slices = ceil_div(experts + 2, SLICE.value)
-        launch(_count, chunks, slices)(ids, below, slots, experts, num_warps=1)
-        launch(_scan, experts + 1)(below, shift, routing.offsets, chunks, BLOCK=1024)
-        launch(_place, chunks)(ids, shift, routing.slot_of_row, routing.row_of_slot, slots, experts)
-    schedule.fill(routing)
+    offsets, slot_of_row, row_of_slot, table = routing
+    counts = offsets.new_empty((2, experts + 2, max(chunks, 1)))
+    slices = ceil_div(experts + 2, SLICE.value)
+    launch(_count, (chunks, slices), (ids, counts, slots), (experts,), num_warps=1)
+    launch(_scan, experts + 1, (counts, offsets, chunks), (experts, 1024))
+    arguments = ids, counts, offsets, slot_of_row, row_of_slot, table, slots, table.shape[0]
+    launch(_place_and_schedule, chunks + experts + 1, arguments, (experts,))
     return routing
 
 
@@ -43,13 +40,13 @@ def _load_ids(
 
 
 @triton.jit(do_not_specialize=["slots"])
-def _count(ids: tl.tensor, below: tl.tensor, slots: tl.tensor, EXPERTS: tl.constexpr) -> None:
-    """below[e, chunk]: the chunk's slots whose expert comes before e."""
+def _count(ids: tl.tensor, counts: tl.tensor, slots: tl.tensor, EXPERTS: tl.constexpr) -> None:
+    """counts[0, e, chunk]: the chunk's slots whose expert comes before e."""
     chunk = tl.program_id(0)
     expert = tl.program_id(1) * SLICE + tl.arange(0, SLICE)
     chosen = _load_ids(ids, chunk * CHUNK + tl.arange(0, CHUNK), slots, EXPERTS)
     count = _count_smaller(chosen, expert)
-    tl.store(below + expert.to(tl.int64) * tl.num_programs(0) + chunk, count, expert < EXPERTS + 2)
+    tl.store(counts + expert.to(tl.int64) * tl.num_programs(0) + chunk, count, expert < EXPERTS + 2)
 
 
 @triton.jit
@@ -60,12 +57,16 @@ def _count_smaller(values: tl.tensor, bounds: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["chunks"])
 def _scan(
-    below: tl.tensor, shift: tl.tensor, offsets: tl.tensor, chunks: tl.tensor, BLOCK: tl.constexpr
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    chunks: tl.tensor,
+    EXPERTS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    """shift[e, chunk]: for a slot of expert e, its row less its place in the sorted chunk."""
+    """counts[1, e, chunk]: for a slot of expert e, its row less its place in the sorted chunk."""
     expert = tl.program_id(0)
-    below += expert.to(tl.int64) * chunks
-    shift += expert.to(tl.int64) * chunks
+    below = counts + expert.to(tl.int64) * chunks
+    shift = below + (EXPERTS + 2) * chunks.to(tl.int64)
     row, start = 0, 0
     while start < chunks:
         chunk = start + tl.arange(0, BLOCK)
@@ -82,20 +83,28 @@ def _scan(
         start += BLOCK
 
 
-@triton.jit(do_not_specialize=["slots"])
-def _place(
+@triton.jit(do_not_specialize=["slots", "entries"])
+def _place_and_schedule(
     ids: tl.tensor,
-    shift: tl.tensor,
+    counts: tl.tensor,
+    offsets: tl.tensor,
     slot_of_row: tl.tensor,
     row_of_slot: tl.tensor,
+    table: tl.tensor,
     slots: tl.tensor,
+    entries: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> None:
-    chunk = tl.program_id(0)
-    slot = chunk * CHUNK + tl.arange(0, CHUNK)
-    expert = _load_ids(ids, slot, slots, EXPERTS)
-    row = tl.load(shift + expert.to(tl.int64) * tl.num_programs(0) + chunk, slot < slots)
-    key = expert * CHUNK + tl.arange(0, CHUNK)
-    row += _count_smaller(key, key)
-    tl.store(slot_of_row + row, slot, slot < slots)
-    tl.store(row_of_slot + slot, tl.where(expert < EXPERTS, row, -1), slot < slots)
+    """Two jobs in one launch, which spares the host one: a program for each chunk places its slots,
+    and the others fill the schedule."""
+    chunk, chunks = tl.program_id(0), tl.cdiv(slots, CHUNK)
+    if chunk < chunks:
+        slot = chunk * CHUNK + tl.arange(0, CHUNK)
+        expert = _load_ids(ids, slot, slots, EXPERTS)
+        row = tl.load(counts + (EXPERTS + 2 + expert).to(tl.int64) * chunks + chunk, slot < slots)
+        key = expert * CHUNK + tl.arange(0, CHUNK)
+        row += _count_smaller(key, key)
+        tl.store(slot_of_row + row, slot, slot < slots)
+        tl.store(row_of_slot + slot, tl.where(expert < EXPERTS, row, -1), slot < slots)
+    else:
+        schedule.fill(offsets, table, entries, chunk - chunks, EXPERTS)

@@ -43,3 +43,9 @@ def find_row_tile(
         tl.sum(tl.where(here, start + within * ROWS, 0)),
         tl.sum(tl.where(here, count - within * ROWS, 0)),
     )
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The left and right half. No value leaves its register."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()

@@ -49,8 +49,9 @@ class MoELayer(nn.Module):
         self._plan_for(device)
 
     def _plan_for(self, device: torch.device) -> None:
-        self.plan = make_plan(self.config, self.groups, self.layer_number, device)
-        op = self._part(Experts).op = expert_op(self.plan)
+        experts = self._part(Experts)
+        self.plan = make_plan(self.config, self.groups, self.layer_number, device, experts.w1.dtype)
+        op = experts.op = expert_op(self.plan)
         if self.shared_experts is not None:
             self._part(SharedExperts).fused_op = op if self.plan.backend == "triton" else None
 
@@ -59,9 +60,11 @@ class MoELayer(nn.Module):
         return next(module for module in self.modules() if isinstance(module, kind))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        dtype = self._part(Experts).w1.dtype
         super()._apply(fn, recurse)
-        if (device := next(self.parameters()).device).type not in ("meta", self.plan.device_type):
-            self._plan_for(device)
+        w1 = self._part(Experts).w1
+        if not w1.is_meta and (w1.device.type, w1.dtype) != (self.plan.device_type, dtype):
+            self._plan_for(w1.device)
         return self
 
     @torch.no_grad()

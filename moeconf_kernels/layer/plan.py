@@ -9,8 +9,11 @@ import torch
 from moeconf import ConfigWarning, TransformerConfig
 from moeconf.model.support import notes_on
 from moeconf.rules.layer import SETTLED_FOR_TORCH
+from moeconf_kernels.activation import Activation
+from moeconf_kernels.layer.activations import activation_of
 from moeconf_kernels.layer.machine import backend_on
 from moeconf_kernels.layer.parallel.groups import Groups, size_of, world_size
+from moeconf_kernels.layer.parallel.share import Share
 
 _DISPATCHERS = {
     "allgather": "every rank sees every token",
@@ -38,10 +41,12 @@ class Plan:
     recompute: tuple[str, ...]
     offload: tuple[str, ...]
     reasons: dict[str, str]
-    """Why, for each of the four choices above."""
+    """Why, for each of the four choices above and for `kernels`."""
     notes: tuple[str, ...]
     """Mostly, what runs in place of the Megatron features that the config asks for."""
     device_type: str
+    kernels: str | None = None
+    """The Triton backend's kernel family for the routed experts: "hopper" or "portable"."""
 
     def __str__(self) -> str:
         lines = []
@@ -53,7 +58,11 @@ class Plan:
 
 
 def make_plan(
-    config: TransformerConfig, groups: Groups, layer_number: int, device: torch.device
+    config: TransformerConfig,
+    groups: Groups,
+    layer_number: int,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Plan:
     backend = backend_on(device, config)
     if backend.settled:
@@ -61,8 +70,10 @@ def make_plan(
         found = SETTLED_FOR_TORCH.diagnostic(message, ["moe_backend"])
         warnings.warn(ConfigWarning(found), stacklevel=5)
     recompute, offload = _recomputed(config), _offloaded(config)
-    reasons = {
-        "backend": backend.reason,
+    kernels, reasons = None, {"backend": backend.reason}
+    if backend.name == "triton":
+        kernels, reasons["kernels"] = _kernels(config, Share.of(config, groups), device, dtype)
+    reasons |= {
         "dispatcher": _dispatch_reason(config.moe_token_dispatcher_type, groups),
         "recompute": "; ".join(_RECOMPUTE[name] for name in recompute)
         or (_RECOMPUTE["moe_act"] + " anyway" if backend.name == "triton" else "not asked for"),
@@ -70,7 +81,22 @@ def make_plan(
     }
     notes = (*notes_on(config), *_caveats(config, groups, layer_number))
     dispatcher = config.moe_token_dispatcher_type
-    return Plan(backend.name, dispatcher, recompute, offload, reasons, notes, device.type)
+    return Plan(backend.name, dispatcher, recompute, offload, reasons, notes, device.type, kernels)
+
+
+def _kernels(
+    config: TransformerConfig, share: Share, device: torch.device, dtype: torch.dtype
+) -> tuple[str, str]:
+    from moeconf_kernels.fused.families import choose_for_experts  # it needs Triton
+
+    hidden, activation = config.moe_latent_size or config.hidden_size, activation_of(config)
+    w1 = torch.empty(share.held, share.fc1_size, hidden, dtype=dtype, device="meta")
+    w2 = w1.new_empty(share.held, hidden, share.intermediate_size)
+    with torch.cuda.device(device if device.type == "cuda" else -1):
+        choice = choose_for_experts(
+            w1, w2, activation if isinstance(activation, Activation) else None
+        )
+    return choice.name, choice.reason
 
 
 def _recomputed(config: TransformerConfig) -> tuple[str, ...]:

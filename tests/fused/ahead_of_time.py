@@ -5,6 +5,7 @@ prints a JSON list with an object for each distinct kernel.
 """
 
 import argparse
+import itertools
 import json
 
 import torch
@@ -13,16 +14,30 @@ from triton.backends.compiler import GPUTarget
 
 from moeconf_kernels import Activation
 from moeconf_kernels.fused import hardware
-from moeconf_kernels.fused.direct import Operands, compile_ahead
+from moeconf_kernels.fused.eager import compile_ahead
+from moeconf_kernels.fused.families import choose
+from moeconf_kernels.fused.layout import Operands
 
 GPUS = {
     80: hardware.Gpu((8, 0), 163 * 1024, 108),
     89: hardware.Gpu((8, 9), 99 * 1024, 128),
     90: hardware.Gpu((9, 0), 227 * 1024, 132),
     100: hardware.Gpu((10, 0), 227 * 1024, 148),
+    120: hardware.Gpu((12, 0), 99 * 1024, 170),
 }
-DTYPES = {"bfloat16": torch.bfloat16, "float32": torch.float32}
 HIDDEN, WIDTH, EXPERTS, TOP_K = 2048, 768, 128, 8
+VARIANTS = {
+    "swiglu": {},
+    "float32": {"dtype": torch.float32},
+    "float16": {"dtype": torch.float16, "bias": True, "transposed": True},
+    "gpt-oss": {
+        "activation": Activation("quick_gelu", interleaved=True, clamp=7.0, linear_offset=1.0),
+        "bias": True,
+        "transposed": True,
+    },
+    "ungated": {"activation": Activation("gelu", gated=False), "bias": True},
+}
+SWIGLU = Activation()
 
 
 class AbsentDriver:
@@ -39,21 +54,28 @@ class AbsentDriver:
         return 0
 
 
-def compile_step(tokens, dtype):
+def compile_step(tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False, transposed=False):
     def trained(*shape):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
+    def weight(columns, depth):
+        return (
+            trained(EXPERTS, depth, columns).mT if transposed else trained(EXPERTS, columns, depth)
+        )
+
     x, weights = trained(tokens, HIDDEN), trained(tokens, TOP_K)
-    w1, w2 = trained(EXPERTS, 2 * WIDTH, HIDDEN), trained(EXPERTS, HIDDEN, WIDTH)
+    w1, w2 = weight(2 * WIDTH if activation.gated else WIDTH, HIDDEN), weight(HIDDEN, WIDTH)
+    b1, b2 = (trained(*w.shape[:2]) if bias else None for w in (w1, w2))
     expert_ids = torch.empty(tokens, TOP_K, dtype=torch.int64, device="meta")
-    compile_ahead(Operands(x, w1, None, w2, None, weights, expert_ids), Activation(), keep=True)
+    families = choose(w1, activation).family, choose(w2).family
+    compile_ahead(families, Operands(x, w1, b1, w2, b2, weights, expert_ids), activation, keep=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("generation", type=int, choices=GPUS)
     parser.add_argument("tokens", type=int, nargs="+")
-    parser.add_argument("--dtype", choices=DTYPES, default="bfloat16")
+    parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=["swiglu"])
     parser.add_argument("--list", action="store_true", help="list the kernels without compiling")
     args = parser.parse_args()
     kernels = {}
@@ -69,8 +91,8 @@ def main():
     hardware.gpu_of = lambda device: GPUS[args.generation]
     triton.knobs.runtime.jit_cache_hook = list_and_skip if args.list else None
     triton.knobs.compilation.listener = note
-    for tokens in args.tokens:
-        compile_step(tokens, DTYPES[args.dtype])
+    for variant, tokens in itertools.product(args.variant, args.tokens):
+        compile_step(tokens, **VARIANTS[variant])
     print(json.dumps(list(kernels.values())))
 
 

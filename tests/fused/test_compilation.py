@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,22 +10,34 @@ from pathlib import Path
 import pytest
 
 pytestmark = pytest.mark.triton
-SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448}
+SHARED_MEMORY = {80: 166_912, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 ONE_COUNT_FOR_EACH_TILE = (16, 256, 16384)
 
 
 def kernels_of(*arguments):
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    unset = "TRITON_INTERPRET", "MOECONF_KERNELS"
+    env = {name: value for name, value in os.environ.items() if name not in unset}
     command = [sys.executable, "-m", "tests.fused.ahead_of_time", *map(str, arguments)]
-    output = subprocess.check_output(command, env=env, cwd=Path(__file__).parents[2], text=True)
-    return json.loads(output)
+    done = subprocess.run(
+        command, env=env, cwd=Path(__file__).parents[2], text=True, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr
+    assert not re.search("triton|nanobind|moeconf runs", done.stderr), done.stderr
+    return json.loads(done.stdout)
 
 
 @pytest.mark.parametrize(
-    ("generation", "dtype"), [*((each, "bfloat16") for each in SHARED_MEMORY), (89, "float32")]
+    ("generation", "counts", "variants"),
+    [
+        *((each, ONE_COUNT_FOR_EACH_TILE, "swiglu") for each in (80, 89, 90, 100)),
+        (89, ONE_COUNT_FOR_EACH_TILE, "float32"),
+        (90, [16384], "float16 gpt-oss ungated"),
+        (100, [16384], "float16"),
+        (120, [16384], "gpt-oss"),
+    ],
 )
-def test_every_tile_fits_the_shared_memory(generation, dtype):
-    kernels = kernels_of(generation, *ONE_COUNT_FOR_EACH_TILE, "--dtype", dtype)
+def test_every_tile_fits_the_shared_memory(generation, counts, variants):
+    kernels = kernels_of(generation, *counts, "--variant", *variants.split())
     assert 16 * 1024 < max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[generation]
     assert any("hopper" in kernel["module"] for kernel in kernels) == (generation == 90)
 

@@ -39,14 +39,15 @@ def limit_gpu(device, monkeypatch):
 
 @pytest.fixture
 def _hopper_for_few_rows(monkeypatch):
-    monkeypatch.setattr("moeconf_kernels.fused.steps.FEW_ROWS", 0)
+    monkeypatch.setattr("moeconf_kernels.fused.hopper.launch.FEW_ROWS", 0)
 
 
 @pytest.fixture
 def portable_only(monkeypatch):
-    monkeypatch.setattr("moeconf_kernels.fused.hopper.can_run", lambda *_: False)
+    monkeypatch.setenv("MOECONF_KERNELS", "portable")
 
 
+@pytest.mark.filterwarnings("ignore:moeconf runs its portable kernels")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_awkward_shapes_on_the_best_kernels(device, limit_gpu, variant):
     problem = make_problem(device, **ALIGNED | VARIANTS[variant])
@@ -83,6 +84,28 @@ def test_awkward_nan_stays_with_its_experts(device):
 def test_every_portable_tile(device, limit_gpu, tokens, shared_memory):
     limit_gpu("shared_memory", shared_memory)
     make_problem(device, **ALIGNED | {"tokens": tokens}).check()
+
+
+@pytest.mark.usefixtures("portable_only")
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)])
+@pytest.mark.parametrize("variant", ["swiglu", "transposed", "gpt-oss", "ungated"])
+def test_awkward_shapes_on_the_portable_kernels(device, limit_gpu, variant, capability):
+    limit_gpu("capability", capability)
+    limit_gpu("multiprocessors", 5)
+    make_problem(device, **ALIGNED | VARIANTS[variant]).check()
+
+
+def test_a_profiler_hears_every_launch(device):
+    from triton import knobs
+
+    problem, heard = make_problem(device, **ALIGNED), []
+    problem.run()
+    knobs.runtime.launch_enter_hook.add(heard.append)
+    try:
+        problem.run()
+    finally:
+        knobs.runtime.launch_enter_hook.remove(heard.append)
+    assert len(heard) == 12
 
 
 def test_a_full_size_layer_is_accurate_and_repeats_bit_for_bit(device):

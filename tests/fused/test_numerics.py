@@ -80,6 +80,29 @@ def test_awkward_shapes(device, shape):
     make_problem(device, **shape).check()
 
 
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"transposed": True, "bias": True, "activation": Activation(interleaved=True)},
+        {"hidden": 44, "width": 20},
+    ],
+    ids=["plain", "transposed", "unaligned"],
+)
+def test_the_portable_tiles_for_a_gpu_with_tma(device, monkeypatch, variant):
+    from moeconf_kernels.fused import hardware
+
+    gpu = hardware.gpu_of(device)._replace(multiprocessors=2)
+    if device.type == "cpu":
+        gpu = gpu._replace(capability=(10, 0))
+    monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu)
+    monkeypatch.setenv("MOECONF_KERNELS", "portable")
+    shape = {"tokens": 150, "hidden": 72, "width": 136, "experts": 3, "dtype": torch.float16}
+    problem = make_problem(device, **shape | variant)
+    problem.expert_ids[::9, 0] = 3
+    problem.check()
+
+
 def test_all_tokens_on_one_expert(device):
     problem = make_problem(device, tokens=150)
     problem.expert_ids.fill_(4)

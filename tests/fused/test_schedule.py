@@ -9,6 +9,7 @@ import triton.language as tl  # noqa: E402
 
 from moeconf_kernels.fused import schedule, sort  # noqa: E402
 
+pytestmark = pytest.mark.triton
 PROGRAMS, MOST_TURNS = 5, 40
 COUNTS = [0, 130, 2561, 0, 128, 1]
 STARTS = [sum(COUNTS[:expert]) for expert in range(len(COUNTS))]
@@ -25,7 +26,7 @@ def visit_all(table, out, EXPERTS: tl.constexpr, DOWN: tl.constexpr, ACROSS: tl.
         if DOWN is None:
             tile = schedule.row_tile(table, turn, turns, EXPERTS, ACROSS)
         else:
-            tile = schedule.gradient_tile(table, turn, turns, DOWN, ACROSS)
+            tile = schedule.wgrad_tile(table, turn, turns, DOWN, ACROSS)
         for field in tl.static_range(5):
             tl.store(out + (turn * tl.num_programs(0) + tl.program_id(0)) * 5 + field, tile[field])
         turn += 1

@@ -18,7 +18,7 @@ def saved_by(run):
     return saved
 
 
-def test_only_the_first_product_and_the_tables_are_kept(device):
+def test_only_the_preactivation_and_the_tables_are_kept(device):
     problem = make_problem(device, bias=True)
     arguments = {tensor.data_ptr() for tensor in problem.tensors.values()}
     own = {t.data_ptr(): t for t in saved_by(problem.forward) if t.data_ptr() not in arguments}
@@ -48,9 +48,9 @@ def test_any_one_argument_can_be_the_only_one_trained(device, trained):
 
 
 def test_frozen_experts_do_no_weight_gradient_work(device, monkeypatch):
-    from moeconf_kernels.fused import steps
+    from moeconf_kernels.fused.portable import launch
 
-    monkeypatch.setattr(steps, "weight_gradient", lambda *_: pytest.fail("it was computed"))
+    monkeypatch.setattr(launch, "wgrad", lambda *_: pytest.fail("it was computed"))
     problem = make_problem(device)
     problem.tensors["w1"].requires_grad_(False)
     problem.tensors["w2"].requires_grad_(False)

@@ -58,6 +58,15 @@ def test_a_layer_goes_to_the_gpu_and_takes_triton_there():
     assert step(moved, batch())["x"].isfinite().all()
 
 
+def test_the_plan_follows_the_weights_to_another_kernel_family():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    layer = build({"bf16": False})
+    assert layer.plan.kernels == "portable"
+    assert layer.bfloat16().plan.kernels == "hopper"
+    assert "not 96" in build({"moe_ffn_hidden_size": 96}).plan.reasons["kernels"]
+
+
 def test_an_fp32_router_matches_the_exact_gemm():
     layer, x = build(), batch()[0].flatten(0, 1)
     ids, weights = layer.router(x)

@@ -45,6 +45,13 @@ def test_each_model_learns_in_bfloat16_when_shrunk(path, capsys):
     assert bool(re.search(r"expert_model_parallel_size: \d+ -> 1", output)) == (path.stem != "tiny")
 
 
+@pytest.mark.triton
+def test_a_misspelt_kernel_family_is_one_line(monkeypatch, capsys):
+    monkeypatch.setenv("MOECONF_KERNELS", "fast")
+    assert main(["run", TINY, *settings(moe_backend="triton")]) == 1
+    assert "moeconf run: MOECONF_KERNELS must be 'auto' or 'portable'" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     "edit",
     [

@@ -41,6 +41,14 @@ def test_matches_the_torch_backend(build, batch, feature):
     assert_close(step(layer, batch()), expected, TOLERANCE)
 
 
+def test_the_plan_names_the_kernel_family_and_why(build, monkeypatch):
+    assert "kernels" not in build(backend="torch").plan.reasons
+    monkeypatch.setenv("MOECONF_KERNELS", "portable")
+    plan = build().plan
+    assert plan.kernels == "portable"
+    assert "\nkernels     portable (MOECONF_KERNELS=portable is set)\n" in str(plan)
+
+
 def test_no_tokens_give_zero_gradients(build, batch):
     assert not any(value.any() for value in step(build(cases.DEEPSEEK), batch(seq=0)).values())
 

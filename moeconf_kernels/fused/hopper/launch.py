@@ -1,38 +1,108 @@
-"""Launchers of the Hopper products. `steps` says what each computes."""
+"""The Hopper family. `interface.Family` says what each function computes."""
 
 import torch
+from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
-from moeconf_kernels.fused.hopper import BLOCK
-from moeconf_kernels.fused.hopper import row_product as rows_kernel
-from moeconf_kernels.fused.hopper import weight_gradient as gradient_kernel
-from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight, is_transposed
-from moeconf_kernels.fused.hopper.row_tiles import Form
+from moeconf_kernels.fused.hopper import BLOCK, gemm_tiles
+from moeconf_kernels.fused.hopper import gemm as gemm_kernel
+from moeconf_kernels.fused.hopper import wgrad as wgrad_kernel
+from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight
 from moeconf_kernels.fused.launching import launch
+from moeconf_kernels.fused.layout import empty_fc1_outputs
+from moeconf_kernels.fused.portable import launch as portable
+from moeconf_kernels.fused.portable.tiles import FEW_ROWS
 from moeconf_kernels.fused.routing import Routing
 from moeconf_kernels.fused.tiling import ceil_div
+from moeconf_kernels.fused.tma import is_transposed
 
 _OPTIONS = {"num_warps": 4, "maxnreg": 168}
 """Three warp groups share 64K registers; the loader hands most of its third to the other two."""
 
 
-def row_product(
-    source: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
+def gemm(
+    source: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, gather: bool
+) -> Tensor:
+    if _has_few_rows(routing):
+        return portable.gemm(source, weight, bias, routing, gather)
+    out = source.new_empty((routing.rows, weight.shape[1]))
+    _launch_gemm(source, weight, bias, routing, gather, None, out, None)
+    return out
+
+
+def gemm_activation(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    routing: Routing,
+    activation: Activation,
+    keep: bool,
+) -> tuple[Tensor | None, Tensor]:
+    if _has_few_rows(routing):
+        return portable.gemm_activation(x, weight, bias, routing, activation, keep)
+    outputs = empty_fc1_outputs(weight, routing.rows, activation, keep)
+    _launch_gemm(x, weight, bias, routing, True, activation, *outputs)
+    return outputs
+
+
+def gemm_dactivation(
+    grad_y: Tensor,
+    weight: Tensor,
+    preact: Tensor,
+    weights: Tensor,
+    routing: Routing,
+    activation: Activation | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if activation is None or activation.interleaved or _has_few_rows(routing):
+        return portable.gemm_dactivation(grad_y, weight, preact, weights, routing, activation)
+    rows, columns = routing.rows, weight.shape[1]
+    grad_preact, weighted = torch.empty_like(preact), preact.new_empty((rows, columns))
+    shares = preact.new_empty((rows, ceil_div(columns, 4 * BLOCK)), dtype=torch.float32)
+    backward = (preact, weights, shares)
+    _launch_gemm(grad_y, weight, None, routing, True, activation, grad_preact, weighted, backward)
+    return grad_preact, weighted, shares
+
+
+def wgrad(by_token: Tensor, by_row: Tensor, routing: Routing, out: Tensor) -> None:
+    if routing.rows == 0:  # a descriptor needs an address
+        out.zero_()
+        return
+    experts, height, width = out.shape
+    down, across = ceil_div(height, 2 * BLOCK), ceil_div(width, 4 * BLOCK)
+    arguments = (
+        by_token,
+        describe_rows(by_row, width // BLOCK, parts_a_copy=4),
+        describe_weight(out, blocks_a_copy=1),
+        routing.slot_of_row,
+        routing.schedule,
+    )
+    form = wgrad_kernel.Form(experts, height, down, across, routing.top_k, is_transposed(out))
+    programs = _programs(experts * down * across, out)
+    launch(wgrad_kernel.wgrad, programs, arguments, (form,), **_OPTIONS)
+
+
+def _has_few_rows(routing: Routing) -> bool:
+    """Then a GEMM only streams the weights, which the portable family's small tiles do better."""
+    return routing.rows <= FEW_ROWS * routing.experts
+
+
+def _launch_gemm(
+    source: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
     routing: Routing,
     gather: bool,
     activation: Activation | None,
-    product: torch.Tensor | None,
-    activated: torch.Tensor | None,
-    backward: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None,
+    out: Tensor | None,
+    activated: Tensor | None,
+    backward: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> None:
     experts, columns, depth = weight.shape
-    hidden, weights, shares = backward or (None, None, None)
+    preact, weights, shares = backward or (None, None, None)
     gated = activation is not None and activation.gated
     halves = 2 if activation is not None and gated and not activation.interleaved else 1
-    form = Form(
+    form = gemm_tiles.Form(
         experts,
         columns,
         ceil_div(columns, 4 * BLOCK),
@@ -45,53 +115,21 @@ def row_product(
         backward=backward is not None,
         paired=halves == 2 and backward is None,
     )
-    launch(rows_kernel.row_product, _programs(routing.most_tiles(2 * BLOCK) * form.across, weight))(
+    arguments = (
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
         describe_weight(weight, blocks_a_copy=4, halves=2 if form.paired else 1),
         bias,
-        describe_rows(product, halves),
+        describe_rows(out, halves),
         describe_rows(activated),
-        describe_rows(hidden, halves, parts_a_copy=halves, rows_a_copy=2 * BLOCK),
+        describe_rows(preact, halves, parts_a_copy=halves, rows_a_copy=2 * BLOCK),
         weights,
         shares,
         routing.slot_of_row,
         routing.schedule,
-        form,
-        **_OPTIONS,
     )
+    programs = _programs(routing.most_tiles(2 * BLOCK) * form.across, weight)
+    launch(gemm_kernel.gemm, programs, arguments, (form,), **_OPTIONS)
 
 
-def hidden_gradient(
-    grad_y: torch.Tensor,
-    weight: torch.Tensor,
-    hidden: torch.Tensor,
-    weights: torch.Tensor,
-    routing: Routing,
-    activation: Activation,
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    width = weight.shape[1]
-    grad_hidden, weighted = torch.empty_like(hidden), hidden.new_empty(routing.rows, width)
-    shares = hidden.new_empty(routing.rows, ceil_div(width, 4 * BLOCK), dtype=torch.float32)
-    backward = (hidden, weights, shares)
-    row_product(grad_y, weight, None, routing, True, activation, grad_hidden, weighted, backward)
-    return grad_hidden, weighted, shares
-
-
-def weight_gradient(
-    by_token: torch.Tensor, by_row: torch.Tensor, routing: Routing, out: torch.Tensor
-) -> None:
-    experts, height, width = out.shape
-    down, across = ceil_div(height, 2 * BLOCK), ceil_div(width, 4 * BLOCK)
-    launch(gradient_kernel.weight_gradient, _programs(experts * down * across, out))(
-        by_token,
-        describe_rows(by_row, width // BLOCK, parts_a_copy=4),
-        describe_weight(out, blocks_a_copy=1),
-        routing.slot_of_row,
-        routing.schedule,
-        gradient_kernel.Form(experts, height, down, across, routing.top_k, is_transposed(out)),
-        **_OPTIONS,
-    )
-
-
-def _programs(most_tiles: int, tensor: torch.Tensor) -> int:
+def _programs(most_tiles: int, tensor: Tensor) -> int:
     return min(most_tiles, hardware.gpu_of(tensor.device).multiprocessors)

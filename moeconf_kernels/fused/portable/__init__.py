@@ -1,1 +1,1 @@
-"""Grouped products in plain Triton: any GPU from Ampere on, any dtype, shape and strides."""
+"""Grouped GEMMs in plain Triton: any GPU from Ampere on, any dtype, shape and strides."""

@@ -1,21 +1,19 @@
-"""The multiplying warps of `row_product`, where it goes back through the activation."""
+"""The multiplying warps of `gemm`, where it goes back through the activation."""
 
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.hopper import blocks, ring
 from moeconf_kernels.fused.hopper.blocks import BLOCK, FRAGMENT, Shared
-from moeconf_kernels.fused.hopper.ring import Ring
-from moeconf_kernels.fused.hopper.row_tiles import (
+from moeconf_kernels.fused.hopper.compat import fence_async_shared, gl, gluon
+from moeconf_kernels.fused.hopper.gemm_tiles import (
     Tensors,
     block_at,
     count_turns,
     find_tile,
     multiply,
 )
+from moeconf_kernels.fused.hopper.ring import Ring
 from moeconf_kernels.fused.schedule import Tile
 
 
@@ -23,20 +21,20 @@ from moeconf_kernels.fused.schedule import Tile
 def write_gradients(
     t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
 ) -> None:
-    PRODUCTS: gl.constexpr = FORM.depth // BLOCK
+    STEPS: gl.constexpr = FORM.depth // BLOCK
     turns = count_turns(t, FORM)
     row = HALF * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, FRAGMENT))
     for turn in range(turns):
-        # Each load needs the one before. The products between them hide their latency.
-        step = turn * (PRODUCTS + 4)
-        total = multiply(stages, blocks.zeros(), step, PRODUCTS, 0, 3, FORM, HALF)
+        # Each load needs the one before. The MMAs between them hide their latency.
+        step = turn * (STEPS + 4)
+        total = multiply(stages, blocks.zeros(), step, STEPS, 0, 3, FORM, HALF)
         tile = find_tile(t, turn, turns, FORM)
         slot = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=-1)
-        total = multiply(stages, total, step, PRODUCTS, 1, 3, FORM, HALF)
+        total = multiply(stages, total, step, STEPS, 1, 3, FORM, HALF)
         weight = gl.load(t.weights + slot, slot >= 0, other=0.0)
-        total = multiply(stages, total, step, PRODUCTS, 2, 3, FORM, HALF)
-        total = ring.finish(stages, total, step, PRODUCTS)
-        share = _differentiate(t, stages, step + PRODUCTS, staging, tile, total, weight, FORM, HALF)
+        total = multiply(stages, total, step, STEPS, 2, 3, FORM, HALF)
+        total = ring.finish(stages, total, step, STEPS)
+        share = _differentiate(t, stages, step + STEPS, staging, tile, total, weight, FORM, HALF)
         at = (tile.start + row).to(gl.int64) * FORM.across + tile.across
         gl.store(t.shares + at, share, row < tile.count)
 
@@ -64,7 +62,7 @@ def _differentiate(
         ring.receive(stages, step)
         gate = ring.right_block(stages, step, HALF).load(FRAGMENT)
         linear = ring.right_block(stages, step, 2 + HALF).load(FRAGMENT) if FORM.gated else gate
-        fence_async_shared()  # the copy engine writes here next
+        fence_async_shared()  # TMA writes here next
         ring.release(stages, step)
 
         value, along_gate, along_linear = activate(
@@ -74,9 +72,9 @@ def _differentiate(
         grad *= weight
         at = block_at(tile, HALF, 0, column)
         blocks.store(t.activated, at, value * weight, staging, turn)
-        blocks.store(t.product, at, grad * along_gate, staging, turn + 1)
+        blocks.store(t.out, at, grad * along_gate, staging, turn + 1)
         if FORM.gated:
             at = block_at(tile, HALF, 1, column)
-            blocks.store(t.product, at, grad * along_linear, staging, turn + 2)
+            blocks.store(t.out, at, grad * along_linear, staging, turn + 2)
         grad, second, third = second, third, fourth
     return share

@@ -3,14 +3,12 @@
 from typing import NamedTuple
 
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.hopper import blocks, ring
 from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor, Shared
-from moeconf_kernels.fused.hopper.descriptors import rows_at, weights_at
+from moeconf_kernels.fused.hopper.compat import gl, gluon, tma
+from moeconf_kernels.fused.hopper.descriptors import weights_at
 from moeconf_kernels.fused.hopper.ring import (
     LOADER_REGISTERS,
     LOADER_WARPS,
@@ -18,6 +16,7 @@ from moeconf_kernels.fused.hopper.ring import (
     Ring,
 )
 from moeconf_kernels.fused.schedule import Tile
+from moeconf_kernels.fused.tma import rows_at
 
 
 class Form(NamedTuple):
@@ -33,7 +32,7 @@ class Form(NamedTuple):
 
 
 @gluon.jit
-def weight_gradient(
+def wgrad(
     by_token: tl.tensor,
     by_row: Descriptor,
     out: Descriptor,
@@ -61,7 +60,7 @@ def _turns(FORM: gl.constexpr) -> tl.tensor:
 
 @gluon.jit
 def _tile(table: tl.tensor, turn: tl.tensor, FORM: gl.constexpr) -> Tile:
-    return schedule.gradient_tile(table, turn, _turns(FORM), FORM.down, FORM.across)
+    return schedule.wgrad_tile(table, turn, _turns(FORM), FORM.down, FORM.across)
 
 
 @gluon.jit
@@ -94,8 +93,8 @@ def _load(
                 present = present & (column < FORM.height - top)
             landed = ring.claim(stages, step, 4)
             at = rows_at(tile.start, tile.count, 4 * tile.across, row, 0)
-            blocks.load(by_row, at, landed, ring.right_block(stages, step, 0))
-            blocks.gather(tokens, present, ring.left_block(stages, step, 0))
+            blocks.load(by_row, at, landed, ring.stage_of(stages.right, step, 4))
+            blocks.gather(tokens, present, ring.stage_of(stages.left, step, 2))
             ring.report_gathers(landed)
             step += 1
 

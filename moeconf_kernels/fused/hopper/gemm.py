@@ -1,42 +1,38 @@
 """Rows times their expert's weight: the kernel, and its loading warps."""
 
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from moeconf_kernels.fused.hopper import blocks, ring
 from moeconf_kernels.fused.hopper.blocks import BLOCK, ONE_EACH, Descriptor, Shared
+from moeconf_kernels.fused.hopper.compat import gl, gluon, tma
 from moeconf_kernels.fused.hopper.descriptors import weights_at
+from moeconf_kernels.fused.hopper.gemm_backward import write_gradients
+from moeconf_kernels.fused.hopper.gemm_forward import write_outputs
+from moeconf_kernels.fused.hopper.gemm_tiles import Tensors, block_at, count_turns, find_tile
 from moeconf_kernels.fused.hopper.ring import (
     LOADER_REGISTERS,
     LOADER_WARPS,
     MULTIPLIER_REGISTERS,
     Ring,
 )
-from moeconf_kernels.fused.hopper.row_backward import write_gradients
-from moeconf_kernels.fused.hopper.row_forward import write_products
-from moeconf_kernels.fused.hopper.row_tiles import Tensors, block_at, count_turns, find_tile
 from moeconf_kernels.fused.schedule import Tile
 
 
 @gluon.jit
-def row_product(
+def gemm(
     source: Descriptor,
     weight: Descriptor,
     bias: tl.tensor,
-    product: Descriptor,
+    out: Descriptor,
     activated: Descriptor,
-    hidden: Descriptor,
+    preact: Descriptor,
     weights: tl.tensor,
     shares: tl.tensor,
     slot_of_row: tl.tensor,
     table: tl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    t = Tensors(
-        source, weight, bias, product, activated, hidden, weights, shares, slot_of_row, table
-    )
+    t = Tensors(source, weight, bias, out, activated, preact, weights, shares, slot_of_row, table)
     stages = ring.allocate(weight.dtype, FORM.gather)
     upper, lower = ring.allocate_staging(weight.dtype), ring.allocate_staging(weight.dtype)
     gl.warp_specialize(
@@ -57,7 +53,7 @@ def _multiply(
     if FORM.backward:
         write_gradients(t, stages, staging, FORM, HALF)
     else:
-        write_products(t, stages, staging, FORM, HALF)
+        write_outputs(t, stages, staging, FORM, HALF)
     tma.store_wait(0)
 
 
@@ -72,8 +68,8 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
         for depth in range(0, FORM.depth, BLOCK):
             landed = ring.claim(stages, step, 4 if FORM.gather else 6)
             at = weights_at(tile.expert, block, depth, FORM.transposed)
-            blocks.load(t.weight, at, landed, ring.right_block(stages, step, 0))
-            left = ring.left_block(stages, step, 0)
+            blocks.load(t.weight, at, landed, ring.stage_of(stages.right, step, 4))
+            left = ring.stage_of(stages.left, step, 2)
             if FORM.gather:
                 blocks.gather(tokens + depth, present, left)
                 ring.report_gathers(landed)
@@ -81,11 +77,12 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
                 blocks.load(t.source, block_at(tile, 0, 0, depth), landed, left)
             step += 1
         if FORM.backward:
-            # The first product's output follows through the ring, one stage for each block.
+            # The pre-activation follows through the ring, one stage for each block.
             for i in range(4):
                 landed = ring.claim(stages, step, 4 if FORM.gated else 2)
                 at = block_at(tile, 0, 0, (block + i) * BLOCK)
-                blocks.load(t.hidden, at, landed, ring.right_block(stages, step, 0))
+                target = ring.stage_of(stages.right, step, 4 if FORM.gated else 2)
+                blocks.load(t.preact, at, landed, target)
                 ring.report_gathers(landed)
                 step += 1
 

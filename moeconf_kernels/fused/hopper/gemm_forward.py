@@ -1,30 +1,29 @@
-"""The multiplying warps of `row_product`, where it writes a product or its activation."""
+"""The multiplying warps of `gemm`, where it writes its output or the activation of that."""
 
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.hopper import blocks, ring
 from moeconf_kernels.fused.hopper.blocks import ACCUMULATOR, BLOCK, Shared
-from moeconf_kernels.fused.hopper.ring import Ring
-from moeconf_kernels.fused.hopper.row_tiles import (
+from moeconf_kernels.fused.hopper.compat import gl, gluon
+from moeconf_kernels.fused.hopper.gemm_tiles import (
     Tensors,
     block_at,
     count_turns,
     find_tile,
     multiply,
 )
+from moeconf_kernels.fused.hopper.ring import Ring
 from moeconf_kernels.fused.schedule import Tile
 
 
 @gluon.jit
-def write_products(
+def write_outputs(
     t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
 ) -> None:
     STEPS: gl.constexpr = FORM.depth // BLOCK
     ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 2 if FORM.gated else 4
-    WRITES: gl.constexpr = ACTIVATED + (0 if t.product is None else 4)
+    WRITES: gl.constexpr = ACTIVATED + (0 if t.out is None else 4)
     turns = count_turns(t, FORM)
     tile = find_tile(t, turns, turns, FORM)  # it has no rows
     results = blocks.pack(blocks.zeros(), t.weight.dtype)
@@ -55,7 +54,7 @@ def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tl.
 
 @gluon.jit
 def _place(tile: Tile, block: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The part of the product that holds one of the tile's four blocks, and its column there."""
+    """The part of the output that holds one of the tile's four blocks, and its column there."""
     if FORM.paired:
         return block % 2, (2 * tile.across + block // 2) * BLOCK
     else:
@@ -73,11 +72,11 @@ def _write(
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    """One block of a tile's output. For each pair in turn: its product, then its activation."""
+    """One block of a tile's output. For each pair in turn: its two blocks, then its activation."""
     ACTIVATION: gl.constexpr = parse(FORM.activation)
     PAIR: gl.constexpr = INDEX // (WRITES // 2)
     WITHIN: gl.constexpr = INDEX % (WRITES // 2)
-    KEPT: gl.constexpr = 0 if t.product is None else 2
+    KEPT: gl.constexpr = 0 if t.out is None else 2
     if WITHIN >= KEPT and FORM.gated:
         gate = blocks.unpack(results[2 * PAIR], t.weight.dtype).to(gl.float32)
         linear = blocks.unpack(results[2 * PAIR + 1], t.weight.dtype).to(gl.float32)
@@ -90,7 +89,7 @@ def _write(
         part, column = _place(tile, 2 * PAIR + WITHIN % 2, FORM)
         at = block_at(tile, HALF, part, column)
         if WITHIN < KEPT:
-            blocks.store(t.product, at, block, staging, INDEX)
+            blocks.store(t.out, at, block, staging, INDEX)
         else:
             block = block.to(gl.float32)
             blocks.store(t.activated, at, activate(block, block, ACTIVATION)[0], staging, INDEX)

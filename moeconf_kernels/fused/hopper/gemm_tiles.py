@@ -1,17 +1,16 @@
-"""What the parts of `row_product` share: its arguments, and its tiles."""
+"""What the parts of `gemm` share: its arguments, and its tiles."""
 
 from typing import NamedTuple
 
 import triton.language as tl
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
 
 from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.hopper import ring
 from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor
-from moeconf_kernels.fused.hopper.descriptors import Coordinates, rows_at
+from moeconf_kernels.fused.hopper.compat import gl, gluon
 from moeconf_kernels.fused.hopper.ring import Ring
 from moeconf_kernels.fused.schedule import Tile
+from moeconf_kernels.fused.tma import Coordinates, rows_at
 
 
 class Form(NamedTuple):
@@ -30,7 +29,7 @@ class Form(NamedTuple):
     """An `Activation`'s key."""
     gated: bool
     backward: bool
-    """The product is the activation's gradient, to be taken back through it."""
+    """The GEMM gives the activation's gradient, to be taken back through it."""
     paired: bool
     """A tile alternates between blocks of gate columns and of their linear columns."""
 
@@ -42,11 +41,11 @@ class Tensors(NamedTuple):
     """A pointer, if it is gathered."""
     weight: Descriptor
     bias: tl.tensor
-    product: Descriptor
-    """Backward: the gradient of `hidden`."""
+    out: Descriptor
+    """Backward: the gradient of `preact`."""
     activated: Descriptor
     """Backward: times the routing weight."""
-    hidden: Descriptor
+    preact: Descriptor
     weights: tl.tensor
     shares: tl.tensor
     slot_of_row: tl.tensor
@@ -65,7 +64,7 @@ def find_tile(t: Tensors, turn: tl.tensor, turns: tl.tensor, FORM: gl.constexpr)
 
 @gluon.jit
 def block_at(tile: Tile, HALF: gl.constexpr, part: tl.tensor, column: tl.tensor) -> Coordinates:
-    """Part 1 is the linear half of a gated product. Copies skip what lies past a part's end."""
+    """Part 1 is the linear half of a gated output. Copies skip what lies past a part's end."""
     return rows_at(tile.start, tile.count, part, HALF * BLOCK, column)
 
 

@@ -1,0 +1,105 @@
+"""Choosing a kernel family, and saying why."""
+
+import functools
+import os
+import warnings
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+from moeconf_kernels.activation import Activation
+from moeconf_kernels.fused import hardware, hopper, tma
+from moeconf_kernels.fused.interface import Family, UnknownFamilyError
+from moeconf_kernels.fused.interpreter import INTERPRETED
+from moeconf_kernels.fused.launching import TESTED_RELEASES
+from moeconf_kernels.fused.portable import launch as portable
+from moeconf_kernels.fused.probe import require_agreement
+
+VARIABLE = "MOECONF_KERNELS"
+
+
+class Choice(NamedTuple):
+    name: str
+    reason: str
+    family: Family
+    unexpected: bool = False
+    """The GPU has faster kernels, and the user did not ask to do without them."""
+
+
+def family_for(weight: Tensor, activation: Activation | None = None) -> Family:
+    """The family for one weight's GEMMs. It warns, once for each cause, of a slow choice."""
+    choice = choose(weight, activation)
+    if choice.unexpected:
+        _warn_once(choice.reason)
+    return choice.family
+
+
+def choose_for_experts(w1: Tensor, w2: Tensor, activation: Activation | None) -> Choice:
+    """The slower choice, where the two weights get different ones."""
+    first = choose(w1, activation)
+    return choose(w2) if first.name == "hopper" else first
+
+
+def choose(weight: Tensor, activation: Activation | None = None) -> Choice:
+    """`activation` is the one that is fused into this weight's GEMM. Meta tensors will do."""
+    if _is_portable_forced():
+        return Choice("portable", f"{VARIABLE}=portable is set", portable)
+    if INTERPRETED:
+        return Choice("portable", "Triton's interpreter runs no others", portable)
+    if not hardware.gpu_of(weight.device).has_wgmma:
+        return Choice("portable", "the Hopper kernels need a GPU with wgmma (sm_90)", portable)
+    if weight.itemsize != 2:
+        reason = "the Hopper kernels need bfloat16 or float16, from the weights or from autocast"
+        return Choice("portable", reason, portable)
+    _, columns, depth = weight.shape
+    for size in columns // 2 if activation and activation.gated else columns, depth:
+        if size % hopper.BLOCK:
+            reason = f"the hidden and intermediate sizes must be multiples of {hopper.BLOCK}"
+            return Choice(
+                "portable", f"{reason} for the Hopper kernels, not {size}", portable, True
+            )
+    if not tma.can_address(weight):
+        reason = f"TMA needs contiguous rows or columns at multiples of {tma.ALIGNMENT} bytes"
+        return Choice("portable", f"{reason}, which the weights do not have", portable, True)
+    return _hopper_on_this_triton()
+
+
+def _is_portable_forced() -> bool:
+    value = os.environ.get(VARIABLE, "").strip().lower()
+    if value not in ("", "auto", "portable"):
+        given = os.environ[VARIABLE]
+        raise UnknownFamilyError(f"{VARIABLE} must be 'auto' or 'portable', not {given!r}")
+    return value == "portable"
+
+
+@functools.cache
+def _hopper_on_this_triton() -> Choice:
+    """Gluon still changes between releases, so on an untested one the kernels are tried first."""
+    release = f"Triton {triton.__version__}"
+    try:
+        from moeconf_kernels.fused.hopper import launch as family
+
+        if triton.__version__.startswith(TESTED_RELEASES):
+            return Choice("hopper", f"the GPU has TMA and wgmma, and {release} is tested", family)
+        require_agreement(family, portable)
+    except torch.OutOfMemoryError:
+        raise  # it says nothing about the kernels, so the next call tries again
+    except Exception as error:
+        while isinstance(error.__cause__, Exception):  # Triton wraps it once for each call
+            error = error.__cause__
+        detail = str(error).strip().rpartition("\n")[2]
+        reason = f"the Hopper kernels fail under {release} ({type(error).__name__}: {detail})"
+        return Choice("portable", reason, portable, True)
+    reason = f"{release} is untested, but these kernels passed a check on a small problem"
+    return Choice("hopper", reason, family)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"moeconf runs its portable kernels, which are slower on this GPU: {reason}. "
+        f"Set {VARIABLE}=portable to choose them without this warning.",
+        stacklevel=2,
+    )
