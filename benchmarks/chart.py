@@ -1,24 +1,34 @@
 """The chart of docs/performance.md."""
 
-COLOURS = ("#1b6ca8", "#9aa5b1", "#d0d6dc")
+COLOURS = {
+    "moeconf": "#1b6ca8",
+    "portable": "#7fb5dc",
+    "SonicMoE": "#e08a3c",
+    "LlamaFactory": "#8793a0",
+    "grouped_mm": "#cbd2d9",
+}
 
 
-def draw_chart(shares: dict[str, dict[str, float]], hardware: str, path: str) -> None:
-    """`shares` holds, for each shape and contender, the bound's time over the contender's."""
+def draw_chart(times: dict[str, dict[str, float]], hardware: str, path: str) -> None:
+    """`times` holds, for each shape, the time of the bound and then of each contender."""
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 3.8), layout="constrained")
+    figure = Figure(figsize=(14, 4), layout="constrained")
     axes = figure.subplots()
-    for index, (name, colour) in enumerate(zip(next(iter(shares.values())), COLOURS, strict=True)):
-        places = [place + 0.28 * (index - 1) for place in range(len(shares))]
-        heights = [each[name] for each in shares.values()]
-        bars = axes.bar(places, heights, 0.26, color=colour, label=name.strip("`"))
-        axes.bar_label(bars, fmt="%.2f", fontsize=8)
+    _, *contenders = next(iter(times.values()))
+    step = 0.9 / len(contenders)
+    for index, name in enumerate(contenders):
+        places = [place + step * (index + 0.5) - 0.45 for place in range(len(times))]
+        heights = [row["bound"] / row[name] for row in times.values()]
+        label = "moeconf, portable kernels" if name == "portable" else name
+        bars = axes.bar(places, heights, 0.92 * step, color=COLOURS[name], label=label)
+        axes.bar_label(bars, fmt="%.2f", fontsize=7)
     axes.axhline(1, color="black", linewidth=0.8, linestyle="--", label="cuBLAS bound")
-    axes.set_xticks(range(len(shares)), list(shares), fontsize=9)
+    axes.set_xticks(range(len(times)), [name.replace("/", ",\none ") for name in times], fontsize=9)
     axes.set_ylim(0, 1.08)
+    axes.margins(x=0.01)
     axes.set_ylabel("speed, as a share of the bound")
     axes.set_title(f"Routed experts, forward and backward in bf16 ({hardware})", fontsize=10)
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside lower center", ncols=4, frameon=False)
-    figure.savefig(path, dpi=110)
+    figure.legend(loc="outside lower center", ncols=len(contenders) + 1, frameon=False)
+    figure.savefig(path, dpi=100)

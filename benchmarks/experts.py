@@ -1,31 +1,31 @@
 """The fused experts beside their peers and the cuBLAS bound, in bf16 on one GPU.
 
-python -m benchmarks.experts [PART ...] [--shape NAME ...] [--chart FILE]
+python -m benchmarks.experts [PART ...] [--shape NAME ...] [--contender NAME ...] [--chart FILE]
 
-The peers need transformers, and `pip install --no-deps llamafactory==0.9.5`.
+docs/performance.md says how to install the peers.
 """
 
 import argparse
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from functools import partial
+from statistics import geometric_mean
 
 import torch
 
 from benchmarks.chart import draw_chart
 from benchmarks.contenders import (
     CONTENDERS,
-    MAIN_SHAPES,
-    PEERS,
+    MODEL_SHAPES,
     SHAPES,
     Experts,
     Inputs,
     Shape,
-    bound_products,
+    bound_gemms,
     grouped_mm,
     make_inputs,
 )
@@ -33,6 +33,7 @@ from benchmarks.measure import (
     Step,
     captured,
     hardware,
+    kernel_milliseconds,
     kernel_times,
     milliseconds,
     print_header,
@@ -41,49 +42,66 @@ from benchmarks.measure import (
 from moeconf_kernels import fused_experts
 
 Shapes = dict[str, Shape]
+Contenders = dict[str, Experts]
+Times = dict[str, dict[str, float]]
+"""Milliseconds, by shape and contender."""
 MIB = 2**20
+_OUR_GEMMS = ("gemm", "wgrad")
 
 
-def speed(shapes: Shapes) -> dict[str, dict[str, float]]:
-    """Returns each contender's share of the bound."""
-    ratios = [f"{peer} / moeconf" for peer in PEERS]
-    columns = "shape", "bound", *CONTENDERS, "bound / moeconf", *ratios, "Zipf / even"
-    print_header("Forward and backward, ms", *columns)
-    shares = {}
+def speed(shapes: Shapes, contenders: Contenders) -> Times:
+    wall: Times = {}
+    in_kernels: Times = {}
     for name, shape in shapes.items():
-        times = _time_steps(shape)
-        ours = times["moeconf"]
-        shares[name] = {contender: times["bound"] / times[contender] for contender in CONTENDERS}
-        absolute = (times[each] for each in ("bound", *CONTENDERS))
-        relative = (times[each] / ours for each in ("bound", *PEERS, "skewed"))
-        print_row([f"{name} {tuple(shape)}", *absolute, *relative])
-    if MAIN_SHAPES.keys() <= shares.keys():
-        print("\nBound over time, geometric mean of the first five shapes:")
-        for contender in CONTENDERS:
-            mean = statistics.geometric_mean(shares[name][contender] for name in MAIN_SHAPES)
-            print(f"{contender} {mean:.3f}")
-    return shares
+        inputs = make_inputs(shape)
+        _require_agreement(inputs, contenders)
+        steps: dict[str, Step] = {"bound": partial(_run, bound_gemms(shape, inputs).values())}
+        steps |= {each: partial(inputs.step, experts) for each, experts in contenders.items()}
+        wall[name], in_kernels[name] = milliseconds(steps), kernel_milliseconds(steps)
+    _print_times("Forward and backward, wall time", wall)
+    _print_times("Forward and backward, summed kernel time", in_kernels)
+    return wall
 
 
-def _time_steps(shape: Shape) -> dict[str, float]:
-    inputs = make_inputs(shape)
-    _require_agreement(inputs)
-    products = bound_products(shape, inputs).values()
-    steps = {name: partial(inputs.step, experts) for name, experts in CONTENDERS.items()}
-    skewed = partial(make_inputs(shape, skewed=True).step, fused_experts)
-    return milliseconds({"bound": lambda: [p() for p in products], **steps, "skewed": skewed})
+def _run(steps: Iterable[Step]) -> None:
+    for step in steps:
+        step()
 
 
-def _require_agreement(inputs: Inputs) -> None:
+def _require_agreement(inputs: Inputs, contenders: Contenders) -> None:
     ours = inputs.step(fused_experts)
-    for name, peer in PEERS.items():
-        for mine, theirs in zip(ours, inputs.step(peer), strict=True):
+    for name, experts in contenders.items():
+        for mine, theirs in zip(ours, inputs.step(experts), strict=True):
             if not (mine - theirs).norm() < 0.02 * theirs.norm():
                 sys.exit(f"moeconf and {name} do not compute the same")
 
 
+def _print_times(title: str, times: Times) -> None:
+    _, *contenders = next(iter(times.values()))
+    print_header(f"{title}: ms (bound over time)", "shape", "bound", *contenders)
+    for name, row in times.items():
+        cells = (f"{row[each]:.2f} ({row['bound'] / row[each]:.2f})" for each in contenders)
+        print_row([name, row["bound"], *cells])
+    if MODEL_SHAPES.keys() <= times.keys():
+        rows = [times[name] for name in MODEL_SHAPES]
+        means = (geometric_mean(row["bound"] / row[each] for row in rows) for each in contenders)
+        print_row([f"geometric mean of {len(rows)} models", "", *(f"{m:.3f}" for m in means)])
+
+
+def skew(shapes: Shapes, _: Contenders) -> None:
+    print_header("Experts drawn by Zipf's law", "shape", "time over that with even routing")
+    for name, shape in shapes.items():
+        even, skewed = make_inputs(shape), make_inputs(shape, skewed=True)
+        steps = {
+            "even": partial(even.step, fused_experts),
+            "zipf": partial(skewed.step, fused_experts),
+        }
+        times = milliseconds(steps, each_ms=80)
+        print_row([name, times["zipf"] / times["even"]])
+
+
 @torch.no_grad()
-def small(shapes: Shapes) -> None:
+def small(shapes: Shapes, _: Contenders) -> None:
     rate = _read_rate()
     title = f"Forward in a CUDA graph, microseconds; the GPU reads {rate / 1e9:.2f} TB/s"
     print_header(title, "shape", "tokens", "moeconf", "`grouped_mm`", "ratio", "of the read rate")
@@ -106,13 +124,13 @@ def _read_rate() -> float:
     return values.nbytes / milliseconds({"sum": values.sum}, each_ms=20)["sum"]
 
 
-def memory(shapes: Shapes) -> None:
+def memory(shapes: Shapes, contenders: Contenders) -> None:
     title = "MiB besides the inputs: kept for backward / at the peak, gradients included"
-    print_header(title, "shape", "first product", *CONTENDERS)
+    print_header(title, "shape", "pre-activation", *contenders)
     for name, shape in shapes.items():
         inputs = make_inputs(shape)
-        used = ["{:.0f} / {:.0f}".format(*_mebibytes(inputs, e)) for e in CONTENDERS.values()]
-        print_row([name, round(shape.tokens * shape.top_k * shape.width * 4 / MIB), *used])
+        used = ["{:.0f} / {:.0f}".format(*_mebibytes(inputs, e)) for e in contenders.values()]
+        print_row([name, round(shape.tokens * shape.top_k * shape.intermediate * 4 / MIB), *used])
 
 
 def _mebibytes(inputs: Inputs, experts: Experts) -> tuple[float, float]:
@@ -126,7 +144,7 @@ def _mebibytes(inputs: Inputs, experts: Experts) -> tuple[float, float]:
     return kept / MIB, (torch.cuda.max_memory_allocated() - before) / MIB
 
 
-def scaling(shapes: Shapes) -> None:
+def scaling(shapes: Shapes, _: Contenders) -> None:
     print_header("Ten times the tokens", "shape", "time", "kept memory", "peak memory")
     name, shape = next(iter(shapes.items()))
     few, many = (make_inputs(shape._replace(tokens=n * shape.tokens)) for n in (1, 10))
@@ -136,7 +154,7 @@ def scaling(shapes: Shapes) -> None:
     print_row([name, times["many"] / times["few"], *(large / small for large, small in sizes)])
 
 
-def cold(shapes: Shapes) -> None:
+def cold(shapes: Shapes, _: Contenders) -> None:
     print_header("First step of a new process with an empty Triton cache", "shape", "seconds")
     name, shape = next(iter(shapes.items()))
     code = f"from benchmarks.experts import first_step; print(first_step({tuple(shape)}))"
@@ -153,36 +171,34 @@ def first_step(sizes: tuple[int, ...]) -> float:
     return time.perf_counter() - start
 
 
-def profile(shapes: Shapes) -> None:
+def profile(shapes: Shapes, _: Contenders) -> None:
     for index, (name, shape) in enumerate(shapes.items()):
         inputs = make_inputs(shape)
-        products = bound_products(shape, inputs)
+        gemms = bound_gemms(shape, inputs)
         if index == 0:
-            title = "Each kernel / its cuBLAS product, microseconds"
-            print_header(title, "shape", *products, "sums over top-k", "the rest")
+            title = "Each kernel / its cuBLAS GEMM, microseconds"
+            print_header(title, "shape", *gemms, "sums over top-k", "the rest")
         # In one sequence, so that both run at the same clock speed.
-        kernels = kernel_times(partial(_step_and_products, inputs, list(products.values())))
-        ours = [us for kernel, us in kernels if kernel in ("row_product", "weight_gradient")]
-        floors = [us for kernel, us in kernels if "nvjet" in kernel or "gemm" in kernel]
-        sums = sum(us for kernel, us in kernels if kernel == "_combine")
-        rest = sum(us for _, us in kernels) - sum(ours) - sum(floors) - sums
+        kernels = kernel_times(
+            partial(_run, [partial(inputs.step, fused_experts), *gemms.values()])
+        )
+        ours = [us for kernel, us in kernels if kernel in _OUR_GEMMS]
+        others = [(kernel, us) for kernel, us in kernels if kernel not in _OUR_GEMMS]
+        floors = [us for kernel, us in others if "nvjet" in kernel or "gemm" in kernel]
+        sums = sum(us for kernel, us in others if kernel == "_combine")
+        rest = sum(us for _, us in others) - sum(floors) - sums
         pairs = (f"{mine:.0f} / {floor:.0f}" for mine, floor in zip(ours, floors, strict=True))
         print_row([name, *pairs, round(sums), round(rest)])
 
 
-def _step_and_products(inputs: Inputs, products: list[Step]) -> None:
-    inputs.step(fused_experts)
-    for product in products:
-        product()
-
-
-PARTS = {part.__name__: part for part in (speed, small, memory, scaling, cold, profile)}
+PARTS = {part.__name__: part for part in (speed, skew, small, memory, scaling, cold, profile)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=SHAPES)
+    parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--chart", metavar="FILE", help="draw the speeds")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(PARTS):
@@ -190,10 +206,12 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a CUDA device.")
     print(hardware())
+    shapes = {name: SHAPES[name] for name in args.shape}
+    contenders = {name: CONTENDERS[name] for name in args.contender}
     for part in args.parts or PARTS:
-        shares = PARTS[part]({name: SHAPES[name] for name in args.shape})
-        if shares and args.chart:
-            draw_chart(shares, hardware(), args.chart)
+        times = PARTS[part](shapes, contenders)
+        if times and args.chart:
+            draw_chart(times, hardware(), args.chart)
         torch.cuda.empty_cache()
 
 

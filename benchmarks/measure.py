@@ -28,21 +28,40 @@ def captured(step: Step) -> Step:
     return graph.replay
 
 
+def kernel_milliseconds(
+    steps: Mapping[str, Step], rounds: int = 3, repeats: int = 6
+) -> dict[str, float]:
+    """Medians of the time that a step's kernels take, without the gaps that the host leaves."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            times[name].append(sum(us for _, us in _profiled(step, repeats)) / repeats / 1e3)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
 def kernel_times(step: Step, repeats: int = 10) -> list[tuple[str, float]]:
     """Each kernel that a step launches, in order, with its median microseconds."""
-    for _ in range(repeats):
+    kernels = _profiled(step, repeats)
+    count = len(kernels) // repeats
+    return [
+        (kernels[index][0], statistics.median(us for _, us in kernels[index::count]))
+        for index in range(count)
+    ]
+
+
+def _profiled(step: Step, repeats: int) -> list[tuple[str, float]]:
+    for _ in range(repeats):  # until the clock speed has settled
         step()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    torch.cuda.synchronize()
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True
+    ) as profile:
         for _ in range(repeats):
             step()
         torch.cuda.synchronize()
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
-    count = len(events) // repeats
-    return [
-        (events[index].name, statistics.median(e.device_time for e in events[index::count]))
-        for index in range(count)
-    ]
+    return [(event.name, event.device_time) for event in events]
 
 
 def hardware() -> str:
