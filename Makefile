@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+NEWEST := $(VENV)/newest
+KERNEL_TESTS := tests/fused tests/layer tests/hf
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint
+.PHONY: demo test test-gpu test-newest lint
 
 demo: $(VENV)/with-kernels
 	$(BIN)/moeconf validate configs/deepseek-v3.yaml
@@ -11,6 +13,16 @@ demo: $(VENV)/with-kernels
 
 test: $(VENV)/with-dev $(VENV)/with-megatron $(if $(shell command -v npm),tests/schema/node_modules)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-gpu: $(VENV)/with-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
+	$(BIN)/python -m pytest -m 'gpu or triton' $(KERNEL_TESTS)
+
+# Without constraints.txt, and upgraded every time, so that it has what pip gives a new user.
+test-newest:
+	$(PYTHON) -m venv $(NEWEST)
+	$(NEWEST)/bin/python -m pip install --quiet --upgrade --upgrade-strategy eager --editable '.[dev]'
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest $(KERNEL_TESTS)
 
 lint: $(VENV)/with-dev
 	$(BIN)/ruff check .
