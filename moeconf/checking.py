@@ -1,15 +1,19 @@
 """Read a file, hand each of its jobs to the engine, and turn the findings into the file's terms."""
 
+import argparse
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moeconf.classes import MoEConfig, class_for
+from moeconf.classes import MoEConfig, class_for, class_like
 from moeconf.classes.base import SelfChecking, construct
+from moeconf.classes.export import is_megatrons, megatron_values
 from moeconf.config.catalog import catalog_of
 from moeconf.config.plain import show
+from moeconf.config.suggestions import misspelt_package
 from moeconf.config.versions import Minor
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.engine import Job, Target, is_silenced
@@ -22,7 +26,7 @@ from moeconf.formats.source import Source
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
 
-Input = str | os.PathLike[str] | Mapping[str, Any]
+Input = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | argparse.Namespace
 
 _MOST_SPELLINGS = 4
 _REQUIRED = frozenset(catalog_of(MoEConfig).required)
@@ -73,7 +77,13 @@ def check(
     _check_arguments(cls, env, overrides)
     if isinstance(given, SelfChecking):
         cls, given = cls or type(given), given._given()
+    elif is_megatrons(given):
+        own = class_like(given)
+        cls, given = cls or own, megatron_values(given, catalog_of(own))
     env = env or Environment()
+    for package in env.versions or ():
+        if meant := misspelt_package(package):
+            warnings.warn(f"no rule asks about {package}; did you mean {meant}?", stacklevel=3)
     sources: dict[str, Source] = {}
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
     try:

@@ -1,68 +1,17 @@
 """The machine that a job is meant for, which need not be this one."""
 
+import numbers
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+
+from moeconf.devices import DEVICE_TYPES as DEVICE_TYPES
+from moeconf.devices import DEVICES as DEVICES
+from moeconf.devices import Device as Device
+from moeconf.devices import DeviceType as DeviceType
+from moeconf.devices import find_device as find_device
 
 Version = tuple[int, ...]
-
-
-class Device(NamedTuple):
-    """What is known about an accelerator."""
-
-    name: str
-    type: str
-    """torch's name for the kind of device."""
-    capability: tuple[int, int] | None = None
-    memory_gib: int | None = None
-    """Rounded up, and for the largest model sold under the name, so that it never raises a false
-    alarm."""
-
-
-DeviceType = Literal["cpu", "cuda", "npu", "xpu", "mps", "hpu", "mlu", "musa", "xla", "meta"]
-DEVICE_TYPES = get_args(DeviceType)
-_GPUS = {
-    "v100": ((7, 0), 32),
-    "t4": ((7, 5), 16),
-    "a100": ((8, 0), 80),
-    "a100-40gb": ((8, 0), 40),
-    "a100-80gb": ((8, 0), 80),
-    "a800": ((8, 0), 80),
-    "a10": ((8, 6), 24),
-    "a40": ((8, 6), 48),
-    "a6000": ((8, 6), 48),
-    "rtx3090": ((8, 6), 24),
-    "l4": ((8, 9), 24),
-    "l40": ((8, 9), 48),
-    "l40s": ((8, 9), 48),
-    "rtx4090": ((8, 9), 24),
-    "h100": ((9, 0), 80),
-    "h100-nvl": ((9, 0), 94),
-    "h800": ((9, 0), 80),
-    "h20": ((9, 0), 141),
-    "h200": ((9, 0), 141),
-    "gh200": ((9, 0), 144),
-    "b100": ((10, 0), 192),
-    "b200": ((10, 0), 192),
-    "gb200": ((10, 0), 192),
-    "b300": ((10, 3), 288),
-    "gb300": ((10, 3), 288),
-    "rtx5090": ((12, 0), 32),
-}
-DEVICES = {name: Device(name, name) for name in DEVICE_TYPES} | {
-    name: Device(name, "cuda", *facts) for name, facts in _GPUS.items()
-}
-
-
-def find_device(name: str) -> Device:
-    """Look up a device type (`cuda`, `cuda:0`), a GPU (`H100`) or a CUDA generation (`sm_90`)."""
-    key = str(name).lower().partition(":")[0]
-    if key in DEVICES:
-        return DEVICES[key]
-    if generation := re.fullmatch(r"sm_?([0-9]{1,2})([0-9])", key):
-        return Device(key, "cuda", (int(generation[1]), int(generation[2])))
-    raise ValueError(f"device {name!r} is none of {', '.join(DEVICES)}, nor of the form sm_90")
 
 
 def parse_version(text: str) -> Version:
@@ -70,8 +19,8 @@ def parse_version(text: str) -> Version:
     release = re.match(r"v?([0-9]{1,9}(\.[0-9]{1,9})*)", str(text))
     if release is None:
         raise ValueError(f"{text!r} is no version; write one such as 2.9.0")
-    numbers = tuple(map(int, release[1].split(".")))
-    return numbers + (0,) * (3 - len(numbers))
+    parts = tuple(map(int, release[1].split(".")))
+    return parts + (0,) * (3 - len(parts))
 
 
 @dataclass(frozen=True)
@@ -86,13 +35,26 @@ class Environment:
     """Package versions; None for a package that is absent."""
     variables: Mapping[str, str] | None = None
     """Environment variables."""
+    memory_gib: float | None = None
+    """The memory of one device, where it is not the usual one for the name."""
 
     def __post_init__(self) -> None:
-        if self.gpus is not None and (type(self.gpus) is not int or self.gpus < 1):
-            raise ValueError(f"gpus must be a whole number of at least 1, not {self.gpus!r}")
+        if self.gpus is not None:
+            if not isinstance(self.gpus, numbers.Integral) or self.gpus is True or self.gpus < 1:
+                raise ValueError(f"gpus must be a whole number of at least 1, not {self.gpus!r}")
+            object.__setattr__(self, "gpus", int(self.gpus))
+        if self.memory_gib is not None and not 0 < self.memory_gib < 10**6:
+            raise ValueError(f"memory_gib must be a size in GiB, not {self.memory_gib!r}")
         if self.device is not None:
             find_device(self.device)
         self.releases()
+
+    @property
+    def accelerator(self) -> Device | None:
+        """What is known of the device. A memory alone is taken for a CUDA device's."""
+        if self.memory_gib is None:
+            return None if self.device is None else find_device(self.device)
+        return find_device(self.device or "cuda")._replace(memory_gib=self.memory_gib)
 
     @property
     def megatron(self) -> str | None:

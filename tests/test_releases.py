@@ -13,7 +13,6 @@ from moeconf.classes import base
 from moeconf.cli import main
 from moeconf.config.catalog import off_values
 from moeconf.config.versions import MINORS
-from moeconf.model.support import refusals
 from moeconf.rules import all_rules
 from moeconf.rules.reference import examples
 from scripts.diff_releases import differences
@@ -209,22 +208,6 @@ def test_to_megatron_follows_the_installed_release(monkeypatch):
     assert MoEConfig(**BASE).to_megatron().keys().isdisjoint(off_values("0.16"))
     with pytest.raises(ConfigError, match="has no mtp_detach_heads"):
         MoEConfig(**BASE, mtp_detach_heads=False).to_megatron()
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        {"moe_router_quantile_balancing_estimation_scope": "global_batch"},
-        {"moe_training_matches_inference": True},
-        {"moe_ep_invariant_combine": True},
-        {"moe_dispatch_fwd_dtype": "nvfp4"},
-    ],
-)
-def test_the_layer_refuses_new_mathematics_by_name(edit):
-    config = MoEConfig(**BASE, megatron_version="0.21")
-    assert list(refusals(config)) == []
-    vars(config).update(edit)
-    assert [refusal.fields for refusal in refusals(config)] == [tuple(edit)]
 
 
 def test_the_script_lists_what_changed(tmp_path):

@@ -54,3 +54,12 @@ def class_for(values: Mapping[str, Any]) -> type[TransformerConfig]:
     # A flag that is no boolean is reported alone, not with every MLA key beside it.
     flag = values.get("multi_latent_attention", False)
     return TransformerConfig if flag is False else MLATransformerConfig
+
+
+def class_like(config: Any) -> type[ModelParallelConfig]:
+    """The class for one of Megatron's own configs."""
+    if not hasattr(config, "num_layers"):
+        return ModelParallelConfig
+    if config.num_moe_experts is not None:
+        return MoEConfig
+    return MLATransformerConfig if hasattr(config, "kv_lora_rank") else TransformerConfig

@@ -71,28 +71,52 @@ class SelfChecking:
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        state, catalog = vars(self), catalog_of(type(self))
+        state, catalog = self._state(), catalog_of(type(self))
         # Read the attributes, not the keywords: a subclass may have edited them by now.
         given = {name: state[name] for name in self._passed if name in catalog.defaults}
         for name, default in catalog.defaults.items():
-            if state[name] is not default and name not in given and state[name] != default:
+            if state[name] is not default and name not in given and _differs(state[name], default):
                 given[name] = state[name]
-        given |= state.pop("_stray", {})
-        if reporting := state.pop("_reporting", None):
+        given |= vars(self).pop("_stray", {})
+        if reporting := vars(self).pop("_reporting", None):
             job, reports = reporting
             reports.append(report := _judge(_as_edited(job, given), self._target))
         else:
             report = _judge(Job(type(self), given), self._target, _is_error)
         if not report.ok or len(report.values) < len(catalog.defaults):
             raise ConfigError(report.errors)
-        state.update(report.values)
-        self._resolved = report.values | {
-            name: value.copy() for name, value in report.values.items() if type(value) is list
+        self._assign(report.values)
+        own = {
+            field.name: state[field.name]
+            for field in (
+                dataclasses.fields(self)
+                if len(self.__dataclass_fields__) > len(catalog.defaults)
+                else ()
+            )
+            if field.init and field.name in state and field.name not in catalog.defaults
+        }
+        resolved = report.values | own
+        self._resolved = resolved | {
+            name: value.copy() for name, value in resolved.items() if type(value) in (list, dict)
         }
         self._passed = _unshared(self._passed, catalog)
         if not reporting:
             for found in report.warnings:
                 warnings.warn(ConfigWarning(found), stacklevel=3)
+
+    def _state(self) -> dict[str, Any]:
+        """The attributes, with those that a subclass keeps in slots."""
+        if not hasattr(self, "__slots__"):
+            return vars(self)
+        names = (name for name in self.__dataclass_fields__ if hasattr(self, name))
+        return vars(self) | {name: getattr(self, name) for name in names}
+
+    def _assign(self, values: Mapping[str, Any]) -> None:
+        if not hasattr(self, "__slots__"):
+            vars(self).update(values)
+            return
+        for name, value in values.items():
+            setattr(self, name, value)
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
@@ -107,7 +131,9 @@ class SelfChecking:
         for field in dataclasses.fields(cls):
             if field.default_factory is not dataclasses.MISSING:
                 setattr(clone, field.name, field.default_factory())
-        vars(clone).update(copy.deepcopy(vars(config), {id(config): clone}))
+            elif field.default is not dataclasses.MISSING and hasattr(cls, "__slots__"):
+                setattr(clone, field.name, field.default)
+        clone._assign(copy.deepcopy(config._state(), {id(config): clone}))
         return clone
 
     def with_overrides(self, /, **overrides: Any) -> Self:
@@ -116,14 +142,29 @@ class SelfChecking:
         config: Self = config_or_raise(construct(Job(type(self), given), self._target))
         return config
 
-    def _given(self) -> dict[str, Any]:
-        """The constructor's arguments, and whatever has been assigned since."""
-        assigned = {
+    def _assigned(self) -> dict[str, Any]:
+        """The fields that have been assigned since construction."""
+        return {
             name: value
             for name, resolved in self._resolved.items()
-            if (value := getattr(self, name)) is not resolved and value != resolved
+            if (value := getattr(self, name, resolved)) is not resolved
+            and _differs(value, resolved)
         }
-        earlier = self._passed | assigned
+
+    def _rechecked(self) -> tuple[Self, list[Diagnostic]]:
+        """A shallow copy with what was assigned in canonical form, and the constructor's errors."""
+        clone = copy.copy(self)
+        if not self._assigned():
+            return clone, []
+        values = {name: value for name, value in self.to_dict().items() if name in OWNERS}
+        cls = catalog_of(type(self)).fields["bf16"].owner
+        report = _judge(Job(cls, values), self._target, _is_error)
+        clone._assign(report.values)
+        return clone, report.errors
+
+    def _given(self) -> dict[str, Any]:
+        """The constructor's arguments, and whatever has been assigned since."""
+        earlier = self._passed | self._assigned()
         # After `from_config`, some may be fields of another class.
         for key in _stray_keys(type(self), earlier):
             del earlier[key]
@@ -215,6 +256,14 @@ def _judge(job: Job, target: Target, *needs_fix: Callable[[Diagnostic], bool]) -
     return judge(job, release(stated_version(job.values, target.env)), target, *needs_fix)
 
 
+def _differs(value: Any, other: Any) -> bool:
+    """Unlike `!=`, this has an answer for arrays and tensors."""
+    try:
+        return bool(value != other)
+    except (ValueError, RuntimeError):
+        return True
+
+
 def _is_error(found: Diagnostic) -> bool:
     return found.severity == "error"
 
@@ -248,7 +297,10 @@ def _stray_keys(cls: Any, values: Mapping[Any, Any]) -> set[Any]:
 def _own_defaults(cls: Any) -> dict[str, Any]:
     """The defaults that a subclass has changed."""
     defaults = catalog_of(cls).defaults
-    return {n: getattr(cls, n) for n in defaults if getattr(cls, n, defaults[n]) != defaults[n]}
+    own = {name: cls.__dataclass_fields__[name].default for name in defaults}
+    if not hasattr(cls, "__slots__"):  # a plain subclass may set a default without a declaration
+        own = {name: getattr(cls, name, default) for name, default in own.items()}
+    return {n: v for n, v in own.items() if v is not dataclasses.MISSING and v != defaults[n]}
 
 
 def _unshared(values: Mapping[str, Any], catalog: Catalog) -> dict[str, Any]:

@@ -73,15 +73,18 @@ def _plain_copy(value: Any, depth: int) -> Any:
     return value
 
 
+def is_megatrons(config: Any) -> bool:
+    """Whether it is one of Megatron's configs, or of a class that a trainer derives from one."""
+    bases = [(base.__module__, base.__name__) for base in type(config).__mro__]
+    return ("megatron.core.model_parallel_config", "ModelParallelConfig") in bases
+
+
 def megatron_values(config: Any, catalog: Catalog) -> dict[str, Any]:
     """The fields of a resolved Megatron config that `catalog` has too."""
     if not dataclasses.is_dataclass(config):
         raise TypeError(f"expected a config of moeconf or Megatron, not {type(config).__name__}")
     values = {name: getattr(config, name) for name in catalog.fields if hasattr(config, name)}
-    if (
-        type(config).__module__.startswith("megatron.")
-        and release(installed_version()) is not DEFAULT
-    ):
+    if is_megatrons(config) and release(installed_version()) is not DEFAULT:
         values["megatron_version"] = release(installed_version()).minor
     # Megatron leaves migrated fields set, and refuses some of them beside their successors.
     minor = release(values.get("megatron_version")).minor

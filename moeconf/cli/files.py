@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from moeconf.checking import Checked, check
 from moeconf.cli.output import print_findings
 from moeconf.cli.releases import MEGATRON_HELP, megatron_version
+from moeconf.config.suggestions import misspelt_package
 from moeconf.environment import Environment, find_device, parse_version
 from moeconf.formats.document import parse_document
 from moeconf.formats.limits import Refusal
@@ -44,6 +46,9 @@ def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> 
     group = parser.add_argument_group("the target")
     group.add_argument("--gpus", metavar="N", type=_gpus, help="the GPUs of the whole job")
     group.add_argument("--device", metavar="NAME", type=_device, help="h100, b200, cuda, npu, ...")
+    group.add_argument(
+        "--device-memory", metavar="GIB", type=_gib, help="if it is not the usual one"
+    )
     again = "; give it again to compare releases" if several else ""
     repeatable("--megatron", "VERSION", megatron_version, f"{MEGATRON_HELP}{again}")
     repeatable("--version-of", "PACKAGE=VERSION", _version, "a package's version, or none")
@@ -54,7 +59,7 @@ def environments(args: argparse.Namespace) -> list[Environment]:
     """The target, once for each release that is named."""
     variables = ListedVariables(args.var) if args.var else None
     versions = dict(args.version_of)
-    env = Environment(args.gpus, args.device, versions or None, variables)
+    env = Environment(args.gpus, args.device, versions or None, variables, args.device_memory)
     if not args.megatron:
         return [env]
     if env.megatron:
@@ -127,6 +132,12 @@ def _gpus(text: str) -> int:
     return int(text)
 
 
+def _gib(text: str) -> float:
+    if not ((size := re.fullmatch(r"(?i)(\d{1,5}(\.\d+)?) ?(gi?b?)?", text)) and float(size[1])):
+        raise argparse.ArgumentTypeError(f"{text!r} is no size in GiB")
+    return float(size[1])
+
+
 def _device(name: str) -> str:
     try:
         find_device(name)
@@ -137,6 +148,8 @@ def _device(name: str) -> str:
 
 def _version(text: str) -> tuple[str, str | None]:
     package, version = _pair(text)
+    if meant := misspelt_package(package):
+        raise argparse.ArgumentTypeError(f"no rule asks about {package!r}; did you mean {meant}?")
     if version.lower() == "none":
         return package, None
     try:

@@ -1,6 +1,7 @@
 """Findings as text for a terminal, as JSON, and as GitHub annotations."""
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
@@ -75,7 +76,14 @@ def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
     yield f"hint: {found.hint}"
     if found.fix:
         spell = checked.spell[found.job]
-        yield "fix: " + ", ".join(spell(name, value) for name, value in found.fix.items())
+        parts = [spell(name, value) for name, value in found.fix.items()]
+        # Options go on one line, and keys on a line each, so that either can be pasted.
+        if all(re.match(r"-|\+*[\w.]+=", part) for part in parts):
+            parts = [" ".join(parts)]
+        if len(parts) == 1:
+            yield f"fix: {parts[0]}"
+        else:
+            yield from ["fix:", *(f"  {part}" for part in parts)]
 
 
 def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:

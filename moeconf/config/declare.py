@@ -23,7 +23,17 @@ def topic(cls: type[T]) -> type[T]:
 
     `SelfChecking` supplies those once; generating them for each class doubles start-up time.
     """
-    return dataclasses.dataclass(kw_only=True, init=False, repr=False, eq=False)(cls)
+    dataclasses.dataclass(kw_only=True, init=False, repr=False, eq=False)(cls)
+    # OmegaConf reads the annotations and refuses these. The type check reads the fields.
+    for name, annotation in cls.__annotations__.items():
+        if _holds_objects(annotation):
+            cls.__annotations__[name] = Any
+    return cls
+
+
+def _holds_objects(annotation: Any) -> bool:
+    parts = getattr(annotation, "__args__", ())
+    return annotation is object or ... in parts or any(map(_holds_objects, parts))
 
 
 class Range(NamedTuple):

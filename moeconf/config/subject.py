@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from moeconf.config.catalog import OWNERS
 from moeconf.config.versions import Minor
-from moeconf.environment import Device, Environment, find_device, parse_version
+from moeconf.environment import Device, Environment, parse_version
 
 Scope = Literal["parallel", "transformer", "mla", "moe"]
 """The configs that a step or rule applies to: all, every `TransformerConfig`, those that resolve
@@ -81,8 +81,8 @@ class Subject(_Fields):
         self.__dict__ = {**values, "env": env, "mla": mla, **context}
         if env.gpus is not None:
             self.gpus = env.gpus
-        if env.device is not None:
-            self.device = find_device(env.device)
+        if device := env.accelerator:
+            self.device = device
 
     if not TYPE_CHECKING:
 

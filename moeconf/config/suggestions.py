@@ -129,3 +129,29 @@ def _by_letters(known: Iterable[str]) -> dict[str, str]:
 
 def _letters(word: str) -> str:
     return re.sub(r"[^a-z0-9+]", "", word.lower().removeprefix("torch."))
+
+
+PACKAGES = """
+    megatron_core transformer_engine torch triton packaging tilelang flash_attn flash_mla flashinfer
+    nvidia_cudnn_frontend deep_ep deep_gemm liger_kernel
+""".split()  # noqa: SIM905
+"""Those whose versions rules ask about."""
+_SHORT_FOR = {
+    "te": "transformer_engine",
+    "megatron": "megatron_core",
+    "megatronlm": "megatron_core",
+    "mcore": "megatron_core",
+    "pytorch": "torch",
+}
+
+
+def misspelt_package(package: str) -> str | None:
+    """The package that was probably meant. One such as torchvision is a package of its own."""
+    letters = package.lower().replace("-", "").replace("_", "")
+    known = {name.replace("_", ""): name for name in PACKAGES}
+    if letters == "transformers" or letters.startswith(tuple(known)):
+        return None
+    from difflib import get_close_matches
+
+    close = get_close_matches(letters, known, 1, 0.8)
+    return _SHORT_FOR.get(letters) or (known[close[0]] if close else None)

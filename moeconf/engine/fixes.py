@@ -3,7 +3,8 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Diagnostic, Edit, Report
@@ -20,6 +21,13 @@ _CHARACTERS_PER_ENTRY = 200
 _Tally = Counter[tuple[str, frozenset[str]]]
 
 
+class _Outcome(NamedTuple):
+    edit: Edit
+    after: list[Diagnostic]
+    left: _Tally
+    flaws: tuple[bool, bool]
+
+
 def judge(
     job: Job,
     release: Release,
@@ -32,7 +40,9 @@ def judge(
         return Report([], None, values, unchecked)
     entries = sum(len(v) for v in values.values() if isinstance(v, list | str))
     size = entries + values.get("num_layers", 0) + job.characters // _CHARACTERS_PER_ENTRY
-    search = _Search(findings, lambda edit: evaluate(job.edited(edit), release, target)[0], size)
+    search = _Search(
+        job, findings, lambda edit: evaluate(job.edited(edit), release, target)[0], size
+    )
     reported = dict(enumerate(finding.diagnostic for finding in findings))
     # Errors go first, so that warnings cannot use up the search.
     for index in sorted(reported, key=lambda i: reported[i].severity != "error"):
@@ -52,36 +62,73 @@ def judge(
 
 
 class _Search:
+    """Finds edits that each work alone, and that work together with those found before."""
+
     def __init__(
-        self, findings: list[Finding], recheck: Callable[[Edit], list[Finding]], size: int
+        self, job: Job, findings: list[Finding], recheck: Callable[[Edit], list[Finding]], size: int
     ):
-        self.recheck = recheck
+        self.job, self.recheck = job, recheck
         self.before = _tally(finding.diagnostic for finding in findings)
+        self.chosen: list[Edit] = []
+        self.left = self.before
+        """The findings that remain once all chosen edits are applied."""
         size += len(findings)
         self.rechecks_left = max(2, _MOST_RECHECKS // (1 + size // _ENTRIES_PER_RECHECK))
 
     def fix(self, finding: Finding) -> tuple[Edit, list[Diagnostic]] | None:
-        """The first edit that clears the finding and adds none, or else adds only warnings."""
-        others = self.before - _tally([finding.diagnostic])
-        second_best = None
-        for edit in self._candidates(finding):
-            after = [found.diagnostic for found in self.recheck(edit)]
-            if _tally(after) <= others:
-                return edit, after
-            code = finding.diagnostic.code
-            if _tally(d for d in after if d.severity == "error" or d.code == code) <= others:
-                second_best = second_best or (edit, after)
-        return second_best
+        """The first edit that clears the finding and leaves nothing to object to. Failing that,
+        the first that adds only warnings, or that leaves another error about the same sizes."""
+        found, best = finding.diagnostic, None
+        own = _tally([found])
+        # An earlier edit that clears this finding too cannot disagree with itself.
+        shared = self.chosen if not own <= self.left else []
+        for edit in self._candidates(itertools.chain(shared, finding.candidates)):
+            # Switching a parallelism off clears more, but is no better than an edit that works.
+            if best and not best.flaws[0] and 1 in edit.values():
+                continue
+            if (outcome := self._try(edit, found)) and (best is None or outcome.flaws < best.flaws):
+                best = outcome
+                if not any(best.flaws):
+                    break
+        if best is None:
+            return None
+        self.chosen, self.left = [*self.chosen, best.edit], best.left
+        return best.edit, best.after
 
-    def _candidates(self, finding: Finding) -> Iterable[Edit]:
+    def _try(self, edit: Edit, found: Diagnostic) -> _Outcome | None:
+        earlier = {name: value for chosen in self.chosen for name, value in chosen.items()}
+        if any(earlier.get(name, value) != value for name, value in edit.items()):
+            return None
+        after = self._findings(edit)
+        own = _tally([found])
+        if not _binding(after, found) <= self.before - own:
+            return None
+        together = self._findings(earlier | dict(edit)) if earlier.keys() - edit.keys() else after
+        if not _binding(together, found) <= self.left - own:
+            return None
+        sizes = {name for name in found.fields if name.endswith("_parallel_size")}
+        unsettled = any(d.severity == "error" and sizes.intersection(d.fields) for d in together)
+        adds_warnings = not _tally(after) <= self.before - own
+        return _Outcome(edit, after, _tally(together), (adds_warnings, unsettled))
+
+    def _findings(self, edit: Edit) -> list[Diagnostic]:
+        self.rechecks_left -= 1
+        return [finding.diagnostic for finding in self.recheck(edit)]
+
+    def _candidates(self, edits: Iterable[Edit]) -> Iterator[Edit]:
         try:
-            for edit in itertools.islice(finding.candidates, _MOST_CANDIDATES):
-                if not self.rechecks_left:
+            for edit in itertools.islice(edits, _MOST_CANDIDATES):
+                if self.rechecks_left <= 0:
                     return
-                self.rechecks_left -= 1
-                yield edit
+                # A flag's default cannot be removed, since the user never wrote the flag.
+                unwritten = self.job.defaulted if "flags" in self.job.views else ()
+                yield {k: v for k, v in edit.items() if v is not None or k not in unwritten}
         except Unknown:  # a lazy candidate needed a value that is not to be had
             return
+
+
+def _binding(diagnostics: list[Diagnostic], fixed: Diagnostic) -> _Tally:
+    return _tally(d for d in diagnostics if d.severity == "error" or d.code == fixed.code)
 
 
 def _has_same_cause(later: Diagnostic, cause: Diagnostic, edit: Edit) -> bool:

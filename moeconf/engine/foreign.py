@@ -20,8 +20,9 @@ def foreign_fields(
 ) -> Iterator[tuple[Finding, list[str]]]:
     """Findings about fields that the release lacks, each with the fields that it puts in doubt."""
     idle = [name for name in names if _is(given[name], name, catalog.lacking[name])]
-    if len(idle) == len(catalog.lacking) and given.keys() >= catalog.fields.keys():
-        return  # `dataclasses.replace` passes every attribute back
+    if given.keys() >= catalog.defaults.keys():
+        # `dataclasses.replace` and OmegaConf pass every attribute, whether it was set or not.
+        names, idle = [name for name in names if name not in idle], []
     if len(idle) > _MOST_IDLE:
         names = [name for name in names if name not in idle]
         listed = f"{', '.join(idle[:_MOST_IDLE])} and {len(idle) - _MOST_IDLE} more"

@@ -15,6 +15,7 @@ from moeconf.formats.reading import File, Reading
 
 READERS = (
     "flat",
+    "argument_table",
     "shell",
     "slime",
     "megatron",

@@ -1,7 +1,9 @@
 """From a path or a mapping to a document."""
 
+import argparse
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,18 +22,25 @@ _FLAG_LIST = r"""(?:\s++|\#[^\n]*+|\\\n)*+
     (?: ["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))
       | (?:\+[ ])?(?:\w[\w./-]*+[ ]++(?:[\w./=-]++[ ]++){0,30}?)?
         (?:[\w./-]*/)?(?:torchrun|python[0-9.]*|[\w-]+\.py)\s )"""
+_TABLE_ROW = r"(?m)^[^#\n]{0,120}?_\w++ \.{4,}+ "
+_PYTHON_INPUTS = "Pass a path, a mapping, a config, an argparse Namespace or a list of flags."
 
 
 def open_file(
     given: Any, env: Environment, overrides: Mapping[str, Any], sources: dict[str, Source]
 ) -> File:
-    """Open a path, or wrap a mapping."""
+    """Open a path, or wrap what a Python caller passes."""
     if isinstance(given, str | os.PathLike):
         source = read_source(os.fspath(given))
         sources[source.path] = source
         return File(_open_document(source), source.path, env, overrides, None, sources, cache={})
+    if isinstance(given, argparse.Namespace):
+        return File(Document(given), None, env, overrides, None, sources, cache={})
+    if isinstance(given, list | tuple) and any(str(word).startswith("--") for word in given):
+        words = Source("<arguments>", shlex.join(map(str, given)))
+        return File(Document(words), None, env, overrides, None, sources, cache={})
     if not isinstance(given, Mapping):
-        raise Refusal(NOT_A_CONFIG, f"{show(given)} is neither a path nor a mapping")
+        raise Refusal(NOT_A_CONFIG, f"{show(given)} is no config", hint=_PYTHON_INPUTS)
     try:
         root = plain(given)
     except Exception as error:  # an OmegaConf container resolves itself, and may fail in any way
@@ -58,11 +67,15 @@ def read_model(given: Any, beside: File) -> Reading:
     return huggingface.read(file)[0]
 
 
+def has_argument_table(source: Source) -> bool:
+    return " ...." in source.text and len(re.findall(_TABLE_ROW, source.text)) > 2
+
+
 def _open_document(source: Source) -> Document:
     """Parse a file. The root of the result is a mapping, or the text of a list of flags."""
     if source.path.endswith(_SCRIPT_SUFFIXES) or source.text.startswith("#!"):
         return Document(source)
-    if re.match(_FLAG_LIST, source.text, re.VERBOSE):
+    if has_argument_table(source) or re.match(_FLAG_LIST, source.text, re.VERBOSE):
         return Document(source)
     try:
         document = parse_document(source)

@@ -6,7 +6,7 @@ from typing import Any
 
 from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject, Unknown, exactly
-from moeconf.environment import Environment, find_device
+from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
 from moeconf.model.backend import choose_backend
 from moeconf.model.dtype import working_dtype
@@ -112,7 +112,7 @@ def _memory(c: Subject, gpus: int, env: Environment) -> Section:
         return fullest._asdict() | {"total": fullest.total}
 
     plain = memory.footprints(c, 1)
-    capacity = find_device(env.device).memory_gib if env.device else None
+    capacity = env.accelerator and env.accelerator.memory_gib
     return {
         "dtype": working_dtype(c),
         "leaves_out": ["activations"] + ["embeddings"] * (c.vocab_size is None),
@@ -120,7 +120,7 @@ def _memory(c: Subject, gpus: int, env: Environment) -> Section:
         "distributed_optimizer": floor(memory.footprints(c, gpus)),
         "parameters_per_gpu": [stage.parameters for stage in plain],
         "device": env.device,
-        "device_bytes": capacity and capacity * memory.GIB,
+        "device_bytes": capacity and int(capacity * memory.GIB),
     }
 
 

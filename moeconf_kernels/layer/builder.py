@@ -1,7 +1,5 @@
 """From a config to a layer, or to every reason why there can be none."""
 
-import copy
-
 import torch
 
 from moeconf import ConfigError, Diagnostic, ModelParallelConfig, TransformerConfig
@@ -43,7 +41,9 @@ def build_moe_layer(
     Raises:
         ConfigError: The layer cannot be built here. No collective has run by then.
     """
-    config = copy.copy(with_experts(config))
+    config, mistakes = with_experts(config)._rechecked()
+    if any(found.origin == "schema" for found in mistakes):
+        raise ConfigError(mistakes)
     layer_number = _layer_number(config, layer_number)
     if device is None:
         deferred = config.init_model_with_meta_device or torch.get_default_device().type == "meta"
@@ -52,7 +52,7 @@ def build_moe_layer(
     target = default_device() if device.type == "meta" else device
 
     given = Groups(ep_group, etp_group, replica_group, sequence_group)
-    if problems := _obstacles(config, target, given):
+    if problems := _obstacles(config, target, given) or mistakes:
         raise ConfigError(problems)
     layer = MoELayer(config, find_groups(config, given), layer_number, batch_first, target)
     if device.type != "meta":

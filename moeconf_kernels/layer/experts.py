@@ -12,8 +12,9 @@ from moeconf_kernels.layer.activations import activation_of
 from moeconf_kernels.layer.inputs import autocast, require_dtype
 from moeconf_kernels.layer.memory.recompute import experts_without_activation
 from moeconf_kernels.layer.parallel.share import Share
+from moeconf_kernels.layer.parallel.wrappers import check_sharding, guard_ddp
 from moeconf_kernels.layer.plan import Plan
-from moeconf_kernels.layer.state import distributed_checkpoint
+from moeconf_kernels.layer.state import distributed_checkpoint, optimizer
 from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
 from moeconf_kernels.reference import reference_experts
 
@@ -40,6 +41,14 @@ class Experts(nn.Module):
         self.w2 = empty_parameter(config, held, hidden, share.intermediate_size)
         self.b1 = empty_parameter(config, held, rows) if config.add_bias_linear else None
         self.b2 = empty_parameter(config, held, hidden) if config.add_bias_linear else None
+        if share.groups.shards > 1:
+            guard_ddp()
+            optimizer.watch(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Parameter) and self.share.groups.shards > 1:
+            check_sharding(self.share.groups, value)
+        super().__setattr__(name, value)
 
     def initialize(self, initializer: Initializer) -> None:
         share = self.share
@@ -81,6 +90,8 @@ class Experts(nn.Module):
 
     def as_global(self, name: str, local: Tensor) -> Tensor:
         """Describe a tensor that is laid out as the parameter `name` as a part of the whole."""
+        if local.shape == self.share.whole_shape(name, self.get_parameter(name)):
+            return local
         return distributed_checkpoint.as_global(self.share, name, local)
 
     def as_local(self, name: str, value: Tensor) -> Tensor:

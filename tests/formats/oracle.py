@@ -1,6 +1,7 @@
 """Megatron's own verdict on a command line, with its probes describing a chosen target."""
 
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
@@ -92,19 +93,25 @@ def _pretend(env):
         yield arguments
 
 
+def parsed_by_megatron(words, env=TARGET):
+    """The arguments before and after `validate_args`, and the config that they give."""
+    with _pretend(env) as arguments:
+        args = _parser().parse_args(words)
+        # validate_args appends to lists, and those may be the parser's own defaults.
+        vars(args).update({k: v.copy() for k, v in vars(args).items() if type(v) is list})
+        args.rank, args.world_size = 0, env.gpus
+        parsed = copy.deepcopy(args)
+        arguments.validate_args(args)
+        return parsed, args, arguments.core_transformer_config_from_args(args)
+
+
 def ask_megatron(words, env=TARGET):
     """The values of the config that Megatron builds from `words`, or where and why it stops."""
-    with _pretend(env) as arguments:
-        try:
-            args = _parser().parse_args(words)
-            # validate_args appends to lists, and those may be the parser's own defaults.
-            vars(args).update({k: v.copy() for k, v in vars(args).items() if type(v) is list})
-            args.rank, args.world_size = 0, env.gpus
-            arguments.validate_args(args)
-            config = arguments.core_transformer_config_from_args(args)
-        except (Exception, SystemExit) as error:
-            site = traceback.extract_tb(error.__traceback__)[-1]
-            return f"{os.path.basename(site.filename)}:{site.lineno}: {error}"
+    try:
+        *_, config = parsed_by_megatron(words, env)
+    except (Exception, SystemExit) as error:
+        site = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{os.path.basename(site.filename)}:{site.lineno}: {error}"
     return _values_of(config)
 
 

@@ -1,11 +1,14 @@
 import itertools
+import random
 
 import pytest
+import yaml
 
 from moeconf import Environment, TransformerConfig, validate
+from moeconf.cli import main
 from moeconf.engine import fixes
 from moeconf.rules.declare import EXAMPLE_BASE
-from moeconf.rules.edits import EP, FIRST, LAST, LAYOUT, PP, TP, VPP
+from moeconf.rules.edits import CP, EP, ETP, FIRST, LAST, LAYOUT, PP, TP, VPP
 from moeconf.rules.launch.examples import MOE, PIPELINE
 
 
@@ -114,3 +117,64 @@ def test_the_search_is_short_for_a_huge_config(evaluations):
 def test_absurd_sizes_get_findings(size):
     batch = {"seq_length": 4096, "micro_batch_size": 1, "global_batch_size": 64}
     assert errors({**MOE, **PIPELINE, **batch, size: 10**18}, gpus=8, device="h100")
+
+
+def test_two_findings_about_one_size_get_one_fix():
+    path, env = "configs/mixtral-8x7b.yaml", Environment(gpus=64)
+    assert {str(e.fix) for e in validate(path, env=env, overrides={EP: 64}).errors} == {
+        str({EP: 8})
+    }
+
+
+def test_all_fixes_of_a_report_work_together():
+    choices = {
+        **{size: [1, 2, 3, 4, 6, 8, 16, 64] for size in (TP, PP, EP, CP, ETP)},
+        VPP: [None, 2, 3],
+        "sequence_parallel": [False, True],
+        "num_layers": [12, 30, 61],
+        "num_moe_experts": [8, 60],
+        "moe_router_topk": [2, 9],
+        "seq_length": [1500, 4096],
+        "global_batch_size": [24, 512],
+        "moe_token_dispatcher_type": ["alltoall", "flex"],
+        "recompute_granularity": [None, "full"],
+        "moe_shared_expert_overlap": [False, True],
+    }
+    rng, several = random.Random(0), 0
+    for _ in range(150):
+        values = EXAMPLE_BASE | MOE | {"pipeline_dtype": "float32", "micro_batch_size": 1}
+        values |= {name: rng.choice(choices[name]) for name in rng.sample(list(choices), 7)}
+        env = Environment(gpus=rng.choice([8, 24, 64]))
+        report = validate(values, env=env)
+        edits = [found.fix for found in report.diagnostics if found.fix]
+        together = {name: value for edit in edits for name, value in edit.items()}
+        assert all(edit.items() <= together.items() for edit in edits), values
+        unfixed = {found.code for found in report.errors if not found.fix}
+        assert {e.code for e in validate(values | together, env=env).errors} <= unfixed, values
+        several += len(edits) > 1 and not unfixed
+    assert several
+
+
+FLAGS = """--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 2050 --swiglu
+--max-position-embeddings 2050 --micro-batch-size 1 --disable-bias-linear --num-experts 8 """
+
+
+@pytest.mark.parametrize(
+    ("text", "fix"),
+    [
+        (FLAGS + "--moe-token-dispatcher-type flex --expert-model-parallel-size 8", " --bf16"),
+        (FLAGS.replace("2050", "2048") + "--context-parallel-size 2", " --context-parallel-size 1"),
+    ],
+)
+def test_a_fix_for_flags_can_be_pasted(text, fix, tmp_path, capsys):
+    (path := tmp_path / "flags.txt").write_text(text)
+    main(["validate", str(path), "--gpus", "8" if "flex" in text else "1"])
+    assert f"  fix:{fix}\n" in capsys.readouterr().out
+
+
+def test_a_fix_of_several_keys_is_yaml(tmp_path, capsys):
+    values = EXAMPLE_BASE | PIPELINE | {"num_layers": 61, PP: 16}
+    (path := tmp_path / "job.yaml").write_text(yaml.safe_dump(values))
+    main(["validate", str(path)])
+    pasted = capsys.readouterr().out.partition("fix:")[2].partition("\n\n")[0]
+    assert yaml.safe_load(pasted) == {FIRST: 3, LAST: 2}

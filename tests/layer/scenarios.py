@@ -9,7 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
+from torch.distributed.checkpoint.state_dict import (
+    get_model_state_dict,
+    get_state_dict,
+    set_model_state_dict,
+    set_optimizer_state_dict,
+)
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -249,6 +254,54 @@ def optimizer_state_loads_at_other_sizes():
     dcp.load(state, checkpoint_id="moment")
     expected = loading.experts.as_local("w1", whole.experts.w1.square())
     assert torch.equal(loading.experts.as_local("w1", state["moment"]), expected)
+
+
+def one_ranks_file_does_not_load_on_another(layout):
+    _, layer = pair({}, layout)
+    name = f"{'-'.join(map(str, layout.values()))}-{{}}.pt".format
+    torch.save(layer.state_dict(), name(dist.get_rank()))
+    dist.barrier()
+    own, next_ranks = (
+        torch.load(name((dist.get_rank() + n) % dist.get_world_size())) for n in (0, 1)
+    )
+    layer.load_state_dict(own)
+    with pytest.raises(ValueError, match="not this rank's"):
+        layer.load_state_dict(next_ranks)
+
+
+def wrappers_that_would_mix_experts_are_refused():
+    model = nn.Sequential(pair({}, spread(2))[1])
+    before = model[0].experts.w1.clone()
+    with pytest.raises(RuntimeError, match="exclude_experts_from_ddp"):
+        DistributedDataParallel(model)
+    assert torch.equal(model[0].experts.w1, before)
+    with pytest.raises(RuntimeError, match=r"fully_shard\(layer.experts"):
+        fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+
+
+def the_optimizer_is_checkpointed_whole(saved, loaded):
+    def trained(layout, seed):
+        whole, layer = pair({}, layout)
+        optimizer = torch.optim.Adam(layer.parameters())
+        for name, parameter in layer.named_parameters():
+            grad = whole.get_parameter(name).detach() + seed
+            spread = name.startswith("experts.")
+            parameter.grad = layer.experts.as_local(name[-2:], grad).clone() if spread else grad
+        optimizer.step()
+        return layer, optimizer
+
+    folder = "-".join(map(str, ["optimizer", *saved.values(), *loaded.values()]))
+    dcp.save({"optimizer": get_state_dict(*trained(saved, 0))[1]}, checkpoint_id=folder)
+    (layer, optimizer), (same, expected) = trained(loaded, 1), trained(loaded, 0)
+    state = {"optimizer": get_state_dict(layer, optimizer)[1]}
+    dcp.load(state, checkpoint_id=folder)
+    set_optimizer_state_dict(layer, optimizer, state["optimizer"])
+    fresh = torch.optim.Adam(layer.parameters())
+    fresh.load_state_dict(copy.deepcopy(expected.state_dict()))
+    fresh.step()
+    found = optimizer.state[layer.experts.w1]["exp_avg"]
+    assert torch.equal(found, expected.state[same.experts.w1]["exp_avg"])
+    assert fresh.state[layer.experts.w1]["exp_avg"].shape == found.shape
 
 
 def data_parallel_training(layout, fsdp):

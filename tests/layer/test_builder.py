@@ -33,6 +33,15 @@ REFUSED = {
     | {"moe_router_quantile_balancing_estimation_scope": "global_batch"},
     "moe_shared_expert_glu_interleave_size": cases.SHARED
     | {"moe_shared_expert_glu_interleave_size": 4, "use_grouped_gemm_for_shared_expert": True},
+    "moe_ep_invariant_combine": {"megatron_version": "0.21", "moe_ep_invariant_combine": True},
+    "moe_training_matches_inference": {
+        "megatron_version": "0.21",
+        "moe_training_matches_inference": True,
+    },
+    "moe_router_quantile_balancing_estimation_scope": {
+        "megatron_version": "0.21",
+        "moe_router_quantile_balancing_estimation_scope": "global_batch",
+    },
     "is_hybrid_model": cases.HASHED | {"is_hybrid_model": True},
     "add_bias_linear": cases.SHARED | {"add_bias_linear": True},
     "moe_apply_probs_on_input": {"moe_apply_probs_on_input": True},
@@ -71,7 +80,8 @@ def test_every_refusal_has_a_case():
 
 @pytest.mark.parametrize("field", REFUSED)
 def test_what_is_not_built_is_refused_by_name_with_an_edit(field):
-    config = assigned(make_config(), REFUSED[field])
+    edit = dict(REFUSED[field])
+    config = assigned(make_config(megatron_version=edit.pop("megatron_version", None)), edit)
     (error,) = errors_of(config, "cpu")
     assert (error.code, error.fields[0]) == ("LAY001", field)
     assert field in error.message
@@ -225,3 +235,18 @@ def test_the_shipped_configs_build(path):
     config = assigned(load(path), alone)
     shape = config.num_moe_experts, 2 * config.moe_ffn_hidden_size, config.hidden_size
     assert build_moe_layer(config, "meta").experts.w1.shape == shape
+
+
+def test_assigned_values_are_checked_as_in_the_constructor():
+    config = make_config({"num_layers": 2})
+    config.moe_layer_freq, config.params_dtype = "[0]+[1]", torch.float16
+    layer = build_moe_layer(config, "cpu")
+    assert (layer.layer_number, layer.experts.w1.dtype) == (2, torch.float16)
+    config.moe_router_load_balancing_type = "aux_los"
+    with pytest.raises(ConfigError, match="Did you mean aux_loss"):
+        build_moe_layer(config, "cpu")
+
+
+def test_the_layer_is_judged_by_the_configs_release():
+    config = make_config({"megatron_version": "0.21", "moe_router_qb_num_bins": 1000})
+    assert build_moe_layer(config, "cpu").config.megatron_version == "0.21"

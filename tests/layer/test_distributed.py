@@ -81,7 +81,11 @@ ANY_SIZE = by_name(
     run.quantiles_are_averaged_over_ranks_that_had_tokens,
     run.forced_skew_is_the_same_on_every_rank,
     run.misfits_raise_before_any_collective,
+    run.wrappers_that_would_mix_experts_are_refused,
 ) | {
+    "another rank's experts": partial(run.one_ranks_file_does_not_load_on_another, spread(2)),
+    "another rank's slices": partial(run.one_ranks_file_does_not_load_on_another, spread(1, 2)),
+    "optimizer": partial(run.the_optimizer_is_checkpointed_whole, spread(2), spread(1, 2)),
     "shared sequences: losses": partial(run.ranks_share_sequences, cases.EVERY_LOSS),
     "shared sequences: per token": partial(
         run.ranks_share_sequences, cases.FEATURES["per-token losses"]

@@ -198,3 +198,13 @@ def test_lora_on_the_stacked_weights_equals_the_merged_layer(backend, device):
     assert all(grad.any() for grad in adapters)
     assert layer.statistics().tokens_per_expert.any()
     assert_close({"y": found["y"]}, {"y": adapted.merge_and_unload()(batch[0]).detach()})
+
+
+def test_a_reentrant_checkpoint_under_no_grad_is_not_counted():
+    layer = make_layer({})
+    x = make_batch(0)[0].requires_grad_()
+    with torch.no_grad():
+        checkpointed(layer, reentrant=True)(x)
+    assert layer.statistics().tokens_per_expert.sum() == 0
+    checkpointed(layer, reentrant=True)(x)
+    assert layer.statistics().tokens_per_expert.sum() > 0

@@ -97,8 +97,15 @@ def deepep_needs_bf16(c: Subject) -> Problems:
         yield Problem(
             f"DeepEP needs bfloat16, but the model computes in {working_dtype(c)}",
             ("fp16" if c.fp16 else "bf16", "params_dtype", DISPATCHER, BACKEND),
-            fixes=_plain_all_to_all(c),
+            # Whoever asks for fp16 means it, but float32 is what one gets by forgetting bf16.
+            fixes=itertools.chain([] if c.fp16 else _in_bf16(c), _plain_all_to_all(c)),
         )
+
+
+def _in_bf16(c: Subject) -> Iterator[Edit]:
+    if "flags" not in c.views:  # there the flag sets the dtypes
+        yield changes(c, dict(BF16) | ({"pipeline_dtype": "bfloat16"} if c.pipeline_dtype else {}))
+    yield {"bf16": True}
 
 
 @stack_error(

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.model.dtype import flagged_dtype
 from moeconf.model.layers import dense_layers, is_plain_stack
-from moeconf.rules.declare import Problem, Problems, stack_error
+from moeconf.rules.declare import Problem, Problems, launch_warning, stack_error
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.batches import sequence_lengths
 from moeconf.rules.launch.examples import FP8, TENSOR_PARALLEL
@@ -158,3 +159,21 @@ def tokens_are_not_aligned(c: Subject) -> Problems:
                 ("seq_length", "micro_batch_size", CP, *switches),
                 fixes=sequence_lengths(c, length),
             )
+
+
+@launch_warning(
+    "NUM501",
+    hint="Make params_dtype the dtype that the flag names.",
+    bad={"bf16": True, "params_dtype": "float16"},
+    good={"params_dtype": "bfloat16"},
+)
+def flag_and_dtype_disagree(c: Subject) -> Problems:
+    """Megatron creates weights in params_dtype, and then casts the model as bf16 or fp16 asks. Two
+    different 16-bit formats round the weights twice, and some buffers keep the first."""
+    if (dtype := flagged_dtype(c)) and c.params_dtype not in (dtype, "float32"):
+        flag = "bf16" if c.bf16 else "fp16"
+        yield Problem(
+            f"{flag} is on, so the model computes in {dtype}, but params_dtype is {c.params_dtype}",
+            ("params_dtype", flag),
+            fixes=[{"params_dtype": dtype}],
+        )

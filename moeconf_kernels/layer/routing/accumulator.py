@@ -1,10 +1,13 @@
 """Running sums over the micro-batches of a step."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from moeconf_kernels.layer.routing.custom_ops import custom_op_when_compiled
 
@@ -53,9 +56,18 @@ def backward_may_follow() -> bool:
 
 
 def _in_autograd_function() -> bool:
-    """Reentrant checkpointing runs its first pass in one. Unlike `no_grad`, that also turns
-    forward-mode gradients off."""
-    return not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    """Whether this is the forward pass of a function whose backward pass may run, as the first
+    pass of reentrant checkpointing is. Unlike `no_grad`, one turns forward-mode gradients off."""
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return False
+    # Only the function's context tells whether it was itself called under `no_grad`.
+    firsts = (
+        frame.f_locals.get(frame.f_code.co_varnames[0])
+        for frame, _ in traceback.walk_stack(sys._getframe())
+        if frame.f_code.co_name == "forward" and frame.f_code.co_argcount
+    )
+    contexts = [first for first in firsts if isinstance(first, BackwardCFunction)]
+    return not contexts or any(context.next_functions for context in contexts)
 
 
 def _add_once(total: Tensor, count: Tensor, value: Tensor, with_grad: bool) -> None:

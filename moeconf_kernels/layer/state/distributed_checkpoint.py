@@ -52,6 +52,7 @@ def as_local(share: Share, name: str, value: Tensor, parameter: Tensor) -> Tenso
 
     if not isinstance(value, DTensor):
         return share.etp_slice(name, value[share.experts])
+    _require_own_part(share, name, value, parameter)
     local = value.to_local()
     if (etp := share.groups.etp) is not None and share.halves(name) == 2:
         local = share.etp_slice(name, all_gather(local[None], etp).movedim(0, 1).flatten(1, 2))
@@ -59,6 +60,25 @@ def as_local(share: Share, name: str, value: Tensor, parameter: Tensor) -> Tenso
         return local
     layout = parameter.device_mesh, parameter.placements
     return DTensor.from_local(local, *layout, shape=parameter.shape, stride=parameter.stride())
+
+
+def _require_own_part(share: Share, name: str, value: Any, parameter: Any) -> None:
+    """A DTensor that was pickled still holds the part of the rank that saved it."""
+    spread = [group for group in (share.groups.ep, share.groups.etp) if group is not None]
+    own = [(group.rank(), group.size()) for group in spread] + _position(parameter)
+    if (held := _position(value)) != own:
+        part = " and ".join(f"part {index + 1} of {size}" for index, size in held)
+        raise ValueError(
+            f"experts.{name} holds {part} of the experts, which is not this rank's. Each rank must "
+            "load the file that it saved; torch.distributed.checkpoint saves all ranks' experts "
+            "and loads them in any layout."
+        )
+
+
+def _position(tensor: Any) -> list[tuple[int, int]]:
+    if (mesh := getattr(tensor, "device_mesh", None)) is None:
+        return []
+    return list(zip(mesh.get_coordinate() or (), mesh.shape, strict=False))
 
 
 def _mesh(groups: list[ProcessGroup], device_type: str) -> "DeviceMesh":
