@@ -75,16 +75,20 @@ CASES = [
     ({**FUSED_SHARED, **MXFP8, "seq_length": 4064, "micro_batch_size": 1}, {"FUS507": "0.21"}),
     (
         {**FUSED, **NCCL_EP, **CAPACITY, "moe_ncclep_zero_copy": True, "deterministic_mode": True},
-        {"FUS508": "0.21"},
+        {"DSP510": "0.19", "FUS508": "0.21"},
     ),
     (all_rules()["FUS509"].bad, {"FUS509": "0.16 0.19"}),
     ({**FUSED, "activation_func_clamp_value": 7.0}, {"FUS509": "0.18 0.19"}),
     ({**base.FLEX, "moe_deepep_num_sms": 15}, {"DSP505": "0.16 0.21"}),
     ({**base.FLEX, "moe_flex_dispatcher_backend": "hybridep", EP: 1}, {"DSP509": "0.16"}),
+    (NCCL_EP, {"DSP510": "0.19"}),
     ({**base.MOE, "num_moe_experts": 16, EP: 16}, {"DSP508": "0.16 0.20"}),
     (QUANTILES, {"RTR506": "0.19 0.21"}),
     ({**QUANTILES, "moe_router_quantile_balancing_estimation_scope": "global_batch"}, {}),
+    ({"cuda_graph_scope": ["attn"]}, {"IGN544": "0.16 0.17"}),
     ({**NCCL_EP, **base.SWIGLU, **CAPACITY}, {"DSP507": "0.20 0.21"}),
+    (all_rules()["CTX508"].bad, {"CTX508": "0.21"}),
+    (all_rules()["CTX509"].bad, {"CTX509": "0.21"}),
     (FUSED, {"IMP505": "0.19"}),
 ]
 

@@ -198,3 +198,25 @@ def sparse_attention_lacks_its_sizes(c: Subject) -> Problems:
     before DSA came to depend on sequence parallelism."""
     if c.experimental_attention_variant == "dsa" and (problem := _missing_for_sparse_attention(c)):
         yield problem
+
+
+@launch_error(
+    "ATT515",
+    hint="Build a hybrid model (is_hybrid_model) from one of the dsa stack specs.",
+    bad={
+        VARIANT: "dsa",
+        "dsa_indexer_mode": "simplified",
+        "dsa_indexer_topk": 64,
+        "dsa_indexer_loss_coeff": 0.01,
+        "num_query_groups": 1,
+        "add_bias_linear": False,
+    },
+    good={"is_hybrid_model": True},
+)
+def simplified_indexer_needs_a_hybrid_model(c: Subject) -> Problems:
+    """The simplified indexer is for grouped-query attention, and a GPT model builds DSA only on
+    multi-latent attention."""
+    simplified = c.dsa_indexer_mode == "simplified" and c.experimental_attention_variant == "dsa"
+    if simplified and not c.is_hybrid_model:
+        message = "a GPT model cannot use dsa_indexer_mode: simplified"
+        yield Problem(message, ("dsa_indexer_mode", "is_hybrid_model"))

@@ -10,7 +10,7 @@ from moeconf.model.grids import batch_shards
 from moeconf.model.layers import is_plain_stack
 from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
 from moeconf.rules.edits import CP, TP, changes, dividing
-from moeconf.rules.launch.examples import TENSOR_PARALLEL
+from moeconf.rules.launch.examples import BF16, TENSOR_PARALLEL
 
 COMM, LEVELS = "cp_comm_type", "hierarchical_context_parallel_sizes"
 
@@ -171,6 +171,54 @@ def exchanges_cannot_be_listed(c: Subject) -> Problems:
     if isinstance(kinds, list) and c.context_parallel_size > 1 and is_plain_stack(c):
         fixes = ({COMM: kind} for kind in dict.fromkeys(kinds))
         yield Problem(f"{COMM} cannot be a list", (COMM, CP), fixes=fixes)
+
+
+@launch_error(
+    "CTX508",
+    hint="Set attention_cp_layout: zigzag, or build a hybrid model (is_hybrid_model).",
+    bad={CP: 2, COMM: "all_gather", "attention_cp_layout": "contiguous"},
+    fix={"attention_cp_layout": "zigzag"},
+    since="0.21",
+)
+def contiguous_layout_needs_a_hybrid_model(c: Subject) -> Problems:
+    """Only the hybrid model can give attention one contiguous piece of a sequence on each rank.
+    The GPT model refuses the layout when it is built."""
+    if c.attention_cp_layout != "contiguous" or c.context_parallel_size == 1 or c.is_hybrid_model:
+        return
+    # The constructor refuses it for packed sequences, except with dsv4_hybrid.
+    if c.sequence_packing_scheduler is None or c.experimental_attention_variant == "dsv4_hybrid":
+        yield "a GPT model cannot use attention_cp_layout: contiguous under context parallelism"
+
+
+@stack_error(
+    "CTX509",
+    hint="Change the setting named, or set context_parallel_size: 1.",
+    bad={
+        **BF16,
+        CP: 2,
+        COMM: "all_gather",
+        "batch_invariant_mode": True,
+        "attention_backend": "flash",
+        "attention_dropout": 0.0,
+        "flash_attention_version": 3,
+    },
+    good={"flash_attention_version": 4},
+    since="0.21",
+)
+def batch_invariant_exchange_is_restricted(c: Subject) -> Problems:
+    """Batch-invariant attention over a split sequence exists only for FlashAttention 4, with a
+    plain softmax whose largest logit nobody asks for."""
+    if not c.batch_invariant_mode or not _exchanges(c):
+        return
+    for field, needed in (
+        ("flash_attention_version", 4),
+        ("softmax_type", "vanilla"),
+        ("qk_clip", False),
+        ("log_max_attention_logit", False),
+    ):
+        if getattr(c, field) != needed:
+            message = f"under CP, batch_invariant_mode needs {field}: {str(needed).lower()}"
+            yield Problem(message, (field, "batch_invariant_mode", CP), fixes=[{field: needed}])
 
 
 @launch_error(

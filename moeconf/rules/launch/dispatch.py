@@ -228,3 +228,22 @@ def hybrid_ep_needs_several_ranks(c: Subject) -> Problems:
     if _uses_flex(c, "hybridep") and _group_size(c) == 1:
         message = "hybridep needs more than one rank, but ETP x EP is 1"
         yield Problem(message, (EP, DISPATCHER, BACKEND, ETP), fixes=_plain_all_to_all(c))
+
+
+@stack_error(
+    "DSP510",
+    hint="Change the setting named, or use another backend.",
+    bad={**FLEX, BACKEND: "ncclep"},
+    good={RANK_CAPACITY: 2.0},
+    since="0.19",
+    until="0.19",
+)
+def nccl_ep_needs_a_capacity(c: Subject) -> Problems:
+    """NCCL EP sizes its receive buffer by the rank capacity. Its static shapes, which zero-copy
+    transfers depend on, need the fused grouped experts, and when quantized a Blackwell GPU."""
+    if not _uses_flex(c, "ncclep"):
+        return
+    if c.moe_expert_rank_capacity_factor is None:
+        message = f"ncclep needs {RANK_CAPACITY}"
+        yield Problem(message, (RANK_CAPACITY, BACKEND), fixes=_plain_all_to_all(c))
+    yield from _faults_of_fixed_sizes(c, "moe_ncclep_static_shape", off=False)

@@ -4,6 +4,7 @@ from moeconf.config.subject import Subject, Unknown
 from moeconf.rules.declare import (
     Problem,
     Problems,
+    launch_error,
     stack_error,
 )
 from moeconf.rules.launch.attention import VARIANT
@@ -113,6 +114,18 @@ def transformer_engine_is_too_old(c: Subject) -> Problems:
             message = f"{setting} needs Transformer Engine {version} or later"
             fixes = [{field: _SAME_MODEL[field]}] if field in _SAME_MODEL else []
             yield Problem(message, (field,), fixes=fixes)
+
+
+@launch_error(
+    "IMP504",
+    hint="Set rmsnorm_impl: te, or build a hybrid model (is_hybrid_model).",
+    bad={"rmsnorm_impl": "liger", "normalization": "RMSNorm"},
+    fix={"rmsnorm_impl": "te"},
+)
+def liger_norms_need_a_hybrid_model(c: Subject) -> Problems:
+    """Only the hybrid model's layer specs can swap their norms. The GPT model refuses to."""
+    if c.rmsnorm_impl == "liger" and not c.is_hybrid_model:
+        yield "a GPT model cannot use rmsnorm_impl: liger"
 
 
 @stack_error(

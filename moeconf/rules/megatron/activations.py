@@ -249,7 +249,7 @@ def symmetric_all_reduce_needs_recent_stack(c: Subject) -> Problems:
 @megatron_error(
     "ACT015",
     hint="Set rmsnorm_impl: te for any other model.",
-    bad={"rmsnorm_impl": "liger"},
+    bad={"rmsnorm_impl": "liger", "is_hybrid_model": True},
     good={"normalization": "RMSNorm"},
     since="0.21",
 )

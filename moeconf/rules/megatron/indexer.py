@@ -21,6 +21,7 @@ _SIMPLIFIED = DSA | {
     "multi_latent_attention": False,
     "num_query_groups": 1,
     "dsa_indexer_mode": "simplified",
+    "is_hybrid_model": True,
     "dsa_indexer_n_heads": 1,
     "dsa_indexer_loss_coeff": 0.01,
 }

@@ -84,7 +84,7 @@ def invariance_pins_flash_attention(c: Subject) -> Problems:
 @megatron_error(
     "INV012",
     hint="Give the fields named the values shown.",
-    bad=INVARIANT | {"context_parallel_size": 2},
+    bad=INVARIANT | {"context_parallel_size": 2, "flash_attention_version": 4},
     good={"cp_comm_type": "all_gather"},
     since="0.21",
 )

@@ -345,7 +345,9 @@ def legacy_experts_cannot_delay_gradients(c: Subject) -> Problems:
     "OVL019",
     hint="Set moe_ncclep_static_shape: true, which needs the op fuser on Blackwell; or turn the "
     "overlap off.",
-    bad=EP_OVERLAP | FLEX | {"moe_flex_dispatcher_backend": "ncclep"},
+    bad=EP_OVERLAP
+    | FLEX
+    | {"moe_flex_dispatcher_backend": "ncclep", "moe_expert_rank_capacity_factor": 2.0},
     good={_OVERLAP: False},
     since="0.19",
     until="0.19",

@@ -190,6 +190,13 @@ SWITCHES = (
         until="0.16",
     ),
     Switch(
+        "IGN544", "graph_capture", "where cuda_graph_impl is not none",
+        lambda c: c.cuda_graph_impl != "none" or not c.cuda_graph_scope,
+        ("cuda_graph_scope",),
+        {"cuda_graph_scope": ["attn"]}, {"cuda_graph_impl": "transformer_engine"},
+        until="0.17",
+    ),
+    Switch(
         "IGN545", "engine_graphs", "where cuda_graph_impl is transformer_engine",
         lambda c: c.cuda_graph_impl == "transformer_engine",
         ("cuda_graph_pair_hybrid_layers",),
