@@ -119,6 +119,12 @@ class OptimizerFields:
     overlap_param_gather: Switch = None
     """Gather sharded weights while the forward pass goes on."""
 
+    ddp_average_in_collective: Switch = None
+    """Let the collective average the gradients, instead of scaling them and summing."""
+
+    use_tp_pp_dp_mapping: Switch = None
+    """Number the ranks by pipeline stage before data-parallel replica, and not after it."""
+
     use_megatron_fsdp: Switch = None
     """Shard with Megatron's own FSDP."""
 
