@@ -5,6 +5,8 @@ bounds, reads only this process's variables, and would call whatever resolvers t
 registered, such as `eval`.
 """
 
+import contextlib
+import functools
 import itertools
 import re
 from collections.abc import Callable, Mapping
@@ -21,6 +23,15 @@ MAX_EXPRESSION_TEXT = 10_000
 
 _ABSENT = object()
 _WORDS = {"true": True, "false": False, "null": None}
+_LARGEST_OPERAND = 2**63
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str, rule: str, mode: str) -> Any:
+    """The search for fixes resolves the same text many times."""
+    from omegaconf.grammar_parser import parse
+
+    return parse(text, parser_rule=rule, lexer_mode=mode)
 
 
 class Resolver:
@@ -29,8 +40,11 @@ class Resolver:
         root: Mapping[Any, Any],
         variable: Callable[[str], str | None],
         locate: Callable[..., Location | None],
+        functions: Mapping[str, Callable[[Any, Any], Any]] = {},
     ) -> None:
         self.root, self.variable, self.locate = root, variable, locate
+        self.functions = functions
+        """The arithmetic on two numbers that a trainer registers."""
         self.referenced: set[Any] = set()
         """The top-level keys that interpolations have read."""
         self._budget = Budget()
@@ -73,6 +87,10 @@ class Resolver:
     def _refusal(self, message: str, hint: str | None = None) -> Refusal:
         return Refusal(BAD_INTERPOLATION, message, self.locate(*self._pending[-1]), hint)
 
+    def unset(self, variable: str) -> Exception:
+        hint = f"Give it with --var {variable}=VALUE, or export it."
+        return self._refusal(f"the variable {variable} is not set", hint)
+
     def _evaluate(self, text: str, rule: str, mode: str) -> Any:
         if simple := re.fullmatch(r"\$\{([\w.]+)\}", text):  # spares importing OmegaConf
             return self._reference(simple[1])
@@ -83,7 +101,6 @@ class Resolver:
         brackets = (1 if mark in "{[" else -1 for mark in re.findall(r"[{}\[\]]", text))
         check_depth(max(itertools.accumulate(brackets), default=0), self.locate(*self._pending[-1]))
         from omegaconf.errors import OmegaConfBaseException
-        from omegaconf.grammar_parser import parse
         from omegaconf.grammar_visitor import GrammarVisitor
 
         # The key is text in OmegaConf 2.3, and an object that holds the text in 2.4.
@@ -91,7 +108,7 @@ class Resolver:
             lambda key, _: self._reference(str(getattr(key, "raw", key))), self._call, memo=None
         )
         try:
-            return visitor.visit(parse(text, parser_rule=rule, lexer_mode=mode))
+            return visitor.visit(_parse(text, rule, mode))
         except OmegaConfBaseException:
             hint = "Write ${key}, ${oc.env:NAME} or ${oc.env:NAME,default}."
             raise self._refusal(f"{show(text)} is no valid interpolation", hint) from None
@@ -144,8 +161,7 @@ class Resolver:
                     return self._variable_value(text)
                 if default:
                     return default[0]
-                hint = f"Give it with --var {variable}=VALUE, or export it."
-                raise self._refusal(f"the variable {variable} is not set", hint)
+                raise self.unset(variable)
             case "oc.select", (str(key), *default) if len(default) <= 1:
                 value = self._select(key)
                 return next(iter(default), None) if value is _ABSENT else value
@@ -153,6 +169,11 @@ class Resolver:
                 return self._evaluate(text, "singleElement", "VALUE_MODE")
             case "oc.decode", (typed,):
                 return typed
+            case _, (int() | float(), int() | float()) if name in self.functions:
+                if max(map(abs, args)) < _LARGEST_OPERAND:
+                    with contextlib.suppress(ZeroDivisionError):
+                        return self.functions[name](*args)
         message = f"{show(name + ':' + ','.join(args_str))} is no call that moeconf resolves"
-        hint = "Write the value out: only oc.env, oc.select and oc.decode are resolved."
+        names = ", ".join([*self.functions, "oc.env", "oc.select"])
+        hint = f"Write the value out: only {names} and oc.decode are resolved."
         raise self._refusal(message, hint)

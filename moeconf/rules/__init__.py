@@ -10,6 +10,9 @@ GROUPS = {
     "llamafactory": "trainers.llamafactory",
     "swift": "trainers.swift",
     "slime": "trainers.slime",
+    "hydra": "trainers.hydra",
+    "nemo_rl": "trainers.nemo_rl",
+    "verl": "trainers.verl",
     "flags": """
         command_line.parser command_line.foreign command_line.model command_line.parallelism
         command_line.fsdp command_line.optimizer command_line.determinism command_line.training

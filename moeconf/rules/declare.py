@@ -27,7 +27,7 @@ from moeconf.diagnostics import Diagnostic, Edit, Location, Origin, Severity
 EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
 """The config that a rule's examples are edits of."""
 
-RuleScope = Scope | Literal["flags", "llamafactory", "swift", "slime", "layer"]
+RuleScope = Scope | Literal["flags", "llamafactory", "swift", "slime", "nemo_rl", "verl", "layer"]
 """A rule applies to a kind of config, or to a job that has the view of this name."""
 
 MEGATRON_STACK = "megatron-stack"

@@ -47,8 +47,8 @@ SHELL_SCRIPT = reported(
 OTHER_TRAINER = reported(
     "FIL008",
     "unsupported_trainer",
-    "NeMo-RL, verl and ms-swift nest and rename Megatron's settings, and have no reader yet.",
-    "Copy its Megatron settings into a flat file, and check that with --model config.json.",
+    "No longer reported: NeMo-RL, verl and ms-swift are read. The code is still accepted.",
+    "Remove the code from --ignore and ignored_rules.",
 )
 SURPRISING_NUMBER = reported(
     "FIL009",

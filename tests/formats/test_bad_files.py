@@ -5,7 +5,7 @@ import pytest
 from moeconf import validate
 from moeconf.formats.limits import MAX_BYTES, MAX_DEPTH, MAX_NODES
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import DENSE, MOE, QWEN3_MOE, check, files, only_error, write
+from tests.formats.helpers import DENSE, MOE, QWEN3_MOE, check, only_error, write
 
 
 def doubling(first, step):
@@ -101,24 +101,6 @@ def test_common_slips_get_their_own_hint(tmp_path, line, advice):
     found = only_error(check(tmp_path, f"{MOE}{line}\n"))
     assert found.location.line == 7
     assert advice in found.hint
-
-
-@pytest.mark.parametrize(
-    ("text", "trainer"),
-    [
-        ("policy:\n  megatron_cfg: {enabled: true}\n", "NeMo-RL"),
-        ("actor_rollout_ref:\n  actor: {}\n", "verl"),
-        ("model: Qwen/Qwen3-8B\ntuner_type: lora\n", "ms-swift"),
-    ],
-)
-def test_trainers_without_a_reader_are_named(tmp_path, text, trainer):
-    assert trainer in only_error(check(tmp_path, text)).message
-
-
-@pytest.mark.parametrize(("path", "answer"), files("unread"))
-def test_whole_files_without_a_reader(path, answer):
-    found = only_error(validate(path))
-    assert (found.code, answer["trainer"] in found.message) == ("FIL008", True)
 
 
 SEEDS = [

@@ -240,5 +240,3 @@ llamafactory/bridge.yaml:
     tensor_model_parallel_size: 4
     sequence_parallel: true
 
-unread/nemo_rl.yaml: {trainer: NeMo-RL}
-unread/verl_engine.yaml: {trainer: verl}

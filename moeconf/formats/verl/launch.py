@@ -1,0 +1,157 @@
+"""From a command or a file to verl's whole config, and to the jobs that it starts."""
+
+import os
+import re
+from typing import Any
+
+from moeconf.diagnostics import Location
+from moeconf.formats.commands import Command, Word, remedy
+from moeconf.formats.hydra.defaults import compose_named, find_config
+from moeconf.formats.hydra.keys import Launch
+from moeconf.formats.hydra.overrides import Override, apply, split_words
+from moeconf.formats.hydra.tree import ABSENT, Tree, Unsettled, path_of
+from moeconf.formats.limits import Refusal
+from moeconf.formats.reading import File, Gap, Reading
+from moeconf.formats.verl import CONFIG_NAMES, names
+from moeconf.formats.verl.names import ACTOR, ENGINE_ALONE, SFT, Role
+from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.rules.trainers.verl import ENGINE_NOT_SELECTED
+
+_OPTIONS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
+_GROUPS = ("model_engine", "engine", "optim")
+
+
+def launch_of_file(file: File) -> tuple[Launch, Role]:
+    """The config, and the job that it is chiefly about."""
+    tree, reading = Tree.of(file.document), Reading()
+    role = ACTOR
+    if "engine" in tree.root or "sft_trainer_engine" in tree.built_in:
+        role = SFT
+    elif "actor_rollout_ref" not in tree.root and not tree.built_in:
+        role = ENGINE_ALONE._replace(engine="megatron" * tree.has_section("megatron"))
+        kind = str(tree.root.get("_target_", "Engine")).rpartition(".")[2][:100]
+        if not (role.engine or "Engine" in kind):
+            message = f"this is verl's {kind}, which holds no Megatron job"
+            raise Refusal(NOT_A_CONFIG, message, tree.location("_target_"), "Check the command.")
+    is_whole = bool(CONFIG_NAMES.intersection(tree.built_in))
+    _check_engine(tree, role, tree.at(path_of(role.engine)) is not ABSENT, is_whole, reading, None)
+    _add_defaults(tree, role)
+    return Launch(tree, reading), role
+
+
+def launch_of_command(command: Command, file: File) -> tuple[Launch, Role]:
+    reading, command = Reading(), _unwrapped(command)
+    options, overrides = split_words(command.words, [*_OPTIONS, *_OPTIONS.values()], reading)
+    groups = {o.key: o.value for o in overrides if _chooses_a_group(o)}
+    overrides = [o for o in overrides if not _chooses_a_group(o)]
+    role = SFT if "sft_trainer" in command.program or "engine" in groups else ACTOR
+    config, *folders = (options.get(long) or options.get(_OPTIONS[long]) for long in _OPTIONS)
+    tree, unread = _open_config(command, file, config, folders, groups)
+    tree.chosen = tree.chosen | groups
+    is_addressed = any(o.key.startswith(f"{role.engine}.") for o in overrides)
+    is_addressed |= tree.at(path_of(role.engine)) is not ABSENT
+    if role is SFT and "engine" not in tree.chosen:  # the other engines' keys stand there too
+        is_addressed &= any(o.key.removeprefix("engine.") in names.GRID for o in overrides)
+    _check_engine(tree, role, is_addressed, unread is None, reading, command.location)
+    if unread is None:
+        _add_defaults(tree, role)
+    is_known = unread is None
+    apply(tree, overrides, lambda path: is_known and _is_free_form(path), reading)
+    return Launch(tree, reading, command, unread), role
+
+
+def _unwrapped(command: Command) -> Command:
+    """The program may stand behind a site's own launcher."""
+    for index, word in enumerate(command.words):
+        if re.fullmatch(r"(verl|recipe)(\.\w+)+|[\w./-]+\.py", word.text):
+            return command._replace(program=word.text, words=command.words[index + 1 :])
+        if re.match(r"[+\w]+\.[\w.]+=", word.text):
+            break
+    return command
+
+
+def _chooses_a_group(override: Override) -> bool:
+    is_option = isinstance(override.value, str | Unsettled) and override.key in _GROUPS
+    return is_option or any(mark in override.key for mark in "@/")
+
+
+def _is_free_form(path: tuple[Any, ...]) -> bool:
+    """Of these sections alone is every default known here, and no other release has more."""
+    return len(path) > 1 and path[-2] in names.OVERRIDE_SECTIONS
+
+
+def _open_config(
+    command: Command,
+    file: File,
+    config: Word | None,
+    folders: list[Word | None],
+    groups: dict[str, Any],
+) -> tuple[Tree, Gap | None]:
+    tree = Tree()
+    if config is None:
+        is_verls = "verl." in command.program.replace("/", ".") or "dapo" in command.program
+        variables = re.findall(r"\$\{?(\w+)", command.program)
+        options = remedy(variables) if variables else "--config-name in the command"
+        return tree, None if is_verls else Gap(f"the config of {command.program}", options)
+    name, what = config.text.removesuffix(".yaml"), f"the config {config.text[:200]}"
+    if config.unknown:
+        return tree, Gap(what, remedy(config.unknown))
+    if name in CONFIG_NAMES:
+        tree.built_in = [name]
+        return tree, None
+    # Hydra takes --config-path from the program's folder, and --config-dir from the working one.
+    program = command.program.removesuffix(".py").replace(".", "/")
+    beside, (path, extra) = os.path.dirname(program), folders
+    places = [
+        os.path.join(beside, path.text if path else "config"),
+        *([extra.text] if extra else []),
+    ]
+    if found := find_config(file, command, [os.path.join(p, f"{name}.yaml") for p in places]):
+        known = {key: option for key, option in groups.items() if isinstance(option, str)}
+        return compose_named(file, found, known), None
+    if "megatron" in name:
+        tree.chosen = {"model_engine": "megatron"}
+    return tree, Gap(what, "a run from the folder that the launch runs in")
+
+
+def _check_engine(
+    tree: Tree,
+    role: Role,
+    is_addressed: bool,
+    is_whole: bool,
+    reading: Reading,
+    location: Location | None,
+) -> None:
+    """Refuse another engine's job. One that only forgot to choose Megatron is still checked."""
+    group = "engine" if role is SFT else "model_engine"
+    engine = tree.chosen.get(group)
+    if isinstance(actor := tree.chosen.get("actor@actor_rollout_ref.actor"), str):
+        engine = engine if "$" in actor else actor.removesuffix("_actor")
+    if engine is None and any("megatron" in name for name in tree.built_in):
+        engine = "megatron"
+    section = path_of(role.engine)[: -1 if role is ACTOR else None]
+    for key in ("strategy", "_target_"):
+        if engine is None and isinstance(text := tree.at((*section, key)), str):
+            engine = "megatron" if ".Mcore" in text else text.rpartition(".")[2]
+            location = tree.location(*section, key)
+    if engine == "megatron" or (is_addressed and isinstance(engine, Unsettled)):
+        return
+    if engine is None and is_addressed:
+        if is_whole:
+            message = f"Megatron's keys are set, but nothing chooses {group}=megatron"
+            location = location or tree.location(*path_of(role.engine))
+            reading.report(
+                ENGINE_NOT_SELECTED, message, location, [group], f"Add {group}=megatron."
+            )
+        return
+    name = (
+        "FSDP" if engine in (None, "dp") else "unknown" if isinstance(engine, Unsettled) else engine
+    )
+    message = f"this verl config is no Megatron job: its engine is {str(name)[:100]}"
+    raise Refusal(NOT_A_CONFIG, message, location, f"To train with Megatron, set {group}=megatron.")
+
+
+def _add_defaults(tree: Tree, role: Role) -> None:
+    defaults = {ACTOR: names.PPO_DEFAULTS, SFT: names.SFT_DEFAULTS}.get(role, names.ENGINE)
+    below = () if role.model else path_of(role.engine)
+    tree.root = tree.merged(tree.nested(below, tree.placed(defaults, None), None), tree.root)

@@ -1,0 +1,146 @@
+"""verl's own checks."""
+
+import functools
+
+from moeconf.config.subject import Subject
+from moeconf.model.grids import batch_shards
+from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, reported
+from moeconf.rules.edits import CP, EP, PP, TP, VPP
+
+_error = functools.partial(launch_error, scope="verl")
+_warning = functools.partial(launch_warning, scope="verl")
+_ACTOR, _MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+_DYNAMIC = f"{_ACTOR}.use_dynamic_bsz=True"
+
+
+def _example(*overrides: str) -> str:
+    return " \\\n  ".join(["python3 -m verl.trainer.main_ppo model_engine=megatron", *overrides])
+
+
+ENGINE_NOT_SELECTED = reported(
+    "VRL001",
+    "megatron_is_not_chosen",
+    "verl trains with FSDP unless told otherwise, and Hydra then stops at Megatron's keys.",
+    "Add model_engine=megatron.",
+    origin="launch",
+    severity="warning",
+)
+NO_ENGINE_KEY = reported(
+    "VRL002",
+    "no_key_of_the_engine",
+    "verl's engine takes few of Megatron's fields directly, and stops at any other.",
+    "Move the key into override_transformer_config.",
+    origin="launch",
+)
+SIZE_IN_TWO_PLACES = reported(
+    "VRL003",
+    "size_in_two_places",
+    "The engine's sizes make the process groups, whatever the model's config is told afterwards.",
+    "Set the size in the engine's own section.",
+    origin="launch",
+    severity="warning",
+)
+
+
+@_warning("VRL004", hint="Set it, or turn dynamic batching on.", bad=_example())
+def micro_batch_is_not_set(c: Subject) -> Problems:
+    """Without dynamic batching, verl stops unless it is given the micro-batch of each GPU."""
+    t = c.views["verl"]
+    if t["is_launch"] and not t["dynamic"] and t["micro_batch"] is None:
+        key = t["role"].micro_batch
+        yield t.problem(f"verl needs {key}, which is not set", "micro_batch", fix={key: 1})
+
+
+@_error(
+    "VRL005",
+    hint="Raise data.train_batch_size, or lower ppo_mini_batch_size.",
+    bad=_example(f"{_ACTOR}.ppo_micro_batch_size_per_gpu=1", "data.train_batch_size=128"),
+)
+def mini_batch_exceeds_the_batch(c: Subject) -> Problems:
+    """Each step's prompts are cut into mini-batches. verl checks this without dynamic batching."""
+    t, keys = c.views["verl"], ("train_batch_size", "ppo_mini_batch_size")
+    if not t["dynamic"] and (total := t[keys[0]]) < (mini := t[keys[1]]):
+        message = f"data.train_batch_size {total} is less than ppo_mini_batch_size {mini}"
+        yield t.problem(message, *keys, fix={t["role"].batch: total})
+
+
+@_error(
+    "VRL006",
+    hint="Change data.train_batch_size, rollout.n or the micro-batch.",
+    bad=_example(f"{_ACTOR}.ppo_micro_batch_size_per_gpu=1", "data.train_batch_size=260"),
+)
+def samples_do_not_split(c: Subject) -> Problems:
+    """Without dynamic batching, a step's samples must make whole micro-batches on every rank."""
+    t = c.views["verl"]
+    if t["role"].name != "actor" or t["dynamic"] or not c.micro_batch_size:
+        return
+    prompts, samples, shards = t["train_batch_size"], t["samples"], batch_shards(c, c.gpus)
+    if prompts * samples % (unit := shards * c.micro_batch_size):
+        yield t.problem(
+            f"{prompts} prompts x {samples} samples is no multiple of "
+            f"micro-batch {c.micro_batch_size} x DP {shards} = {unit}",
+            "train_batch_size",
+            "samples",
+            "micro_batch",
+        )
+
+
+@_warning(
+    "VRL007",
+    hint="Raise the tokens for each GPU, or CP.",
+    bad=_example(_DYNAMIC, "data.max_response_length=32768"),
+)
+def longest_sequence_does_not_fit(c: Subject) -> Problems:
+    """Dynamic batching never cuts a sequence. It stops at the first that is longer than the token
+    budget of all context-parallel ranks together, which may be hours into the job."""
+    tokens, length, ranks = c.max_tokens_per_gpu, c.seq_length, c.context_parallel_size
+    if tokens and length and tokens * ranks < length:
+        yield Problem(
+            f"a sequence may have {length} tokens, but a micro-batch holds {tokens} x CP {ranks}",
+            ("max_tokens_per_gpu", "seq_length", CP),
+            fixes=[{"max_tokens_per_gpu": -(-length // ranks)}],
+        )
+
+
+@_warning(
+    "VRL008",
+    hint="Give the actor, the reference model and the critic the same parallel sizes.",
+    bad=_example(_DYNAMIC, f"{_ACTOR}.use_kl_loss=True", f"actor_rollout_ref.ref.megatron.{TP}=2"),
+)
+def grid_differs_from_the_actors(c: Subject) -> Problems:
+    """The jobs share their processes, and Megatron's process groups are made only once, with the
+    sizes of the job that starts first."""
+    actor = c.views["verl"]["actor"]
+    for field in (TP, PP, VPP, CP, EP):
+        if actor.get(field, size := getattr(c.given, field)) != size:
+            message = f"{field} is {size}, but the actor's is {actor[field]}"
+            yield Problem(message, (field,), fixes=[{field: actor[field]}])
+
+
+@_error(
+    "VRL009",
+    hint="Use Megatron Bridge, which is the default.",
+    bad=_example(_DYNAMIC, f"{_ACTOR}.megatron.use_mbridge=False"),
+)
+def bridge_is_needed(c: Subject) -> Problems:
+    """verl builds every model through a bridge, and adapters only through Megatron Bridge."""
+    t = c.views["verl"]
+    if not t["use_mbridge"]:
+        fix = {t["role"].key("use_mbridge"): True}
+        yield t.problem("use_mbridge must be on", "use_mbridge", fix=fix)
+    elif t["vanilla_mbridge"] and c.lora_rank:
+        fix = {t["role"].key("vanilla_mbridge"): False}
+        yield t.problem("LoRA does not work with vanilla_mbridge", "vanilla_mbridge", fix=fix)
+
+
+@_error(
+    "VRL010",
+    hint="Set model.mtp.enable=False.",
+    bad=_example(_DYNAMIC, f"{_MODEL}.path=Qwen3-30B-A3B", f"{_MODEL}.mtp.enable=True"),
+)
+def model_has_no_mtp_layer(c: Subject) -> Problems:
+    """verl trains the multi-token prediction layers that a checkpoint has, and adds none."""
+    t = c.views["verl"]
+    if t["role"].name != "ref" and t["mtp"] and t["has_mtp"] is False:
+        fix = {f"{t['role'].model}.mtp.enable": False}
+        yield t.problem("mtp.enable is on, but the model has no MTP layer", "mtp", fix=fix)
