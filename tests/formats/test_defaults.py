@@ -67,6 +67,7 @@ def test_a_mapping_named_defaults_is_only_an_anchor(tmp_path):
         ("[config]", "HYD001", "cycle"),
         ("[3]", "HYD001", "neither"),
         ("[grid: '???']", "HYD001", "command line"),
+        (f"[{'optional a: b, ' * 400}]", "FIL004", "names"),
         ("[list]", "HYD001", "no mapping"),
         (f"[{'base, ' * 33}]", "FIL004", "32 files"),
     ],

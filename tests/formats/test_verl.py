@@ -64,6 +64,22 @@ def test_a_fault_of_actor_and_reference_stands_once(run):
     assert spell("moe_router_dtype", "fp32") == f"+{FIELDS}.moe_router_dtype=fp32"
 
 
+def test_a_fix_for_an_added_key_can_replace_it_or_follow_it(run):
+    run(f"+{FIELDS}.moe_router_dtype=fp64")
+    spell = check_fully("run.sh").spell["actor"]
+    assert spell("moe_router_dtype", "fp32") == f"++{FIELDS}.moe_router_dtype=fp32"
+
+
+def test_a_launch_behind_a_sites_wrapper(run):
+    assert run(command=f"#!/bin/bash\nsubmit --queue fast {MEGATRON}").complete
+
+
+def test_an_edited_copy_of_verls_config_is_opened(run, tmp_path):
+    write(tmp_path, YAML.replace("ppo_megatron", "dapo_megatron"), "ours/ppo_trainer.yaml")
+    report = run(command=f"{PPO} --config-path={tmp_path}/ours --config-name=ppo_trainer")
+    assert only_error(report).code == "MOE503"
+
+
 def test_the_reference_and_the_critic_count_only_where_they_run(run):
     ref, critic = f"{REF}.megatron.{EP}=7", f"critic.megatron.{EP}=7"
     assert run(ref, critic, "algorithm.adv_estimator=grpo").ok
@@ -92,6 +108,7 @@ def test_sft_takes_its_gpus_from_the_launcher(run):
         (f"+{ACTOR}.{EP}=8", "FIL020"),
         (f"{MODEL}.lora_rank=8", "FIL020"),
         (f"{ENGINE}.dtype=float32", "HYD005"),
+        (f"{'a.' * 70}a=1", "FIL004"),
         ("model_engine=veomni", "FIL003"),
     ],
 )
@@ -151,6 +168,7 @@ def test_a_config_that_is_not_found_is_not_guessed(run):
     report = run(f"{ENGINE}.{EP}=8", command=f"{PPO} --config-name=elsewhere")
     assert (report.ok, TP in report.values) == (True, False)
     assert "the config elsewhere" in report.missing
+    assert only_error(run(command=f"{PPO} --config-name=elsewhere")).code == "FIL001"
 
 
 def test_the_engines_section_alone(tmp_path):

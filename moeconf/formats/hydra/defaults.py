@@ -24,6 +24,8 @@ from moeconf.rules.trainers.hydra import BAD_DEFAULTS
 
 MAX_INCLUDED = 32
 
+_MOST_NAMED = 10 * MAX_INCLUDED
+"""An optional config that is absent is not included, but is looked for."""
 _SUFFIXES = (".yaml", ".yml", ".json")
 _GROUP = re.compile(r"((?:(?:override|optional) +)*)([^@\s]+)(?:@([\w.]*))?")
 _HEADER = re.compile(r"(?:[ \t]*+(?:#[^\n]*+)?\n)*?[ \t]*#[ \t]*@package[ \t]+([\w.]+)")
@@ -77,7 +79,7 @@ class _Composer:
     def __init__(self, file: File, folder: str, options: Mapping[str, Any]) -> None:
         self.file, self.tree, self.folders = file, Tree(), [folder]
         self.options = dict(options)
-        self.included = 0
+        self.included = self.named = 0
         self.pending: list[str] = []
 
     def compose(self, root: dict[Any, Any], config: _Config) -> dict[Any, Any]:
@@ -130,6 +132,9 @@ class _Composer:
         return layers
 
     def _option(self, choice: _Choice, name: str, location: Location | None) -> dict[Any, Any]:
+        self.named += 1
+        if self.named > _MOST_NAMED:
+            raise Refusal(PAST_A_LIMIT, f"defaults names over {_MOST_NAMED} configs", location)
         name = re.sub(r"\$\{([\w/@.]+)\}", lambda m: str(self.options.get(m[1], m[0]))[:200], name)
         if name == "???":
             message = f"defaults leaves the option of {choice.name} to the command line"

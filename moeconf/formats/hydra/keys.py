@@ -231,7 +231,10 @@ class Keys(Settings):
         needed = {k: v for k, v in edits.items() if self.maybe(k, default=ABSENT) != v} or edits
         if self.launch.command is None:
             return ", ".join(k + as_yaml(field, v)[len(field) :] for k, v in needed.items())
-        signs = {key: "+" * (self.launch.tree.at(path_of(key)) is ABSENT) for key in needed}
+        tree = self.launch.tree
+        signs = {
+            k: "++" if k in tree.added else "+" * (tree.at(path_of(k)) is ABSENT) for k in needed
+        }
         return " ".join(shlex.quote(f"{signs[k]}{k}={_as_word(v)}") for k, v in needed.items())
 
 

@@ -96,12 +96,14 @@ def _scalar(text: str) -> Any:
 
 
 def apply(
-    tree: Tree, overrides: Iterable[Override], is_known: Callable[[Path], bool], reading: Reading
+    tree: Tree, overrides: list[Override], is_known: Callable[[Path], bool], reading: Reading
 ) -> None:
     """Edit the tree. Hydra's refusals are reported where the tree `is_known` to have every key."""
+    tree.added = frozenset(override.key for override in overrides if "+" in override.sign)
     for override in overrides:
         sign, key, value, location = override
         path = path_of(key)
+        check_depth(len(path), location)
         if sign == "~":
             tree.root = tree.without(tree.root, *path)
             continue

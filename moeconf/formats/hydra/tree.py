@@ -39,6 +39,8 @@ class Tree(Document):
         """The trainer's own configs that `defaults:` names, and that are not among the files."""
         self.chosen: dict[str, Any] = {}
         """The option of each group."""
+        self.added: frozenset[str] = frozenset()
+        """The keys that a command line gives with a `+`."""
         self._kept: list[Any] = []  # while a mapping lives, no other can take its id
         self._budget = Budget()
 

@@ -14,7 +14,7 @@ from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import File, Gap, Reading
 from moeconf.formats.verl import CONFIG_NAMES, names
 from moeconf.formats.verl.names import ACTOR, ENGINE_ALONE, SFT, Role
-from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.rules.trainers.verl import ENGINE_NOT_SELECTED
 
 _OPTIONS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
@@ -52,6 +52,11 @@ def launch_of_command(command: Command, file: File) -> tuple[Launch, Role]:
     is_addressed |= tree.at(path_of(role.engine)) is not ABSENT
     if role is SFT and "engine" not in tree.chosen:  # the other engines' keys stand there too
         is_addressed &= any(o.key.removeprefix("engine.") in names.GRID for o in overrides)
+    if (unsure := unread or next(iter(reading.gaps), None)) and not (
+        is_addressed or tree.chosen or tree.built_in
+    ):
+        message = f"no key is Megatron's, and {unsure.what} could not be read"
+        raise Refusal(UNREADABLE, message, command.location, f"Supply it with {unsure.remedy}.")
     _check_engine(tree, role, is_addressed, unread is None, reading, command.location)
     if unread is None:
         _add_defaults(tree, role)
@@ -96,9 +101,6 @@ def _open_config(
     name, what = config.text.removesuffix(".yaml"), f"the config {config.text[:200]}"
     if config.unknown:
         return tree, Gap(what, remedy(config.unknown))
-    if name in CONFIG_NAMES:
-        tree.built_in = [name]
-        return tree, None
     # Hydra takes --config-path from the program's folder, and --config-dir from the working one.
     program = command.program.removesuffix(".py").replace(".", "/")
     beside, (path, extra) = os.path.dirname(program), folders
@@ -106,9 +108,14 @@ def _open_config(
         os.path.join(beside, path.text if path else "config"),
         *([extra.text] if extra else []),
     ]
+    if name in CONFIG_NAMES:  # only a copy outside verl's own folder can differ
+        places = [p for p in places if os.path.normpath(p) != os.path.join(beside, "config")]
     if found := find_config(file, command, [os.path.join(p, f"{name}.yaml") for p in places]):
         known = {key: option for key, option in groups.items() if isinstance(option, str)}
         return compose_named(file, found, known), None
+    if name in CONFIG_NAMES:
+        tree.built_in = [name]
+        return tree, None
     if "megatron" in name:
         tree.chosen = {"model_engine": "megatron"}
     return tree, Gap(what, "a run from the folder that the launch runs in")
