@@ -33,15 +33,6 @@ REFUSED = {
     | {"moe_router_quantile_balancing_estimation_scope": "global_batch"},
     "moe_shared_expert_glu_interleave_size": cases.SHARED
     | {"moe_shared_expert_glu_interleave_size": 4, "use_grouped_gemm_for_shared_expert": True},
-    "moe_ep_invariant_combine": {"megatron_version": "0.21", "moe_ep_invariant_combine": True},
-    "moe_training_matches_inference": {
-        "megatron_version": "0.21",
-        "moe_training_matches_inference": True,
-    },
-    "moe_router_quantile_balancing_estimation_scope": {
-        "megatron_version": "0.21",
-        "moe_router_quantile_balancing_estimation_scope": "global_batch",
-    },
     "is_hybrid_model": cases.HASHED | {"is_hybrid_model": True},
     "add_bias_linear": cases.SHARED | {"add_bias_linear": True},
     "moe_apply_probs_on_input": {"moe_apply_probs_on_input": True},
