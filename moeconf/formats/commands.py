@@ -1,9 +1,24 @@
 """A launch: the program that trains, with its words, behind whatever started it."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from moeconf.diagnostics import Location
+from moeconf.formats.source import Source
+
+SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
+_PREAMBLE = r"(?:\s++|#[^\n]*+|\\\n)*+"
+_FLAG_FIRST = rf"""{_PREAMBLE}["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))"""
+_COMMAND_FIRST = (
+    rf"{_PREAMBLE}(?:\w[\w./-]*+(?:=\S*+)?[ ]++(?:[\w./=-]++[ ]++){{0,30}}?)?"
+    r"(?:[\w./-]*/)?(?:torchrun|python[0-9.]*|megatron|[\w-]+\.py)\s"
+)
+# `$ `, `(env) me@host:~/work# `, `[me@host work]$ `, the `+ ` of `set -x`, and Markdown's fences.
+_PROMPT = (
+    r"(?m)^[ ]{0,8}+(?:(?:\([\w.-]++\) )?(?:\[?[\w.-]++@[^$#%\n]{1,200}+[$#%]|[$%\u276f]|\++) "
+    r"|```\w*+$)|(?<=\\\n)> (?=\s*+(?:-|[\w.+]++=|[\w/]++\.py))"
+)
 
 
 class Word(NamedTuple):
@@ -17,11 +32,14 @@ class Word(NamedTuple):
     """Why it is not known: variables, numbers of arguments, or a command's text. See `remedy`."""
     splits: bool = False
     """It is unknown, and may stand for any number of words."""
+    among: tuple[str, ...] | None = None
+    """The flags that those words may hold, where the script limits them to a few."""
 
 
 class Command(NamedTuple):
     program: str
-    """A script's path, a module's name or an executable: `train.py`, `verl.trainer.main_ppo`."""
+    """A script's path, a module's name or an executable: `train.py`, `verl.trainer.main_ppo`.
+    It is empty for a bare list of flags."""
     words: list[Word]
     location: Location | None = None
     variables: Mapping[str, str] = {}
@@ -39,3 +57,24 @@ def remedy(unknown: Iterable[str]) -> str:
     if any(cause == "@" or cause.isdigit() for cause in causes):
         options.append("the script's arguments after --")
     return " ".join(options) or "--set"
+
+
+def is_script(source: Source) -> bool:
+    return source.path.endswith(SCRIPT_SUFFIXES) or source.text.startswith("#!")
+
+
+def is_flag_list(source: Source) -> bool:
+    return re.match(_FLAG_FIRST, source.text) is not None
+
+
+def is_pasted(source: Source) -> bool:
+    """Whether the text starts with flags, or with a command that takes some."""
+    if re.match(rf"{_PREAMBLE}(?:[\w-]++:\s|\{{)", source.text):  # spares YAML and JSON the rest
+        return False
+    source = without_prompts(source)
+    return is_flag_list(source) or re.match(_COMMAND_FIRST, source.text) is not None
+
+
+def without_prompts(source: Source) -> Source:
+    """What a terminal adds to a command becomes spaces, so that columns stay as they are."""
+    return source._replace(text=re.sub(_PROMPT, lambda found: " " * len(found[0]), source.text))

@@ -9,21 +9,20 @@ from typing import Any
 
 from moeconf.config.plain import plain, show
 from moeconf.environment import Environment
+from moeconf.formats.commands import is_pasted, is_script, without_prompts
 from moeconf.formats.document import Document, parse_document
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import File, Reading
 from moeconf.formats.source import STANDARD_INPUT, Source, read_source
 from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, UNREADABLE
 
-_SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
-_SCRIPT_LINE = r"(?m)^[ \t]*+(export |source |set -|srun |torchrun |[A-Z_][A-Z_0-9]*+=)"
-# Flags, perhaps after comments, and perhaps after the command that takes them.
-_FLAG_LIST = r"""(?:\s++|\#[^\n]*+|\\\n)*+
-    (?: ["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))
-      | (?:\+[ ])?(?:\w[\w./-]*+[ ]++(?:[\w./=-]++[ ]++){0,30}?)?
-        (?:[\w./-]*/)?(?:torchrun|python[0-9.]*|[\w-]+\.py)\s )"""
 _TABLE_ROW = r"(?m)^[^#\n]{0,120}?_\w++ \.{4,}+ "
 _PYTHON_INPUTS = "Pass a path, a mapping, a config, an argparse Namespace or a list of flags."
+# Text that is no mapping is a script if it has such a line.
+_SCRIPT_LINE = (
+    r"(?m)^[ \t]*+((export|source|cd|srun|sbatch|torchrun|python[0-9.]*|megatron|bash|ray|uv) "
+    r"|set -|[A-Z_][A-Z_0-9]*+=|[\w./-]++ .*\\$)"
+)
 
 
 def open_file(
@@ -72,10 +71,8 @@ def has_argument_table(source: Source) -> bool:
 
 
 def _open_document(source: Source) -> Document:
-    """Parse a file. The root of the result is a mapping, or the text of a list of flags."""
-    if source.path.endswith(_SCRIPT_SUFFIXES) or source.text.startswith("#!"):
-        return Document(source)
-    if has_argument_table(source) or re.match(_FLAG_LIST, source.text, re.VERBOSE):
+    """Parse a file. The root of the result is a mapping, or the text of a script or command."""
+    if is_script(source) or has_argument_table(source) or is_pasted(source):
         return Document(source)
     try:
         document = parse_document(source)
@@ -85,6 +82,9 @@ def _open_document(source: Source) -> Document:
         what = "is empty" if document.root in (None, {}) else f"holds {kind}, not a mapping"
         raise Refusal(NOT_A_CONFIG, f"{source.path} {what}")
     except Refusal:
-        if re.search(_SCRIPT_LINE, source.text):
+        is_data = source.path.endswith((".yaml", ".yml", ".json")) and re.search(
+            r"(?m)^[\w\"]++: ", source.text
+        )
+        if not is_data and re.search(_SCRIPT_LINE, without_prompts(source).text):
             return Document(source)
         raise

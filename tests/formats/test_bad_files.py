@@ -39,7 +39,6 @@ BAD_FILES = {
         "FIL007",
         "no Megatron launch",
     ),
-    "command substitution": ("--num-layers $(cat n)\n", "FIL007", "shell"),
     "open quote": ("--num-layers 8 --split '99,1\n", "FIL002", "quote"),
     "too large": (DENSE + "#" * MAX_BYTES, "FIL004", "2 MiB"),
     "too deep": ("a: " + "[" * 100_000, "FIL004", f"{MAX_DEPTH} levels"),

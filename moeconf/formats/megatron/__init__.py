@@ -1,6 +1,6 @@
-"""Megatron's command line, as `MODEL_ARGS` YAML or as plain text.
+"""Megatron's command line, as `MODEL_ARGS` YAML or as the words of a launch.
 
-words.py splits it, and parsing.py fills the `Arguments`, from which the fields are worked out.
+words.py groups it, and parsing.py fills the `Arguments`, from which the fields are worked out.
 A reader that comes upon flags elsewhere calls `words.uses_in_words` and then `read_flags`.
 """
 
@@ -13,9 +13,10 @@ from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, Field
 from moeconf.config.subject import Unknown
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.fields import computed
+from moeconf.formats.commands import Command
 from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
-from moeconf.formats.megatron import words
+from moeconf.formats.megatron import comparison, launch, words
 from moeconf.formats.megatron.parsing import Parser
 from moeconf.formats.reading import (
     LATENT_FIELDS,
@@ -25,7 +26,6 @@ from moeconf.formats.reading import (
     Place,
     Reading,
 )
-from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override
 from moeconf.releases import release
 from moeconf.rules.command_line import parser as rules
@@ -42,7 +42,7 @@ _NOT_OPENED = {
 
 def recognises(document: Document) -> bool:
     root = document.root
-    if isinstance(root, Source) or "MODEL_ARGS" in root:
+    if "MODEL_ARGS" in root:
         return True
     return bool(root) and all(str(key).startswith("--") for key in root)
 
@@ -54,6 +54,18 @@ def read(file: File) -> list[Reading]:
     # Megatron-LM's own tests mark with MODE the files that go to an inference script.
     inference = isinstance(root := file.document.root, dict) and root.get("MODE") == "inference"
     return [read_flags(uses, file, reading, settings={"forward_only": True} if inference else {})]
+
+
+def runs(command: Command) -> bool:
+    return launch.is_megatron(command)
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    reading, table = Reading(), file.release.flags
+    reading.variables = ListedVariables({**(file.env.variables or {}), **command.variables})
+    uses = words.uses_in_words(launch.words_of(command), table)
+    own = launch.own_flags(command, uses, reading, table)
+    return [read_flags(uses, file, reading, is_own=own.__contains__)]
 
 
 def read_flags(
@@ -84,14 +96,18 @@ def read_flags(
     parser = Parser(arguments, reading)
     parser.take_flags(uses, is_own)
     overrides = parser.take_overrides(file.overrides)
-    if file.model:
+    compared = file.model if comparison.states_a_model(arguments, parser.unsettled) else None
+    if file.model and not compared:
         parser.take_model(file.model)
     _note_other_sources(arguments, reading, has_model=file.model is not None)
-    _set_fields(arguments, reading, target.catalog(MoEConfig).fields, parser.check_types())
+    _set_fields(parser, target.catalog(MoEConfig).fields)
     for name, value in settings.items():
         reading.set(name, value)
     reading.override(overrides)
-    _prefer_model_to_defaults(reading, file.model)
+    if compared:
+        comparison.compare(reading, compared, target.catalog(MoEConfig).fields)
+    else:
+        _prefer_model_to_defaults(reading, file.model)
     return reading
 
 
@@ -103,8 +119,6 @@ def _flags_and_variables(
     expand = words.Expander(
         lambda name: listed.get(name) if (value := file.variable(name)) is None else value
     )
-    if isinstance(root, Source):
-        return words.uses_in_text(root, expand, file.release.flags), listed
     block, variables = root.get("MODEL_ARGS", root), root.get("ENV_VARS") or {}
     for key, section in (("MODEL_ARGS", block), ("ENV_VARS", variables)):
         if not isinstance(section, dict):
@@ -134,6 +148,10 @@ def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool)
     reading.notes += [
         f"{what} went unchecked" for dest, what in _NOT_OPENED.items() if dest in written
     ]
+    if spec := written.get("spec"):
+        reading.notes.append(
+            f"{spec.spelling} builds the layers, so they and the counts may differ"
+        )
     if "use_checkpoint_args" in written and not has_model:
         reading.notes.append("--use-checkpoint-args takes the architecture from the checkpoint")
         reading.leave_open(ARCHITECTURE)
@@ -143,9 +161,8 @@ def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool)
             arguments.values.pop(dest, None)
 
 
-def _set_fields(
-    arguments: Arguments, reading: Reading, fields: dict[str, Field], refused: dict[str, Any]
-) -> None:
+def _set_fields(parser: Parser, fields: dict[str, Field]) -> None:
+    arguments, reading, refused = parser.arguments, parser.reading, parser.check_types()
     from_checkpoint = bool(reading.open)
     formulas, left_out = computed(arguments.table), _fields_left_out(arguments)
     for name, field in fields.items():
@@ -158,7 +175,11 @@ def _set_fields(
         except Unknown as unknown:
             value = None
             if name not in refused:
-                if name in _OPTIONAL:
+                if unknown.name in parser.unsettled and name not in _INCIDENTAL:
+                    reading.leave_open([name])
+                    gap = parser.unsettled[unknown.name]
+                    reading.gaps += [gap] if gap and gap not in reading.gaps else []
+                elif name in _OPTIONAL:
                     reading.leave_open([name])
                 elif name not in _INCIDENTAL:
                     arguments.needed.add(unknown.name)

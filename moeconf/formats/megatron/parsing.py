@@ -9,9 +9,10 @@ from moeconf.config.suggestions import known_as
 from moeconf.config.typecheck import Mismatch
 from moeconf.flags.arguments import Arguments, Stranger, Unreadable, Written
 from moeconf.flags.table import RENAMED, BadValue, convert, releases_with
+from moeconf.formats.commands import Word, remedy
 from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron.words import Use, as_text, has_surplus, unset_variables, use_of
-from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
+from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Gap, Reading
 from moeconf.formats.spelling import as_override
 from moeconf.rules.command_line import parser as rules
 from moeconf.rules.files import NOT_A_CONFIG
@@ -19,6 +20,11 @@ from moeconf.rules.files import NOT_A_CONFIG
 _MOST_GUESSES = 20
 # Their flags count only beside another, so the field is set after the flags are worked through.
 _SET_LAST = ("num_query_groups",)
+# Rare flags that change what the others mean. Were they unknown too, nothing could be checked.
+_STRUCTURAL = frozenset(
+    {"hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern"}
+    | {"encoder_num_layers", "encoder_seq_length", "skip_train"}
+)
 
 
 class Parser:
@@ -26,12 +32,16 @@ class Parser:
         self.arguments, self.reading = arguments, reading
         self.table = arguments.table
         self._last: dict[str, Use] = {}
+        self.unsettled: dict[str, Gap | None] = {}
+        """The destinations that an unknown word may set, each with what would settle it."""
 
     def take_flags(self, uses: Iterable[Use], is_own: Callable[[str], bool]) -> None:
         strangers: list[Use] = []
         repeats = 0
         for use in uses:
-            if use.name in self.table.flags:
+            if not use.name and use.unknown:
+                self._take_unknown_flags(use, use.unknown)
+            elif use.name in self.table.flags:
                 repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
                 self._last[self.table.flags[use.name].dest] = use
             elif use.words is not None and not is_own(use.name):
@@ -40,21 +50,33 @@ class Parser:
                     message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
                     raise Refusal(NOT_A_CONFIG, message, use.location)
         for index, use in enumerate(strangers):
-            self._report_stranger(use, guess=index < _MOST_GUESSES)
+            self._report_stranger(use, reach=100 if index < _MOST_GUESSES else 2)
         for use in self._last.values():
             self._take(use)
 
+    def _take_unknown_flags(self, use: Use, word: Word) -> None:
+        """Flags that are written are believed. Any other may be in the word."""
+        if word.among is None:
+            self.reading.gaps.append(Gap(f"the flags in {word.text}", remedy(word.unknown)))
+            for dest in self.table.defaults.keys() - _STRUCTURAL:
+                self.arguments.values.pop(dest, None)
+                self.unsettled[dest] = None
+        for name in self.table.flags.keys() & (word.among or ()):
+            self._last[self.table.flags[name].dest] = use._replace(name=name)
+
     def _warn_of_repeat(self, use: Use) -> bool:
         earlier = self._last.get(dest := self.table.flags[use.name].dest)
-        if earlier is None or self._meaning(earlier) == self._meaning(use):
+        if earlier is None or earlier.unknown or use.unknown:
+            return False
+        if self._meaning(earlier) == self._meaning(use):
             return False
         where = f" on line {earlier.location.line}" if earlier.location else ""
         message = f"{use} replaces {earlier}{where}"
         self.reading.report(rules.REPEATED_FLAG, message, use.location, [RENAMED.get(dest, dest)])
         return True
 
-    def _report_stranger(self, use: Use, guess: bool) -> None:
-        meant = self._flag_meant(use.name) if guess and not releases_with(use.name) else None
+    def _report_stranger(self, use: Use, reach: int) -> None:
+        meant = None if releases_with(use.name) else self._flag_meant(use.name, reach)
         if meant is None:
             self.arguments.strangers.setdefault(use.name, Stranger(use.words or [], use.location))
             return
@@ -67,12 +89,16 @@ class Parser:
     def _take(self, use: Use) -> None:
         flag, arguments = self.table.flags[use.name], self.arguments
         arguments.unreadable.pop(flag.dest, None)
+        self.unsettled.pop(flag.dest, None)
         if use.words is None:
             arguments.values[flag.dest] = arguments.defaults[flag.dest]
             arguments.written.pop(flag.dest, None)
             return
         arguments.written[flag.dest] = Written(use.location, str(use))
         arguments.values.pop(flag.dest, None)
+        if word := use.unknown:
+            self.unsettled[flag.dest] = Gap(f"the value of {use.name}", remedy(word.unknown))
+            return
         if unset := unset_variables(use.words):
             arguments.unreadable[flag.dest] = Unreadable(use.name, unset[0], has_surplus(use, flag))
             return
@@ -148,7 +174,8 @@ class Parser:
         except BadValue:
             return use.words
 
-    def _flag_meant(self, name: str) -> str | None:
+    def _flag_meant(self, name: str, reach: int) -> str | None:
+        """`reach` bounds the difference in length, which keeps many guesses quick."""
         dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
         if dashed in self.table.flags:
             return dashed
@@ -160,6 +187,7 @@ class Parser:
             return self.table.names_of(dest)[0]
         # A flag that stands beside this one is not what this one was meant to be.
         absent = [name for name, flag in self.table.flags.items() if flag.dest not in self._last]
+        absent = [name for name in absent if abs(len(name) - len(dashed)) <= reach]
         close: list[str] = difflib.get_close_matches(dashed, absent, n=1, cutoff=0.85)
         if close:
             return close[0]

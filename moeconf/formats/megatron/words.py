@@ -1,4 +1,4 @@
-"""Split a command line, kept as YAML or as text, into flags and the words that follow each."""
+"""Group a command line, kept as YAML or as words, into flags and the words that follow each."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -6,17 +6,13 @@ from typing import Any, NamedTuple
 
 from moeconf.diagnostics import Location
 from moeconf.flags.table import Flag, FlagTable
+from moeconf.formats.commands import Word
 from moeconf.formats.document import Document, Entry
-from moeconf.formats.limits import MAX_NODES, Budget, Refusal
-from moeconf.formats.source import Source
-from moeconf.rules.files import BAD_SYNTAX, SHELL_SCRIPT
+from moeconf.formats.limits import Budget
 
 _VARIABLE = re.compile(r"\$(?:\{([A-Za-z_]\w*+)(?::?-([^{}]*+))?\}|([A-Za-z_]\w*+))")
 _QUOTED = r"""'[^']*+'|"(?:[^"\\]++|\\.)*+"|\\."""
-_TOKEN = re.compile(
-    rf"""(?:\s++|\\\n|\#[^\n]*+)++|(?P<word>(?:[^\s'"\\]++|(?!\\\n)(?:{_QUOTED}))++)""", re.S
-)
-_REST_OF_LINE = re.compile(r"[ \t]*+[#\n]")
+_HOLDS_FLAGS = re.compile(r"(?i)\[@\]|\$@|ARGS|OPT(ION)?S|FLAGS|EXTRA")
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -28,6 +24,8 @@ class Use(NamedTuple):
     """None where the YAML says `false`, which leaves the flag out."""
     location: Location | None
     in_yaml: bool = True
+    unknown: Word | None = None
+    """Its first word that is not known. With no `name`, a word that may stand for flags."""
 
     def __str__(self) -> str:
         text = " ".join([self.name, *(["false"] if self.words is None else self.words)])
@@ -106,57 +104,43 @@ def use_of(name: str, text: str, location: Location | None, table: FlagTable) ->
     return Use(name, text.split() if flag.nargs else [text] if text else [], location)
 
 
-def uses_in_text(source: Source, expand: Expander, table: FlagTable) -> list[Use]:
-    """The flags of a command as a shell would split it."""
-    return uses_in_words(_words(source, expand), table, not source.text.startswith("-"))
-
-
-def uses_in_words(
-    command: Iterable[tuple[str, Location | None]], table: FlagTable, has_launcher: bool = False
-) -> list[Use]:
-    """The flags among the words of a command. What comes before them is passed over."""
+def uses_in_words(command: Iterable[tuple[Any, ...]], table: FlagTable) -> list[Use]:
+    """The flags among a command's `Word`s. What comes before them is passed over."""
     uses: list[Use] = []
     words: list[str] = []
-    for word, location in command:
-        if word.endswith(".py") and has_launcher and _only_launcher(uses, table):
-            uses.clear()  # those were torchrun's
-            words = []
-        elif re.match("--|-[a-z]+-", word):
-            name, equals, value = word.partition("=")
+    for word in (Word(*item) for item in command):
+        name, equals, value = word.text.partition("=")
+        is_flag = re.match("--|-[a-z]+-", word.text)
+        unknown = word if word.unknown else None
+        if is_flag and not (unknown and "$" in name):
             words = [value] if equals else []
-            uses.append(Use(name, words, location, in_yaml=False))
+            uses.append(Use(name, words, word.location, False, unknown))
+        elif unknown and (is_flag or _may_be_flags(word, uses[-1] if uses else None, table)):
+            words = [word.text]
+            uses.append(Use("", words, word.location, False, unknown))
         else:
-            words.append(word)
+            if uses and not words:  # findings point to where the value was written
+                uses[-1] = uses[-1]._replace(location=_where(uses[-1].location, word.location))
+            if uses and unknown and not uses[-1].unknown:
+                uses[-1] = uses[-1]._replace(unknown=unknown)
+            words.append(word.text)
     return uses
 
 
-def _only_launcher(uses: list[Use], table: FlagTable) -> bool:
-    return len(uses) < 50 and not any(use.name in table.flags for use in uses)
+def _where(flag: Location | None, value: Location | None) -> Location | None:
+    beside = flag and value and flag.path == value.path and 0 <= value.line - flag.line <= 1
+    return flag if beside or value is None else value
 
 
-def _words(source: Source, expand: Expander) -> Iterator[tuple[str, Location]]:
-    text, offset, line, line_start = source.text, 0, 1, 0
-    expand.budget.spend(len(text.split(maxsplit=MAX_NODES)), 0, None)
-    while offset < len(text):
-        location = Location(source.path, line, offset - line_start + 1)
-        token = _TOKEN.match(text, offset)
-        if token is None and text[offset:] == "\\":
-            return
-        if token is None:
-            raise Refusal(BAD_SYNTAX, "a quote is never closed", location)
-        if word := token["word"]:
-            if re.search(r"\$\(|`|\[@\]", word):
-                raise Refusal(SHELL_SCRIPT, "only a shell could work out this value", location)
-            if word == "\\ " and _REST_OF_LINE.match(text, token.end()):
-                message = "a space follows the backslash, so a shell ends the command at this line"
-                raise Refusal(BAD_SYNTAX, message, location, "Remove the space.")
-            expanded = expand(word, location)
-            bare_variable = expanded != word and word == _unquoted(word)
-            for part in expanded.split() if bare_variable else [expanded]:
-                yield _unquoted(part), location
-        offset = token.end()
-        if breaks := token[0].count("\n"):
-            line, line_start = line + breaks, text.rindex("\n", 0, offset) + 1
+def _may_be_flags(word: Word, last: Use | None, table: FlagTable) -> bool:
+    """Whether an unknown word stands where flags could, and is not the last flag's value."""
+    if not word.splits or last is None or not last.name:
+        return word.splits
+    flag = table.flags.get(last.name)
+    if flag and flag.kind and not last.words:
+        return False
+    takes_more = flag.nargs if flag else not last.words
+    return not takes_more or bool(word.among or _HOLDS_FLAGS.search(word.text))
 
 
 def _unquoted(word: str) -> str:

@@ -11,10 +11,7 @@ from moeconf.formats.source import Source
 
 
 def recognises(document: Document) -> bool:
-    if not isinstance(source := document.root, Source):
-        return False
-    is_script = source.path.endswith(".sh") or source.text.startswith(("#!", "export "))
-    return is_script or "verl." in source.text or "megatron " in source.text
+    return isinstance(document.root, Source)
 
 
 def read(file: File) -> list[Reading]:

@@ -1,10 +1,12 @@
 """Assignments, and the built-in commands that change what the shell remembers."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable
 
 from moeconf.formats.shell.expansion import Expander, next_index, stands_for_many
+from moeconf.formats.shell.patterns import brace_expanded
 from moeconf.formats.shell.state import as_array
 from moeconf.formats.shell.tokens import Parts, Token
 from moeconf.formats.shell.utilities import absolute, printf
@@ -105,7 +107,8 @@ def declare_all(shell: Expander, command: str, tokens: list[Token]) -> None:
 
     for token in tokens if not {*options} & {*"fFp"} else ():
         if ASSIGNMENT.match(token.text):
-            assign(shell, token, declare)
+            for parts in brace_expanded(token.parts, shell.steps):
+                assign(shell, dataclasses.replace(token, parts=parts), declare)
             if "n" in options and command != "export":  # a reference to another variable
                 name = token.text.partition("=")[0]
                 shell.set(name, unknown(f"${name}", token.location))

@@ -21,6 +21,7 @@ from moeconf.formats.shell.values import (
     Value,
     causes_of,
     known,
+    literal,
     negated,
     searchable,
     unknown,
@@ -104,7 +105,11 @@ class Control(Expander):
         changed = (v for name, v in one.variables.items() if v is not other.variables.get(name))
         size = sum(len(binding or ()) for binding in changed)
         self.steps.spend((len(one.variables) + size) / 30, self.location)
-        return merged(one, other, causes, self.inherited)
+        state = merged(one, other, causes, self.inherited)
+        for name, text in self.named.items():
+            if isinstance(value := state.variables.get(name), tuple) and causes_of(value):
+                state.variables[name] = literal(text)
+        return state
 
     @contextlib.contextmanager
     def landing(self, *kinds: str) -> Iterator[list[Jump]]:

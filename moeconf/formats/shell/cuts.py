@@ -1,12 +1,15 @@
 """Find where bash ends a command before its author meant it to, or runs two words together."""
 
+import itertools
 import re
 from typing import Any
 
 from moeconf.diagnostics import Diagnostic, Location
 from moeconf.formats.commands import Word
+from moeconf.formats.limits import Refusal
 from moeconf.formats.shell.tokens import Token
 from moeconf.formats.shell.values import Value, searchable, text_of
+from moeconf.rules.files import BAD_SYNTAX
 from moeconf.rules.scripts import CUT_SHORT, WORDS_JOINED
 
 # No program is named like a flag or a Hydra override.
@@ -27,7 +30,10 @@ def report_severed(previous: list[Any], first: Token, name: Value | None) -> boo
     started = previous[0]
     if not any(found.code == CUT_SHORT.code for found in started.findings):
         words = started.command.words
-        escaped_blank = bool(words) and words[-1].text.endswith((" ", "\t", "\xa0", " #"))
+        blanks = [i for i, word in enumerate(words) if word.text in (" ", "\t", "\xa0", " #")]
+        escaped_blank = bool(blanks or (words and words[-1].text.endswith((" ", "\t"))))
+        if blanks:
+            del words[blanks[-1] :]  # which would only draw a second finding
         lost = (text_of(name) if name else first.text).strip()[:60]
         started.findings.append(_cut(first, escaped_blank, f"{lost} and what follows are lost"))
     return True
@@ -49,6 +55,13 @@ def _cut(following: Token, escaped_blank: bool, effect: str) -> Diagnostic:
     column = len(lines[index]) - len(lines[index].lstrip()) + 1 if index else 1
     at = at and Location(at.path, max(1, at.line - len(lines) + 1 + index), column)
     return CUT_SHORT.diagnostic(f"{cause}, so bash ends the command here: {effect}", (), hint, at)
+
+
+def refuse_escaped_blank(tokens: list[Token]) -> None:
+    for token, following in itertools.pairwise(tokens):
+        if token.text == "\\ " and following.kind == "\n":
+            message = "a space follows the backslash, so a shell ends the command at this line"
+            raise Refusal(BAD_SYNTAX, message, token.location, "Remove the space.")
 
 
 def faults_in(written: list[Token], after_assignments: Token | None) -> list[Diagnostic]:

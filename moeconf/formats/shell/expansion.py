@@ -157,12 +157,12 @@ class Expander:
 
     def value(self, parts: Parts, testing: bool = False) -> Value:
         """A word that is not split, as on the right of an assignment."""
-        return tuple(Piece(" ") if p is _BREAK else p for p in self._pieces(parts, testing))
+        return tuple(Piece(" ") if p is _BREAK else p for p in self.pieces(parts, testing))
 
     def fields(self, parts: Parts, testing: bool = False) -> list[Value]:
         """The arguments that a word becomes. `testing` takes an unnamed variable as unset."""
         words = brace_expanded(parts, self.steps)
-        return [field for word in words for field in self.split(self._pieces(word, testing))]
+        return [field for word in words for field in self.split(self.pieces(word, testing))]
 
     def separators(self) -> str:
         binding = self.get("IFS")
@@ -187,7 +187,7 @@ class Expander:
                 fields[-1] += text.slice(start)
         return [tuple(field) for field in fields if field]
 
-    def _pieces(self, parts: Parts, testing: bool = False) -> list[Piece]:
+    def pieces(self, parts: Parts, testing: bool = False) -> list[Piece]:
         pieces: list[Piece] = []
         for index, part in enumerate(parts):
             if isinstance(part, Expansion):
@@ -217,7 +217,7 @@ class Expander:
             pieces.append(_BREAK)
             for piece in value or [Piece("")] * part.quoted:
                 kept: Any = "quoted" if inline and piece.mode == "quoted" else mode
-                copy = Piece(piece.text, piece.location or part.location, *piece[2:4], kept)
+                copy = Piece(piece.text, piece.location or part.location, *piece[2:-1], kept)
                 pieces.append(piece if piece is _BREAK else copy)
         size = sum([len(piece.text) for piece in pieces])
         if size > MAX_BYTES:
@@ -264,7 +264,7 @@ class Expander:
                 raise NotKnown(causes_of(*values))
             absent = not values or (operator[0] == ":" and not text)
             if absent != (operator[-1] == "+"):
-                operand = tuple(self._pieces(what.operand))
+                operand = tuple(self.pieces(what.operand))
                 if operator[-1] == "=":
                     self.set(name, operand)
                 return [operand], operator[-1] != "="

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import re
 from collections.abc import Mapping
@@ -9,14 +10,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from moeconf.diagnostics import Diagnostic, Location
-from moeconf.formats.commands import Command, Word
+from moeconf.formats.commands import SCRIPT_SUFFIXES, Command, Word
 from moeconf.formats.limits import MAX_BYTES, Refusal
 from moeconf.formats.shell import builtins, cuts, launchers
 from moeconf.formats.shell.builtins import ASSIGNMENT, BUILTINS, DECLARATIONS
 from moeconf.formats.shell.conditions import Test
 from moeconf.formats.shell.control import OUTPUT, Control, Jump
 from moeconf.formats.shell.expansion import stands_for_many
-from moeconf.formats.shell.launchers import SCRIPT_SUFFIXES, SHELLS, Launch
+from moeconf.formats.shell.launchers import SHELLS, Launch
 from moeconf.formats.shell.state import State, Steps
 from moeconf.formats.shell.syntax import parse
 from moeconf.formats.shell.tokens import Scanner, Token
@@ -65,7 +66,9 @@ class Unread(NamedTuple):
 
 
 def word_of(value: Value) -> Word:
-    return Word(text_of(value), location_of(value), causes_of(value), stands_for_many(value))
+    among = [piece.among for piece in value if piece.unknown]
+    word = Word(text_of(value), location_of(value), causes_of(value), stands_for_many(value))
+    return word._replace(among=among[0]) if word.splits and len(among) == 1 else word
 
 
 class Interpreter(Control):
@@ -84,7 +87,17 @@ class Interpreter(Control):
         self._open: list[str] = []
         self._included: set[str] = set()
 
-    def run_file(self, source: Source, batch: bool = True) -> None:
+    def run_flags(self, source: Source) -> None:
+        """A bare list of flags, in which a line break is only a space."""
+        tokens = Scanner(Text.of_file(source.path, source.text), self.steps, pasted=True).tokens()
+        written = list(itertools.takewhile(lambda token: token.kind not in ("|", "|&"), tokens))
+        cuts.refuse_escaped_blank(written)
+        written = [token for token in written if token.kind == "word"]
+        fields = (self.split(self.pieces(token.parts)) for token in written)
+        command = Command("", [word_of(field) for field in itertools.chain(*fields)])
+        self.started.append(Started(command, (), cuts.faults_in(written, None)))
+
+    def run_file(self, source: Source, batch: bool = True, pasted: bool = False) -> None:
         text, real = Text.of_file(source.path, source.text), os.path.realpath(source.path)
         if real in self._open and len(self._open) > MAX_FILES:
             message = f"{source.path} includes itself, in a cycle"
@@ -95,7 +108,7 @@ class Interpreter(Control):
         self.files.append(literal(os.path.abspath(source.path)))
         try:
             with self.landing("return"):
-                self.run(parse(Scanner(text, self.steps).tokens()))
+                self.run(parse(Scanner(text, self.steps, pasted).tokens()))
         finally:
             self.files.pop()
             self._open.pop()
@@ -276,6 +289,9 @@ class Interpreter(Control):
         launch = launchers.unwrap(
             dataclasses.replace(self._around, words=words, variables=variables)
         )
+        if not launch.words and launch.launchers[-1:] == ("sbatch",):
+            wrapped = [literal("-c"), launch.slurm["wrap"]] if "wrap" in launch.slurm else []
+            launch.words = [literal("bash"), *wrapped]
         if not launch.words:
             return
         if launch.name in SHELLS or launch.name.endswith(SCRIPT_SUFFIXES):

@@ -21,7 +21,6 @@ from moeconf.formats.shell.values import (
 
 Options = dict[str, Value]
 SHELLS = ("bash", "sh", "zsh", "dash")
-SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
 
 
 class Launcher(NamedTuple):
@@ -125,10 +124,14 @@ def unwrap(launch: Launch) -> Launch:
 
 
 def _skip_unknown_launcher(launch: Launch) -> bool:
-    """As in `$LAUNCHER train.py`."""
-    if launch.name != HOLE or not (words := command_among(launch.words)):
+    """As in `$LAUNCHER train.py`, or a wrapper of the user's own before `python` or `torchrun`."""
+    words = command_among(launch.words)
+    if not 0 < len(words) < len(launch.words):
         return False
-    launch.gpus = launch.gpus or product(launch.words[0])
+    if launch.name == HOLE:
+        launch.gpus = launch.gpus or product(launch.words[0])
+    elif not (words[1:] and re.fullmatch(r"(.*/)?(python[\d.]*|torchrun)", searchable(words[0]))):
+        return False
     launch.words, launch.launchers = words, (*launch.launchers, "")
     return True
 

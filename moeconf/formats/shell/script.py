@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple, cast
 
 from moeconf.diagnostics import Location
+from moeconf.formats.commands import is_flag_list, is_script, without_prompts
 from moeconf.formats.limits import too_deep
 from moeconf.formats.reading import File
 from moeconf.formats.shell.interpreter import Interpreter, Started, Unread
@@ -49,7 +50,12 @@ def _attempt(
     shell.required = required
     try:
         with shell.landing("exit", "break", "continue") as landed:
-            shell.run_file(source)
+            if is_script(source):
+                shell.run_file(source)
+            elif is_flag_list(source := without_prompts(source)):
+                shell.run_flags(source)
+            else:
+                shell.run_file(source, pasted=True)
     except RecursionError:
         raise too_deep(shell.location) from None
     stop = landed[0].location if landed and landed[0].failed else None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from typing import Any
 
 from moeconf.diagnostics import Location
@@ -115,7 +116,10 @@ def _common_elements(
     if not (rest := one[shared:] + other[shared:]):
         return one
     causes = causes_of([Piece("", None, causes)], *rest)
-    return (*one[:shared], (Piece(written, location_of(rest[0]), causes, "always"),))
+    return (
+        *one[:shared],
+        (Piece(written, location_of(rest[0]), causes, "always", _flags_in(*rest)),),
+    )
 
 
 def _common_text(name: str, one: Value, other: Value, causes: Causes) -> Value:
@@ -133,4 +137,15 @@ def _common_text(name: str, one: Value, other: Value, causes: Causes) -> Value:
         causes = (name,)
     causes = causes_of([Piece("", None, causes)], one[shared:], other[shared:])
     location = location_of(one[shared:] or other[shared:])
-    return (*start, Piece(f"${name}", location, causes, "unquoted" if several else "never"))
+    among = _flags_in(one[len(start) and shared :], other[len(start) and shared :])
+    return (*start, Piece(f"${name}", location, causes, "unquoted" if several else "never", among))
+
+
+def _flags_in(*values: Value) -> tuple[str, ...] | None:
+    """None if there may be others. An unknown that follows a flag is taken for its value."""
+    flags: list[str] = []
+    for piece in itertools.chain(*values):
+        if piece.unknown and piece.among is None and (piece.splits == "always" or not flags):
+            return None
+        flags += piece.among or re.findall(r"(?<!\S)--[\w-]+", piece.text)
+    return tuple(dict.fromkeys(flags))

@@ -69,6 +69,8 @@ _ARRAY_START = re.compile(r"[A-Za-z_]\w*+\+?=", re.A)
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|()<>\[\]{}/]++|.""", re.S)
 _ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*+)'", re.S)
 _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*+)`", re.S)
+# `ps` and logs print these flags' values without the quotes that bash would need.
+_PATTERN_FLAG = r"--[a-z-]*(layout|freq|pattern|window-size)"
 _WORD_END = " \t\n;&|()<>"
 _CLOSERS = {"(": ")", "[": "]"}
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\x1b", "\\": "\\", "'": "'", '"': '"'}
@@ -79,8 +81,9 @@ def unescaped(text: str) -> str:
 
 
 class Scanner:
-    def __init__(self, source: Text, steps: Steps) -> None:
+    def __init__(self, source: Text, steps: Steps, pasted: bool = False) -> None:
         self.source, self.text, self.steps, self.at = source, source.text, steps, 0
+        self.pasted = pasted
         self._documents: list[tuple[Token, bool]] = []
 
     def tokens(self, opened: int | None = None) -> list[Token]:
@@ -107,6 +110,8 @@ class Scanner:
     def _token(self, first: bool) -> Token:
         start, location = self.at, self.source.locate(self.at)
         self.steps.scan(location)
+        if self.pasted and self._at_bare_pattern():
+            return self._word(" \t\n")
         if self.text.startswith("((", start) and (parts := self._arithmetic(start + 2)) is not None:
             return Token("((", self.text[start : self.at], location, parts=parts)
         if first and re.match(r"\[\[\s", self.text[start : start + 3]):
@@ -127,6 +132,11 @@ class Scanner:
                     BAD_SYNTAX, f"an array cannot hold a bare {stray.text}", stray.location
                 )
         return token
+
+    def _at_bare_pattern(self) -> bool:
+        before, ahead = self.text[max(0, self.at - 80) : self.at], self.text[self.at : self.at + 80]
+        follows = re.search(rf"{_PATTERN_FLAG}[\s\\]+\Z", before) and ahead[0] not in "\n|;&"
+        return bool(follows or re.match(f"{_PATTERN_FLAG}=", ahead))
 
     def _word(self, ends: str = _WORD_END) -> Token:
         start = self.at
@@ -293,7 +303,7 @@ class Scanner:
 
     def _literal(self, start: int, end: int, quoted: bool) -> Value:
         mode: Any = "quoted" if quoted else "plain"
-        return tuple([Piece(*piece[:4], mode) for piece in self.source.slice(start, end)])
+        return tuple([Piece(*piece[:-1], mode) for piece in self.source.slice(start, end)])
 
     def _empty(self, offset: int) -> Piece:
         return Piece("", self.source.locate(offset), mode="quoted")

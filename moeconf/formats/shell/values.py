@@ -22,6 +22,8 @@ class Piece(NamedTuple):
     unknown: Causes = ()
     splits: Literal["never", "unquoted", "always"] = "never"
     """When an unknown piece may stand for any number of words."""
+    among: tuple[str, ...] | None = None
+    """Where it is one of a few known texts, the flags in those."""
     mode: Literal["plain", "quoted", "expanded"] = "plain"
     """How it came into the word that is being expanded."""
 
@@ -104,7 +106,7 @@ class Text:
             if not piece.unknown:
                 at = piece.location
                 at = at and Location(at.path, at.line, at.column + start - first)
-                piece = Piece(piece.text[start - first : end - first], at, (), "never", piece.mode)
+                piece = Piece(piece.text[start - first : end - first], at, mode=piece.mode)
             pieces.append(piece)
             index += 1
             start = self._starts[index]

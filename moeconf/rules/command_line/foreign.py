@@ -38,12 +38,17 @@ _OTHER_CHOICE = {"gdn": "gated_delta_net"}
 )
 def foreign_flag(a: Arguments) -> Messages:
     """Megatron's parser stops at a flag that neither it nor the training script declares."""
+    unknown = []
     for name, stranger in a.strangers.items():
         if having := releases_with(name):
             yield _of_another_release(a, name, stranger, having)
         else:
-            message = f"{show(name)} is no flag of megatron-core {a.table.version}"
-            yield Problem(message, (name,), location=stranger.location)
+            unknown.append(name)
+    if unknown:
+        names = ", ".join(map(show, unknown))
+        what = f"{len(unknown)} flags are not in" if unknown[1:] else f"{names} is no flag of"
+        message = f"{what} megatron-core {a.table.version}" + (f": {names}" if unknown[1:] else "")
+        yield Problem(message, tuple(unknown), location=a.strangers[unknown[0]].location)
 
 
 def _of_another_release(

@@ -24,6 +24,14 @@ STRAY_FLAG = reported(
     "Indent it below MODEL_ARGS.",
     severity="warning",
 )
+DIFFERS_FROM_MODEL = reported(
+    "ARG010",
+    "flags_differ_from_model",
+    "Megatron builds the model from its flags alone, so it would not be the one in config.json.",
+    "Change the flags, unless the difference is meant.",
+    origin="launch",
+    severity="warning",
+)
 
 _SUCCESSORS = {
     "batch_size": "--micro-batch-size",
