@@ -56,7 +56,7 @@ def _interpolate(reading: Reading, file: File) -> set[Any]:
     resolver = Resolver(
         values,
         file.variable,
-        lambda *path: None if path[0] in file.overrides else file.document.location(*path),
+        lambda *path: None if path and path[0] in file.overrides else file.document.location(*path),
     )
     for key, value in values.items():
         if file.path is None and not _holds_interpolation(value):

@@ -56,6 +56,10 @@ def test_interpolations_see_the_composed_config(tmp_path):
     assert_values(check(tmp_path, "defaults: [base]\nhidden_size: 512\n"), ffn_hidden_size=512)
 
 
+def test_a_reference_to_the_whole_config_is_a_cycle(tmp_path):
+    assert only_error(check(tmp_path, DENSE + "kv_channels: ${.}\n")).code == "FIL006"
+
+
 def test_a_mapping_named_defaults_is_only_an_anchor(tmp_path):
     assert check(tmp_path, "defaults: &d {bf16: true}\n<<: *d\n" + DENSE).config.bf16
 

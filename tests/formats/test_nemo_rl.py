@@ -176,6 +176,11 @@ def test_the_command(tmp_path):
         assert codes(check(tmp_path, command + override, "run.sh").errors) == [code]
 
 
+def test_the_command_as_pasted(tmp_path):
+    text = "\ufeff$ uv run python examples/run_grpo.py \\\r\n --config=configs/base.yaml\r\n"
+    assert check(tmp_path, text, "pasted.txt").complete
+
+
 def test_a_command_whose_config_is_elsewhere(tmp_path):
     command = "#!/bin/bash\nuv run examples/run_sft.py --config absent.yaml "
     assert codes(check(tmp_path, command, "run.sh").errors) == ["FIL001"]

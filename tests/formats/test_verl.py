@@ -179,7 +179,7 @@ def test_the_engines_section_alone(tmp_path):
 
 @pytest.mark.parametrize(
     "save",
-    [lambda text: "\ufeff" + text.replace("\n", "\r\n"), lambda text: f"\n  {text.rstrip()}"],
+    [lambda text: "\ufeff" + text.replace("\n", "\r\n"), lambda text: f"$ {text.rstrip()}"],
 )
 def test_as_saved_or_pasted(run, tmp_path, save):
     text = f"{MEGATRON} \\\n  {ENGINE}.{EP}=4\n"
