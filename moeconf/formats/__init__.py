@@ -16,8 +16,8 @@ from moeconf.formats.reading import File, Reading
 READERS = (
     "flat",
     "argument_table",
-    "shell",
     "slime",
+    "shell",
     "megatron",
     "hydra",
     "nemo_rl",

@@ -4,6 +4,7 @@ import codecs
 
 import pytest
 
+from moeconf.checking import check as checked
 from moeconf.rules import rules_in
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
@@ -103,6 +104,15 @@ def test_a_setting_without_effect_gets_a_warning(tmp_path, more):
     assert codes(launch(tmp_path, more).diagnostics) == ["SLM002"]
 
 
+def test_the_actors_gpus_count_and_the_fix_is_a_flag(tmp_path):
+    content = script(tmp_path, "--actor-num-gpus-per-node 2 --rollout-num-gpus 6")
+    result = checked(write(tmp_path, content, "train.sh"))
+    found = only_error(result.report)
+    assert (found.code, found.location.line) == ("PAR502", 3)
+    fix = [result.spell[None](*edit) for edit in found.fix.items()]
+    assert fix == ["--expert-model-parallel-size 2"]
+
+
 def test_a_flag_that_contradicts_the_checkpoint_is_found_in_the_model_file(tmp_path):
     write(tmp_path, QWEN3_MOE | {"rms_norm_eps": 1e-5}, "tiny/config.json")
     found = only_error(launch(tmp_path, "--hf-checkpoint tiny"))
@@ -118,6 +128,26 @@ def test_the_actors_overrides_replace_the_flags(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "more", ["--pipeline-model-parallel-size $X", "--actor-num-gpus-per-node $X", "$X"]
+)
+def test_an_unknown_word_makes_the_check_partial(tmp_path, more):
+    report = launch(tmp_path, more)
+    assert report.diagnostics == []
+    assert any("--var X=" in remedy for remedy in report.missing.values())
+
+
+def test_without_its_model_file_the_architecture_is_open(tmp_path):
+    report = launch(tmp_path, text=SCRIPT.replace("model.sh", "absent.sh"))
+    assert (report.errors, "the architecture" in report.missing) == ([], True)
+
+
+def test_a_model_file_reads_alone(tmp_path):
+    report = check(tmp_path, MODEL, "model.sh")
+    assert (report.errors, report.complete) == ([], False)
+    assert_values(report, num_layers=12, num_moe_experts=24)
+
+
+@pytest.mark.parametrize(
     "saved", [lambda text: text.replace(b"\n", b"\r\n"), lambda text: codecs.BOM_UTF8 + text]
 )
 def test_a_script_reads_alike_however_it_is_saved(tmp_path, saved):
@@ -125,3 +155,10 @@ def test_a_script_reads_alike_however_it_is_saved(tmp_path, saved):
     write(tmp_path, saved(MODEL.encode()), "model.sh")
     report = check(tmp_path, saved(content.encode()), "train.sh")
     assert (report.values, report.errors) == (clean.values, [])
+
+
+@pytest.mark.parametrize("start", ["$ python3 train.py ", ""])
+def test_a_pasted_command_reads_alike(tmp_path, start):
+    flags = " ".join(MODEL.split()[1:-1]) + " --rollout-batch-size 32 --actor-num-nodes 1"
+    report = check(tmp_path, start + flags, "pasted.txt")
+    assert (report.diagnostics, report.complete) == ([], True)

@@ -125,6 +125,12 @@ def test_a_setting_without_effect_gets_a_warning(tmp_path, line, code):
     assert codes(check(tmp_path, JOB + line, model=DENSE).diagnostics) == [code]
 
 
+def test_the_model_is_found_in_modelscopes_cache(tmp_path):
+    write(tmp_path, QWEN3_MOE, "models/Qwen/Qwen3-30B-A3B/config.json")
+    report = check(tmp_path, JOB, variables={"MODELSCOPE_CACHE": str(tmp_path)})
+    assert_values(report, num_moe_experts=24)
+
+
 def test_other_options_are_passed_over(tmp_path):
     others = "lr: 1e-5\noffload_model: true\nsequence_parallel_size: 2\ndataset: [a, b]"
     assert check(tmp_path, JOB + others).diagnostics == []
@@ -211,7 +217,7 @@ def test_an_unknown_value_leaves_its_field_open(tmp_path):
 def test_unknown_words_may_replace_any_default(tmp_path):
     assert only_error(launch(tmp_path, "--micro_batch_size 4")).code == "BAT501"
     report = launch(tmp_path, "--micro_batch_size 4 $MORE")
-    assert (report.errors, list(report.missing.values())) == ([], ["--var MORE=..."])
+    assert (report.diagnostics, list(report.missing.values())) == ([], ["--var MORE=..."])
 
 
 def test_an_unknown_count_of_nodes_is_not_one(tmp_path):
@@ -252,7 +258,7 @@ def test_a_command_for_transformers_is_never_ok(tmp_path):
     [
         lambda text: text.replace(b"\n", b"\r\n"),
         lambda text: codecs.BOM_UTF8 + text,
-        lambda text: text.partition(b"EP=4\n")[2].replace(b"$EP", b"4"),
+        lambda text: b"$ " + text.partition(b"EP=4\n")[2].replace(b"$EP", b"4"),
     ],
 )
 def test_a_command_reads_alike_however_it_is_saved(tmp_path, saved):

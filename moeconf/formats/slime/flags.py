@@ -8,7 +8,8 @@ from typing import Any
 from moeconf.config.plain import show
 from moeconf.config.versions import Minor
 from moeconf.flags.table import BadValue, Flag, FlagTable, convert, releases_with
-from moeconf.formats.megatron.words import Use, unset_variables
+from moeconf.formats.commands import remedy
+from moeconf.formats.megatron.words import Use
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Gap, Place, Reading
 from moeconf.releases import release
 from moeconf.rules.command_line.parser import MISSPELT_FLAG
@@ -70,7 +71,7 @@ def is_passed_over(name: str, minor: Minor) -> bool:
 
 def report_strangers(uses: list[Use], table: FlagTable, reading: Reading) -> None:
     """Near misses of slime's own flags, and Megatron's settings for which it has no flag."""
-    strangers = (use for use in uses if use.name not in table.flags and use.name not in READ)
+    strangers = (use for use in uses if use.name and use.name not in table.flags)
     for use in strangers:
         if len(reading.findings) >= MOST_FINDINGS:
             return
@@ -78,9 +79,7 @@ def report_strangers(uses: list[Use], table: FlagTable, reading: Reading) -> Non
         if meant in READ:
             message, hint = f"{show(use.name)} is no flag of slime's", f"Did you mean {meant}?"
             reading.report(MISSPELT_FLAG, message, use.location, [use.name], hint)
-        elif (
-            field in FIELDS and use.name not in LOOKALIKES and is_passed_over(use.name, table.minor)
-        ):
+        elif field in FIELDS and use.name not in READ and is_passed_over(use.name, table.minor):
             message = f"Megatron {table.minor} has no flag {use.name}, and slime passes over it"
             hint = "Remove it. If the job runs on another release, name that with --megatron."
             reading.report(NO_EFFECT, message, use.location, [field], hint)
@@ -92,19 +91,31 @@ class OwnFlags:
     def __init__(self, uses: Iterable[Use], reading: Reading) -> None:
         self.values: dict[str, Any] = dict(_DEFAULTS)
         self.places: dict[str, Place] = {}
-        for use in {use.name: use for use in uses if use.name in READ}.values():
-            name, words = READ[use.name], use.words or []
-            self.places[name] = Place(use.location, str(use))
-            del self.values[name]
-            if name in _SWITCHES:
-                self.values[name] = True
-            elif unset := unset_variables(words):
-                if name in _COUNTS and not name.startswith("actor_"):
-                    reading.gaps.append(Gap(f"the value of {use.name}", f"--var {unset[0]}=..."))
-            elif name in _PATHS:
-                self.values[name] = words[0] if words else None
-            else:
-                self._take_count(name, use, reading)
+        self._unknown: dict[str, tuple[str, ...]] = {}
+        for use in uses:
+            if use.name in READ:
+                self._take(READ[use.name], use, reading)
+            elif not use.name and (word := use.unknown):  # it may stand for any that is not written
+                among = READ if word.among is None else word.among
+                for name in {READ[flag] for flag in among if flag in READ}:
+                    if word.among or name not in self.places:
+                        self.values.pop(name, None)
+                        self._unknown[name] = word.unknown
+
+    def _take(self, name: str, use: Use, reading: Reading) -> None:
+        self.places[name] = Place(use.location, str(use))
+        self.values.pop(name, None)
+        self._unknown.pop(name, None)
+        if name in _SWITCHES:
+            self.values[name] = True
+        elif use.unknown:
+            self._unknown[name] = use.unknown.unknown
+            if name != "hf_checkpoint" and not name.startswith("actor_"):
+                reading.gaps.append(Gap(f"the value of {use.name}", remedy(use.unknown.unknown)))
+        elif name in _PATHS:
+            self.values[name] = use.words[0] if use.words else None
+        else:
+            self._take_count(name, use, reading)
 
     def _take_count(self, name: str, use: Use, reading: Reading) -> None:
         try:
@@ -119,6 +130,11 @@ class OwnFlags:
         """The values, if all of them are known and set."""
         values = [self.values.get(name) for name in names]
         return values if all(values) else None
+
+    def causes(self, start: str) -> list[str]:
+        """What would settle the unknown flags whose names start so."""
+        unknown = (causes for name, causes in self._unknown.items() if name.startswith(start))
+        return list(dict.fromkeys(cause for causes in unknown for cause in causes))
 
     @property
     def trained_weights(self) -> str:

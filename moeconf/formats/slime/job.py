@@ -5,7 +5,7 @@ import os
 from typing import Any
 
 from moeconf.flags.table import FlagTable
-from moeconf.formats.commands import Command
+from moeconf.formats.commands import Command, remedy
 from moeconf.formats.hub import find_file
 from moeconf.formats.limits import Refusal
 from moeconf.formats.megatron import read_flags
@@ -28,7 +28,7 @@ def read_job(command: Command, file: File) -> Reading:
     reading, table = Reading(), release(file.version or _PIN.version).flags
     reading.pin = _PIN
     reading.variables = ListedVariables({**command.variables, **(file.env.variables or {})})
-    uses = uses_in_words(((word.text, word.location) for word in command.words), table)
+    uses = uses_in_words(command.words, table)
     given = {use.name: use for use in uses}
     _refuse_other_back_ends(given)
     own = OwnFlags(uses, reading)
@@ -72,7 +72,8 @@ def _refuse_other_back_ends(given: dict[str, Use]) -> None:
 
 def _is_overridden_on_purpose(use: Use, last: Use) -> bool:
     """A launch script repeats a flag of the model file that it sources, to change it."""
-    return bool(use.location and last.location and use.location.path != last.location.path)
+    paths = {each.location and each.location.path for each in (use, last)}
+    return bool(use.name) and len(paths) > 1
 
 
 def _defaults(given: dict[str, Use], own: OwnFlags) -> dict[str, Any]:
@@ -136,8 +137,13 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
             reading.set(field, value, place or Place(None, by_default=True))
 
     settle("variable_seq_lengths", True)
-    is_known = _DISPATCHER not in reading.spoiled | reading.open.keys()
-    if is_known and reading.values.get(_DISPATCHER, "allgather") == "allgather":
+    if given.keys() & {"--spec", "--custom-model-provider-path"}:
+        settle("custom_layer_spec", True)
+    settle("use_distributed_optimizer", True)
+    is_read = _DISPATCHER not in reading.spoiled
+    if _DISPATCHER in reading.open.keys() - reading.values.keys():
+        reading.open[_DISPATCHER] = "alltoall"
+    elif reading.values.get(_DISPATCHER, "allgather") == "allgather" and is_read:
         if use := given.get("--moe-token-dispatcher-type"):
             message = "slime replaces the allgather dispatcher with alltoall"
             reading.report(NO_EFFECT, message, use.location, [_DISPATCHER])
@@ -148,6 +154,9 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
         settle(tokens, own.values[tokens], own.places[tokens])
     if "--seq-length" not in given and (longest := _longest_sample(own)):
         settle("seq_length", *longest)
+    elif "--seq-length" not in given and own.causes("rollout_max_"):
+        reading.values.pop("seq_length", None)
+        reading.leave_open(["seq_length"])
     if own.get("lora_rank"):
         settle("lora_rank", own.values["lora_rank"], own.places["lora_rank"])
     settle("finetuning_type", "lora" if own.get("lora_rank") else own.trained_weights)
@@ -156,7 +165,9 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
         places = [own.places[name] for name in own.places if name.startswith("actor_")]
         spelling = ", ".join(str(place.spelling) for place in places) or None
         reading.gpus = math.prod(sizes)
-        reading.places["gpus"] = Place(places[0].location if places else None, spelling)
+        reading.places["gpus"] = Place(None, spelling)
+    elif file.env.gpus is None and (causes := own.causes("actor_")):
+        reading.gaps.append(Gap("the GPU count", f"--gpus or {remedy(causes)}"))
 
     spell = reading.spell
     reading.spell = lambda field, value: (

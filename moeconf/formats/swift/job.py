@@ -24,6 +24,8 @@ from moeconf.rules.trainers import swift as rules
 _BALANCING = "moe_router_load_balancing_type"
 _ALWAYS = ("variable_seq_lengths", "persist_layer_norm", "deallocate_pipeline_outputs")
 _BRIDGE = "megatron-bridge"
+_TO_BUILD_WITH = ("moe_token_dispatcher_type", "expert_tensor_parallel_size", "moe_router_dtype")
+"""Where these are open, Megatron's own defaults would not do."""
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -60,13 +62,22 @@ def _derive(reading: Reading, field: str, value: Any) -> None:
 
 def _add_model(parsed: Parsed, file: File) -> Reading | None:
     reading = parsed.reading
-    model = find_architecture(reading, file, parsed["model"])
+    model = find_architecture(reading, file, _in_modelscope_cache(file, parsed["model"]))
     if model is None:
         reading.leave_open([*ARCHITECTURE, _BALANCING])
     reading.fill_from(model)
     if isinstance(teacher := parsed["teacher_model"], str):
         reading.notes.append(f"the teacher, {teacher}, went unchecked")
     return model
+
+
+def _in_modelscope_cache(file: File, name: Any) -> Any:
+    """The folder to which ms-swift has downloaded the model, or else the name as it is."""
+    if not isinstance(name, str) or find_file(file, name, "config.json"):
+        return name
+    cache = file.variable("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub"
+    folders = (f"{cache}/models/{spelling}" for spelling in (name, name.replace(".", "___")))
+    return next((folder for folder in folders if find_file(file, folder, "config.json")), name)
 
 
 def _set_defaults(parsed: Parsed) -> None:
@@ -77,8 +88,12 @@ def _set_defaults(parsed: Parsed) -> None:
             _derive(reading, field, parsed[field])
     for field in parsed.unknown & FIELDS.keys() - parsed.values.keys():
         _derive(reading, field, ...)
+    for field in reading.open.keys() & _TO_BUILD_WITH:
+        reading.open[field] = table.FIELD_DEFAULTS[field]
     for field in _ALWAYS:
         _derive(reading, field, True)
+    if parsed["bridge_backend"] != "megatron-bridge":  # mcore-bridge has modules of its own
+        _derive(reading, "custom_layer_spec", True)
     values = reading.values
     for field in ("recompute_granularity", "moe_router_dtype"):
         if values.get(field) == "none":
