@@ -44,6 +44,8 @@ moe_token_dispatcher_type: alltoall
 # Parallelism: EP 8 x PP 2
 expert_model_parallel_size: 8
 pipeline_model_parallel_size: 2
+# If you add CP: only this exchange carries sinks, and it must split the 8 KV heads.
+cp_comm_type: a2a
 
 # Batch
 seq_length: 4096

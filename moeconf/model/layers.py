@@ -27,6 +27,14 @@ def is_plain_stack(c: Subject) -> bool:
     return not (c.is_hybrid_model or c.heterogeneous_block_specs)
 
 
+def is_whole_job(c: Subject) -> bool:
+    """Whether the config is that of a training job, and not of some modules in one's own code."""
+    try:
+        return c.seq_length is not None
+    except Unknown:  # a trainer fills it in
+        return True
+
+
 def moe_layers(c: Any) -> Sequence[int]:
     """The layers that have experts."""
     if c.num_moe_experts is None:

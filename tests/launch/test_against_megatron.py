@@ -315,3 +315,23 @@ def test_parameters_on_each_rank():
         compared += 1
     assert compared
     assert refusals - {"ATT507"} == {"MOE507", "PIP502"}
+
+
+def test_what_the_gpt_model_builds_and_its_experts_run():
+    def start(values, config):
+        with rank_of_job(config, 1) as state:
+            experts = build_chunks(config, values, state)[0].decoder.layers[0].mlp.experts
+            experts(torch.ones(4, 24, requires_grad=True), torch.ones(4, dtype=int), torch.ones(4))
+
+    configs = accepted_configs(
+        24,
+        transformer_impl=["local"],
+        seq_length=[16],
+        add_bias_linear=[False, False, True],
+        enable_mhc_connections=[False, False, False, True],
+        moe_num_hash_layers=[0, 0, 0, 1],
+        hash_moe_vocab_size=[48],
+    )
+    assert_same_verdicts(
+        [(v, fails(lambda v=v, c=c: start(v, c)), error_codes(v)) for v, c, _ in configs]
+    )

@@ -90,6 +90,12 @@ CASES = [
     (all_rules()["CTX508"].bad, {"CTX508": "0.21"}),
     (all_rules()["CTX509"].bad, {"CTX509": "0.21"}),
     (FUSED, {"IMP505": "0.19"}),
+    (all_rules()["REC505"].bad, {"REC505": "0.17 0.19", "MTP504": "0.18"}),
+    (all_rules()["CLS502"].bad, {"CLS502": "0.20 0.21"}),
+    (all_rules()["CLS505"].bad, {"CLS505": "0.20 0.21"}),
+    (all_rules()["CLS506"].bad, {"CLS506": "0.21"}),
+    (all_rules()["KRN502"].bad, {"KRN502": "0.19 0.21"}),
+    (all_rules()["SHP501"].bad, {"SHP502": "0.16 0.17", "SHP501": "0.18 0.21"}),
 ]
 
 
@@ -100,6 +106,8 @@ def judged(edit, minor, **env):
 @pytest.mark.parametrize(("edit", "expected"), CASES, ids=[" ".join(case[1]) for case in CASES])
 def test_a_fault_is_found_in_its_releases_only(edit, expected):
     variables = {"NVTE_CUTEDSL_FUSED_GROUPED_MLP": "0" if "IMP505" in expected else "1"}
+    if "KRN502" in expected:
+        variables |= all_rules()["KRN502"].env["variables"]
     found = {}
     for minor in MINORS:
         report = judged(edit, minor, variables=variables)

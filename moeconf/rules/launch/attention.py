@@ -14,6 +14,10 @@ VARIANT = "experimental_attention_variant"
 _INDEXER_SIZES = ("dsa_indexer_n_heads", "dsa_indexer_head_dim", "dsa_indexer_topk")
 
 
+def _has_stock_layers(c: Subject) -> bool:
+    return is_plain_stack(c) and not c.custom_layer_spec
+
+
 @launch_error(
     "ATT505",
     hint="Set qk_l2_norm: false; qk_layernorm normalises the latents.",
@@ -23,7 +27,7 @@ _INDEXER_SIZES = ("dsa_indexer_n_heads", "dsa_indexer_head_dim", "dsa_indexer_to
 )
 def latent_attention_has_no_l2_norm(c: Subject) -> Problems:
     """No layer spec combines multi-latent attention with L2-normalised queries and keys."""
-    if c.qk_l2_norm and c.multi_latent_attention:
+    if c.qk_l2_norm and c.multi_latent_attention and not c.custom_layer_spec:
         yield "qk_l2_norm cannot be used with multi_latent_attention"
 
 
@@ -139,7 +143,7 @@ def linear_attention_may_need_silu(c: Subject) -> Problems:
 def output_gate_is_not_split(c: Subject) -> Problems:
     """With fewer KV groups than TP ranks, each rank keeps a slice of its group's queries but all
     of the group's gate. The shapes clash on the first forward pass."""
-    if not c.attention_output_gate or c.multi_latent_attention or not is_plain_stack(c):
+    if not c.attention_output_gate or c.multi_latent_attention or not _has_stock_layers(c):
         return
     groups, ranks = c.num_query_groups, c.tensor_model_parallel_size
     if groups < ranks and len(linear_attention_layers(c)) < c.num_layers:
@@ -173,7 +177,7 @@ def fused_down_projection_cannot_be_split(c: Subject) -> Problems:
 
 @launch_error(
     "ATT513",
-    hint="Use Megatron 0.18 or later, or ignore this rule if your trainer has its own layer spec.",
+    hint="Use Megatron 0.18 or later, or set custom_layer_spec if your trainer has its own.",
     bad={**MLA, **DSA},
     good={VARIANT: None},
     until="0.17",
@@ -181,7 +185,7 @@ def fused_down_projection_cannot_be_split(c: Subject) -> Problems:
 def sparse_attention_has_no_layer_spec(c: Subject) -> Problems:
     """The config takes dsa and the modules are there, but the function that assembles a model
     from them knows no variant except gated_delta_net."""
-    if c.experimental_attention_variant == "dsa" and is_plain_stack(c):
+    if c.experimental_attention_variant == "dsa" and _has_stock_layers(c):
         yield Problem("Megatron's layer specs cannot build dsa attention", (VARIANT,))
 
 

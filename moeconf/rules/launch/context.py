@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
+from moeconf.model.attention import engine_attention, exchange_in_effect
 from moeconf.model.grids import batch_shards
 from moeconf.model.layers import is_plain_stack
 from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
@@ -13,21 +14,32 @@ from moeconf.rules.edits import CP, TP, changes, dividing
 from moeconf.rules.launch.examples import BF16, TENSOR_PARALLEL
 
 COMM, LEVELS = "cp_comm_type", "hierarchical_context_parallel_sizes"
+_KERNEL_RULES = ("KRN503", "KRN504")
 
 
 def _exchanges(c: Subject) -> set[str]:
     """The ways in which Transformer Engine's attention is asked to exchange keys and values."""
-    if c.context_parallel_size == 1 or c.transformer_impl == "local":
+    if c.context_parallel_size == 1:
         return set()
-    if c.experimental_attention_variant in ("dsa", "dsv4_hybrid"):  # they bring their own
-        return set()
-    kinds = c.cp_comm_type
-    return set(kinds) if isinstance(kinds, list) else {kinds or "p2p"}
+    return {layer.exchange for layer in engine_attention(c) if layer.exchange}
 
 
-def _exchange_by(c: Subject, *kinds: str) -> Iterator[Edit]:
+def exchange_by(c: Subject, *kinds: str) -> Iterator[Edit]:
     for kind in kinds:
         yield {COMM: kind} | changes(c, {LEVELS: None})
+
+
+def _kv_heads(c: Subject) -> tuple[str, int]:
+    """The field that counts them, and how many TP leaves on a rank."""
+    field = "num_attention_heads" if c.multi_latent_attention else "num_query_groups"
+    return field, max(1, getattr(c, field) // c.tensor_model_parallel_size)
+
+
+def narrower_all_to_all(c: Subject) -> Iterator[Edit]:
+    """The all-to-all exchange, on few enough CP ranks to split the KV heads."""
+    for fewer in dividing(c, CP, _kv_heads(c)[1]):
+        if fewer[CP] > 1:
+            yield {**fewer, COMM: "a2a"} | changes(c, {LEVELS: None})
 
 
 @stack_error(
@@ -35,13 +47,14 @@ def _exchange_by(c: Subject, *kinds: str) -> Iterator[Edit]:
     hint="Use Transformer Engine's flash or fused attention, or set context_parallel_size: 1.",
     bad={CP: 2, "transformer_impl": "local"},
     good={"transformer_impl": "transformer_engine"},
+    covers=_KERNEL_RULES,
 )
 def attention_has_no_context_parallelism(c: Subject) -> Problems:
     """Only Transformer Engine's flash and fused kernels attend over a split sequence."""
     if c.context_parallel_size == 1:
         return
     needs = f"CP {c.context_parallel_size} needs Transformer Engine's flash or fused attention"
-    if c.transformer_impl == "local":
+    if c.transformer_impl == "local" and not c.is_hybrid_model:
         edit = {"transformer_impl": "transformer_engine"}
         if c.attention_backend in ("local", "unfused"):
             edit["attention_backend"] = "auto"
@@ -86,7 +99,7 @@ def levels_do_not_multiply_to_cp(c: Subject) -> Problems:
 def hierarchical_exchange_needs_two_levels(c: Subject) -> Problems:
     """The a2a+p2p exchange runs all-to-all within the first level and a ring across the second."""
     if "a2a+p2p" in _exchanges(c) and len(c.hierarchical_context_parallel_sizes or ()) != 2:
-        fixes = itertools.chain(_two_levels(c, 8), _exchange_by(c, "p2p"))
+        fixes = itertools.chain(_two_levels(c, 8), exchange_by(c, "p2p"))
         yield Problem(f"{COMM} a2a+p2p needs two {LEVELS}", (LEVELS, COMM), fixes=fixes)
 
 
@@ -106,26 +119,16 @@ def heads_do_not_split_over_cp(c: Subject) -> Problems:
         ranks, field = c.hierarchical_context_parallel_sizes[0], LEVELS
     else:
         return
-    heads_field = "num_attention_heads" if c.multi_latent_attention else "num_query_groups"
+    heads_field, local = _kv_heads(c)
     heads, by_tp = getattr(c, heads_field), c.tensor_model_parallel_size
-    if (local := max(1, heads // by_tp)) % ranks:
+    if local % ranks:
         others = dividing(c, CP, local) if field == CP else _two_levels(c, local)
         yield Problem(
             f"TP {by_tp} leaves a rank {local} of the {heads} KV heads, "
             f"which an all-to-all cannot split over {ranks} CP ranks",
             (COMM, field, heads_field, TP),
-            fixes=itertools.chain(_exchange_by(c, "p2p", "all_gather"), others),
+            fixes=itertools.chain(exchange_by(c, "p2p", "all_gather"), others),
         )
-
-
-def _windowed_exchanges(c: Subject) -> set[str]:
-    skip, kinds = c.window_attn_skip_freq, c.cp_comm_type
-    per_layer = kinds if isinstance(kinds, list) else [kinds or "p2p"] * c.num_layers
-    if skip is None:
-        return set(per_layer)
-    if isinstance(skip, int):
-        return {kind for number, kind in enumerate(per_layer, 1) if number % skip}
-    return {kind for kind, windowed in zip(per_layer, skip, strict=False) if windowed}
 
 
 @stack_error(
@@ -133,15 +136,16 @@ def _windowed_exchanges(c: Subject) -> set[str]:
     hint="Set cp_comm_type to a2a or all_gather.",
     bad={CP: 2, "window_size": [127, 0]},
     good={COMM: "a2a"},
+    covers=_KERNEL_RULES,
 )
 def window_cannot_use_a_ring(c: Subject) -> Problems:
     """Transformer Engine's ring exchange, the default, has no sliding-window attention."""
-    window = c.window_size
-    if not window or tuple(window) in ((-1, 0), (-1, -1)) or not _exchanges(c):
+    if not c.window_size or c.context_parallel_size == 1:
         return
-    if rings := sorted(_windowed_exchanges(c) & {"p2p", "a2a+p2p"}):
+    windowed = (layer.exchange for layer in engine_attention(c) if layer.windowed)
+    if rings := [kind for kind in windowed if exchange_in_effect(c, kind) in ("p2p", "a2a+p2p")]:
         message = f"sliding-window attention cannot run under CP with {COMM} {rings[0]}"
-        fixes = _exchange_by(c, "a2a", "all_gather")
+        fixes = itertools.chain(exchange_by(c, "a2a", "all_gather"), narrower_all_to_all(c))
         yield Problem(message, (COMM, "window_size", CP), fixes=fixes)
 
 

@@ -2,9 +2,9 @@
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.model.layers import has_experts
+from moeconf.model.layers import has_experts, is_whole_job
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, stack_error
-from moeconf.rules.edits import TP
+from moeconf.rules.edits import EP, TP
 from moeconf.rules.launch.examples import BF16, FP8, MOE
 
 SHARED = "moe_shared_expert_intermediate_size"
@@ -149,3 +149,20 @@ def legacy_experts_ignore_a_setting(c: Subject) -> Problems:
         if idle := [name for name in _NOT_IN_LEGACY_EXPERTS if getattr(c, name)]:
             message = f"the legacy grouped experts ignore {' and '.join(idle)}"
             yield Problem(message, (switch, *idle), fixes=[way_out])
+
+
+@stack_error(
+    "MOE511",
+    hint="Set transformer_impl: transformer_engine, or add_bias_linear: false.",
+    bad={**MOE, "add_bias_linear": True, "transformer_impl": "local", "seq_length": 4096},
+    fix={"transformer_impl": "transformer_engine"},
+)
+def local_experts_cannot_add_their_bias(c: Subject) -> Problems:
+    """An expert adds its bias to its output in place. Without expert parallelism, the output of a
+    local linear layer is a view that autograd does not let it change."""
+    if c.transformer_impl != "local" or not c.add_bias_linear or c.is_hybrid_model:
+        return
+    unsplit = c.expert_model_parallel_size * c.expert_tensor_parallel_size == 1
+    if unsplit and has_experts(c) and trains(c) and is_whole_job(c):
+        message = "the local experts cannot train with biases at EP 1"
+        yield Problem(message, ("transformer_impl", "add_bias_linear", EP))

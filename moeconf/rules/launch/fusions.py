@@ -246,3 +246,21 @@ def fused_swiglu_drops_the_clamp(c: Subject) -> Problems:
             (*fused, "activation_func_clamp_value"),
             fixes=[dict.fromkeys(fused, False)],
         )
+
+
+@stack_error(
+    "FUS510",
+    hint="Set bias_activation_fusion: false, or use grouped experts.",
+    bad={**MOE, **SWIGLU, "add_bias_linear": True, "bias_activation_fusion": True},
+    fix={"bias_activation_fusion": False},
+)
+def fused_swiglu_takes_no_expert_bias(c: Subject) -> Problems:
+    """Experts that run one by one hand their bias to the fused activation, and the SwiGLU kernel
+    for experts takes none. Grouped experts add theirs beforehand."""
+    if not (c.bias_activation_fusion and c.add_bias_linear) or c.moe_grouped_gemm:
+        return
+    if _is_gated(c, "silu") and has_experts(c):
+        yield Problem(
+            "fused SwiGLU cannot be used with experts that have biases and are not grouped",
+            ("bias_activation_fusion", "add_bias_linear", "moe_grouped_gemm"),
+        )

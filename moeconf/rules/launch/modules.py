@@ -1,6 +1,7 @@
 """What the layers' implementation, Transformer Engine's or Megatron's own, cannot provide."""
 
 from moeconf.config.subject import Subject, Unknown
+from moeconf.model.attention import uses_engine_attention
 from moeconf.rules.declare import (
     Problem,
     Problems,
@@ -31,7 +32,7 @@ _SAME_MODEL = {
 def local_layers_lack_a_feature(c: Subject) -> Problems:
     """Megatron's local layers have no multi-latent or experimental attention, and for RMSNorm
     they use torch's plain module, which refuses the options of the fused norms."""
-    if c.transformer_impl != "local" or c.is_hybrid_model:
+    if c.transformer_impl != "local" or c.is_hybrid_model or c.custom_layer_spec:
         return
     if variant := c.experimental_attention_variant:
         yield Problem(f"the local layers have no {variant} attention", (IMPLEMENTATION, VARIANT))
@@ -66,7 +67,7 @@ def _known_variable(c: Subject, name: str) -> str:
 def variable_contradicts_a_setting(c: Subject) -> Problems:
     """Transformer Engine and UCC take some settings only from environment variables, and Megatron
     stops where those disagree with the config."""
-    engine = c.transformer_impl == "transformer_engine"
+    engine = c.transformer_impl == "transformer_engine" and uses_engine_attention(c)
     ucc = c.pipeline_model_parallel_comm_backend == "ucc"
     for field, applies, name, wrong in (
         ("deterministic_mode", engine, "NVTE_ALLOW_NONDETERMINISTIC_ALGO", "1"),

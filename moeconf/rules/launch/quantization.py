@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.model.dtype import flagged_dtype
-from moeconf.model.layers import dense_layers, is_plain_stack
+from moeconf.model.layers import dense_layers, is_plain_stack, linear_attention_layers
 from moeconf.rules.declare import Problem, Problems, launch_warning, stack_error
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.batches import sequence_lengths
@@ -23,13 +23,14 @@ class Recipe(NamedTuple):
     generation: str
     width_step: int
     token_step: int
+    first_gpu_without: tuple[int, int] | None = None
 
 
 RECIPES = {
     "delayed": Recipe((8, 9), "Ada, Hopper", 16, 8),
     "tensorwise": Recipe((8, 9), "Ada, Hopper", 16, 8),
     "blockwise": Recipe((9, 0), "Hopper", 16, 8),
-    "mxfp8": Recipe((10, 0), "Blackwell", 32, 32),
+    "mxfp8": Recipe((10, 0), "Blackwell", 32, 32, (12, 0)),
     "nvfp4": Recipe((10, 0), "Blackwell", 16, 16),
 }
 
@@ -79,7 +80,7 @@ def recipe_is_missing(c: Subject) -> Problems:
 )
 def gpu_lacks_the_recipe(c: Subject) -> Problems:
     """FP8 needs compute capability 8.9, block scaling 9.0, and MXFP8 and NVFP4 need 10.0.
-    Transformer Engine looks on the first forward pass."""
+    MXFP8 is missing again from 12.0 on. Transformer Engine looks on the first forward pass."""
     if not (selected := _recipe(c)):
         return
     name, fields = selected
@@ -89,6 +90,13 @@ def gpu_lacks_the_recipe(c: Subject) -> Problems:
             f"{fields[1]} with the {name} recipe needs {recipe.generation} or a later GPU, "
             f"but the device is {c.device.name}",
             (*reversed(fields), "device"),
+            fixes=_plainer_recipes(c),
+        )
+    elif recipe.first_gpu_without and c.capability >= recipe.first_gpu_without:
+        yield Problem(
+            f"Transformer Engine has the {name} recipe only for data-centre {recipe.generation}, "
+            f"but the device is {c.device.name}",
+            (*fields, "device"),
             fixes=_plainer_recipes(c),
         )
 
@@ -102,11 +110,23 @@ def _quantized_layers(c: Subject) -> range:
     return range(c.num_layers)
 
 
+def _linear_attention_input(c: Subject) -> Width:
+    """One projection makes the queries, keys, values and every gate."""
+    heads = c.linear_num_value_heads or 0
+    keys = (c.linear_num_key_heads or 0) * (c.linear_key_head_dim or 0)
+    values = heads * (c.linear_value_head_dim or 0)
+    gates = 2 * keys + values if c.experimental_attention_variant == "gdn2" else 2 * heads
+    label = "linear attention's input projection"
+    return Width(2 * keys + 2 * values + gates, "linear_num_value_heads", label=label)
+
+
 def _quantized_widths(c: Subject, layers: range) -> Iterator[Width]:
     yield Width(c.hidden_size, "hidden_size", None, "hidden_size")
     if c.moe_latent_size and c.num_moe_experts:
         yield Width(c.moe_latent_size, "moe_latent_size", None)
     yield from mlp_widths(c, dense=any(layer in layers for layer in dense_layers(c)))
+    if any(layer in layers for layer in linear_attention_layers(c)) and not c.custom_layer_spec:
+        yield _linear_attention_input(c)
     if c.hidden_size % 32 == 0 or c.given.kv_channels:  # or hidden_size is the one mistake
         yield from (width for width in projection_widths(c) if width.field != "hidden_size")
 

@@ -15,6 +15,17 @@ from moeconf.rules.declare import Problem, Problems, launch_error, launch_warnin
 _UNIFORM = {"recompute_granularity": "full", "recompute_method": "uniform"}
 
 
+def _uniform_step(c: Subject) -> int | None:
+    uniform = c.recompute_granularity == "full" and c.recompute_method == "uniform"
+    return c.recompute_num_layers if uniform and not c.forward_only else None
+
+
+def _too_long_for_mtp(c: Subject, step: int) -> Problems:
+    if step > 1 and c.mtp_num_layers:
+        message = f"recompute_num_layers is {step}, but MTP layers are recomputed one at a time"
+        yield Problem(message, ("recompute_num_layers", "mtp_num_layers"))
+
+
 @launch_error(
     "REC501",
     hint="Set recompute_num_layers: 1.",
@@ -23,16 +34,13 @@ _UNIFORM = {"recompute_granularity": "full", "recompute_method": "uniform"}
 )
 def uniform_recompute_cannot_advance(c: Subject) -> Problems:
     """Uniform recompute walks through the layers in steps of recompute_num_layers. A step of zero
-    never ends, and an MTP layer accepts only a step of one."""
-    if c.recompute_granularity != "full" or c.recompute_method != "uniform":
-        return
-    step = c.recompute_num_layers
+    never ends, and the MTP layers of a GPT model accept only a step of one."""
+    step = _uniform_step(c)
     if step == 0:
         message = "recompute_num_layers is 0, so uniform recompute never ends"
         yield Problem(message, ("recompute_num_layers",))
-    elif step and step > 1 and c.mtp_num_layers:
-        message = f"recompute_num_layers is {step}, but MTP layers are recomputed one at a time"
-        yield Problem(message, ("recompute_num_layers", "mtp_num_layers"))
+    elif step and not c.is_hybrid_model:
+        yield from _too_long_for_mtp(c, step)
 
 
 @launch_warning(
@@ -88,10 +96,8 @@ def recomputed_module_is_absent(c: Subject) -> Problems:
 def uniform_recompute_overruns_a_stage(c: Subject) -> Problems:
     """Uniform recompute takes whole steps of recompute_num_layers, so a shorter last step asks for
     layers that the stage does not have."""
-    if c.recompute_granularity != "full" or c.recompute_method != "uniform":
-        return
-    step = c.recompute_num_layers or 1
-    if step == 1 or c.mtp_num_layers or c.forward_only or not is_plain_stack(c):
+    step = _uniform_step(c) or 1
+    if step == 1 or c.mtp_num_layers or not is_plain_stack(c):
         return  # with MTP layers, REC501 asks for a step of one
     depths = [len(chunk.layers) for chunks in stages(c) for chunk in chunks]
     if depth := next((depth for depth in depths if depth % step), None):
@@ -100,6 +106,21 @@ def uniform_recompute_overruns_a_stage(c: Subject) -> Problems:
             ("recompute_num_layers", "recompute_method"),
             fixes=[{"recompute_num_layers": math.gcd(step, *depths)}],
         )
+
+
+@launch_error(
+    "REC505",
+    hint="Set recompute_num_layers: 1.",
+    bad={**_UNIFORM, "recompute_num_layers": 2, "mtp_num_layers": 1, "is_hybrid_model": True},
+    fix={"recompute_num_layers": 1},
+    since="0.17",
+    until="0.19",
+)
+def hybrid_mtp_is_recomputed_singly(c: Subject) -> Problems:
+    """The MTP layers of a hybrid model accept only a step of one, as a GPT model's do. Later
+    releases leave their recompute to the stack inside them."""
+    if c.is_hybrid_model and (step := _uniform_step(c)):
+        yield from _too_long_for_mtp(c, step)
 
 
 @launch_error(
@@ -164,7 +185,7 @@ def mtp_layers_overrun_a_pattern(c: Subject) -> Problems:
 
 @launch_error(
     "MTP504",
-    hint="Recompute selectively, or ignore this rule if your trainer patches the MTP layer.",
+    hint="Recompute selectively, or set custom_layer_spec if your trainer has its own MTP layer.",
     bad={**_UNIFORM, "recompute_num_layers": 1, "mtp_num_layers": 1},
     fix={
         "recompute_granularity": "selective",
@@ -177,5 +198,6 @@ def mtp_layers_overrun_a_pattern(c: Subject) -> Problems:
 def mtp_layers_cannot_be_recomputed(c: Subject) -> Problems:
     """An MTP layer passes a padding mask to its own recompute function, which has no such
     argument. The first training step raises a TypeError, with either recompute method."""
-    if c.recompute_granularity == "full" and c.mtp_num_layers and not c.forward_only:
+    recomputed = c.recompute_granularity == "full" and c.mtp_num_layers and not c.forward_only
+    if recomputed and not c.custom_layer_spec:
         yield "full recompute cannot be used with MTP layers"

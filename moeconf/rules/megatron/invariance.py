@@ -54,7 +54,7 @@ def invariance_pins_attention(c: Subject) -> Problems:
 @megatron_error(
     "INV010",
     hint="Set attention_backend: flash.",
-    bad={"batch_invariant_mode": True},
+    bad={"batch_invariant_mode": True, "bf16": True},
     good={"attention_backend": "flash"},
     until="0.18",
 )

@@ -146,7 +146,9 @@ SWITCHES = (
     ),
     Switch(
         "IGN532", "context_parallelism", f"with {CP} above 1",
-        lambda c: c.context_parallel_size > 1 or c.cp_comm_type in ("p2p", ["p2p"]),
+        # Sinks work with a2a alone, so a config may name it ahead of any CP.
+        lambda c: c.context_parallel_size > 1 or c.cp_comm_type in ("p2p", ["p2p"])
+        or (c.cp_comm_type == "a2a" and c.softmax_type != "vanilla"),
         ("cp_comm_type",),
         {"cp_comm_type": "a2a"}, {CP: 2},
     ),
