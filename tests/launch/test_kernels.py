@@ -36,6 +36,7 @@ def check(edit, device=None, version=None):
         ({"attention_backend": "local", "transformer_impl": "local"}, None, None, None),
         ({**FLASH, "qk_clip": True}, None, None, "KRN503"),
         (FLASH, "v100", None, "KRN503"),
+        ({**FLASH, **SINKS, "forward_only": True}, None, None, None),
         ({**FLASH, "kv_channels": 512}, None, None, "KRN503"),
         ({**FUSED, "kv_channels": 256}, "a100", None, "KRN503"),
         ({**FUSED, "kv_channels": 256}, "h100", None, None),

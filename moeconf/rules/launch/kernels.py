@@ -7,6 +7,7 @@ from moeconf.model.attention import ALLOWED
 from moeconf.rules.declare import Problem, Problems, launch_warning, stack_error
 from moeconf.rules.edits import CP
 from moeconf.rules.launch.examples import BF16, MLA
+from moeconf.rules.launch.experts import trains
 
 BACKEND = "attention_backend"
 _SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
@@ -59,7 +60,7 @@ def _dead_ends(c: Subject, certain: bool) -> Problems:
     allowed = ALLOWED[c.attention_backend]
     if "unfused" in allowed and c.context_parallel_size == 1 and not c.fp8_dot_product_attention:
         return  # the unfused kernel takes everything else
-    if c.transformer_impl == "inference_optimized":
+    if not trains(c):  # generation calls FlashAttention itself
         return
     if not allowed and (c.custom_layer_spec or "flags" in c.views):  # ARG110 reads --spec
         return
