@@ -328,7 +328,6 @@ def test_what_the_gpt_model_builds_and_its_experts_run():
         transformer_impl=["local"],
         seq_length=[16],
         add_bias_linear=[False, False, True],
-        enable_mhc_connections=[False, False, False, True],
         moe_num_hash_layers=[0, 0, 0, 1],
         hash_moe_vocab_size=[48],
     )

@@ -9,6 +9,10 @@ from moeconf.rules.launch.examples import BF16, FP8, MOE
 HYBRID, EP_OVERLAP = "is_hybrid_model", "overlap_moe_expert_parallel_comm"
 
 
+def _builds_stock_gpt(c: Subject) -> bool:
+    return not (c.is_hybrid_model or c.custom_layer_spec) and is_whole_job(c)
+
+
 @stack_error(
     "CLS501",
     hint="Build a hybrid model (is_hybrid_model), or set moe_num_hash_layers: 0.",
@@ -43,19 +47,16 @@ def mtp_pattern_needs_a_hybrid_model(c: Subject) -> Problems:
 @stack_error(
     "CLS503",
     hint="Build a hybrid model (is_hybrid_model), or set custom_layer_spec if you bring your own.",
-    bad={"enable_mhc_connections": True, "seq_length": 4096},
-    good={HYBRID: True},
+    bad={"wide_residual": {"num_streams": 2}, "seq_length": 4096},
+    fix={"wide_residual": None},
 )
-def residual_streams_need_their_own_layers(c: Subject) -> Problems:
-    """Several residual streams need layers that are written for them. The GPT model's specs have
-    none for a wide residual, and for hyper-connections only with an attention variant."""
-    plain = c.enable_mhc_connections and not c.experimental_attention_variant
-    if not (plain or c.wide_residual) or c.is_hybrid_model or c.custom_layer_spec:
-        return
-    if is_whole_job(c) and not (plain and c.mtp_num_layers):  # MTP502 says the same
-        field, off = ("enable_mhc_connections", False) if plain else ("wide_residual", None)
-        message = f"a GPT model's layers do not support {field}"
-        yield Problem(message, (field, HYBRID), fixes=[{field: off}])
+def wide_residual_needs_a_hybrid_model(c: Subject) -> Problems:
+    """A wide residual needs layers that are written for it, and only the hybrid model's specs
+    have them."""
+    if c.wide_residual and _builds_stock_gpt(c):
+        yield Problem(
+            "a GPT model's layers do not support wide_residual", ("wide_residual", HYBRID)
+        )
 
 
 @launch_warning(
@@ -121,3 +122,19 @@ def quantized_loss_gradient_needs_a_gpt_model(c: Subject) -> Problems:
     """Only the GPT model has an MXFP8 output layer to take that gradient."""
     if c.cross_entropy_mxfp8_grad and c.is_hybrid_model:
         yield "a hybrid model cannot use cross_entropy_mxfp8_grad"
+
+
+@launch_warning(
+    "CLS507",
+    hint="Build a hybrid model (is_hybrid_model), or set custom_layer_spec if you bring your own.",
+    bad={"enable_mhc_connections": True, "seq_length": 4096},
+    good={HYBRID: True},
+)
+def hyper_connections_need_their_own_layers(c: Subject) -> Problems:
+    """Megatron has a layer for hyper-connections, but the GPT model's specs pick it only with an
+    attention variant. The job fails unless its script puts that layer in the spec."""
+    if not c.enable_mhc_connections or c.experimental_attention_variant:
+        return
+    if _builds_stock_gpt(c) and not c.mtp_num_layers:  # with those, MTP502 is an error
+        message = "the GPT model's stock layers refuse enable_mhc_connections"
+        yield Problem(message, ("enable_mhc_connections", HYBRID))
