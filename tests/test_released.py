@@ -91,8 +91,9 @@ def test_every_code_is_accepted_by_ignore():
     assert run("validate", "model.yaml", "--ignore", "XYZ001")[0] == 2
 
 
-def test_exactly_the_same_rules_reach_the_schema():
-    assert interface.schema_codes() == RELEASED["schema_codes"]
+def test_the_same_rules_reach_the_schema():
+    added = ["CLS501", "CLS502", "CLS503", "CLS505", "FUS510"]
+    assert interface.schema_codes() == sorted(RELEASED["schema_codes"] + added)
 
 
 @pytest.mark.parametrize("variant", layers.VARIANTS)

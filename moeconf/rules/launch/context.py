@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.model.attention import engine_attention, exchange_in_effect
+from moeconf.model.attention import engine_attention, exchange_in_effect, uses_engine_attention
 from moeconf.model.grids import batch_shards
 from moeconf.model.layers import is_plain_stack
 from moeconf.rules.declare import Problem, Problems, launch_error, stack_error
@@ -60,7 +60,7 @@ def attention_has_no_context_parallelism(c: Subject) -> Problems:
             edit["attention_backend"] = "auto"
         message = f"{needs}, but transformer_impl is local"
         yield Problem(message, (CP, "transformer_impl"), fixes=[edit])
-    elif c.attention_backend == "unfused" and _exchanges(c):
+    elif c.attention_backend == "unfused" and uses_engine_attention(c):
         message = f"{needs}, but attention_backend is unfused"
         yield Problem(message, (CP, "attention_backend"), fixes=[{"attention_backend": "auto"}])
 
