@@ -11,6 +11,9 @@ from moeconf.model.dtype import flagged_dtype
 
 Compute = Callable[[Arguments], Any]
 
+SHARED_WITH_LATENT = {
+    f"yarn_{dest}": dest for dest in ("rotary_scaling_factor", "mscale", "mscale_all_dim")
+}
 _WIDE_RESIDUAL = "wide_residual_"
 
 
@@ -100,6 +103,13 @@ def _length_per_sample(a: Arguments) -> Any:
     return a.sequence_length if length is None else length
 
 
+def _for_yarn(dest: str) -> Compute:
+    """Ordinary attention takes some of YaRN's settings from the flags of latent attention."""
+    return lambda a: (
+        getattr(a, dest) if a.position_embedding == "yarn" and not a.latent_attention else None
+    )
+
+
 def _variant_set_by_pattern(a: Arguments) -> Any:
     return "dsa" if a.hybrid and "D" in a.hybrid.symbols else a.experimental_attention_variant
 
@@ -120,6 +130,13 @@ _COMPUTED: dict[str, Compute] = {
     ),
     "num_query_groups": lambda a: a.num_query_groups if a.group_query_attention else None,
     "rope_type": lambda a: a.rope_type or "yarn",
+    **{field: _for_yarn(dest) for field, dest in SHARED_WITH_LATENT.items()},
+    "use_rope_scaling": lambda a: a.use_rope_scaling or None,
+    "rope_scaling_factor": lambda a: a.rope_scaling_factor if a.use_rope_scaling else None,
+    # Trainers that fill it in themselves are given a stand-in, which is no value of the job.
+    "max_position_embeddings": lambda a: (
+        a.max_position_embeddings if "max_position_embeddings" in a.written else None
+    ),
     "ffn_hidden_size": _ffn_width,
     "activation_func": _activation,
     "gated_linear_unit": lambda a: a.swiglu or (a.quick_geglu and not a.squared_relu),
@@ -166,6 +183,8 @@ _COMPUTED: dict[str, Compute] = {
 _COMPUTED_OTHERWISE: dict[tuple[str, Compute], Span] = {
     ("cuda_graph_scope", _graph_scope): Span(until="0.17"),
     ("experimental_attention_variant", _variant_set_by_pattern): Span(until="0.19"),
+    # The script does not yet pass YaRN's settings to a model with ordinary attention.
+    **{(field, lambda a: None): Span(until="0.18") for field in SHARED_WITH_LATENT},
     # The flag starts the tracker, and does not reach the config.
     ("use_te_rng_tracker", lambda a: False): Span(until="0.19"),
 }

@@ -10,6 +10,7 @@ from moeconf.config.declare import (
     Extension,
     Fraction,
     JobSetting,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     topic,
@@ -17,6 +18,8 @@ from moeconf.config.declare import (
 
 Switch = Annotated[bool | None, JobSetting]
 Count = Annotated[PositiveInt | None, JobSetting]
+Scale = Annotated[PositiveFloat | None, JobSetting, Architecture]
+Strength = Annotated[NonNegativeFloat | None, JobSetting, Architecture]
 Moment = Annotated[Literal["fp32", "fp16", "bf16", "fp8"] | None, JobSetting]
 Optimizer = Literal["adam", "sgd", "muon", "dist_muon", "lion", "soap", "adaptive_muon"]
 Sharding = Literal["no_shard", "optim", "optim_grads", "optim_grads_params"]
@@ -74,6 +77,37 @@ class PositionFields:
 
     rotary_percent: Annotated[Fraction, Architecture] = 1.0
     """Share of a head's channels that RoPE rotates. Megatron's config holds it only for MLA."""
+
+    max_position_embeddings: Count = None
+    """The longest sequence that the model is made for."""
+
+    use_rope_scaling: Annotated[Switch, Architecture] = None
+    """Stretch RoPE's low frequencies as Llama 3.1 does."""
+
+    rope_scaling_factor: Scale = None
+    """How far they are stretched."""
+
+    yarn_rotary_scaling_factor: Scale = None
+    """How many times `position_embedding_type: yarn` lengthens the context. Latent attention has
+    this and the next five settings as fields of its own, without the prefix."""
+
+    yarn_original_max_position_embeddings: Annotated[Count, Architecture] = None
+    """Context length before YaRN lengthens it."""
+
+    yarn_beta_fast: Scale = None
+    """YaRN leaves alone the channels that turn more often than this over the original context."""
+
+    yarn_beta_slow: Scale = None
+    """YaRN fully stretches the channels that turn less often than this."""
+
+    yarn_mscale: Strength = None
+    """Strength of YaRN's magnitude correction."""
+
+    yarn_mscale_all_dim: Strength = None
+    """Strength of the correction by which that one is divided."""
+
+    yarn_correction_range_round_to_int: Annotated[Switch, Architecture] = None
+    """Round the ends of YaRN's ramp to whole channels."""
 
 
 @topic

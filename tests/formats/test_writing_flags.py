@@ -1,0 +1,138 @@
+"""Flags written from a config: what they say, and what Megatron makes of them."""
+
+import dataclasses
+import shlex
+from pathlib import Path
+
+import pytest
+
+from moeconf import Environment, validate
+from moeconf.cli import main
+from moeconf.config.patterns import parse_pattern
+from moeconf.config.versions import MINORS
+from moeconf.flags.writing import as_flags
+from moeconf.releases import release
+from tests.formats.helpers import FILES, MOE, write
+from tests.formats.oracle import TARGET, ask_megatron, differences
+
+CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+MODELS = sorted((FILES / "huggingface").iterdir())
+SMALL = {"num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
+BATCH = {"seq_length": 1024, "micro_batch_size": 1, "global_batch_size": 8192}
+SET_BY_THE_SCRIPT = {"deallocate_pipeline_outputs", "hash_moe_vocab_size", "pipeline_dtype"}
+SPELT_OTHERWISE = {"use_cpu_initialization": (None, False), "cp_comm_type": ("p2p", None)}
+
+
+def written(fields, version="0.20"):
+    report = validate(SMALL | fields | {"megatron_version": version})
+    return as_flags(report.config.to_dict(), release(version).flags, fields)
+
+
+def round_trip(path, version):
+    """What no flag gives, and how Megatron's config from the flags differs from ours."""
+    ours = validate(path, overrides=BATCH | {"megatron_version": version})
+    if not ours.ok:
+        return None
+    line = as_flags(ours.config.to_dict(), release(version).flags)
+    theirs = ask_megatron(line.words, dataclasses.replace(TARGET, gpus=1024))
+    if isinstance(theirs, str):
+        return line.inexpressible, theirs
+    known = SET_BY_THE_SCRIPT | line.inexpressible.keys()
+    return line.inexpressible, {
+        name: pair
+        for name, pair in differences(theirs, ours.values).items()
+        if name not in known and pair != SPELT_OTHERWISE.get(name)
+    }
+
+
+@pytest.mark.usefixtures("megatron")
+@pytest.mark.parametrize("path", CONFIGS + MODELS, ids=lambda path: path.name)
+def test_megatron_builds_the_same_config_from_the_flags(path):
+    inexpressible, differing = round_trip(path, "0.20")
+    assert differing == {}
+    assert inexpressible.keys() <= {"beta_fast", "beta_slow"}
+
+
+@pytest.mark.parametrize("version", MINORS)
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
+def test_every_release_can_express_the_shipped_configs(path, version):
+    values = validate(path, overrides={"megatron_version": version}).config.to_dict()
+    line = as_flags(values, release(version).flags)
+    assert line.inexpressible == {}
+    assert validate(line.words, env=Environment(versions={"megatron": version})).ok
+
+
+@pytest.mark.parametrize(
+    ("fields", "flags"),
+    [
+        ({"num_query_groups": 4}, "--group-query-attention --num-query-groups 4"),
+        ({"num_query_groups": 16}, ""),
+        ({"rotary_base": 1e6}, "--rotary-base 1000000"),
+        ({"window_size": [127, 0]}, "--window-size 127,0"),
+        ({"params_dtype": "bfloat16"}, "--bf16"),
+        ({"expert_tensor_parallel_size": 1}, ""),
+        ({"use_distributed_optimizer": False}, ""),
+        ({"persist_layer_norm": True}, ""),
+        ({"share_embeddings_and_output_weights": False}, "--untie-embeddings-and-output-weights"),
+        (
+            {"recompute_modules": ["mlp", "layernorm"], "recompute_granularity": "selective"},
+            "--recompute-modules mlp layernorm",
+        ),
+        (
+            {"yarn_rotary_scaling_factor": 4.0, "position_embedding_type": "yarn"},
+            "--rotary-scaling-factor 4.0",
+        ),
+        (
+            {
+                "pipeline_model_parallel_layout": [
+                    ["embedding", *["decoder"] * 7],
+                    [*["decoder"] * 5, "loss"],
+                ],
+                "pipeline_model_parallel_size": 2,
+                "pipeline_dtype": "float32",
+            },
+            "--pipeline-model-parallel-layout Ettttttt|tttttL",
+        ),
+    ],
+)
+def test_the_flags_of_a_field(fields, flags):
+    line = written(fields)
+    assert " ".join(map(" ".join, line.by_field.get(next(iter(fields)), []))) == flags
+    assert line.inexpressible == {}
+
+
+@pytest.mark.parametrize(
+    ("fields", "version"),
+    [
+        ({"softmax_scale": 0.1}, "0.20"),
+        ({"activation_func": "relu"}, "0.20"),
+        ({"gated_linear_unit": True}, "0.20"),
+        ({"rotary_base": 10.5}, "0.20"),
+        ({"deallocate_pipeline_outputs": False}, "0.20"),
+        ({"position_embedding_type": "yarn"}, "0.16"),
+    ],
+)
+def test_what_flags_cannot_express_is_named(fields, version):
+    assert written(fields, version).inexpressible == fields
+
+
+@pytest.mark.parametrize(
+    "pattern", ["([0]*3+[1]*9)", "([1,1,0]*4)", "([0]+[1,1,0]*3+[1]*2)", "([1]*11+[0])"]
+)
+def test_patterns_are_short(pattern):
+    line = written({"num_moe_experts": 4, "moe_layer_freq": parse_pattern(pattern)})
+    [[_, text]] = line.by_field["moe_layer_freq"]
+    assert parse_pattern(text) == parse_pattern(pattern)
+    assert len(text) <= len(pattern)
+
+
+def test_resolve_prints_flags_for_a_shell_and_its_notes_apart(tmp_path, capsys):
+    path = write(tmp_path, MOE + "moe_layer_freq: '[0]+[1]*7'\nsoftmax_scale: 0.1\n")
+    assert main(["resolve", str(path), "--format", "args"]) == 0
+    out, err = capsys.readouterr()
+    assert "--moe-layer-freq '([0]+[1]*7)' \\\n" in out
+    assert validate(shlex.split(out.replace("\\\n", ""))).values["num_moe_experts"] == 8
+    assert "no flag of Megatron 0.20 gives softmax_scale: 0.1" in err
+    assert "rope is assumed" in err
+    assert "does not ask for --no-gradient-accumulation-fusion" in err
+    assert "--max-position-embeddings" in err
