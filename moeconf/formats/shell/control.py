@@ -337,8 +337,10 @@ class Control(Expander):
         """A loop that waits or retries is followed twice, so that what it changes is unknown."""
         doubtful = 0
         with self.landing("break"):
-            while doubtful < 2 and (truth := holds()) is not False:
+            while doubtful < 2:
                 before, pending = self._copy(self.state), len(self._pending)
+                if (truth := holds()) is False:
+                    break
                 self.branch(truth, lambda: self._iteration(body, step))
                 doubtful += truth is not True or (endless and len(self._pending) > pending)
                 if self.state == before:

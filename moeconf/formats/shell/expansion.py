@@ -170,10 +170,11 @@ class Expander:
 
     def split(self, pieces: list[Piece]) -> list[Value]:
         fields: list[list[Piece]] = [[]]
+        plain = self.separators() == _BLANKS
         for piece in pieces:
             if piece is _BREAK:
                 fields.append([])
-            elif piece.mode != "expanded" or piece.unknown:
+            elif piece.mode != "expanded" or piece.unknown or (piece.text.isalnum() and plain):
                 fields[-1].append(piece)
             else:
                 text, start = Text([piece]), 0
@@ -213,6 +214,7 @@ class Expander:
         except NotKnown as error:
             values, inline = [unknown(part.text, part.location, error.causes)], False
         pieces: list[Piece] = []
+        self.steps.spend(sum(map(len, values)) / 3, part.location)
         for value in values:
             pieces.append(_BREAK)
             for piece in value or [Piece("")] * part.quoted:
@@ -222,7 +224,7 @@ class Expander:
         size = sum([len(piece.text) for piece in pieces])
         if size > MAX_BYTES:
             raise Refusal(PAST_A_LIMIT, "a value grows past the limit of 2 MiB", part.location)
-        self.steps.spend(len(pieces) / 10 + size / 200, part.location)
+        self.steps.spend(size / 200, part.location)
         return pieces[1:]
 
     def _parameter(

@@ -33,6 +33,7 @@ def read_script(source: Source, file: File) -> list[Reading]:
         for reading in read(started.command, file):
             _add_launch(reading, started, file)
             _add_script(reading, script, source)
+            reading.gaps = _shortened(reading.gaps)
             if launches[1:]:
                 name = f"launch {number} ({_line(started.command.location, source)})"
                 reading.name = f"{name} {reading.name}" if reading.name else name
@@ -79,6 +80,20 @@ def _add_script(reading: Reading, script: Script, source: Source) -> None:
         if unread.sourced and not _SETS_UP.search(unread.what):
             options = remedy(unread.causes).replace("--set", "that file in its place")
             reading.gaps.append(Gap(f"what {unread.what} sets", options))
+
+
+def _shortened(gaps: list[Gap]) -> list[Gap]:
+    """A script that takes everything from its arguments must not fill the verdict with flags."""
+    values = [gap for gap in gaps if gap.what.startswith(("the value of", "the flags in"))]
+    if len(values) <= 3:
+        return gaps
+    names = (name for gap in values for name in re.findall(r"--var (\w+)", gap.remedy))
+    arguments = ["@" for gap in values if "arguments" in gap.remedy]
+    options = remedy([*list(dict.fromkeys(names))[:_MOST_NAMES], *arguments])
+    return [
+        *(gap for gap in gaps if gap not in values),
+        Gap(f"{len(values)} unknown words", options),
+    ]
 
 
 def _not_read(unread: Unread, source: Source) -> str:

@@ -71,6 +71,8 @@ def _outline(tokens: list[Token]) -> list[str]:
 def _statement(node: tree_sitter.Node, tokens: list[Token], depth: int) -> Statement:
     start = node.start_byte // _SLOT
     if node.type == "command":
+        if (first := tokens[start]).text in _CLOSERS | _OPENERS:
+            raise Refusal(BAD_SYNTAX, f"bash does not expect {first.text} here", first.location)
         return Statement("command", tokens[start : (node.end_byte - 1) // _SLOT + 1], [])
     check_depth(depth, tokens[start].location if start < len(tokens) else None)
     own: list[Token] = []

@@ -103,7 +103,7 @@ class Text:
         index, pieces = bisect.bisect_right(self._starts, start) - 1, []
         while start < end:
             piece, first = self.pieces[index], self._starts[index]
-            if not piece.unknown:
+            if not piece.unknown and (start > first or end < self._starts[index + 1]):
                 at = piece.location
                 at = at and Location(at.path, at.line, at.column + start - first)
                 piece = Piece(piece.text[start - first : end - first], at, mode=piece.mode)
