@@ -6,7 +6,7 @@ from typing import NamedTuple, cast
 
 from moeconf.diagnostics import Location
 from moeconf.formats.commands import is_flag_list, is_script, without_prompts
-from moeconf.formats.limits import too_deep
+from moeconf.formats.limits import MAX_NODES, Budget, too_deep
 from moeconf.formats.reading import File
 from moeconf.formats.shell.interpreter import Interpreter, Started, Unread
 from moeconf.formats.shell.state import State, Steps
@@ -28,6 +28,7 @@ class Script(NamedTuple):
 def follow(source: Source, file: File) -> Script:
     """A script that stops for want of a variable is followed again, with that one unknown."""
     if (key := (__name__, source, file.script_args)) not in file.cache:
+        Budget().spend(len(source.text.split(maxsplit=MAX_NODES)), 0, None)
         steps, required = Steps(), frozenset[str]()
         for _ in range(_MOST_ATTEMPTS):
             script, wanted = _attempt(source, file, steps, required)
