@@ -122,6 +122,7 @@ _COMPUTED: dict[str, Compute] = {
     "num_layers": lambda a: a.layers,
     "mtp_num_layers": lambda a: a.mtp_layers,
     "is_hybrid_model": lambda a: a.is_hybrid_model or a.hybrid is not None,
+    "hybrid_layer_pattern": lambda a: a.hybrid_text if a.hybrid else None,
     "multi_latent_attention": lambda a: a.latent_attention,
     "experimental_attention_variant": _attention_variant,
     "csa_compress_ratios": _compression_ratios,

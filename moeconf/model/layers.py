@@ -77,6 +77,12 @@ def linear_attention_layers(c: Subject) -> list[int]:
     return [layer for layer, linear in enumerate(freq) if linear == 1]
 
 
+def qkv_width(c: Subject) -> int:
+    """The outputs of the one projection that makes queries, keys, values and the output gate."""
+    query_heads = c.num_attention_heads * (2 if c.attention_output_gate else 1)
+    return (query_heads + 2 * c.num_query_groups) * c.kv_channels
+
+
 def stages(c: Subject) -> list[list[Chunk]]:
     """The chunks of each pipeline rank. Tokens pass every rank's first chunk, then the second."""
     chunks, start = [], 0

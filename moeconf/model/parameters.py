@@ -1,80 +1,140 @@
-"""The parameters of Megatron's GPT model, term by term."""
+"""The layers of Megatron's GPT and hybrid models, and their parameters, term by term."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from moeconf.config.subject import Subject
-from moeconf.model.layers import GATED_DELTA_NET, Chunk, dense_layers, linear_attention_layers
-
-Split = Literal["none", "tp", "ep", "ep+etp"]
-"""The parallel sizes that share out a tensor."""
-
-
-class Term(NamedTuple):
-    name: str
-    split: Split
-
-
-Counts = Counter[Term]
+from moeconf.config.subject import Subject, Unknown
+from moeconf.model.blocks import Kind, Mixer, describe_layer, ends
+from moeconf.model.blocks.sheet import Counts, Load, Sheet, Term
+from moeconf.model.layers import (
+    GATED_DELTA_NET,
+    Chunk,
+    linear_attention_layers,
+    moe_layers,
+    stages,
+)
 
 EMBEDDING = Term("embedding", "tp")
 OUTPUT = Term("output layer", "tp")
-_NORMS = Term("norms", "none")
-_SPLIT_ATTENTION, _WHOLE_ATTENTION = Term("attention", "tp"), Term("attention", "none")
+Block = Kind | Callable[[Sheet], None]
+"""A kind of layer, or one of the descriptions in `ends`."""
+
+_SYMBOLS = {
+    "M": Kind("mamba", None),
+    "G": Kind("linear", None),
+    "*": Kind("attention", None),
+    "+": Kind("latent", None),
+    "D": Kind("sparse", None),
+    "C": Kind("compressed", None, ratio=4),
+    "H": Kind("compressed", None, ratio=128),
+    "W": Kind("compressed", None),
+    "-": Kind(None, "dense"),
+    "E": Kind(None, "moe"),
+}
+_VARIANTS: dict[str | None, Mixer] = {"dsa": "sparse", "dsv4_hybrid": "compressed"}
 
 
 def why_uncountable(c: Subject) -> str | None:
     """What keeps the parameters from being counted, if anything does."""
-    variant = c.experimental_attention_variant
-    known = variant in (None, *GATED_DELTA_NET)
+    variant, pattern = c.experimental_attention_variant, c.hybrid_layer_pattern
+    known = variant in (None, *GATED_DELTA_NET, *_VARIANTS)
+    strays = pattern and "".join(sorted(set(pattern).difference(_SYMBOLS, "|/")))
+    latent = c.multi_latent_attention or variant in _VARIANTS or set(pattern or "") & set("+DCHW")
     causes = {
-        "a hybrid model's layers come from a pattern outside the config": c.is_hybrid_model,
+        "a hybrid model needs its hybrid_layer_pattern": c.is_hybrid_model and not pattern,
+        f"moeconf does not know the weights of the layers {strays}": strays,
         "heterogeneous blocks are described outside the config": c.heterogeneous_block_specs,
         f"moeconf does not know the weights of {variant} attention": not known,
-        "moeconf does not know the weights of hyper-connections": c.enable_mhc_connections,
         "moeconf does not know the weights of a wide residual": c.wide_residual is not None,
         "moeconf does not know the weights of shortcut MoE": c.moe_shortcut_connection,
-        "the sizes of multi-latent attention are missing": c.multi_latent_attention and not c.mla,
+        "the sizes of multi-latent attention are missing": latent and not c.mla,
     }
     return next((cause for cause, applies in causes.items() if applies), None)
+
+
+class Contents(NamedTuple):
+    """What a chunk holds, whatever its place in the model."""
+
+    layers: tuple[Kind, ...]
+    embedding: bool
+    final_norm: bool
+    mtp_layers: int
+    loss: bool
 
 
 class Model:
     """Counts the parameters of any part of a model. Without `vocab_size`, embeddings count 0."""
 
-    def __init__(self, c: Subject) -> None:
-        self._c = c
-        dense, linear = set(dense_layers(c)), set(linear_attention_layers(c))
-        self._kinds = tuple((layer in dense, layer in linear) for layer in range(c.num_layers))
-        self._layer_counts: dict[tuple[bool, bool], Counts] = {}
+    def __init__(self, c: Subject, load: Load = Load()) -> None:  # noqa: B008
+        self._c, self._load = c, load
+        self.kinds, self.mtp_kinds = _hybrid_kinds(c) if c.hybrid_layer_pattern else _kinds(c)
+        """The kind of each layer of the decoder, and of each layer in one MTP depth."""
+        self._sheets: dict[Block, Sheet] = {}
+
+    def sheet(self, block: Block) -> Sheet:
+        if block not in self._sheets:
+            sheet = self._sheets[block] = Sheet(self._c, self._load)
+            describe_layer(sheet, block) if isinstance(block, Kind) else block(sheet)
+        return self._sheets[block]
+
+    def layer(self, kind: Kind) -> Counts:
+        """The parameters of one layer of a kind."""
+        return Counts(self.sheet(kind).weights)
+
+    def stages(self) -> list[list[Chunk]]:
+        """The chunks of each pipeline rank. A hybrid model's pattern may mark them itself."""
+        c = self._c
+        segments = (c.hybrid_layer_pattern or "").partition("/")[0].split("|")
+        if len(segments) == 1:
+            return stages(c)
+        if len(segments) % (ranks := c.pipeline_model_parallel_size):
+            raise Unknown("layer split")
+        start = 0
+        chunks = [Chunk(range(start, start := start + len(segment))) for segment in segments]
+        chunks[0] = chunks[0]._replace(embedding=True)
+        chunks[-1] = chunks[-1]._replace(mtp_layers=c.mtp_num_layers or 0, loss=True)
+        return [chunks[rank::ranks] for rank in range(ranks)]
+
+    def contents(self, chunk: Chunk) -> Contents:
+        layers = chunk.layers
+        last = chunk.loss if self._c.mtp_num_layers is None else len(self.kinds) - 1 in layers
+        kinds = self.kinds[layers.start : layers.stop]
+        return Contents(kinds, chunk.embedding, last, chunk.mtp_layers, chunk.loss)
+
+    def blocks(self, held: Contents) -> Counter[Block]:
+        """The blocks that own the weights of a chunk, beside its tables."""
+        found = Counter[Block](held.layers)
+        if held.final_norm:
+            found[ends.final_norm] = 1
+        for _ in range(
+            min(held.mtp_layers, 1) if self._c.mtp_use_repeated_layer else held.mtp_layers
+        ):
+            found.update((ends.mtp_projection, *self.mtp_kinds))
+        return found
+
+    def tables(self, held: Contents) -> list[Term]:
+        """A chunk's copies of the embedding and of the output layer."""
+        embeds = held.embedding or held.mtp_layers
+        tied = held.embedding and self._c.share_embeddings_and_output_weights
+        return [EMBEDDING] * bool(embeds) + [OUTPUT] * (held.loss and not tied)
 
     def backbone(self) -> Counts:
         """One copy of everything but the MTP layers."""
-        return self.held([Chunk(range(self._c.num_layers), embedding=True, loss=True)])
+        return self.held([Chunk(range(len(self.kinds)), embedding=True, loss=True)])
 
     def mtp(self) -> Counts:
         """The MTP layers, less the embedding and the output layer, which they borrow."""
-        c = self._c
-        layers = min(c.mtp_num_layers or 0, 1) if c.mtp_use_repeated_layer else c.mtp_num_layers
-        own = {Term("MTP projection", "tp"): 2 * c.hidden_size**2, _NORMS: 3 * _norm(c)}
-        return _times(self._layer(*self._kinds[-1]) + Counter(own), layers or 0)
+        return self._weights(Contents((), False, False, self._c.mtp_num_layers or 0, False))
 
     def held(self, chunks: Iterable[Chunk]) -> Counts:
         """What these chunks allocate, with their copies of the embedding."""
-        c, counts = self._c, Counts()
-        table = (c.vocab_size or 0) * c.hidden_size
-        for chunk in chunks:
-            if chunk.embedding or chunk.mtp_layers:
-                counts[EMBEDDING] += table
-            for kind, layers in Counter(self._kinds_in(chunk)).items():
-                counts += _times(self._layer(*kind), layers)
-            if chunk.loss if c.mtp_num_layers is None else c.num_layers - 1 in chunk.layers:
-                counts[_NORMS] += _norm(c)
-            if chunk.mtp_layers:
-                counts += self.mtp()
-            if chunk.loss and not (chunk.embedding and c.share_embeddings_and_output_weights):
-                counts[OUTPUT] += table
+        counts, table = Counts(), (self._c.vocab_size or 0) * self._c.hidden_size
+        for held in map(self.contents, chunks):
+            tables = dict.fromkeys(self.tables(held), table)
+            counts[EMBEDDING] += tables.pop(EMBEDDING, 0)
+            counts.update(self._weights(held))
+            counts.update(tables)
         return +counts
 
     def active(self, counts: Counts) -> int:
@@ -83,105 +143,46 @@ class Model:
         used = routed * self._c.moe_router_topk // (self._c.num_moe_experts or 1)
         return counts.total() - routed + used
 
-    def signature(self, chunks: Iterable[Chunk]) -> Hashable:
-        """Equal for stages that hold the same parameters."""
-        last = self._c.num_layers - 1
-        return tuple((self._kinds_in(chunk), last in chunk.layers, chunk[1:]) for chunk in chunks)
-
-    def _kinds_in(self, chunk: Chunk) -> tuple[tuple[bool, bool], ...]:
-        """For each layer, whether it is dense and whether its attention is linear."""
-        return self._kinds[chunk.layers.start : chunk.layers.stop]
-
-    def _layer(self, dense: bool, linear: bool) -> Counts:
-        if (dense, linear) not in self._layer_counts:
-            c, counts = self._c, Counts()
-            mixer = _gated_delta_net(c) if linear else _attention(c)
-            mlp = _mlp(c, "dense MLP", c.ffn_hidden_size) if dense else _moe(c)
-            for term, count in [*mixer, *mlp, (_NORMS, 2 * _norm(c))]:
-                counts[term] += count
-            self._layer_counts[dense, linear] = counts
-        return self._layer_counts[dense, linear]
+    def _weights(self, held: Contents) -> Counts:
+        counts = Counts()
+        for block, times in self.blocks(held).items():
+            for term, count in self.sheet(block).weights.items():
+                counts[term] += count * times
+        return counts
 
 
-_Terms = Iterator[tuple[Term, int]]
+_Kinds = tuple[tuple[Kind, ...], tuple[Kind, ...]]
 
 
-def _times(counts: Counts, factor: int) -> Counts:
-    return +Counts({term: count * factor for term, count in counts.items()})
+def _kinds(c: Subject) -> _Kinds:
+    plain: Mixer = "latent" if c.multi_latent_attention else "attention"
+    mixer = _VARIANTS.get(c.experimental_attention_variant, plain)
+    freq = c.moe_layer_freq
+    if c.num_moe_experts and (freq == 0 or (isinstance(freq, list) and len(freq) != c.num_layers)):
+        raise Unknown("layer pattern")
+    kinds, with_experts = [Kind(mixer, "dense")] * c.num_layers, Kind(mixer, "moe")
+    for layer in moe_layers(c):
+        kinds[layer] = with_experts
+    for layer in linear_attention_layers(c):
+        kinds[layer] = Kind("linear", kinds[layer].mlp)
+    if mixer == "compressed":
+        ratios = [*(c.csa_compress_ratios or ()), *[0] * (c.num_layers + 1)]
+        kinds = [k._replace(ratio=r) for k, r in zip([*kinds, kinds[-1]], ratios, strict=False)]
+        return tuple(kinds[:-1]), (kinds[-1],)
+    return _sharing_indices(c, kinds), (kinds[-1],)
 
 
-def _norm(c: Subject, width: int | None = None) -> int:
-    return (width or c.hidden_size) * (2 if c.normalization == "LayerNorm" else 1)
+def _hybrid_kinds(c: Subject) -> _Kinds:
+    decoder, *depths = (c.hybrid_layer_pattern or "").replace("|", "").split("/")
+    depth = depths[0] if depths else c.mtp_hybrid_override_pattern or ""
+    if len(decoder) != c.num_layers or not _SYMBOLS.keys() >= set(depth):
+        raise Unknown("layer pattern")
+    return _sharing_indices(c, [_SYMBOLS[s] for s in decoder]), tuple(_SYMBOLS[s] for s in depth)
 
 
-def _attention(c: Subject) -> _Terms:
-    yield from _latent_attention(c) if c.multi_latent_attention else _grouped_query_attention(c)
-    if c.add_bias_linear:
-        yield _WHOLE_ATTENTION, c.hidden_size
-    if c.softmax_type == "learnable":
-        yield Term("attention sinks", "tp"), c.num_attention_heads
-
-
-def qkv_width(c: Subject) -> int:
-    """The outputs of the one projection that makes queries, keys, values and the output gate."""
-    query_heads = c.num_attention_heads * (2 if c.attention_output_gate else 1)
-    return (query_heads + 2 * c.num_query_groups) * c.kv_channels
-
-
-def _grouped_query_attention(c: Subject) -> _Terms:
-    yield _SPLIT_ATTENTION, (qkv_width(c) + c.num_attention_heads * c.kv_channels) * c.hidden_size
-    if c.add_bias_linear or c.add_qkv_bias:
-        yield _SPLIT_ATTENTION, qkv_width(c)
-    if c.qk_layernorm and not c.qk_l2_norm:
-        yield _NORMS, 2 * _norm(c, c.kv_channels)
-
-
-def _latent_attention(c: Subject) -> _Terms:
-    heads, q_rank, kv_rank = c.num_attention_heads, c.q_lora_rank or 0, c.kv_lora_rank
-    # Transformer Engine keeps a copy of the down projections on each TP rank, unless it fuses them.
-    down = _SPLIT_ATTENTION if c.mla_down_proj_fusion else _WHOLE_ATTENTION
-    yield down, c.hidden_size * (q_rank + kv_rank + c.qk_pos_emb_head_dim)
-    queries = heads * (c.qk_head_dim + c.qk_pos_emb_head_dim)
-    yield _SPLIT_ATTENTION, (q_rank or c.hidden_size) * queries
-    yield _SPLIT_ATTENTION, kv_rank * heads * (c.qk_head_dim + c.v_head_dim)
-    yield _SPLIT_ATTENTION, heads * c.v_head_dim * c.hidden_size
-    if c.qk_layernorm:
-        yield _NORMS, _norm(c, q_rank + kv_rank)
-
-
-def _gated_delta_net(c: Subject) -> _Terms:
-    value_heads, value_dim = c.linear_num_value_heads or 0, c.linear_value_head_dim or 0
-    keys = (c.linear_num_key_heads or 0) * (c.linear_key_head_dim or 0)
-    values = value_heads * value_dim
-    split = Term("linear attention", "tp")
-    yield split, (2 * keys + 2 * values + 2 * value_heads + values) * c.hidden_size
-    yield split, (2 * keys + values) * (c.linear_conv_kernel_dim or 0)
-    yield split, 2 * value_heads  # a decay rate and a step bias for each head
-    yield _NORMS, _norm(c, value_dim)
-
-
-def _mlp_sizes(c: Subject, outer: int, width: int) -> tuple[int, int]:
-    """What tensor parallelism splits, and the output bias, which it does not."""
-    inner = width * (2 if c.gated_linear_unit else 1)
-    return outer * (inner + width) + inner * c.add_bias_linear, outer * c.add_bias_linear
-
-
-def _mlp(c: Subject, name: str, width: int) -> _Terms:
-    split, whole = _mlp_sizes(c, c.hidden_size, width)
-    yield Term(name, "tp"), split
-    yield Term(name, "none"), whole
-
-
-def _moe(c: Subject) -> _Terms:
-    experts, latent = c.num_moe_experts or 0, c.moe_latent_size
-    yield Term("router", "none"), experts * (c.hidden_size + c.add_bias_linear)
-    split, whole = _mlp_sizes(c, latent or c.hidden_size, c.moe_ffn_hidden_size or 0)
-    yield Term("routed experts", "ep+etp"), experts * split
-    yield Term("routed experts", "ep"), experts * whole
-    if shared := c.moe_shared_expert_intermediate_size:
-        yield from _mlp(c, "shared experts", shared)
-        yield Term("shared experts", "none"), c.hidden_size * c.moe_shared_expert_gate
-    if latent:
-        biases = (latent + c.hidden_size) * c.add_bias_linear
-        yield Term("latent projections", "none"), 2 * latent * c.hidden_size + biases
-        yield _NORMS, _norm(c, latent) * c.moe_use_norm_before_up_proj
+def _sharing_indices(c: Subject, kinds: list[Kind]) -> tuple[Kind, ...]:
+    if (period := c.dsa_indexer_topk_freq) > 1:
+        for layer in range(first := max(c.dsa_indexer_skip_topk_offset, 1), len(kinds)):
+            if kinds[layer].mixer == "sparse" and (layer + 1 - first) % period:
+                kinds[layer] = kinds[layer]._replace(indexed=False)
+    return tuple(kinds)

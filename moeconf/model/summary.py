@@ -10,6 +10,7 @@ from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
 from moeconf.model.backend import choose_backend
 from moeconf.model.dtype import working_dtype
+from moeconf.model.memory import floor
 from moeconf.model.parameters import Model, why_uncountable
 from moeconf.model.support import refusals
 
@@ -107,17 +108,17 @@ def _parameters(c: Subject) -> Section:
 
 
 def _memory(c: Subject, gpus: int, env: Environment) -> Section:
-    def floor(stages: list[memory.Footprint]) -> Section:
-        fullest = memory.fullest(stages)
+    def lowest(stages: list[floor.Footprint]) -> Section:
+        fullest = floor.fullest(stages)
         return fullest._asdict() | {"total": fullest.total}
 
-    plain = memory.footprints(c, 1)
+    plain = floor.footprints(c, 1)
     capacity = env.accelerator and env.accelerator.memory_gib
     return {
         "dtype": working_dtype(c),
         "leaves_out": ["activations"] + ["embeddings"] * (c.vocab_size is None),
-        "plain_optimizer": floor(plain),
-        "distributed_optimizer": floor(memory.footprints(c, gpus)),
+        "plain_optimizer": lowest(plain),
+        "distributed_optimizer": lowest(floor.footprints(c, gpus)),
         "parameters_per_gpu": [stage.parameters for stage in plain],
         "device": env.device,
         "device_bytes": capacity and int(capacity * memory.GIB),

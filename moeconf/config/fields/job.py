@@ -51,6 +51,10 @@ class JobFields:
     share_embeddings_and_output_weights: Annotated[bool, Extension, Architecture] = False
     """The output layer reuses the embedding table instead of having its own."""
 
+    hybrid_layer_pattern: Annotated[str | None, JobSetting, Architecture] = None
+    """The layers of a hybrid model, a symbol each: `M` Mamba, `*` attention, `-` MLP, `E` experts
+    and so on. `|` ends a pipeline stage, and `/` starts an MTP depth."""
+
     forward_only: Switch = None
     """The job runs no backward pass, as a reference model or an evaluation does."""
 

@@ -1,36 +1,38 @@
-"""The model's own memory against the GPU's."""
+"""The job's peak memory against the GPU's."""
 
 from moeconf.config.subject import Subject, Unknown
-from moeconf.model.memory import GIB, footprints, fullest, keeps_full_adam
-from moeconf.model.parameters import why_uncountable
 from moeconf.rules.declare import Problem, Problems, launch_warning
 from moeconf.rules.edits import EP, PP, TP
 from moeconf.rules.launch.examples import BF16, MOE
-from moeconf.rules.launch.experts import trains
 
 
 @launch_warning(
     "MEM501",
-    hint="Spread the model with more EP, PP or TP; `moeconf explain` shows the arithmetic.",
+    hint="`moeconf explain` shows what takes the memory, and the changes that free the most.",
     bad={**MOE, **BF16, "hidden_size": 8192, "moe_ffn_hidden_size": 16384},
     good={EP: 8},
     env={"gpus": 8, "device": "h100"},
 )
 def model_does_not_fit(c: Subject) -> Problems:
-    """Weights, gradients and Adam's state must fit before any activation does. The figure assumes
-    the distributed optimizer. FSDP, optimizer offloading, narrower optimizer types and frozen
-    weights lower it, and a job need not state them, so this is only a warning."""
-    capacity = c.device.memory_gib
-    if c.device.type == "cpu" or why_uncountable(c) or not (trains(c) and keeps_full_adam(c)):
+    """The predicted peak of the fullest pipeline stage, with an allowance for the allocator, NCCL
+    and the CUDA context, must fit the device. It is an estimate for balanced routing, so this is
+    only a warning, and there is none for a job that uses something which is not modelled."""
+    if c.device.type == "cpu":
         return
-    if capacity is None:
+    if (capacity := c.device.memory_gib) is None:
         raise Unknown("device")
-    floor = fullest(footprints(c, c.env.gpus))
-    if floor.total > capacity * GIB:
-        held = "weights, gradients and optimizer state" if c.env.gpus else "weights and gradients"
+    # Only a check for a device pays for these.
+    from moeconf.model.memory import GIB, estimate
+    from moeconf.model.parameters import why_uncountable
+
+    if why_uncountable(c) or (found := estimate(c, c.env.gpus)).unmodelled:
+        return
+    if found.needed > capacity * GIB:
+        least = "about" if c.env.gpus else "at least"
         yield Problem(
-            f"{held} need at least {floor.total / GIB:,.1f} GiB of memory on each GPU of stage "
-            f"{floor.stage}, but the {c.device.name} has {capacity} GiB",
+            f"stage {found.fullest.stage} peaks at {least} {found.peak / GIB:,.1f} GiB of memory "
+            f"on each GPU, and needs {found.needed / GIB:,.1f} GiB with the allowance, but the "
+            f"{c.device.name} has {capacity:g} GiB",
             (EP, PP, TP, "device", "gpus"),
         )
     elif c.env.gpus is None:

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
-from moeconf.model.layers import dense_layers, has_experts, is_plain_stack
-from moeconf.model.parameters import qkv_width
+from moeconf.model.layers import dense_layers, has_experts, is_plain_stack, qkv_width
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.edits import EP, ETP, TP, dividing, resized, rounded
 from moeconf.rules.launch.examples import MOE, SWIGLU, TENSOR_PARALLEL

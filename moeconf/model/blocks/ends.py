@@ -1,0 +1,50 @@
+"""What stands before and after the layers: the embedding, the MTP's own parts, and the loss."""
+
+from moeconf.config.subject import Subject
+from moeconf.model.blocks.sheet import FLOAT32, Sheet, Term
+
+_LOGITS = "logits"
+
+
+def padded_vocabulary(c: Subject) -> int:
+    """The rows that Megatron allocates; 0 without a vocabulary."""
+    multiple = (c.make_vocab_size_divisible_by or 1) * c.tensor_model_parallel_size
+    return -(-(c.vocab_size or 0) // multiple) * multiple
+
+
+def embedding(s: Sheet) -> None:
+    # The lookup's gradient is as large as the table.
+    s.scratch("embedding gradient", padded_vocabulary(s.c) * s.c.hidden_size * s.item / s.tp)
+    s.add_to_residual()
+
+
+def mtp_projection(s: Sheet) -> None:
+    """The norms of an MTP layer, and the projection that joins its two inputs."""
+    hidden = s.c.hidden_size
+    for _ in ("embedding", "hidden state", "output"):
+        s.norm(hidden, s.own_tokens)
+    s.keep("MTP projection", 2 * s.own_tokens * hidden * s.operand)
+    s.column(Term("MTP projection", "tp"), 2 * hidden, hidden)
+
+
+def final_norm(s: Sheet) -> None:
+    s.norm(s.c.hidden_size, s.own_tokens)
+
+
+def loss(s: Sheet) -> None:
+    """The output layer and the cross entropy, once for the model and once for each MTP depth."""
+    c = s.c
+    rows = padded_vocabulary(c) / s.tp
+    logits = s.tokens * rows
+    gradient = 0 if c.gradient_accumulation_fusion else rows * c.hidden_size
+    fusion = c.cross_entropy_fusion_impl if c.cross_entropy_loss_fusion else None
+    for _ in range(1 + (c.mtp_num_layers or 0)):
+        s.keep("output layer", s.hidden)
+        s.scratch("output layer", (logits + gradient + s.tokens * c.hidden_size) * s.item)
+        if fusion == "te":  # it writes the gradient over the logits
+            s.keep(_LOGITS, logits * s.item)
+            continue
+        s.keep(_LOGITS, logits * FLOAT32)
+        # The logits stay beside their float32 copy. Compiled, the softmax is not done in place.
+        narrow = s.item if s.item < FLOAT32 else 0
+        s.scratch(_LOGITS, logits * (narrow + (FLOAT32 if fusion else 0)))

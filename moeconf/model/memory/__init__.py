@@ -1,0 +1,146 @@
+"""The peak of `torch.cuda.max_memory_allocated` on each pipeline rank. docs/memory.md explains."""
+
+import operator
+from typing import Literal, NamedTuple
+
+from moeconf.config.subject import Subject, Unknown
+from moeconf.model import grids
+from moeconf.model.blocks import ends
+from moeconf.model.blocks.sheet import Load
+from moeconf.model.memory import limits
+from moeconf.model.memory.activations import Pass, chunk_pass
+from moeconf.model.memory.schedule import moments
+from moeconf.model.memory.state import Ledger, State, Terms
+from moeconf.model.memory.workspaces import deferred_logits, workspaces
+from moeconf.model.parameters import Contents, Model
+
+GIB = 2**30
+FRAGMENTATION = 0.05
+"""What the caching allocator reserves beyond the peak, as a share of it, at best."""
+OUTSIDE_TORCH = 2 * GIB
+"""The CUDA context and NCCL's buffers."""
+
+Part = Literal["weights", "gradients", "optimizer", "activations", "transient"]
+PARTS: tuple[Part, ...] = ("weights", "gradients", "optimizer", "activations", "transient")
+
+
+class Stage(NamedTuple):
+    """Bytes on one GPU of a pipeline rank, at the moment when it is fullest."""
+
+    stage: int
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    transient: int
+    peak: int
+    state: State
+    in_flight: tuple[tuple[int, Pass], ...]
+    """For each chunk, how many micro-batches it holds, and what each has left there."""
+    temporary: Terms
+
+    @property
+    def terms(self) -> dict[tuple[Part, str], int]:
+        """The peak, term by term, the largest first."""
+        kept: Terms = {}
+        for count, one in self.in_flight:
+            for name, size in one.kept.items():
+                kept[name] = kept.get(name, 0) + count * size
+        parts = zip(PARTS, (*self.state[:3], kept, self.temporary), strict=True)
+        found = {(part, name): int(size) for part, terms in parts for name, size in terms.items()}
+        return {key: found[key] for key in sorted(found, key=lambda k: -found[k]) if found[key] > 0}
+
+
+class Estimate(NamedTuple):
+    stages: list[Stage]
+    unmodelled: list[str]
+    """With any of these, no verdict may rest on the figures."""
+
+    @property
+    def fullest(self) -> Stage:
+        return max(self.stages, key=operator.attrgetter("peak"))
+
+    @property
+    def peak(self) -> int:
+        return self.fullest.peak
+
+    @property
+    def needed(self) -> int:
+        """The peak, with the allowance for what `max_memory_allocated` does not see."""
+        return int(self.peak * (1 + FRAGMENTATION)) + OUTSIDE_TORCH
+
+
+def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
+    """Estimate a model whose parameters can be counted, from its resolved values.
+
+    Without `gpus`, this is the least that a job of any size needs. `imbalance` is the load of each
+    rank's experts over the average. Raises `Unknown` if the layers do not split into stages.
+    """
+    model = Model(c, _load(c, imbalance))
+    ledger, sheet = Ledger(c, model, gpus), model.sheet(ends.final_norm)
+    ranks = [tuple(map(model.contents, chunks)) for chunks in model.stages()]
+    group = c.microbatch_group_size_per_vp_stage or len(ranks)
+    micro_batches = _micro_batches(c, gpus, group)
+    # The schedule repeats itself once the pipeline is full.
+    simulated = min(micro_batches, 4 * group + micro_batches % group)
+    fixed = workspaces(sheet)
+    passes: dict[Contents, Pass] = {}
+    states: dict[tuple[Contents, ...], tuple[State, list[int], list[Pass]]] = {}
+    stages = []
+    for rank, chunks in enumerate(ranks):
+        if chunks not in states:
+            for held in chunks:
+                if held not in passes:
+                    passes[held] = chunk_pass(c, model, held)
+            state = ledger.state(chunks)
+            sizes = [int(sum(terms.values())) for terms in state[:3]]
+            states[chunks] = state, sizes, [passes[held] for held in chunks]
+        state, sizes, each = states[chunks]
+        kept, in_flight, busiest = _fullest_moment(each, len(ranks) - 1 - rank, group, simulated)
+        temporary = {busiest.cause: busiest.excess, "gathered by FSDP": state.gathered}
+        if chunks[-1].loss:
+            temporary["deferred logits"] = deferred_logits(c, sheet, micro_batches)
+        if state.step > kept + sum(temporary.values()):
+            kept, in_flight, temporary = 0, (), {"float32 gradients for the step": state.step}
+        temporary |= fixed
+        parts = (*sizes, int(kept), int(sum(temporary.values())))
+        held_now = tuple(zip(in_flight, each, strict=False))
+        stages.append(Stage._make((rank, *parts, sum(parts), state, held_now, temporary)))
+    of_layers = (cause for kind in set(model.kinds) for cause in model.sheet(kind).unmodelled)
+    return Estimate(stages, list(dict.fromkeys([*limits.unmodelled(c), *of_layers])))
+
+
+def _fullest_moment(
+    passes: list[Pass], later_ranks: int, group: int, micro_batches: int
+) -> tuple[float, tuple[int, ...], Pass]:
+    """The activations, the micro-batches in each chunk, and the pass at work."""
+    totals = [one.total for one in passes]
+    best: tuple[float, float, tuple[int, ...], Pass] = (-1, 0, (), passes[0])
+    for in_flight, (forward, backward) in moments(later_ranks, len(passes), group, micro_batches):
+        kept = sum(map(operator.mul, in_flight, totals))
+        busiest = passes[forward if passes[forward].excess > passes[backward].excess else backward]
+        if kept + busiest.excess > best[0]:
+            best = kept + busiest.excess, kept, in_flight, busiest
+    return best[1:]
+
+
+def _load(c: Subject, imbalance: float) -> Load:
+    split = c.context_parallel_size
+    tokens = c.max_tokens_per_gpu or (c.seq_length or 0) * (c.micro_batch_size or 1) // split
+    sequence = min(c.seq_length or tokens * split, tokens * split)
+    kernel = c.attention_backend if c.attention_backend in ("flash", "unfused") else "fused"
+    if c.transformer_impl == "local" and not c.is_hybrid_model:
+        kernel = "unfused"
+    return Load(tokens, sequence, kernel, imbalance)
+
+
+def _micro_batches(c: Subject, gpus: int | None, group: int) -> int:
+    enough = 4 * max(group, c.pipeline_model_parallel_size)
+    if c.max_tokens_per_gpu or c.global_batch_size is None:
+        return enough
+    if gpus is None:
+        return group if c.virtual_pipeline_model_parallel_size else 1
+    try:
+        return grids.micro_batches(c, gpus) or enough
+    except Unknown:  # the GPU count was assumed
+        return enough

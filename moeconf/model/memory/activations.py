@@ -1,0 +1,87 @@
+"""What one micro-batch leaves in a chunk of layers, and what passing through it takes."""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from moeconf.config.subject import Subject
+from moeconf.model.blocks import Kind, ends
+from moeconf.model.blocks.sheet import Sheet
+from moeconf.model.parameters import Block, Contents, Model
+
+
+class Pass(NamedTuple):
+    kept: dict[str, float]
+    total: float
+    excess: float
+    """How far the forward or the backward pass rises above what is kept."""
+    cause: str
+
+
+class _Run(NamedTuple):
+    """Some blocks that follow one another and are alike."""
+
+    kept: dict[str, float]
+    top: float
+    cause: str
+    times: int
+
+
+def chunk_pass(c: Subject, model: Model, held: Contents) -> Pass:
+    kept: dict[str, float] = {}
+    total, top, cause = 0.0, 0.0, ""
+    for run in _runs(c, model, held):
+        if c.forward_only:  # nothing is kept, and a layer takes at most what training would
+            run = run._replace(kept={})
+        each = sum(run.kept.values())
+        if (highest := total + each * (run.times - 1) + run.top) > top:
+            top, cause = highest, run.cause
+        total += each * run.times
+        for name, size in run.kept.items():
+            kept[name] = kept.get(name, 0) + size * run.times
+    return Pass(kept, total, max(0, top - total), cause)
+
+
+def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
+    def plain(block: Block, times: int = 1) -> _Run:
+        sheet = model.sheet(block)
+        return _Run(sheet.kept, sheet.top, sheet.top_name, times)
+
+    if held.embedding:
+        yield plain(ends.embedding)
+    layers, full = held.layers, c.recompute_granularity == "full" and not c.forward_only
+    count, uniform = c.recompute_num_layers or 1, c.recompute_method != "block"
+    if full:
+        size, covered = (count, len(layers)) if uniform else (1, count)
+        groups = (layers[i : i + size] for i in range(0, min(covered, len(layers)), size))
+        for group, alike in itertools.groupby(groups):
+            yield _checkpoint(c, [model.sheet(kind) for kind in group], len(list(alike)))
+        layers = layers[covered:]
+    elif c.cpu_offloading and c.cpu_offloading_activations:
+        parked: tuple[Kind, ...] = layers[: c.cpu_offloading_num_layers]
+        yield from (plain(kind)._replace(kept={}) for kind in set(parked))
+        layers = layers[len(parked) :]
+    for kind, same in itertools.groupby(layers):
+        yield plain(kind, len(list(same)))
+    if held.final_norm:
+        yield plain(ends.final_norm)
+    depth: list[Block] = [ends.mtp_projection, *model.mtp_kinds]
+    for _ in range(held.mtp_layers):
+        if full and uniform:
+            yield _checkpoint(c, [model.sheet(block) for block in depth], 1, inputs=2)
+        else:
+            yield from map(plain, depth)
+    if held.loss:
+        yield plain(ends.loss)
+
+
+def _checkpoint(c: Subject, sheets: list[Sheet], times: int, inputs: int = 1) -> _Run:
+    """Layers that keep only their input, and run again just before their backward pass."""
+    total = top = 0.0
+    for sheet in sheets:
+        top = max(top, total + sheet.top)
+        total += sum(sheet.kept.values())
+    size = inputs * sheets[0].residual / (sheets[0].tp if c.distribute_saved_activations else 1)
+    if c.enable_mhc_connections:
+        size *= c.mhc_num_residual_streams
+    return _Run({"layer inputs": size}, top, "layers being recomputed", times)

@@ -1,0 +1,33 @@
+"""Buffers that libraries allocate once, and that belong to no layer."""
+
+from moeconf.config.subject import Subject
+from moeconf.model.blocks.ends import padded_vocabulary
+from moeconf.model.blocks.sheet import Sheet
+
+MIB = 2**20
+_TORCH_THREADS = 2
+"""torch has a cuBLAS workspace for the forward pass, and one for autograd's thread."""
+_GROUPED_GEMM_STREAMS = 4
+
+
+def workspaces(s: Sheet) -> dict[str, float]:
+    c, device = s.c, s.c.env.accelerator
+    hopper = not (device and device.capability and device.capability < (9, 0))
+    torch = (32 if hopper or c.deterministic_mode else 8) * _TORCH_THREADS
+    streams = 1 + (_GROUPED_GEMM_STREAMS if c.num_moe_experts and c.moe_grouped_gemm else 0)
+    engine = (32 if hopper else 4) * streams if s.engine else 0
+    found: dict[str, float] = {"cuBLAS workspaces": (torch + engine) * MIB}
+    if not s.engine:  # Megatron's own attention reserves one set of scores, and has a mask
+        heads = c.num_attention_heads / s.tp
+        found["attention buffer"] = s.load.sequence * (s.tokens * heads * s.item + s.load.sequence)
+    # The gradient that flows along the residual stream, and the one that the next stage sent.
+    found["hidden states in transit"] = s.residual * (1 + (c.pipeline_model_parallel_size > 1))
+    return found
+
+
+def deferred_logits(c: Subject, s: Sheet, micro_batches: int) -> float:
+    """The output layer's inputs and gradients that wait for the end of the step."""
+    if not c.defer_embedding_wgrad_compute:
+        return 0
+    waiting = min(c.wgrad_deferral_limit or micro_batches, micro_batches - 1)
+    return waiting * (s.tokens * padded_vocabulary(c) / s.tp * s.item + s.hidden)
