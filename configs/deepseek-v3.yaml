@@ -49,6 +49,7 @@ moe_aux_loss_coeff: 1.0e-4
 bf16: true
 params_dtype: bfloat16
 pipeline_dtype: bfloat16
+bias_activation_fusion: true
 moe_grouped_gemm: true
 moe_token_dispatcher_type: alltoall
 
@@ -60,6 +61,10 @@ expert_tensor_parallel_size: 1
 pipeline_model_parallel_size: 16
 # 32 chunks, two to a stage: E is the embedding, t a layer, m the MTP layer and L the loss.
 pipeline_model_parallel_layout: "Et*3|(tt|)*29,m|L"
+
+# Without this, the first stage needs 112 GiB.
+recompute_granularity: selective
+recompute_modules: [mla_up_proj, moe_act, layernorm]
 
 # Batch
 seq_length: 4096

@@ -30,6 +30,7 @@ moe_aux_loss_coeff: 0.001
 bf16: true
 params_dtype: bfloat16
 pipeline_dtype: bfloat16
+bias_activation_fusion: true
 moe_grouped_gemm: true
 moe_token_dispatcher_type: alltoall
 

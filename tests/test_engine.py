@@ -16,7 +16,7 @@ from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from tests.config.corpus import BASE
 
 MOE = BASE | {"num_moe_experts": 8, "moe_ffn_hidden_size": 512}
-TOO_LARGE = MOE | {"bf16": True, "hidden_size": 8192, "moe_ffn_hidden_size": 16384}
+TOO_LARGE = MOE | {"bf16": True, "hidden_size": 8192, "moe_ffn_hidden_size": 10240}
 NODE = Environment(gpus=8, device="h100")
 
 

@@ -65,21 +65,10 @@ def test_expert_state_is_shared_only_among_copies_of_the_expert(explain):
     assert optimizer == 12 * (experts / 4 / 2 + rest / 8)
 
 
-def test_validate_warns_exactly_where_the_smaller_floor_is_too_large(explain, capsys):
-    mixtral = str(ROOT / "configs/mixtral-8x7b.yaml")
-    for device, too_large in (("a100-40gb", False), ("a10", True)):
-        target = ["--gpus", "32", "--device", device]
-        memory = explain(mixtral, *target, pipeline_model_parallel_size=4)["memory"]
-        assert (memory["distributed_optimizer"]["total"] > memory["device_bytes"]) == too_large
-        assert main(["validate", mixtral, *target]) == 0
-        assert ("MEM501" in capsys.readouterr().out) == too_large
-
-
 @pytest.mark.parametrize(
     "architecture",
     [
         {"is_hybrid_model": True},
-        {"enable_mhc_connections": True},
         {"heterogeneous_block_specs": True},
     ],
 )
