@@ -23,7 +23,6 @@ from moeconf.rules.trainers import swift as rules
 
 _BALANCING = "moe_router_load_balancing_type"
 _ALWAYS = ("variable_seq_lengths", "persist_layer_norm", "deallocate_pipeline_outputs")
-_BRIDGE = "megatron-bridge"
 _TO_BUILD_WITH = ("moe_token_dispatcher_type", "expert_tensor_parallel_size", "moe_router_dtype")
 """Where these are open, Megatron's own defaults would not do."""
 _DTYPES = ("bfloat16", "float16", "float32")
@@ -47,7 +46,7 @@ def fill(parsed: Parsed, file: File) -> Reading:
     reading.views["swift"] = TrainerSettings(own, locations)
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
-    _ignore_rules(parsed)
+    _excuse_default_recompute(parsed)
     return reading
 
 
@@ -245,14 +244,10 @@ def _add_extra_kwargs(parsed: Parsed, file: File) -> None:
             reading.notes.append(f"{key} in megatron_extra_kwargs is no field, and went unchecked")
 
 
-def _ignore_rules(parsed: Parsed) -> None:
-    """mcore-bridge has an MTP layer of its own, which recomputes. And the default of recomputing
-    core attention is not the user's doing."""
-    reading = parsed.reading
-    applies = {
-        "MTP504": reading.values.get("mtp_num_layers") and parsed["bridge_backend"] != _BRIDGE,
-        "REC006": parsed.values.keys().isdisjoint(["recompute_granularity", "recompute_modules"]),
-    }
-    stated = reading.values.get("ignored_rules", [])
-    if isinstance(stated, list) and (codes := [code for code in applies if applies[code]]):
-        reading.values["ignored_rules"] = stated + codes
+def _excuse_default_recompute(parsed: Parsed) -> None:
+    """Megatron warns of recomputing core attention, which ms-swift does unasked."""
+    values = parsed.reading.values
+    stated = values.get("ignored_rules", [])
+    is_default = parsed.values.keys().isdisjoint(["recompute_granularity", "recompute_modules"])
+    if is_default and isinstance(stated, list):
+        values["ignored_rules"] = [*stated, "REC006"]
