@@ -1,6 +1,5 @@
 """Assignments, and the built-in commands that change what the shell remembers."""
 
-import dataclasses
 import os
 import re
 from collections.abc import Callable
@@ -106,9 +105,9 @@ def declare_all(shell: Expander, command: str, tokens: list[Token]) -> None:
             state.variables[name] = as_array(state.variables.get(name))
 
     for token in tokens if not {*options} & {*"fFp"} else ():
-        if ASSIGNMENT.match(token.text):
-            for parts in brace_expanded(token.parts, shell.steps):
-                assign(shell, dataclasses.replace(token, parts=parts), declare)
+        # Braces make ordinary words of an assignment, which are then split.
+        if ASSIGNMENT.match(token.text) and not [*brace_expanded(token.parts, shell.steps)][1:]:
+            assign(shell, token, declare)
             if "n" in options and command != "export":  # a reference to another variable
                 name = token.text.partition("=")[0]
                 shell.set(name, unknown(f"${name}", token.location))
