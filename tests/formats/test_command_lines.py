@@ -69,12 +69,9 @@ def test_renames_defaults_and_silent_changes(tmp_path, added, expected):
 
 
 def test_the_command_lines_own_defaults_draw_no_warning(tmp_path):
-    assert (
-        flags(
-            tmp_path, "--vocab-size 1001 --tensor-model-parallel-size 2 --rotary-base 500"
-        ).diagnostics
-        == []
-    )
+    rotary = "--position-embedding-type rope --rotary-base 500"
+    report = flags(tmp_path, f"--vocab-size 1001 --tensor-model-parallel-size 2 {rotary}")
+    assert report.diagnostics == []
 
 
 @pytest.mark.parametrize(
@@ -107,6 +104,7 @@ def test_yaml_values_are_read_by_the_flags_type(tmp_path):
         "--recompute-modules: '[layernorm mlp]'",
         "--qk-layernorm:",
         "--swiglu: yes",
+        "--disable-bias-linear: true",
         "--window-size: (127,0)",
     )
     assert report.ok, report.errors
@@ -128,7 +126,7 @@ def test_megatron_lms_tests_escape_their_layouts(tmp_path):
 
 
 def test_a_field_rule_speaks_of_flags_at_their_line(tmp_path):
-    lines = ("--swiglu: true", "--num-experts: 60", "--expert-model-parallel-size: 8")
+    lines = ("--bf16: true", "--num-experts: 60", "--expert-model-parallel-size: 8")
     found = only_error(yaml_flags(tmp_path, *lines))
     assert found.location.line in (9, 10)
     assert "--num-experts 60" in found.message

@@ -197,7 +197,7 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
 @flag_rule(
     "ARG214",
     "Remove the conflicting flag, or --tensor-parallel-num-sequence-shards.",
-    f"{_GTP} --tensor-parallel-num-sequence-shards 2 --use-tp-pp-dp-mapping",
+    f"{_GTP} --tensor-parallel-num-sequence-shards 2 --use-tp-pp-dp-mapping --bf16",
     since="0.20",
 )
 def sequence_sharding_conflict(a: Arguments) -> Messages:

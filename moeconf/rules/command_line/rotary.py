@@ -28,6 +28,7 @@ def _unread(a: Arguments, dests: tuple[str, ...], condition: str) -> Messages:
     "ROP510",
     "Add the flag that turns it on, or remove this one.",
     "--position-embedding-type rope --rope-scaling-factor 32",
+    fix={"use_rope_scaling": True},
     severity="warning",
     origin="launch",
 )
@@ -54,7 +55,6 @@ def rotary_flag_is_never_read(a: Arguments) -> Messages:
         yield Problem(
             "nothing reads --rope-scaling-factor without --use-rope-scaling",
             llama[::-1],
-            fixes=[{"use_rope_scaling": True}],
             location=a.written["rope_scaling_factor"].location,
         )
     if kind not in ("rope", "yarn", "mrope"):
