@@ -126,7 +126,7 @@ def test_megatron_lms_tests_escape_their_layouts(tmp_path):
 
 
 def test_a_field_rule_speaks_of_flags_at_their_line(tmp_path):
-    lines = ("--bf16: true", "--num-experts: 60", "--expert-model-parallel-size: 8")
+    lines = ("--disable-bias-linear: true", "--num-experts: 60", "--expert-model-parallel-size: 8")
     found = only_error(yaml_flags(tmp_path, *lines))
     assert found.location.line in (9, 10)
     assert "--num-experts 60" in found.message

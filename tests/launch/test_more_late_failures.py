@@ -17,7 +17,6 @@ NOT_YET_FOUND = {
     "per-token-loss-with-averaging-collective",
     "mxfp8-buffer-reuse-without-gather",
     "save-without-interval",
-    "variable-before-launcher",
 }
 CASES = [case for case in map(json.loads, LINES) if case["id"] not in NOT_YET_FOUND]
 
