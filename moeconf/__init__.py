@@ -1,7 +1,7 @@
 """Megatron-style configs for mixture-of-experts models that check themselves."""
 
 from moeconf import old_paths as old_paths
-from moeconf.api import json_schema, load, validate
+from moeconf.api import explain, json_schema, load, validate
 from moeconf.classes import (
     MLATransformerConfig,
     ModelParallelConfig,
@@ -23,6 +23,7 @@ __all__ = [
     "ModelParallelConfig",
     "Report",
     "TransformerConfig",
+    "explain",
     "json_schema",
     "load",
     "validate",

@@ -7,7 +7,7 @@ from moeconf.checking import Input, check
 from moeconf.classes import ModelParallelConfig, TransformerConfig
 from moeconf.classes.base import config_or_raise
 from moeconf.config.versions import minor_of
-from moeconf.diagnostics import Report
+from moeconf.diagnostics import ConfigError, Report
 from moeconf.environment import Environment
 
 Config = TypeVar("Config", bound=ModelParallelConfig)
@@ -70,6 +70,28 @@ def load(
         .complete()
         .report
     )
+
+
+def explain(
+    path_or_mapping: Input | ModelParallelConfig,
+    cls: type[ModelParallelConfig] | None = None,
+    env: Environment | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
+    script_args: Sequence[str] = (),
+) -> dict[str, Any]:
+    """What `moeconf explain --format json` prints, from the arguments of `validate`.
+
+    Raises `ConfigError` with every error.
+    """
+    from moeconf.planning.advice import explanation
+
+    checked = check(path_or_mapping, cls, env, overrides, model, script_args=script_args).complete()
+    if checked.report.config is None:
+        raise ConfigError(checked.report.errors)
+    if not isinstance(checked.report.config, TransformerConfig):
+        raise TypeError("a ModelParallelConfig has no model to explain")
+    return explanation(checked)
 
 
 def json_schema(megatron: str | None = None) -> dict[str, Any]:

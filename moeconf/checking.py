@@ -45,6 +45,10 @@ class Checked(NamedTuple):
     """For each job, how its file writes a field's value."""
     given: Collection[str] = ()
     """The fields that the file states for its main job."""
+    job: str | None = None
+    """The name of that job."""
+    rejudge: Callable[[Edit], Report] | None = None
+    """The report on that job with an edit. The file is not opened again, so it may be a pipe."""
 
     @property
     def megatron(self) -> Minor:
@@ -116,6 +120,15 @@ def check(
         job = job._replace(reread=functools.partial(reread, index), characters=characters)
         reports.append(_judge(job, reading, cls, Target(targets[-1], ignore)))
     main = next((i for i, job in enumerate(readings) if not job.values.get("forward_only")), 0)
+
+    def rejudge(edit: Edit) -> Report:
+        try:
+            edited = file._replace(overrides={**file.overrides, **edit})
+            reading = _settled(read(edited), file.env)[main]
+        except Refusal as refusal:
+            return Report([refusal.diagnostic])
+        return _judge(_job(reading, cls), reading, cls, Target(targets[main], ignore))
+
     report = _joined(readings, reports, main, file.path)
     report = dataclasses.replace(report, missing=_missing(readings, targets))
     binding = ignore.intersection(found.code for found in report.errors)
@@ -125,7 +138,8 @@ def check(
     given_fields = readings[main].values.keys() - readings[main].defaulted()
     if file.path not in (None, path):
         notes.append(f"of the folder {path}, only its config.json was checked")
-    return Checked(file.path or path, report, targets[main], sources, notes, spell, given_fields)
+    about_main = (given_fields, readings[main].name, rejudge)
+    return Checked(file.path or path, report, targets[main], sources, notes, spell, *about_main)
 
 
 def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:

@@ -1,4 +1,4 @@
-"""Show a config's rank grids, pipeline stages, parameters, memory floor and backend."""
+"""Show a config's rank grids, pipeline stages, parameters, peak memory and backend."""
 
 import argparse
 import json
@@ -14,14 +14,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from moeconf.cli.tables import as_text
-    from moeconf.model.summary import summarize
+    from moeconf.planning.advice import explanation
 
     checked = check_file(args)
-    if (config := config_or_findings(checked)) is None:
+    if config_or_findings(checked) is None:
         return 1
-    summary = summarize(config.to_dict(), checked.env)
+    summary = explanation(checked)
     if args.format == "json":
-        print(json.dumps(summary | {"notes": checked.notes}, indent=2))
+        print(json.dumps(summary, indent=2))
         return 0
     lines = as_text(summary).splitlines() + [f"note: {note}" for note in checked.notes]
     print("\n".join(map(printable, lines)))

@@ -3,11 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 
-from moeconf.model.memory import GIB
+from moeconf.model.memory import GIB, PARTS
 from moeconf.model.summary import Section
 
 _WIDEST_PICTURE = 64
 _LEGEND = "E embedding, D dense layer, M MoE layer, P MTP layer, L output and loss"
+_HYBRID_LEGEND = "A attention, S state-space or linear-attention layer"
+_BAR = 32
+_LARGEST_TERMS = 8
 
 
 def as_text(summary: Section) -> str:
@@ -16,7 +19,7 @@ def as_text(summary: Section) -> str:
         "batch": ("Batch", _batch),
         "pipeline": ("Pipeline stages", _pipeline),
         "parameters": ("Parameters", _parameters),
-        "memory": ("Memory floor per GPU", _memory),
+        "memory": ("Peak memory per GPU", _memory),
         "backend": ("Backend of the MoE layer", _backend),
     }
     blocks = []
@@ -76,7 +79,7 @@ def _picture(letters: str, share: int) -> str:
 
 
 def _span(chunk: Section) -> str:
-    first, count = chunk["first_layer"], chunk["dense_layers"] + chunk["moe_layers"]
+    first, count = chunk["first_layer"], len(chunk["picture"].strip("EPL"))
     return f"{first}-{first + count - 1}" if count > 1 else str(first)
 
 
@@ -94,6 +97,8 @@ def _pipeline(summary: Section) -> Iterator[str]:
             row.append(cell)
     yield from _table(rows, "><<>")
     yield _LEGEND + ("; | divides virtual stages" if len(widths) > 1 else "")
+    if any({"A", "S"} & set(chunk["picture"]) for chunks in stages for chunk in chunks):
+        yield _HYBRID_LEGEND
 
 
 def _parameters(summary: Section) -> Iterator[str]:
@@ -115,18 +120,66 @@ def _parameters(summary: Section) -> Iterator[str]:
 
 def _memory(summary: Section) -> Iterator[str]:
     memory = summary["memory"]
-    parts = ("weights", "gradients", "optimizer", "total")
-    rows = [["optimizer", "fullest stage", "weights", "gradients", "Adam state", "floor"]]
-    for kind in ("plain", "distributed"):
-        floor = memory[f"{kind}_optimizer"]
-        rows.append([kind, str(floor["stage"]), *(_gib(floor[part]) for part in parts)])
-    yield from _table(rows, "<>>>>>")
-    left_out = " and ".join(memory["leaves_out"])
-    yield f"This is a floor for {memory['dtype']} training: it leaves out {left_out}."
-    if capacity := memory["device_bytes"]:
-        spare = capacity - memory["distributed_optimizer"]["total"]
-        verdict = f"leaves {_gib(spare)}" if spare >= 0 else f"is {_gib(-spare)} too much"
-        yield f"On the {capacity // GIB} GiB of the {memory['device']}, the lower floor {verdict}."
+    capacity = memory["device_bytes"]
+    step = max(memory["peak"], capacity or 0) / _BAR
+    rows = [["stage", *PARTS, "peak", ""]]
+    for stage in memory["stages"]:
+        sizes = (f"{stage[part] / GIB:,.1f}" for part in (*PARTS, "peak"))
+        rows.append([str(stage["stage"]), *sizes, _bar(stage, step, capacity)])
+    yield from _table(rows, ">>>>>>><")
+    end = f"; | is the {memory['device'] or 'device'}'s memory" if capacity else ""
+    yield f"Sizes are in GiB, and the bars use their initials{end}."
+    yield ""
+    yield f"The largest terms of stage {memory['fullest_stage']}:"
+    terms = memory["terms"][:_LARGEST_TERMS]
+    yield from _table([("", t["part"], t["name"], _gib(t["bytes"])) for t in terms], "<<<>")
+    yield ""
+    yield from _verdict(memory)
+    if advice := memory.get("advice"):
+        yield ""
+        yield "Changes that free memory, the cheapest first:"
+        rows = [["", "saves", "fits", "slowdown", "change"]]
+        for change in advice:
+            first, *more = change["written"]
+            fits = "yes" if change["fits"] else "no"
+            rows.append(["", _gib(change["saves"]), fits, change["cost"], first])
+            rows += [["", "", "", "", setting] for setting in more]
+        yield from _table(rows, "<><<<")
+
+
+def _bar(stage: Section, step: float, capacity: int | None) -> str:
+    bar, size = "", 0
+    for part in PARTS:
+        size += stage[part]
+        bar = bar.ljust(round(size / step), part[0].upper())
+    if not capacity:
+        return bar
+    room = round(capacity / step)
+    return f"{bar[:room].ljust(room, '.')}|{bar[room:]}"
+
+
+def _verdict(memory: Section) -> Iterator[str]:
+    needed, capacity = memory["needed"], memory["device_bytes"]
+    least = "at least " if memory["peak_leaves_out"] else ""
+    yield (
+        f"With {_gib(memory['allowance'])} allowed for the allocator, NCCL and the CUDA context, "
+        f"the job needs {least}{_gib(needed)}."
+    )
+    if memory["fits"]:
+        yield f"It fits in {capacity / GIB:g} GiB, with {_gib(capacity - needed)} to spare."
+    elif memory["fits"] is not None:
+        yield f"It does not fit in {capacity / GIB:g} GiB: that is {_gib(needed - capacity)} over."
+    if imbalance := memory["imbalance"]:
+        most = imbalance["fits_up_to"]
+        load = f"up to {most:.2f} times the average" if most < imbalance["worst"] else "any"
+        yield f"That is for balanced routing. The busiest rank can take {load} load."
+    for left_out in memory["peak_leaves_out"]:
+        size = "seq_length" if left_out == "activations" else "vocab_size"
+        yield f"Set {size} to count the {left_out}."
+    if memory["assumed"]:
+        yield f"Assumed: {'; '.join(memory['assumed'])}."
+    if memory["unmodelled"]:
+        yield f"Not modelled, so there is no verdict: {'; '.join(memory['unmodelled'])}."
 
 
 def _backend(summary: Section) -> Iterator[str]:

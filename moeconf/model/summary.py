@@ -1,5 +1,7 @@
 """Everything that `moeconf explain` shows, as plain JSON values."""
 
+import bisect
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,8 +11,9 @@ from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
 from moeconf.model.backend import choose_backend
+from moeconf.model.blocks import Kind
 from moeconf.model.dtype import working_dtype
-from moeconf.model.memory import floor
+from moeconf.model.memory import floor, limits
 from moeconf.model.parameters import Model, why_uncountable
 from moeconf.model.support import refusals
 
@@ -22,16 +25,16 @@ def summarize(values: Mapping[str, Any], env: Environment) -> Section:
 
     A section that cannot be worked out holds only `unavailable`, with the reason.
     """
-    c = Subject(completed(values))
+    c = Subject(completed(values), env)
     gpus = env.gpus or grids.fewest_gpus(c)
     uncountable = why_uncountable(c)
-    unplaced = "a hybrid model's layers come from a pattern outside the config"
+    unplaced = uncountable if c.is_hybrid_model or c.hybrid_layer_pattern else None
     return {
         "gpus": gpus,
         "gpus_assumed": env.gpus is None,
         "grids": _section(lambda: _grids(c, gpus)),
         "batch": _section(lambda: _batch(c, gpus)),
-        "pipeline": _section(lambda: _pipeline(c), unplaced if c.is_hybrid_model else None),
+        "pipeline": _section(lambda: _pipeline(c), unplaced),
         "parameters": _section(lambda: _parameters(c), uncountable),
         "memory": _section(lambda: _memory(c, gpus, env), uncountable),
         "backend": _section(
@@ -77,10 +80,10 @@ def _batch(c: Subject, gpus: int) -> Section:
 
 
 def _pipeline(c: Subject) -> Section:
-    dense = set(layers.dense_layers(c))
+    model = Model(c)
 
     def describe(chunk: layers.Chunk) -> Section:
-        kinds = "".join("D" if layer in dense else "M" for layer in chunk.layers)
+        kinds = "".join(map(_letter, model.contents(chunk).layers))
         return {
             "first_layer": chunk.layers.start + 1 if chunk.layers else None,
             "dense_layers": kinds.count("D"),
@@ -89,7 +92,13 @@ def _pipeline(c: Subject) -> Section:
             "picture": "E" * chunk.embedding + kinds + "P" * chunk.mtp_layers + "L" * chunk.loss,
         }
 
-    return {"stages": [list(map(describe, chunks)) for chunks in layers.stages(c)]}
+    return {"stages": [list(map(describe, chunks)) for chunks in model.stages()]}
+
+
+def _letter(kind: Kind) -> str:
+    if kind.mlp:
+        return "D" if kind.mlp == "dense" else "M"
+    return "S" if kind.mixer in ("mamba", "linear") else "A"
 
 
 def _parameters(c: Subject) -> Section:
@@ -122,7 +131,43 @@ def _memory(c: Subject, gpus: int, env: Environment) -> Section:
         "parameters_per_gpu": [stage.parameters for stage in plain],
         "device": env.device,
         "device_bytes": capacity and int(capacity * memory.GIB),
+    } | _peaks(c, gpus, capacity and capacity * memory.GIB)
+
+
+def _peaks(c: Subject, gpus: int, capacity: float | None) -> Section:
+    found, left_out = memory.estimate(c, gpus), limits.leaves_out(c)
+    fits = None
+    if capacity and not found.unmodelled and (found.needed > capacity or not left_out):
+        fits = found.needed <= capacity
+    keys = ("stage", *memory.PARTS, "peak")
+    terms = found.fullest.terms.items()
+    return {
+        "stages": [{key: getattr(stage, key) for key in keys} for stage in found.stages],
+        "fullest_stage": found.fullest.stage,
+        "terms": [{"part": part, "name": name, "bytes": size} for (part, name), size in terms],
+        "peak": found.peak,
+        "allowance": found.needed - found.peak,
+        "needed": found.needed,
+        "fits": fits,
+        "imbalance": _imbalance(c, gpus, capacity) if fits and capacity else None,
+        "assumed": limits.assumptions(c),
+        "unmodelled": found.unmodelled,
+        "peak_leaves_out": left_out,
     }
+
+
+def _imbalance(c: Subject, gpus: int, capacity: float) -> Section | None:
+    """How many times the average load a rank's experts can take, in every layer at once."""
+    if not c.num_moe_experts or (ranks := c.expert_model_parallel_size) == 1:
+        return None
+    worst = min(ranks, c.num_moe_experts / c.moe_router_topk)  # a token picks an expert only once
+
+    def overflows(percent: int) -> bool:
+        return memory.estimate(c, gpus, percent / 100).needed > capacity
+
+    percents = range(100, math.ceil(100 * worst) + 1)
+    fitting = percents[bisect.bisect(percents, False, key=overflows) - 1]
+    return {"fits_up_to": min(fitting / 100, worst), "worst": worst}
 
 
 def _backend(c: Subject, env: Environment) -> Section:

@@ -5,7 +5,7 @@ from moeconf.model.layers import qkv_width
 
 NAME = "attention"
 SPLIT, WHOLE = Term(NAME, "tp"), Term(NAME, "none")
-_SCORES = "attention scores"
+SCORES = "attention scores"
 _LONGEST_FUSED_SOFTMAX = {False: 4096, True: 16384}
 """The keys that the fused softmax takes, in Megatron's own attention and Transformer Engine's."""
 
@@ -110,13 +110,13 @@ def _scores(s: Sheet, count: float) -> None:
     fused = fused and c.softmax_type == "vanilla"
     fused = fused and s.load.sequence <= _LONGEST_FUSED_SOFTMAX[s.engine]
     softmax = FLOAT32 if not fused and (s.engine or c.attention_softmax_in_fp32) else s.item
-    s.keep(_SCORES, count * softmax, "core_attn", "core_attn")
+    s.keep(SCORES, count * softmax, "core_attn", "core_attn")
     # torch's softmax backward holds a gradient, its product with the output, and the result.
-    s.scratch(_SCORES, count * softmax * (1 if fused else 3))
+    s.scratch(SCORES, count * softmax * (1 if fused else 3))
     if c.attention_dropout:
-        s.keep(_SCORES, count * (1 + s.item), "core_attn", "core_attn")
+        s.keep(SCORES, count * (1 + s.item), "core_attn", "core_attn")
     elif softmax != s.item:
-        s.keep(_SCORES, count * s.item, "core_attn", "core_attn")
-    s.scratch(_SCORES, count * s.item)
+        s.keep(SCORES, count * s.item, "core_attn", "core_attn")
+    s.scratch(SCORES, count * s.item)
     if "mla_up_proj" not in s.recomputed:
         s.release()

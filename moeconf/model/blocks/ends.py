@@ -1,6 +1,6 @@
 """What stands before and after the layers: the embedding, the MTP's own parts, and the loss."""
 
-from moeconf.config.subject import Subject
+from moeconf.config.subject import Subject, Unknown
 from moeconf.model.blocks.sheet import FLOAT32, Sheet, Term
 
 _LOGITS = "logits"
@@ -25,9 +25,13 @@ def mtp_projection(s: Sheet) -> None:
         s.norm(hidden, s.own_tokens)
     s.keep("MTP projection", 2 * s.own_tokens * hidden * s.operand)
     s.column(Term("MTP projection", "tp"), 2 * hidden, hidden)
+    if s.c.enable_mhc_connections:
+        _join_streams(s)
 
 
 def final_norm(s: Sheet) -> None:
+    if s.c.enable_mhc_connections and s.c.is_hybrid_model and s.c.mhc_learned_output_contract:
+        _join_streams(s)
     s.norm(s.c.hidden_size, s.own_tokens)
 
 
@@ -41,10 +45,22 @@ def loss(s: Sheet) -> None:
     for _ in range(1 + (c.mtp_num_layers or 0)):
         s.keep("output layer", s.hidden)
         s.scratch("output layer", (logits + gradient + s.tokens * c.hidden_size) * s.item)
-        if fusion == "te":  # it writes the gradient over the logits
+        if fusion == "te" and not _has_float32_gradient(c):  # it is written over the logits
             s.keep(_LOGITS, logits * s.item)
             continue
         s.keep(_LOGITS, logits * FLOAT32)
         # The logits stay beside their float32 copy. Compiled, the softmax is not done in place.
         narrow = s.item if s.item < FLOAT32 else 0
-        s.scratch(_LOGITS, logits * (narrow + (FLOAT32 if fusion else 0)))
+        s.scratch(_LOGITS, logits * (narrow + (FLOAT32 if fusion == "native" else 0)))
+
+
+def _has_float32_gradient(c: Subject) -> bool:
+    try:
+        return c.has("transformer_engine", "2.18")
+    except Unknown:
+        return False
+
+
+def _join_streams(s: Sheet) -> None:
+    streams = s.c.mhc_num_residual_streams
+    s.weight(Term("hyper-connections", "none"), streams * (streams * s.c.hidden_size + 1) + 1)

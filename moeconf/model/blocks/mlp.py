@@ -73,13 +73,16 @@ def _activation_steps(s: Sheet, weighted: bool) -> int:
     return (factors + clamped + weighted) * s.item
 
 
+def _router_item(s: Sheet) -> int:
+    return {"fp32": FLOAT32, "fp64": 8}.get(s.c.moe_router_dtype or "", s.item)
+
+
 def _router(s: Sheet) -> None:
     c = s.c
     experts = c.num_moe_experts or 0
     s.weight(Term("router", "none"), experts * (c.hidden_size + c.add_bias_linear))
-    item = {"fp32": FLOAT32, "fp64": 8}.get(c.moe_router_dtype or "", s.item)
     # The scores of the top-k and of the balancing loss, and the map of choices.
-    s.keep("router", s.own_tokens * experts * (item + FLOAT32 + 1))
+    s.keep("router", s.own_tokens * experts * (_router_item(s) + FLOAT32 + 1))
     if not c.moe_permute_fusion:  # a slice of the sorted map keeps all of it alive
         s.keep(_DISPATCH, s.own_tokens * experts * INT64)
 
@@ -104,7 +107,9 @@ def _routed(s: Sheet, outer: int) -> None:
     row = outer * s.item
     if c.moe_token_dispatcher_type == "allgather":
         # The experts' output, and every rank's tokens before and after the experts.
-        moving = rows + 2 * s.own_tokens * ep * etp
+        # They are summed over the ranks in the router's dtype.
+        copies = 2 + (_router_item(s) / s.item if _router_item(s) > s.item else 0)
+        moving = rows + copies * s.own_tokens * ep * etp
     elif c.moe_token_dispatcher_type == "flex":
         moving = 2 * rows  # the experts' output, and the rows as they travel
     elif experts > ep:

@@ -81,11 +81,11 @@ class Sheet:
         self.weights: dict[Term, int] = {}
         self.matrices: list[Matrix] = []
         self.kept: dict[str, float] = {}
+        self.offloaded = 0.0
         self.top, self.top_name = 0.0, ""
         """The most that the block holds at once, and the step at which it does."""
         self.checkpointed = False
         """While true, what is kept lives only during this block's backward pass."""
-        self.unmodelled: list[str] = []
         self._held = self._restored = 0.0
 
     def weight(self, term: Term, count: int) -> None:
@@ -99,6 +99,7 @@ class Sheet:
             return
         self._held += size  # an offloaded tensor is back for its own layer's backward pass
         if offload in self._offloaded:
+            self.offloaded += size * self.c.activation_offload_fraction
             size *= 1 - self.c.activation_offload_fraction
         self.kept[name] = self.kept.get(name, 0) + size
 

@@ -1,6 +1,6 @@
 """Sparse attention: DeepSeek-V3.2's, and the compressed kinds of DeepSeek-V4."""
 
-from moeconf.model.blocks.attention import NAME, SPLIT, WHOLE, latent_projections
+from moeconf.model.blocks.attention import NAME, SCORES, SPLIT, WHOLE, latent_projections
 from moeconf.model.blocks.sheet import FLOAT32, NORMS, Sheet, Term
 
 _INDEXER = Term("attention indexer", "none")
@@ -24,6 +24,12 @@ def sparse_attention(s: Sheet, indexed: bool) -> None:
         if c.dsa_indexer_kpool > 1:
             s.weight(_INDEXER, (c.dsa_indexer_kpool + c.hidden_size) * width)
         _indexer(s, s.load.sequence)
+    if c.dsa_kernel_backend == "none":
+        # torch computes every score in float32, and masks those that were not picked.
+        scores = s.tokens * c.num_attention_heads / s.tp * s.load.sequence
+        s.keep(SCORES, (channel / s.item * latent + 2 * scores) * FLOAT32)
+        s.scratch(SCORES, 3 * scores * FLOAT32)
+        s.keep(SCORES, scores * s.item)
     _core(s, channel * latent, channel * c.kv_lora_rank)
     s.keep(NAME, channel * c.v_head_dim)
     s.row(SPLIT, c.num_attention_heads * c.v_head_dim, c.hidden_size)
@@ -44,11 +50,18 @@ def compressed_attention(s: Sheet, ratio: int) -> None:
     s.norm(width, s.tokens)
     s.keep(NAME, 2 * queries, "mla_up_proj")  # before and after the norm of each head
     s.weight(Term("attention sinks", "none"), heads)
+    pooled = s.load.sequence // ratio if ratio > 1 else 0
     if ratio > 1:
         _compressor(s, ratio, width)
     if ratio == _INDEXED_RATIO and not c.csa_dense_mode:
         _compressor(s, ratio, c.dsa_indexer_head_dim or 0)
-        _indexer(s, s.load.sequence // ratio)
+        _indexer(s, pooled)
+        pooled = min(pooled, c.dsa_indexer_topk or 0)
+    if c.dsa_kernel_backend == "none":
+        # torch gathers each query's keys in float32, and keeps three sets of scores.
+        seen = s.tokens * (c.csa_window_size + pooled)
+        s.keep(SCORES, (queries / s.item + seen * (width + 3 * heads)) * FLOAT32)
+        s.scratch(SCORES, 2 * seen * width * FLOAT32)
     _core(s, queries, queries)
     s.keep(NAME, queries)  # the output, rotated back
     groups, low = c.output_projection_groups, c.output_projection_lora_rank
@@ -88,7 +101,5 @@ def _indexer(s: Sheet, keys: int) -> None:
 
 
 def _core(s: Sheet, queries: float, output: float) -> None:
-    if s.c.dsa_kernel_backend == "none":
-        s.unmodelled.append("the scores of sparse attention without a dsa_kernel_backend")
     s.keep(NAME, output, offload="attn_proj")
     s.scratch(NAME, queries + output)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject, Unknown
 from moeconf.model import grids
-from moeconf.model.blocks import ends
+from moeconf.model.attention import attention_kernels
 from moeconf.model.blocks.sheet import Load
 from moeconf.model.memory import limits
 from moeconf.model.memory.activations import Pass, chunk_pass
@@ -77,13 +77,13 @@ def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
     rank's experts over the average. Raises `Unknown` if the layers do not split into stages.
     """
     model = Model(c, _load(c, imbalance))
-    ledger, sheet = Ledger(c, model, gpus), model.sheet(ends.final_norm)
+    ledger = Ledger(c, model, gpus)
     ranks = [tuple(map(model.contents, chunks)) for chunks in model.stages()]
     group = c.microbatch_group_size_per_vp_stage or len(ranks)
     micro_batches = _micro_batches(c, gpus, group)
     # The schedule repeats itself once the pipeline is full.
     simulated = min(micro_batches, 4 * group + micro_batches % group)
-    fixed = workspaces(sheet)
+    fixed = workspaces(c, model)
     passes: dict[Contents, Pass] = {}
     states: dict[tuple[Contents, ...], tuple[State, list[int], list[Pass]]] = {}
     stages = []
@@ -99,15 +99,14 @@ def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
         kept, in_flight, busiest = _fullest_moment(each, len(ranks) - 1 - rank, group, simulated)
         temporary = {busiest.cause: busiest.excess, "gathered by FSDP": state.gathered}
         if chunks[-1].loss:
-            temporary["deferred logits"] = deferred_logits(c, sheet, micro_batches)
+            temporary["deferred logits"] = deferred_logits(c, model, micro_batches)
         if state.step > kept + sum(temporary.values()):
-            kept, in_flight, temporary = 0, (), {"float32 gradients for the step": state.step}
+            kept, in_flight, temporary = 0, (), {"float32 copies for the step": state.step}
         temporary |= fixed
         parts = (*sizes, int(kept), int(sum(temporary.values())))
         held_now = tuple(zip(in_flight, each, strict=False))
         stages.append(Stage._make((rank, *parts, sum(parts), state, held_now, temporary)))
-    of_layers = (cause for kind in set(model.kinds) for cause in model.sheet(kind).unmodelled)
-    return Estimate(stages, list(dict.fromkeys([*limits.unmodelled(c), *of_layers])))
+    return Estimate(stages, limits.unmodelled(c))
 
 
 def _fullest_moment(
@@ -128,10 +127,13 @@ def _load(c: Subject, imbalance: float) -> Load:
     split = c.context_parallel_size
     tokens = c.max_tokens_per_gpu or (c.seq_length or 0) * (c.micro_batch_size or 1) // split
     sequence = min(c.seq_length or tokens * split, tokens * split)
-    kernel = c.attention_backend if c.attention_backend in ("flash", "unfused") else "fused"
-    if c.transformer_impl == "local" and not c.is_hybrid_model:
-        kernel = "unfused"
-    return Load(tokens, sequence, kernel, imbalance)
+    return Load(tokens, sequence, _kernel(c), imbalance)
+
+
+def _kernel(c: Subject) -> str:
+    """Where the target leaves the attention kernel open, the one that keeps the least."""
+    kernels = attention_kernels(c)
+    return next((kernel for kernel in ("fused", "flash", "unfused") if kernel in kernels), "fused")
 
 
 def _micro_batches(c: Subject, gpus: int | None, group: int) -> int:

@@ -32,7 +32,8 @@ def chunk_pass(c: Subject, model: Model, held: Contents) -> Pass:
     total, top, cause = 0.0, 0.0, ""
     for run in _runs(c, model, held):
         if c.forward_only:  # nothing is kept, and a layer takes at most what training would
-            run = run._replace(kept={})
+            top, cause = max((top, cause), (run.top, run.cause))
+            continue
         each = sum(run.kept.values())
         if (highest := total + each * (run.times - 1) + run.top) > top:
             top, cause = highest, run.cause
@@ -45,7 +46,10 @@ def chunk_pass(c: Subject, model: Model, held: Contents) -> Pass:
 def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
     def plain(block: Block, times: int = 1) -> _Run:
         sheet = model.sheet(block)
-        return _Run(sheet.kept, sheet.top, sheet.top_name, times)
+        top = sheet.top + sheet.offloaded  # the next layer's tensors are on their way back
+        if c.overlap_moe_expert_parallel_comm and isinstance(block, Kind):
+            top += sum(sheet.kept.values())  # another micro-batch goes forward meanwhile
+        return _Run(sheet.kept, top, sheet.top_name, times)
 
     if held.embedding:
         yield plain(ends.embedding)
@@ -73,6 +77,9 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
             yield from map(plain, depth)
     if held.loss:
         yield plain(ends.loss)
+    elif not c.deallocate_pipeline_outputs:
+        output = model.sheet(ends.final_norm).residual
+        yield _Run({"stage outputs": output}, output, "stage outputs", 1)
 
 
 def _checkpoint(c: Subject, sheets: list[Sheet], times: int, inputs: int = 1) -> _Run:

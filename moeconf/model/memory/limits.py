@@ -35,6 +35,7 @@ def leaves_out(c: Subject) -> list[str]:
 def assumptions(c: Subject) -> list[str]:
     """What stands in for the settings that the job does not state."""
     trains, fixed = not c.forward_only, c.seq_length and not c.max_tokens_per_gpu
+    pinned = any(name.replace("_", "") == "transformerengine" for name in c.env.releases())
     lora = trains and c.finetuning_type == "lora"
     causes = {
         "Adam": trains and c.optimizer is None,
@@ -49,5 +50,9 @@ def assumptions(c: Subject) -> list[str]:
             c.pipeline_model_parallel_size > 1 and trains and not (fixed and c.global_batch_size)
         ),
         "Megatron's own layers": c.custom_layer_spec,
+        "Megatron's own loss": c.max_tokens_per_gpu,
+        "Transformer Engine before 2.18, whose loss takes a third of the memory": (
+            c.cross_entropy_loss_fusion and c.cross_entropy_fusion_impl == "te" and not pinned
+        ),
     }
     return [cause for cause, applies in causes.items() if applies]

@@ -6,7 +6,7 @@ from moeconf.config.subject import Subject
 from moeconf.model.blocks.ends import padded_vocabulary
 from moeconf.model.blocks.sheet import FLOAT32, Sheet, Split, ways
 from moeconf.model.dtype import working_dtype
-from moeconf.model.parameters import OUTPUT, Block, Contents, Model
+from moeconf.model.parameters import Block, Contents, Model
 
 Terms = dict[str, float]
 _BYTES = {"fp32": 4, "fp16": 2, "bf16": 2, "fp8": 1, None: 4}
@@ -22,7 +22,7 @@ class State(NamedTuple):
     gathered: float
     """The whole weights and gradients that FSDP holds for the layers at work."""
     step: float
-    """The float32 copy of narrower gradients, which lives only while the optimizer steps."""
+    """Float32 copies of narrower gradients and state, which live while the optimizer steps."""
 
 
 class _Share(NamedTuple):
@@ -81,6 +81,8 @@ class Ledger:
         table = padded_vocabulary(c) * c.hidden_size / self._ways["tp"]
         tables = [term for held in chunks for term in model.tables(held)]
         rows = table * len(tables)
+        if c.position_embedding_type == "learned_absolute" and chunks[0].embedding:
+            rows += (c.max_position_embeddings or 0) * c.hidden_size
         trained, part = rows * self._whole, self._part["tp"]
         totals, blocks = [0, 0, 0, trained, trained * part, 0, rows * part], set()
         for held in chunks:
@@ -114,10 +116,9 @@ class Ledger:
         if self._shards_gradients:
             # One layer works while the next is fetched, or the last one's gradients are reduced.
             layer = max((sum(self._share(block)[:2]) for block in blocks), default=0)
-            each = item * self._shards_weights + gradient * self._whole
-            gathered = (2 * layer + table * (len(tables) or OUTPUT in tables)) * each
-        copied = gradient < FLOAT32 and not c.use_precision_aware_optimizer
-        step = share.stepped * FLOAT32 if copied else 0
+            weight, summed = item * self._shards_weights, gradient * self._whole
+            gathered = rows * weight + max(2 * layer * (weight + summed), table * summed)
+        step = share.stepped * FLOAT32 * self._copies_for_step()
         return State(weights, gradients, self._optimizer(share), gathered, step)
 
     def _one(self, split: Split) -> float:
@@ -171,23 +172,42 @@ class Ledger:
         narrow = c.grad_reduce_in_bf16 or c.main_grads_dtype == "bf16" or c.use_torch_fsdp2
         return self._item if narrow or working_dtype(c) == "float16" else FLOAT32
 
+    def _copies_for_step(self) -> int:
+        c = self._c
+        copies = int(self._gradient_bytes() < FLOAT32 and not _optimizer_owns_main_weights(c))
+        if c.use_precision_aware_optimizer and not c.optimizer_cpu_offload:
+            moments = [c.exp_avg_dtype, c.exp_avg_sq_dtype]
+            # Transformer Engine's Adam works in place only on two bf16 moments.
+            widened = [c.main_params_dtype, *([] if moments == ["bf16", "bf16"] else moments)]
+            copies += sum(_BYTES[dtype] < FLOAT32 for dtype in widened)
+        return copies
+
     def _optimizer(self, share: _Share) -> Terms:
         c = self._c
-        master, first, second = FLOAT32 * (self._item < FLOAT32), FLOAT32, FLOAT32
-        on_gpu = 1.0
+        main: float = FLOAT32 if self._item < FLOAT32 else 0
+        first: float = FLOAT32
+        second = first
         if c.optimizer_cpu_offload:
             fraction = c.optimizer_offload_fraction
-            on_gpu = 0 if fraction is None else 1 - fraction
+            stays = 0 if fraction is None else 1 - fraction
+            first, second = first * stays, second * stays
+            main *= stays if _optimizer_owns_main_weights(c) else 1
         elif c.use_precision_aware_optimizer:
             first, second = _BYTES[c.exp_avg_dtype], _BYTES[c.exp_avg_sq_dtype]
             # Beside a bf16 weight, only the other 16 bits of its float32 value are stored.
-            remainder = c.bf16 and not c.fp8_param and (not c.fp8 or c.fp8_recipe == "delayed")
+            remainder = c.bf16 and not c.fp8_param and _optimizer_owns_main_weights(c)
             if remainder or c.main_params_dtype == "fp16":
-                master = min(master, 2)
+                main = min(main, 2)
         with_second = 0 if c.optimizer in _ONE_MOMENT else share.stepped
         if c.optimizer in _MUON:
             with_second -= share.stepped_matrices
-        return {
-            "main weights": share.stepped * master * on_gpu,
-            "moments": (share.stepped * first + with_second * second) * on_gpu,
-        }
+        moments = share.stepped * first + with_second * second
+        return {"main weights": share.stepped * main, "moments": moments}
+
+
+def _optimizer_owns_main_weights(c: Subject) -> bool:
+    """Otherwise Megatron keeps float32 weights on the GPU, and steps on float32 gradients."""
+    if c.optimizer_cpu_offload:
+        return c.use_precision_aware_optimizer is not False
+    narrow = c.main_params_dtype == "fp16"
+    return bool(c.use_precision_aware_optimizer and (narrow or c.fp8_recipe == "delayed"))

@@ -1,6 +1,9 @@
 """The job's peak memory against the GPU's."""
 
+from collections.abc import Iterator
+
 from moeconf.config.subject import Subject, Unknown
+from moeconf.diagnostics import Edit
 from moeconf.rules.declare import Problem, Problems, launch_warning
 from moeconf.rules.edits import EP, PP, TP
 from moeconf.rules.launch.examples import BF16, MOE
@@ -34,6 +37,13 @@ def model_does_not_fit(c: Subject) -> Problems:
             f"on each GPU, and needs {found.needed / GIB:,.1f} GiB with the allowance, but the "
             f"{c.device.name} has {capacity:g} GiB",
             (EP, PP, TP, "device", "gpus"),
+            fixes=_fixes(c) if c.env.gpus else (),
         )
     elif c.env.gpus is None:
         raise Unknown("gpus")
+
+
+def _fixes(c: Subject) -> Iterator[Edit]:
+    from moeconf.rules.launch.savings import savings
+
+    yield from (saving.edit for saving in savings(c))

@@ -1,0 +1,1 @@
+"""What to change: advice for a job that does not fit, and the search for layouts."""
