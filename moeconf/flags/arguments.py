@@ -61,6 +61,9 @@ class Arguments:
         self.table, self.target = table, Subject({}, env)
         self.defaults = {**table.off, **(defaults or {})}
         self.values = dict(self.defaults)
+        self.has_own_loop = bool(defaults)
+        """A trainer that brings its own defaults also sets the run's length, saves and wraps the
+        model by itself, so what Megatron's training loop would refuse may not stop it."""
         self.release_is_known = False
         """Whether the release was named, and is not merely assumed."""
         self.strangers: dict[str, Stranger] = {}
@@ -88,6 +91,10 @@ class Arguments:
             if getattr(self, dest) != self.table.off[dest] and dest in self.table.defaults
         ]
         return [self.table.names_of(dest)[0] for dest in changed]
+
+    def has(self, dest: str) -> bool:
+        """Whether a path or a name is given, even if it waits for a variable."""
+        return dest in self.unreadable or getattr(self, dest) is not None
 
     @property
     def hybrid_text(self) -> str | None:
@@ -221,6 +228,12 @@ class Arguments:
     @property
     def fsdp(self) -> list[str]:
         return self.flags_set("use_torch_fsdp2", "use_megatron_fsdp")
+
+    @property
+    def steps_layer_wise(self) -> bool:
+        """Optimizers that need whole matrices are distributed by dealing out layers."""
+        sharded = self.use_distributed_optimizer and self.optimizer not in ("adam", "sgd")
+        return bool(sharded or self.optimizer == "dist_muon")
 
     @property
     def granularity(self) -> str | None:

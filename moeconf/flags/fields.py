@@ -46,6 +46,13 @@ def _ffn_width(a: Arguments) -> Any:
     return a.hidden_size * 8 // 3 // 64 * 64
 
 
+def intermediate_size(a: Arguments) -> int:
+    """The dense MLP's, with the default filled in."""
+    if not (size := _ffn_width(a) or 4 * (a.hidden_size or 0)):
+        raise Unknown("hidden_size")
+    return int(size)
+
+
 def _activation_fusion(a: Arguments) -> Any:
     return a.bias_swiglu_fusion if a.swiglu else a.bias_gelu_fusion and a.add_bias_linear
 

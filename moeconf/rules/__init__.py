@@ -16,7 +16,8 @@ GROUPS = {
     "flags": """
         command_line.parser command_line.foreign command_line.model command_line.parallelism
         command_line.fsdp command_line.optimizer command_line.determinism command_line.training
-        command_line.graphs command_line.rotary command_line.unreadable""",
+        command_line.graphs command_line.rotary command_line.gradients command_line.schedule
+        command_line.checkpoints command_line.unreadable""",
     "layer": "layer",
     CONFIG: """
         values megatron.parallelism megatron.context megatron.pipeline megatron.attention
@@ -28,7 +29,8 @@ GROUPS = {
         launch.patterns launch.grids launch.stages launch.widths launch.batches launch.routing
         launch.experts launch.fusions launch.dispatch launch.context launch.recompute
         launch.attention launch.classes launch.kernels launch.shapes launch.rotary
-        launch.modules launch.ignored launch.quantization launch.memory backend""",
+        launch.modules launch.ignored launch.quantization launch.optimizer launch.memory
+        backend""",
     "files": "files",
     "scripts": "scripts",
 }

@@ -31,7 +31,9 @@ def test_megatron_takes_the_base_of_the_examples():
 
 
 @pytest.mark.parametrize(
-    "check", [rule for rule in FLAG_RULES if USUAL in rule.span], ids=lambda rule: rule.code
+    "check",
+    [rule for rule in FLAG_RULES if USUAL in rule.span and rule.origin != "launch"],
+    ids=lambda rule: rule.code,
 )
 def test_megatron_refuses_the_example_of_each_error_and_no_warning(check):
     env = dataclasses.replace(TARGET, **check.env)

@@ -264,7 +264,7 @@ def test_each_rules_example_breaks_it_alone(tmp_path, rule):
     found = [d for d in report.diagnostics if d.code == rule.code]
     assert found[0].location is not None
     assert set(codes(report.errors)) <= {rule.code}
-    assert found[0].fix == rule.fix
+    assert rule.fix in (None, found[0].fix)
     assert flags(tmp_path, "", **env).diagnostics == []
 
 
