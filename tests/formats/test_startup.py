@@ -87,7 +87,8 @@ def test_megatron_stops_at_each_example_and_starts_with_its_fix(megatron, tmp_pa
         (f"{MOE} --expert-model-parallel-size 8 {SHARDED} {INSTANCES} 2", "OPT511", "Expert data"),
         ("--calculate-per-token-loss --ddp-average-in-collective", "OPT513", "average in coll"),
         (
-            "--use-tp-pp-dp-mapping --pipeline-model-parallel-size 2 --context-parallel-size 2",
+            "--use-tp-pp-dp-mapping --pipeline-model-parallel-size 2 "
+            "--context-parallel-size 2 --bf16",
             "PAR520",
             "pp-last",
         ),
@@ -107,7 +108,8 @@ CHOICES = f"""
     --exp-avg-sq-dtype bf16|--main-params-dtype fp16|--ddp-average-in-collective
     --calculate-per-token-loss|--ddp-num-buckets 2|--ddp-bucket-size 1000
     --ddp-reduce-scatter-with-fp32-accumulation|--use-tp-pp-dp-mapping|--use-tp-pp-dp-mapping
-    --pipeline-model-parallel-size 2|--pipeline-model-parallel-size 2|--context-parallel-size 2
+    --pipeline-model-parallel-size 2|--pipeline-model-parallel-size 2
+    --context-parallel-size 2 --bf16
     --expert-model-parallel-size 2|--expert-model-parallel-size 4|--lr-decay-style WSD
     --lr-decay-style constant|--lr-wsd-decay-iters 5|--lr-wsd-decay-samples 50|--lr-decay-iters 10
     --lr-decay-samples 80|--lr-warmup-iters 10|--lr-warmup-iters 100|--lr-warmup-samples 80

@@ -8,17 +8,7 @@ import pytest
 from moeconf import Environment, validate
 
 LINES = Path(__file__).with_name("more_late_failures.jsonl").read_text("utf-8").splitlines()
-NOT_YET_FOUND = {
-    "optimizer-instances-exceed-expert-dp",
-    "sgd-with-distributed-optimizer",
-    "warmup-longer-than-run",
-    "zero-decay-steps",
-    "low-precision-moments-without-switch",
-    "per-token-loss-with-averaging-collective",
-    "mxfp8-buffer-reuse-without-gather",
-    "save-without-interval",
-}
-CASES = [case for case in map(json.loads, LINES) if case["id"] not in NOT_YET_FOUND]
+CASES = [json.loads(line) for line in LINES]
 
 
 def cases(*verdicts):

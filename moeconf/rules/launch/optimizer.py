@@ -1,5 +1,7 @@
 """The optimizer and data parallelism. A job setting that is not stated sets no rule off."""
 
+from collections.abc import Iterator
+
 from moeconf.config.subject import Subject, exactly
 from moeconf.diagnostics import Edit
 from moeconf.model.grids import dense_grid, expert_grid
@@ -87,11 +89,16 @@ def sgd_cannot_be_sharded(c: Subject) -> Problems:
         yield Problem(message, ("optimizer", _SHARDED), fixes=fixes)
 
 
+def _ways_out_of_fp16(c: Subject) -> Iterator[Edit]:
+    dtype = {} if "flags" in c.views else {"params_dtype": "bfloat16"}  # there --bf16 sets it
+    yield {"fp16": False, "bf16": True, **dtype}
+    yield {"optimizer": "adam"}
+
+
 def _refused_in_fp16(c: Subject, optimizers: tuple[str, ...]) -> Problems:
     if c.optimizer in optimizers and c.fp16 and not c.forward_only:
-        in_bf16 = {"fp16": False, "bf16": True, "params_dtype": "bfloat16"}
         message = f"the optimizer is {c.optimizer}, and fp16 is on"
-        yield Problem(message, ("optimizer", "fp16"), fixes=[in_bf16, {"optimizer": "adam"}])
+        yield Problem(message, ("optimizer", "fp16"), fixes=_ways_out_of_fp16(c))
 
 
 @launch_error(
