@@ -3,11 +3,16 @@
 TRITON_INTERPRET=1 python -m scripts.sweep_transformers
 
 Prints a row for each class. Exits with 1 if a class differs or cannot be run.
+
+Then it lists the MoE model types, and whether their default config.json is read, with moeconf's
+parameter count beside that of transformers. `--families` prints only that part.
 """
 
 import ast
 import importlib
 import inspect
+import json
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +21,11 @@ from typing import Any
 import torch
 import transformers
 
+from moeconf import validate
+from moeconf.config.catalog import completed
+from moeconf.config.subject import Subject
+from moeconf.formats.huggingface.families import FAMILIES
+from moeconf.model.parameters import Model
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.experts import why_not_fused
 from moeconf_kernels.hf import register_transformers
@@ -114,7 +124,56 @@ def describe_activation(experts: Any) -> str:
     return ", ".join(words)
 
 
+def moe_model_types() -> Iterator[str]:
+    """One for each family of transformers whose configs declare a count of experts."""
+    declares = re.compile(rf"^    ({'|'.join(EXPERT_COUNTS)}):", re.MULTILINE)
+    for path in sorted(Path(transformers.__file__).parent.glob("models/*/configuration_*.py")):
+        if declares.search(path.read_text(encoding="utf-8")):
+            yield path.parent.name
+
+
+def language_model(config: Any) -> Any:
+    """The decoder of a config, without its output layer, on the meta device."""
+    text = config.get_text_config()
+    module = type(text).__module__.replace(".configuration_", ".modeling_")
+    classes = vars(importlib.import_module(module))
+    name = type(text).__name__.removesuffix("Config") + "Model"
+    with torch.device("meta"):
+        return (classes.get(name) or classes[name.replace("Text", "ThinkerText")])(text)
+
+
+def parameter_counts(values: dict[str, Any], decoder: Any) -> tuple[int, int]:
+    """Ours and transformers', without the MTP layers, which it does not build."""
+    untied = not values["share_embeddings_and_output_weights"]
+    output_layer = untied * values["vocab_size"] * values["hidden_size"]
+    theirs = sum(parameter.numel() for parameter in decoder.parameters()) + output_layer
+    return Model(Subject(completed(values))).backbone().total(), theirs
+
+
+def compare_family(name: str) -> list[str]:
+    config = transformers.AutoConfig.for_model(name)
+    report = validate(json.loads(config.to_json_string(use_diff=False)))
+    findings = ", ".join(dict.fromkeys(found.code for found in report.diagnostics))
+    try:
+        ours, theirs = parameter_counts(report.values, language_model(config))
+    except Exception as failure:
+        return [findings, "", f"not counted: {failure!r}"[:80]]
+    return [findings, f"{ours:,}", f"{theirs - ours:+,}"]
+
+
+def sweep_families() -> None:
+    names = list(moe_model_types())
+    print("| Model type | Findings | Parameters | More in transformers |\n|---|---|---|---|")
+    for name in (read := [name for name in names if name in FAMILIES]):
+        print(f"| {name} | {' | '.join(compare_family(name))} |")
+    print(f"\n{len(read)} of {len(names)} MoE model types are read.", end=" ")
+    print(f"Refused: {', '.join(name for name in names if name not in FAMILIES)}.")
+
+
 def main() -> int:
+    if "--families" in sys.argv[1:]:
+        sweep_families()
+        return 0
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     if obstacle := why_not_fused(device):
         sys.exit(f"Nothing to compare: {obstacle}.")
@@ -132,7 +191,8 @@ def main() -> int:
             passed.append(False)
         print(f"| {module_name.split('.')[2]} | `{class_name}` | {' | '.join(cells)} |")
     versions = f"transformers {transformers.__version__}, {device.type}"
-    print(f"\n{sum(passed)} of {len(passed)} classes are within {TOLERANCE:g} ({versions}).")
+    print(f"\n{sum(passed)} of {len(passed)} classes are within {TOLERANCE:g} ({versions}).\n")
+    sweep_families()
     return 0 if passed and all(passed) else 1
 
 

@@ -58,6 +58,8 @@ def _as_args(values: dict[str, Any], checked: Checked, notes: list[str]) -> str:
     if "position_embedding_type" in line.by_field and not values.get("position_embedding_type"):
         base = as_override("rotary_base", values.get("rotary_base"))
         notes.append(f"the file gives no position_embedding_type, so rope is assumed, with {base}")
+    if values.get("is_hybrid_model"):
+        notes.append("a hybrid model also needs Megatron's script for those, and its --spec")
     unasked = [
         flag[0]
         for name, flags in line.by_field.items()

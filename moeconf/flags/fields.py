@@ -191,6 +191,7 @@ _COMPUTED: dict[str, Compute] = {
 _COMPUTED_OTHERWISE: dict[tuple[str, Compute], Span] = {
     ("cuda_graph_scope", _graph_scope): Span(until="0.17"),
     ("experimental_attention_variant", _variant_set_by_pattern): Span(until="0.19"),
+    ("hybrid_layer_pattern", lambda a: a.hybrid_override_pattern): Span(until="0.16"),
     # The script does not yet pass YaRN's settings to a model with ordinary attention.
     **{(field, lambda a: None): Span(until="0.18") for field in SHARED_WITH_LATENT},
     # The flag starts the tracker, and does not reach the config.

@@ -31,6 +31,7 @@ _SWITCH_OF_ACTIVATION = {
     "quick_gelu": "quick_geglu",
 }
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+_SPELT_OUT = ARCHITECTURE - {"hybrid_layer_pattern", "is_hybrid_model"}
 _LONGEST_PERIOD = 16
 
 
@@ -73,6 +74,10 @@ _WRITTEN: dict[str, Callable[[Any, Values], Values]] = {
     "num_query_groups": _query_groups,
     "activation_func": _activation,
     "pipeline_model_parallel_layout": _layout,
+    # Only 0.16 needs the older flag. Elsewhere reading back removes it.
+    "hybrid_layer_pattern": lambda pattern, _: dict.fromkeys(
+        ("hybrid_override_pattern", "hybrid_layer_pattern"), pattern
+    ),
     "share_embeddings_and_output_weights": lambda tied, _: {
         "untie_embeddings_and_output_weights": not tied
     },
@@ -102,7 +107,7 @@ def as_flags(values: Values, table: FlagTable, stated: Collection[str] = ()) -> 
     by_field = {name: flags for name, flags in by_field.items() if flags}
     missed = _missed(by_field, wanted, table)
     # The architecture is spelt out even where Megatron would work out the same sizes.
-    for name in [name for name in by_field if name not in ARCHITECTURE or name in missed]:
+    for name in [name for name in by_field if name not in _SPELT_OUT or name in missed]:
         for flag in by_field[name]:
             fewer = by_field | {name: [other for other in by_field[name] if other != flag]}
             if (then_missed := _missed(fewer, wanted, table)) <= missed:

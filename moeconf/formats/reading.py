@@ -170,7 +170,7 @@ class Reading:
             field, value = FIELDS[name], self.values[name]
             if minor not in field.span:
                 unset = [field.default, *(other.value for other in field.all_of(Default))]
-                if name not in self.implied or value in unset:
+                if name in self.defaulted() or value in unset:
                     del self.values[name]
                 continue
             for only in field.all_of(Only):

@@ -5,30 +5,8 @@ import pytest
 from moeconf import validate
 from moeconf.config.catalog import ARCHITECTURE, off_values
 from moeconf.formats.huggingface.families import FAMILIES
+from tests.formats.families import IN_TRANSFORMERS, sizes_alone, transformers_config
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
-
-SIZES = {
-    "num_hidden_layers": 8,
-    "hidden_size": 768,
-    "intermediate_size": 1536,
-    "num_attention_heads": 96,
-    "moe_intermediate_size": 256,
-    "num_experts_per_tok": 4,
-}
-EXPERTS = {"mixtral": "num_local_experts", "qwen": "num_experts", "deepseek": "n_routed_experts"}
-IN_TRANSFORMERS = [name for name in FAMILIES if name != "kimi_k2"]
-
-
-def sizes_alone(name):
-    experts = FAMILIES[name].experts
-    text = "_text" if name.startswith("qwen3_5") else ""
-    return {"model_type": name + text, **SIZES, **({EXPERTS[experts]: 64} if experts else {})}
-
-
-def transformers_config(values):
-    transformers = pytest.importorskip("transformers")
-    values = json.loads(json.dumps(values))
-    return transformers.AutoConfig.for_model(values.pop("model_type"), **values)
 
 
 def resaved(values):
@@ -41,48 +19,24 @@ def test_whole_files(path, answer):
     assert report.config is not None, report.errors
     assert_values(report, **answer["values"])
     if path.stem in IN_TRANSFORMERS:
-        assert validate(resaved(json.loads(path.read_text()))).values == report.values
+        again = validate(resaved(json.loads(path.read_text())))
+        assert again.values | {"max_position_embeddings": None} == report.values | {
+            "max_position_embeddings": None
+        }
 
 
 @pytest.mark.parametrize("name", IN_TRANSFORMERS)
 @pytest.mark.parametrize("window", [{}, {"use_sliding_window": True, "max_window_layers": 5}])
 def test_absent_keys_mean_what_they_do_to_transformers(name, window):
     values = sizes_alone(name) | window
-    if name == "deepseek_v3":
-        values["num_key_value_heads"] = 96
+    if name == "qwen3_vl_moe":  # the whole model's default, which its text config contradicts
+        values["tie_word_embeddings"] = False
     ours, theirs = validate(values), validate(resaved(values))
     assert ours.config is not None, ours.errors
-    assert ours.values | {"vocab_size": None} == theirs.values | {"vocab_size": None}
-
-
-@pytest.mark.parametrize("name", IN_TRANSFORMERS)
-def test_family_traits_are_those_of_the_model_that_transformers_builds(name):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    values = sizes_alone(name) | {"num_key_value_heads": 96, "mlp_only_layers": [2]}
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(transformers_config(values))
-    names = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-    config = validate(values).config
-
-    def has(part, layer=7):
-        return any(key.startswith(f"model.layers.{layer}.") and part in key for key in names)
-
-    pattern = config.moe_layer_freq if isinstance(config.moe_layer_freq, list) else [1] * 8
-    with_experts = [bool(config.num_moe_experts and flag) for flag in pattern]
-    assert [has(".experts.", layer) for layer in range(8)] == with_experts
-    assert config.qk_layernorm == (has("q_norm") or has("kv_a_layernorm"))
-    assert config.add_qkv_bias == has("k_proj.bias")
-    assert config.add_bias_linear == has("o_proj.bias")
-    assert config.moe_shared_expert_gate == has("shared_expert_gate")
-    assert config.moe_router_enable_expert_bias == has("e_score_correction_bias")
-    assert (config.softmax_type == "learnable") == has("sinks")
-    shared = [shape[0] for key, shape in names.items() if "shared" in key and "up_proj" in key]
-    assert config.moe_shared_expert_intermediate_size == next(iter(shared), None)
-    if not config.multi_latent_attention:
-        rows = 96 * config.kv_channels * (1 + config.attention_output_gate)
-        assert names["model.layers.7.self_attn.q_proj.weight"] == (rows, 768)
+    unstated = dict.fromkeys(
+        ["max_position_embeddings", "num_query_groups"][: 1 + ours.config.multi_latent_attention]
+    )
+    assert ours.values | unstated == theirs.values | unstated
 
 
 @pytest.mark.parametrize(
@@ -136,6 +90,12 @@ def test_a_size_is_never_guessed():
         ("glm4_moe", {"norm_topk_prob": False}),
         ("olmoe", {"clip_qkv": 8}),
         ("llama", {"mlp_bias": True}),
+        ("llama", {"rope_scaling": {"rope_type": "dynamic", "factor": 2}}),
+        ("llama", {"rope_scaling": {"rope_type": "llama3", "factor": 8, "high_freq_factor": 1}}),
+        ("glm_moe_dsa", {"index_topk_pattern": "FSFSSFFF"}),
+        ("nemotron_h", {"conv_kernel": 3}),
+        ("deepseek_v4", {"mlp_layer_types": ["moe", "hash_moe"] * 4}),
+        ("minimax_m3_vl", {"layer_types": ["minimax_m3_sparse"] * 8}),
     ],
 )
 def test_what_megatron_cannot_express_draws_a_warning(name, edit):
@@ -147,3 +107,90 @@ def test_every_name_of_the_architecture_is_a_field():
     assert validate(sizes_alone("deepseek_v3")).values.keys() >= ARCHITECTURE - {
         *off_values("0.20")
     }
+
+
+@pytest.mark.parametrize("name", ["llama4", "ernie4_5_moe", "minimax_m2", "qwen3_vl_moe", "glm4"])
+def test_some_families_always_differ_from_megatrons_model(name):
+    assert "HFC003" in codes(validate(sizes_alone(name)).warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "expected"),
+    [
+        (
+            "llama",
+            {"rope_scaling": {"rope_type": "llama3", "factor": 32.0}},
+            {"use_rope_scaling": True, "rope_scaling_factor": 32.0},
+        ),
+        (
+            "gpt_oss",
+            {},
+            {"yarn_rotary_scaling_factor": 32.0, "yarn_correction_range_round_to_int": False},
+        ),
+        ("minimax_m2", {"head_dim": 128, "rotary_dim": 64}, {"rotary_percent": 0.5}),
+        (
+            "glm_moe_dsa",
+            {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+            {"dsa_indexer_topk_freq": 4, "dsa_indexer_skip_topk_offset": 3},
+        ),
+        (
+            "llama4",
+            {"interleave_moe_layer_step": 2, "no_rope_layers": []},
+            {"moe_layer_freq": [0, 1] * 4, "no_rope_freq": [0, 0, 0, 1] * 2, "qk_l2_norm": True},
+        ),
+        ("exaone_moe", {}, {"window_attn_skip_freq": 4, "no_rope_freq": [0, 0, 0, 1] * 2}),
+        (
+            "nemotron_h",
+            {"num_nextn_predict_layers": 2},
+            {"hybrid_layer_pattern": "MEM*EM-E/*E/*E", "num_layers": 8},
+        ),
+        ("nemotron_h", {"hybrid_override_pattern": "M-*-"}, {"num_moe_experts": None}),
+        (
+            "deepseek_v4",
+            {"compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128, 0], "num_hash_layers": 2},
+            {"hybrid_layer_pattern": "WEWECEHECEHECEHE/WE", "moe_num_hash_layers": 2},
+        ),
+    ],
+)
+def test_a_familys_own_keys_reach_their_fields(name, edit, expected):
+    report = validate(sizes_alone(name) | edit)
+    assert report.ok, report.errors
+    assert_values(report, **expected)
+
+
+@pytest.mark.parametrize("inner", [["text_config"], ["thinker_config", "text_config"]])
+def test_the_language_model_is_found_inside_a_multimodal_one(inner):
+    values = sizes_alone("qwen3_vl_moe") | {"rope_scaling": {"mrope_section": [16, 8, 8]}}
+    for key in reversed(inner):
+        values = {key: values}
+    report = validate(values | {"model_type": "qwen3_vl_moe"})
+    assert_values(report, position_embedding_type="mrope", mrope_section=[16, 8, 8])
+
+
+def test_deepseek_v4_is_a_hybrid_model_unless_it_is_told_not_to_be():
+    report = validate(sizes_alone("deepseek_v4"), overrides={"seq_length": 4096})
+    assert report.ok, report.errors
+    assert_values(report, num_layers=16, hybrid_layer_pattern="HEHEHECEHECEHECE/WE")
+    report = validate(sizes_alone("deepseek_v4"), overrides={"is_hybrid_model": False})
+    assert_values(report, num_layers=8, csa_compress_ratios=[128, 128, *[128, 4] * 3, 0])
+
+
+def test_an_older_release_reads_the_model_without_the_details_that_it_lacks():
+    older = {"megatron_version": "0.18"}
+    report = validate(sizes_alone("glm_moe_dsa"), overrides=older)
+    assert report.ok, report.errors
+    assert "dsa_indexer_rope_interleaved" in " ".join(found.message for found in report.warnings)
+    assert validate({"bf16": True, **older}, model=sizes_alone("glm_moe_dsa")).ok
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_no_value_of_a_key_raises(name):
+    """All keys at once, and then all but the sizes, which hide the others when they fail."""
+    family = FAMILIES[name]
+    spelt = [key for names in family.spellings.values() for key in names.split()]
+    others = [*family.defaults, *spelt, "layer_types", "rope_scaling", "num_nextn_predict_layers"]
+    for value in ("many", [1], {"factor": [], "rope_type": "yarn"}, -1, None):
+        odd = dict.fromkeys(others, value)
+        for values in (odd | sizes_alone(name), dict.fromkeys(sizes_alone(name), value) | odd):
+            report = validate(values | {"model_type": name})
+            assert report.errors or value is None

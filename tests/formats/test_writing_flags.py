@@ -11,7 +11,9 @@ from moeconf.cli import main
 from moeconf.config.patterns import parse_pattern
 from moeconf.config.versions import MINORS
 from moeconf.flags.writing import as_flags
+from moeconf.formats.huggingface.families import FAMILIES
 from moeconf.releases import release
+from tests.formats.families import sizes_alone
 from tests.formats.helpers import FILES, MOE, write
 from tests.formats.oracle import TARGET, ask_megatron, differences
 
@@ -32,7 +34,7 @@ def round_trip(path, version):
     """What no flag gives, and how Megatron's config from the flags differs from ours."""
     ours = validate(path, overrides=BATCH | {"megatron_version": version})
     if not ours.ok:
-        return None
+        return {}, [found.message for found in ours.errors]
     line = as_flags(ours.config.to_dict(), release(version).flags)
     theirs = ask_megatron(line.words, dataclasses.replace(TARGET, gpus=1024))
     if isinstance(theirs, str):
@@ -51,6 +53,12 @@ def test_megatron_builds_the_same_config_from_the_flags(path):
     inexpressible, differing = round_trip(path, "0.20")
     assert differing == {}
     assert inexpressible.keys() <= {"beta_fast", "beta_slow"}
+
+
+@pytest.mark.usefixtures("megatron")
+@pytest.mark.parametrize("name", FAMILIES)
+def test_megatron_builds_each_family_from_the_flags(name):
+    assert round_trip(sizes_alone(name), "0.20") == ({}, {})
 
 
 @pytest.mark.parametrize("version", MINORS)

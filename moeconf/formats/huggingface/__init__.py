@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from moeconf.config.declare import MAX_LAYERS, NonNegativeFloat, NonNegativeInt, PositiveInt, Range
+from moeconf.config.declare import MAX_LAYERS, NonNegativeFloat, PositiveInt, Range
 from moeconf.config.plain import show
 from moeconf.formats.document import Document
-from moeconf.formats.huggingface.attention import read_attention
-from moeconf.formats.huggingface.experts import read_experts
-from moeconf.formats.huggingface.families import COMMON_FIELDS, FAMILIES, Family
+from moeconf.formats.huggingface import attention
+from moeconf.formats.huggingface.families import FAMILIES
+from moeconf.formats.huggingface.family import Family
 from moeconf.formats.huggingface.keys import Keys
 from moeconf.formats.limits import Refusal
 from moeconf.formats.reading import PRECISION, File, Place, Reading, precision_fields
@@ -34,46 +34,54 @@ def read(file: File) -> list[Reading]:
     family, reading = _family_of(file.document), Reading()
     reading.spell = as_option
     reading.report_duplicates(file.document)
-    keys = Keys(file.document, family, reading)
-    reading.values.update(COMMON_FIELDS | family.fields)
-
-    keys.copy("num_layers", Annotated[int, Range(ge=1, le=MAX_LAYERS)], "num_hidden_layers")
-    layers = _overridden_layers(file, reading)
-    keys.copy("hidden_size", PositiveInt, "hidden_size")
-    if family.experts and family.linear_attention:  # every layer may have experts
-        keys.copy("ffn_hidden_size", PositiveInt | None, "intermediate_size", default=None)
-    else:
-        keys.copy("ffn_hidden_size", PositiveInt, "intermediate_size")
-    keys.copy("vocab_size", PositiveInt | None, "vocab_size", default=None)
-    keys.copy("layernorm_epsilon", NonNegativeFloat, "rms_norm_eps")
-    keys.copy("init_method_std", NonNegativeFloat, "initializer_range")
-    with keys.making("share_embeddings_and_output_weights"):
-        # The output layer belongs to the whole model, so the outer key wins over text_config's.
-        outer = file.document.root.get("tie_word_embeddings")
-        tied = outer if isinstance(outer, bool) else keys.get(bool, "tie_word_embeddings")
-        keys.set("share_embeddings_and_output_weights", tied)
-    with keys.making("activation_func"):
-        if "activation_func" not in family.fields:
-            names: Any = tuple(_ACTIVATIONS)
-            keys.set("activation_func", _ACTIVATIONS[keys.get(Literal[names], "hidden_act")])
-    with keys.making("mtp_num_layers"):
-        keys.set("mtp_num_layers", keys.get(NonNegativeInt | None, *_MTP_KEYS, default=0) or None)
-    _read_precision(keys)
-    read_attention(keys, layers)
-    if family.experts:
-        read_experts(keys, layers)
+    keys = Keys(file, family, reading)
+    reading.values.update(family.fields)
+    for part in (_read_decoder, _read_precision, attention.heads, *family.parts):
+        part(keys)
+    with keys.making():
+        for what in family.inexpressible:
+            keys.cannot_express(what)
     if reading.values.get("num_moe_experts"):
-        reading.values.update(family.fields)
-        if not family.latent_attention and reading.values.get("position_embedding_type") == "rope":
+        reading.values.update({k: v for k, v in family.fields.items() if k.startswith("moe_")})
+        if (
+            reading.values.get("position_embedding_type") == "rope"
+            and "rope_type" not in keys.values
+        ):
             # MoEConfig has this field of latent attention too, and its default would read as YaRN.
             reading.set("rope_type", "rope", Place(None, by_default=True))
-    if "vision_config" in file.document.root:
+    if "vision_config" in file.document.root or "thinker_config" in file.document.root:
         reading.notes.append("only the language model was read, not vision_config")
 
     reading.implied.update(reading.values)
     reading.override(file.overrides)
     reading.settle_precision(stated=file.overrides)
     return [reading]
+
+
+def _read_decoder(keys: Keys) -> None:
+    keys.copy("num_layers", Annotated[int, Range(ge=1, le=MAX_LAYERS)], "num_hidden_layers")
+    keys.copy("hidden_size", PositiveInt, "hidden_size")
+    width: Any = PositiveInt | None if keys.has_default("intermediate_size") else PositiveInt
+    keys.copy("ffn_hidden_size", width, "intermediate_size")
+    for name in ("vocab_size", "max_position_embeddings"):
+        keys.copy(name, PositiveInt | None, name, default=None)
+    keys.copy("layernorm_epsilon", NonNegativeFloat, "rms_norm_eps")
+    keys.copy("init_method_std", NonNegativeFloat, "initializer_range")
+    with keys.making("share_embeddings_and_output_weights"):
+        # The output layer belongs to the whole model, so the outer key wins over text_config's.
+        outer = keys.document.root.get("tie_word_embeddings")
+        tied = outer if isinstance(outer, bool) else keys.get(bool, "tie_word_embeddings")
+        keys.set("share_embeddings_and_output_weights", tied)
+    with keys.making("activation_func"):
+        if "activation_func" not in keys.family.fields:
+            names: Any = tuple(_ACTIVATIONS)
+            keys.set("activation_func", _ACTIVATIONS[keys.get(Literal[names], "hidden_act")])
+    with keys.making("mtp_num_layers"):
+        depths = keys.get(Annotated[int, Range(ge=0, le=MAX_LAYERS)] | None, *_MTP_KEYS, default=0)
+        if "mtp_num_layers" not in keys.family.fields:
+            keys.set("mtp_num_layers", depths or None)
+        elif depths and "mtp_num_layers" not in keys.overrides:
+            keys.reading.notes.append("the MTP layers are left out, as this family's trainers do")
 
 
 def _family_of(document: Document) -> Family:
@@ -86,13 +94,6 @@ def _family_of(document: Document) -> Family:
         message = f"the model family {show(name)} is not one that moeconf reads"
     hint = f"{OTHER_FAMILY.hint} The families read are {', '.join(FAMILIES)}."
     raise Refusal(OTHER_FAMILY, message, document.location("model_type"), hint)
-
-
-def _overridden_layers(file: File, reading: Reading) -> int | None:
-    """The layer count that patterns are built for, so that a shortened model keeps its shape."""
-    layers = file.overrides.get("num_layers")
-    valid = type(layers) is int and 0 < layers <= MAX_LAYERS
-    return layers if valid else reading.values.get("num_layers")
 
 
 def _read_precision(keys: Keys) -> None:

@@ -1,14 +1,8 @@
-"""The attention of a Hugging Face model, in Megatron's fields."""
+"""The softmax attention of a Hugging Face model, in Megatron's fields."""
 
-from typing import Any, Literal
+from collections.abc import Callable
 
-from moeconf.config.declare import (
-    Fraction,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-)
+from moeconf.config.declare import NonNegativeFloat, NonNegativeInt, PositiveInt
 from moeconf.formats.huggingface.keys import Keys
 
 _LATENT_SIZES = {
@@ -17,50 +11,21 @@ _LATENT_SIZES = {
     "qk_pos_emb_head_dim": "qk_rope_head_dim",
     "v_head_dim": "v_head_dim",
 }
-_YARN = {
-    "rotary_scaling_factor": ("factor", 1.0),
-    "original_max_position_embeddings": ("original_max_position_embeddings", 4096),
-    "beta_fast": ("beta_fast", 32.0),
-    "beta_slow": ("beta_slow", 1.0),
-    "mscale": ("mscale", 1.0),
-    "mscale_all_dim": ("mscale_all_dim", 0.0),
-}
-_LINEAR_SIZES = (
-    "linear_conv_kernel_dim",
-    "linear_key_head_dim",
-    "linear_value_head_dim",
-    "linear_num_key_heads",
-    "linear_num_value_heads",
-)
 
 
-def read_attention(keys: Keys, layers: int | None) -> None:
+def heads(keys: Keys) -> None:
     keys.copy("num_attention_heads", PositiveInt, "num_attention_heads")
-    keys.copy("num_query_groups", PositiveInt | None, "num_key_value_heads")
+    if "num_query_groups" not in keys.family.fields:
+        keys.copy("num_query_groups", PositiveInt | None, "num_key_value_heads")
     keys.copy("attention_dropout", NonNegativeFloat, "attention_dropout")
-    _read_biases(keys)
+    _biases(keys)
     if keys.has_default("use_qk_norm"):
         keys.copy("qk_layernorm", bool, "use_qk_norm")
-    if keys.has_default("clip_qkv"):
-        keys.reading.notes.append(
-            "OLMoE normalises all heads' queries and keys as one, Megatron by head"
-        )
-        with keys.making("qk_clip"):
-            if keys.get(float | None, "clip_qkv") is not None:
-                keys.cannot_express("clip_qkv")
-    if keys.family.latent_attention:
-        _read_latent(keys)
-    else:
+    if not keys.values.get("multi_latent_attention"):
         keys.copy("kv_channels", PositiveInt | None, "head_dim")
-    _read_rotary(keys)
-    if keys.family.linear_attention:
-        _read_linear(keys, layers)
-    if keys.family.windows:
-        with keys.making("window_size", "window_attn_skip_freq"):
-            _read_windows(keys, layers)
 
 
-def _read_biases(keys: Keys) -> None:
+def _biases(keys: Keys) -> None:
     with keys.making("add_qkv_bias", "add_bias_linear"):
         if "add_qkv_bias" in keys.family.fields:
             return
@@ -69,78 +34,87 @@ def _read_biases(keys: Keys) -> None:
             return
         attention = keys.get(bool, "attention_bias")
         keys.set("add_qkv_bias", attention)
-        mlp = keys.family.fields.get("add_bias_linear", False)
+        mlp = keys.family.fields["add_bias_linear"]
         if keys.has_default("mlp_bias"):
             keys.set("add_bias_linear", mlp := keys.get(bool, "mlp_bias"))
-        # GLM alone leaves the output projection without a bias.
-        if attention != mlp and not keys.has_default("use_qk_norm"):
+        if attention != mlp:
             keys.cannot_express("a bias on only one of the attention's output and the MLP")
 
 
-def _read_latent(keys: Keys) -> None:
-    keys.reading.set("multi_latent_attention", True)
+def latent(keys: Keys) -> None:
     keys.copy("q_lora_rank", PositiveInt | None, "q_lora_rank")
     for field, name in _LATENT_SIZES.items():
         keys.copy(field, NonNegativeInt, name)
 
 
-def _read_rotary(keys: Keys) -> None:
-    latent = keys.family.latent_attention
-    own = ("rope_type", *_YARN) if latent else ("rotary_percent",)
-    with keys.making("position_embedding_type", "rotary_base", *own):
-        # transformers 5 saves the older keys inside rope_parameters.
-        name = "rope_scaling" if keys.document.root.get("rope_scaling") else "rope_parameters"
-        rope = keys.get(dict[str, Any] | None, name, default=None)
-        rope = rope or keys.defaults.get("rope_parameters", {})
-        kind = rope.get("rope_type", rope.get("type", "default"))
-        if latent:
-            keys.set("rope_type", "yarn" if kind == "yarn" else "rope")
-            if kind not in ("yarn", "default"):
-                keys.cannot_express(f"{kind} scaling of rotary embeddings")
-            for field, (key, default) in _YARN.items() if kind == "yarn" else ():
-                keys.set(field, default if rope.get(key) is None else rope[key])
-        keys.set("position_embedding_type", "yarn" if kind == "yarn" and not latent else "rope")
-        keys.set("rotary_base", rope.get("rope_theta") or keys.get(PositiveFloat, "rope_theta"))
-        if not latent:
-            share = rope.get("partial_rotary_factor")
-            keys.set("rotary_percent", share or keys.get(Fraction, "partial_rotary_factor"))
+def olmoe_norms(keys: Keys) -> None:
+    keys.reading.notes.append(
+        "OLMoE normalises all heads' queries and keys as one, Megatron by head"
+    )
+    with keys.making("qk_clip"):
+        if keys.get(float | None, "clip_qkv") is not None:
+            keys.cannot_express("clip_qkv")
 
 
-def _layers_of_type(keys: Keys, kind: str) -> list[int] | None:
-    types = keys.get(list[Literal[kind, "full_attention"]] | None, "layer_types", default=None)  # type: ignore[valid-type]
-    return None if types is None else [int(entry == kind) for entry in types]
+def llama4_layers(keys: Keys) -> None:
+    """Most layers rotate and attend within chunks. The others attend to all, without positions."""
+    with keys.making("no_rope_freq"):
+        # In spite of its name, the key has a 1 for each layer that does rotate.
+        rotates = keys.shortened(keys.get(list[int] | None, "no_rope_layers", default=None))
+        period = keys.get(PositiveInt, "no_rope_layer_interval", default=4)
+        rotates = rotates or [(i + 1) % period for i in range(keys.layers)]
+        keys.set("no_rope_freq", None if all(rotates) else [int(not flag) for flag in rotates])
+    mixed = bool(keys.values.get("no_rope_freq"))
+    with keys.making("qk_l2_norm"):
+        keys.set("qk_l2_norm", normed := keys.get(bool, "use_qk_norm", default=True))
+        if normed and mixed:
+            keys.cannot_express("a norm on queries and keys in only the layers with RoPE")
+    with keys.making("window_size"):
+        if chunk := keys.get(PositiveInt | None, "attention_chunk_size", default=8192):
+            keys.cannot_express(f"attention within chunks of {chunk} tokens")
+    with keys.making("softmax_scale"):
+        if keys.get(bool | int, "attn_temperature_tuning", default=True) and mixed:
+            keys.cannot_express("an attention temperature that depends on the position")
 
 
-def _read_linear(keys: Keys, layers: int | None) -> None:
-    for name in _LINEAR_SIZES:
-        keys.copy(name, PositiveInt, name)
-    with keys.making("linear_attention_freq"):
-        pattern = _layers_of_type(keys, "linear_attention")
-        if pattern is None:
-            interval = keys.get(PositiveInt, "full_attention_interval")
-            pattern = [int((i + 1) % interval != 0) for i in range(layers)] if layers else interval
-        keys.set("linear_attention_freq", pattern)
+def _windows(default: Callable[[Keys, int], bool] | None) -> Callable[[Keys], None]:
+    """A part for sliding windows. `default` says whether a layer has one where the file has no
+    `layer_types`; without it, all do."""
+
+    def read(keys: Keys) -> None:
+        with keys.making("window_size", "window_attn_skip_freq"):
+            width = keys.get(NonNegativeInt | None, "sliding_window")
+            switched = keys.has_default("use_sliding_window")
+            if not width or (switched and not keys.get(bool, "use_sliding_window")):
+                return
+            pattern = [1]
+            if default:
+                listed = keys.per_layer("layer_types", sliding_attention=1, full_attention=0)
+                pattern = listed or [int(default(keys, i)) for i in range(keys.layers)]
+            _set_windows(keys, width, pattern)
+
+    return read
 
 
-def _read_windows(keys: Keys, layers: int | None) -> None:
-    plan = keys.family.windows or ""
-    width = keys.get(NonNegativeInt | None, "sliding_window")
-    if not width or (plan.endswith("_if_on") and not keys.get(bool, "use_sliding_window")):
-        return
-    pattern = [1] if plan.startswith("all") else _layers_of_type(keys, "sliding_attention")
-    if pattern is None:
-        turn = keys.get(NonNegativeInt, "max_window_layers", default=layers or 0)
-        pattern = [
-            int(
-                i >= turn
-                if plan == "late_if_on"
-                else i % 2 == 0 and (plan == "alternate" or i < turn)
-            )
-            for i in range(layers or 0)
-        ]
+def _set_windows(keys: Keys, width: int, pattern: list[int]) -> None:
     if any(pattern):
         keys.set("window_size", [width - 1, 0])  # Megatron does not count the token itself
     if any(pattern) and not all(pattern):
         period = pattern.index(0) + 1
-        regular = [int((i + 1) % period != 0) for i in range(layers or 0)]
+        regular = [int((i + 1) % period != 0) for i in range(keys.layers)]
         keys.set("window_attn_skip_freq", period if pattern == regular else pattern)
+
+
+def _is_late(keys: Keys, layer: int) -> bool:
+    return bool(layer >= keys.get(NonNegativeInt, "max_window_layers"))
+
+
+def _is_within_period(keys: Keys, layer: int) -> bool:
+    return bool((layer + 1) % keys.get(PositiveInt, "sliding_window_pattern", default=4))
+
+
+all_windows = _windows(None)
+late_windows = _windows(_is_late)
+periodic_windows = _windows(_is_within_period)
+alternate_windows = _windows(lambda _, layer: layer % 2 == 0)
+early_alternate_windows = _windows(lambda keys, layer: layer % 2 == 0 and not _is_late(keys, layer))
