@@ -32,6 +32,7 @@ _SWITCH_OF_ACTIVATION = {
 }
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SPELT_OUT = ARCHITECTURE - {"hybrid_layer_pattern", "is_hybrid_model"}
+_OFF_UNLESS_STATED = ("use_rope_scaling", "custom_layer_spec")
 _LONGEST_PERIOD = 16
 
 
@@ -60,6 +61,12 @@ def _query_groups(groups: Any, values: Values) -> Values:
     return {"group_query_attention": True, "num_query_groups": groups}
 
 
+def _head_width(width: Any, values: Values) -> Values:
+    """Latent attention has widths of its own, so this one is given only if Megatron insists."""
+    even = (width or 0) * values.get("num_attention_heads", 0) == values.get("hidden_size")
+    return {} if even and values.get("multi_latent_attention") else {"kv_channels": width}
+
+
 def _activation(name: Any, values: Values) -> Values:
     ungated_silu = name == "silu" and not values.get("gated_linear_unit")
     return {} if ungated_silu else {_SWITCH_OF_ACTIVATION.get(name, ""): True}
@@ -72,6 +79,7 @@ def _layout(layout: Any, _: Values) -> Values:
 
 _WRITTEN: dict[str, Callable[[Any, Values], Values]] = {
     "num_query_groups": _query_groups,
+    "kv_channels": _head_width,
     "activation_func": _activation,
     "pipeline_model_parallel_layout": _layout,
     # Only 0.16 needs the older flag. Elsewhere reading back removes it.
@@ -215,7 +223,7 @@ def _same(name: str, wanted: Any, given: Any) -> bool:
         return parse_layout(wanted) == parse_layout(given)
     if isinstance(given, NormalInit) and wanted is None:  # the plain form of a derived one
         return True
-    if name in JOB_SETTINGS and given is None:  # it is off, or does not apply
+    if name in _OFF_UNLESS_STATED and given is None:
         return wanted is False
     if isinstance(wanted, list | tuple):
         return list(wanted) == (list(given) if isinstance(given, list | tuple) else [given])

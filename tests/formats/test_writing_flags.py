@@ -21,7 +21,12 @@ CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 MODELS = sorted((FILES / "huggingface").iterdir())
 SMALL = {"num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
 BATCH = {"seq_length": 1024, "micro_batch_size": 1, "global_batch_size": 8192}
-SET_BY_THE_SCRIPT = {"deallocate_pipeline_outputs", "hash_moe_vocab_size", "pipeline_dtype"}
+SET_BY_THE_SCRIPT = {
+    "deallocate_pipeline_outputs",
+    "hash_moe_vocab_size",
+    "pipeline_dtype",
+    "max_seq_length_per_sample",
+}
 SPELT_OTHERWISE = {"use_cpu_initialization": (None, False), "cp_comm_type": ("p2p", None)}
 
 
@@ -118,6 +123,7 @@ def test_the_flags_of_a_field(fields, flags):
         ({"rotary_base": 10.5}, "0.20"),
         ({"deallocate_pipeline_outputs": False}, "0.20"),
         ({"position_embedding_type": "yarn"}, "0.16"),
+        ({"yarn_correction_range_round_to_int": False}, "0.18"),
     ],
 )
 def test_what_flags_cannot_express_is_named(fields, version):

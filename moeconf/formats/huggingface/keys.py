@@ -74,7 +74,7 @@ class Keys:
 
     def kinds(self, name: str, meanings: dict[str, Any]) -> list[Any] | None:
         """A list of kinds, if the file has it, with the kinds put in other terms."""
-        kind: Any = list[Literal[tuple(meanings)]]  # type: ignore[misc, valid-type]
+        kind: Any = list[Literal[tuple(meanings)]]  # type: ignore[misc]
         listed = self.get(kind | None, name, default=None)
         return None if listed is None else [meanings[entry] for entry in listed]
 
