@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from moeconf import Environment, validate
+from moeconf import validate
 from moeconf.cli import main
 from moeconf.config.patterns import parse_pattern
 from moeconf.config.versions import MINORS
@@ -72,7 +72,7 @@ def test_every_release_can_express_the_shipped_configs(path, version):
     values = validate(path, overrides={"megatron_version": version}).config.to_dict()
     line = as_flags(values, release(version).flags)
     assert line.inexpressible == {}
-    assert validate(line.words, env=Environment(versions={"megatron": version})).ok
+    assert validate(line.words, overrides={"megatron_version": version}).ok
 
 
 @pytest.mark.parametrize(

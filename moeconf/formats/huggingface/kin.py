@@ -47,14 +47,6 @@ QWEN = PLAIN.having(
     max_window_layers=28,
 )
 QWEN2 = QWEN.having(fields={"add_qkv_bias": True})
-QWEN2_VL = QWEN2.having(
-    rotary.multimodal,
-    num_key_value_heads=8,
-    rms_norm_eps=1e-5,
-    rope_theta=1e6,
-    max_window_layers=80,
-    mrope_section=[16, 24, 24],
-)
 QWEN3_5 = PLAIN.having(
     mixers.gated_delta_net,
     fields=QK_NORM
