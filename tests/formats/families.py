@@ -22,7 +22,9 @@ OWN_SIZES = {
     "nemotron_h": {"hybrid_override_pattern": "MEM*EM-E"},
 }
 ONLY_TEXT = ("qwen3_5", "llama4", "glm4v", "qwen3_omni")
-IN_TRANSFORMERS = [name for name in FAMILIES if not name.startswith(("kimi", "mimo"))]
+IN_TRANSFORMERS = [
+    name for name in FAMILIES if not name.startswith("kimi") and name not in ("mimo", "step3p7")
+]
 
 
 def sizes_alone(name):

@@ -17,6 +17,10 @@ MORE_IN_TRANSFORMERS = {
     "minimax_m2": 8 * (31 + 7) * 128,
     # A second norm after attention and after the MLP.
     "glm4": 8 * 2 * 2048,
+    # Six layers have twice the key heads and the only sinks, and all values are 64 narrower.
+    "mimo_v2_flash": 2048 * (6 * 4 * (192 + 128) - 8 * (4 + 32) * 64) - 2 * 32,
+    # A gate for each head.
+    "step3p5": 8 * 2048 * 32,
     # The balancing bias, which is a frozen parameter here.
     "ernie4_5_moe": 7 * 32,
 }

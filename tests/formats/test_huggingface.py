@@ -138,6 +138,26 @@ def test_some_families_always_differ_from_megatrons_model(name):
             {"interleave_moe_layer_step": 2, "no_rope_layers": []},
             {"moe_layer_freq": [0, 1] * 4, "no_rope_freq": [0, 0, 0, 1] * 2, "qk_l2_norm": True},
         ),
+        (
+            "step3p5",
+            {
+                "moe_layers_enum": "2,3,4,5,6,7",
+                "rope_theta": [5e6, 1e4] * 4 + [5e6],
+                "layer_types": ["full_attention", "sliding_attention"] * 4 + ["full_attention"],
+                "sliding_window": 512,
+                "num_nextn_predict_layers": 1,
+            },
+            {
+                "moe_layer_freq": [0, 0, *[1] * 6],
+                "rotary_base": 5e6,
+                "window_attn_skip_freq": [0, 1] * 4,
+            },
+        ),
+        (
+            "mimo_v2_flash",
+            {"hybrid_layer_pattern": [1, 0] * 4, "routed_scaling_factor": None},
+            {"window_attn_skip_freq": 2, "hybrid_layer_pattern": None},
+        ),
         ("exaone_moe", {}, {"window_attn_skip_freq": 4, "no_rope_freq": [0, 0, 0, 1] * 2}),
         (
             "nemotron_h",

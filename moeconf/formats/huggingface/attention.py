@@ -90,6 +90,8 @@ def _windows(default: Callable[[Keys, int], bool] | None) -> Callable[[Keys], No
             pattern = [1]
             if default:
                 listed = keys.per_layer("layer_types", sliding_attention=1, full_attention=0)
+                if not listed and keys.has_default("hybrid_layer_pattern"):
+                    listed = keys.shortened(keys.get(list[int] | None, "hybrid_layer_pattern"))
                 pattern = listed or [int(default(keys, i)) for i in range(keys.layers)]
             _set_windows(keys, width, pattern)
 
@@ -113,6 +115,12 @@ def _is_within_period(keys: Keys, layer: int) -> bool:
     return bool((layer + 1) % keys.get(PositiveInt, "sliding_window_pattern", default=4))
 
 
+def _is_mimo_window(keys: Keys, layer: int) -> bool:
+    return bool(layer and (layer + 1) % 6)
+
+
+mimo_windows = _windows(_is_mimo_window)
+listed_windows = _windows(lambda _, layer: False)
 all_windows = _windows(None)
 late_windows = _windows(_is_late)
 periodic_windows = _windows(_is_within_period)

@@ -1,6 +1,7 @@
 """The experts of a Hugging Face model, in Megatron's fields."""
 
 import functools
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -69,6 +70,11 @@ def dense_layers_first(keys: Keys) -> list[bool]:
         listed := keys.per_layer("mlp_layer_types", dense=False, sparse=True)
     ):
         return listed
+    if keys.has_default("moe_layers_enum") and (
+        numbers := keys.get(str | list[int] | None, "moe_layers_enum")
+    ):
+        chosen = set(re.findall("[0-9]+", str(numbers)))
+        return [str(i) in chosen for i in range(keys.layers)]
     first = keys.get(NonNegativeInt, "first_k_dense_replace")
     step = keys.get(PositiveInt | list[Literal[0, 1]], "moe_layer_freq", default=1)
     if isinstance(step, list):
@@ -117,7 +123,7 @@ def shared_experts(keys: Keys) -> None:
 def scaled_router(keys: Keys) -> None:
     """DeepSeek's router, with its groups of experts and its balancing bias."""
     keys.reading.set("moe_router_pre_softmax", True)
-    keys.copy("moe_router_topk_scaling_factor", PositiveFloat, "routed_scaling_factor")
+    keys.copy("moe_router_topk_scaling_factor", PositiveFloat | None, "routed_scaling_factor")
     with keys.making("moe_router_score_function"):
         score = keys.get(Literal["softmax", "sigmoid", "sqrtsoftplus"], "scoring_func")
         keys.set("moe_router_score_function", score)

@@ -95,12 +95,17 @@ FAMILIES = {
     "kimi_k25": kin.DEEPSEEK_V3,
     "kimi_vl": kin.DEEPSEEK_V3,
     "deepseek_v32": kin.DEEPSEEK_V3.having(
-        mixers.sparse, index_n_heads=64, mlp_layer_types=None, num_nextn_predict_layers=0
+        mixers.sparse,
+        fields=kin.UNSTRETCHED,
+        index_n_heads=64,
+        mlp_layer_types=None,
+        num_nextn_predict_layers=0,
     ),
     "deepseek_v4": kin.with_deepseek_router(kin.DECODER).having(
         mixers.compressed,
         rotary.compressed,
         fields=kin.QK_NORM
+        | kin.UNSTRETCHED
         | {
             "multi_latent_attention": True,
             "experimental_attention_variant": "dsv4_hybrid",
@@ -185,6 +190,22 @@ FAMILIES = {
         swiglu_limit=7.0,
         mlp_layer_types=None,
     ),
+    "mimo_v2_flash": kin.MIXED_ATTENTION.having(
+        attention.mimo_windows,
+        fields={"softmax_type": "learnable"},
+        spellings={"rms_norm_eps": "rms_norm_eps layernorm_epsilon"},
+        inexpressible="narrower, scaled values, or key heads, RoPE and sinks that differ by layer",
+        num_key_value_heads=4,
+        head_dim=192,
+        rope_theta=5e6,
+        partial_rotary_factor=0.334,
+        sliding_window=128,
+        hybrid_layer_pattern=None,
+        n_shared_experts=None,
+        first_k_dense_replace=1,
+    ),
+    "step3p5": kin.STEP3,
+    "step3p7": kin.STEP3,
     "ernie4_5_moe": kin.ERNIE.having(
         experts.sizes,
         experts.softmax_router,

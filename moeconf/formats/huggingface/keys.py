@@ -83,7 +83,10 @@ class Keys:
         return listed and self.shortened(listed)
 
     def shortened(self, entries: list[Any] | None) -> list[Any]:
-        return (entries or [])[: (self.layers or None) if "num_layers" in self.overrides else None]
+        """Without the entries of MTP layers, or of layers that an override removes."""
+        entries, with_mtp = entries or [], self.layers + self.mtp_layers
+        cut = self.layers and ("num_layers" in self.overrides or len(entries) == with_mtp)
+        return entries[: self.layers] if cut else entries
 
     def check(self, kind: Any, value: Any, path: Path) -> Any:
         location = self.document.location(*path)

@@ -159,11 +159,38 @@ DEEPSEEK_V3 = LATENT_MOE.having(
     num_nextn_predict_layers=1,
     aux_loss_alpha=0.0001,  # the file has no key for it; the model was trained with this
 )
+UNSTRETCHED = {"rotary_scaling_factor": 1.0}
 GLM_LATENT = LATENT_MOE.having(
-    rms_norm_eps=1e-5, qk_nope_head_dim=192, v_head_dim=256, mlp_layer_types=None
+    fields=UNSTRETCHED,
+    rms_norm_eps=1e-5,
+    qk_nope_head_dim=192,
+    v_head_dim=256,
+    mlp_layer_types=None,
 )
 GLM4_MOE = SIGMOID_MOE.having(
     spellings=BIAS_ON_QKV_ALONE, qkv_bias=False, use_qk_norm=False, partial_rotary_factor=0.5
+)
+MIXED_ATTENTION = with_deepseek_router(DECODER).having(
+    rotary.of_full_attention, experts.dense_layers_first, rms_norm_eps=1e-5, mlp_layer_types=None
+)
+STEP3 = MIXED_ATTENTION.having(
+    attention.listed_windows,
+    fields=QK_NORM | {"layernorm_zero_centered_gamma": True, "moe_router_pre_softmax": False},
+    spellings={
+        "num_key_value_heads": "num_key_value_heads num_attention_groups",
+        "num_experts": "n_routed_experts moe_num_experts",
+        "num_experts_per_tok": "num_experts_per_tok moe_top_k",
+        "shared_intermediate_size": "share_expert_dim share_expert_dims",
+        "routed_scaling_factor": "moe_router_scaling_factor",
+        "partial_rotary_factor": "partial_rotary_factors",
+    },
+    inexpressible="a gate for each head, or heads, RoPE and clamps that differ by layer",
+    num_key_value_heads=8,
+    head_dim=128,
+    sliding_window=None,
+    shared_intermediate_size=1280,
+    first_k_dense_replace=3,
+    moe_layers_enum=None,
 )
 ERNIE = PLAIN.having(
     fields=PAIRED_CHANNELS | UNTRAINED_MTP,

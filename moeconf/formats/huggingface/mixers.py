@@ -179,7 +179,8 @@ def _blocks(keys: Keys, listed: str, lettered: str, default: str) -> str:
 
 
 def _set_pattern(keys: Keys, decoder: str, depth: str) -> None:
-    decoder = "".join(keys.shortened(list(decoder)))
+    if "num_layers" in keys.overrides:
+        decoder = decoder[: keys.layers or None]
     keys.set("num_layers", len(decoder))
     keys.set("is_hybrid_model", True)
     keys.set(PATTERN, "/".join([decoder, *[depth] * keys.mtp_layers]))

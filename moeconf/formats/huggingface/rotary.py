@@ -62,6 +62,21 @@ def ordinary(keys: Keys) -> None:
         keys.set("rotary_percent", share)
 
 
+def of_full_attention(keys: Keys) -> None:
+    """Where each kind of layer has its own, Megatron's one set is that of full attention."""
+    with keys.making(POSITIONS, "rotary_base", "rotary_percent"):
+        rope = parameters(keys)
+        rope = own if isinstance(own := rope.get("full_attention"), dict) else rope
+        _kind(keys, rope)
+        keys.set(POSITIONS, "rope")
+        for field, kind, name in (
+            ("rotary_base", PositiveFloat, "rope_theta"),
+            ("rotary_percent", Fraction, "partial_rotary_factor"),
+        ):
+            value = rope.get(name) or keys.get(kind | list[kind], name)  # type: ignore[valid-type]
+            keys.set(field, value[0] if value and isinstance(value, list) else value)
+
+
 def _ordinary_yarn(keys: Keys, rope: dict[str, Any]) -> None:
     unstretched = {"original_max_position_embeddings": keys.values.get("max_position_embeddings")}
     for field, (key, default) in _YARN.items():
