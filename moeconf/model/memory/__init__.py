@@ -5,8 +5,8 @@ from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject, Unknown
 from moeconf.model import grids
-from moeconf.model.attention import attention_kernels
 from moeconf.model.blocks.sheet import Load
+from moeconf.model.kernel_limits import choices
 from moeconf.model.memory import limits
 from moeconf.model.memory.activations import Pass, chunk_pass
 from moeconf.model.memory.schedule import moments
@@ -132,8 +132,14 @@ def _load(c: Subject, imbalance: float) -> Load:
 
 def _kernel(c: Subject) -> str:
     """Where the target leaves the attention kernel open, the one that keeps the least."""
-    kernels = attention_kernels(c)
-    return next((kernel for kernel in ("fused", "flash", "unfused") if kernel in kernels), "fused")
+    if c.transformer_impl == "local" and not c.is_hybrid_model:
+        return "unfused"
+    others = set()
+    for choice in choices(c):
+        if (kernel := choice.kernel) == "fused":
+            return kernel
+        others.add(kernel)
+    return next((kernel for kernel in ("flash", "unfused") if kernel in others), "fused")
 
 
 def _micro_batches(c: Subject, gpus: int | None, group: int) -> int:

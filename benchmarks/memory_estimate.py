@@ -1,0 +1,62 @@
+"""Time what the memory estimate adds to `validate` on DeepSeek-V3.
+
+    python benchmarks/memory_estimate.py
+
+Each round is a fresh process. It validates for an H100 twice, and only the second time with the
+estimate, so that the difference holds the estimate's imports and its first, cold call.
+"""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROUNDS = 21
+ONE_ROUND = """
+import json, sys, time
+import moeconf
+
+def validate(device):
+    start = time.process_time()
+    env = moeconf.Environment(gpus=2048, device=device)
+    report = moeconf.validate("configs/deepseek-v3.yaml", env=env)
+    return time.process_time() - start, report
+
+moeconf.Environment(device="h100")  # looking up a name is no part of the estimate
+validate("sm_90")  # an H100 of unknown memory: every rule runs but the estimate
+without, _ = validate("sm_90")
+assert "moeconf.model.memory" not in sys.modules
+first, report = validate("h100")
+
+from moeconf.config.catalog import completed
+from moeconf.config.subject import Subject
+from moeconf.model.memory import estimate
+
+job = Subject(completed(report.config.to_dict()), moeconf.Environment(2048, "h100"))
+start = time.process_time()
+for _ in range(50):
+    estimate(job, 2048)
+print(json.dumps([first - without, (time.process_time() - start) / 50]))
+"""
+
+
+def main() -> None:
+    root = Path(__file__).parents[1]
+    with tempfile.TemporaryDirectory() as cache:  # an installed package has its bytecode on disk
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", ONE_ROUND]
+        _, *rounds = (
+            json.loads(subprocess.check_output(command, cwd=root, env=env))
+            for _ in range(ROUNDS + 1)
+        )
+    added, each = map(statistics.median, zip(*rounds, strict=True))
+    print(f"CPU time, median of {ROUNDS} processes")
+    print(f"added to validate, with its imports: {added * 1000:.1f} ms")
+    print(f"each further estimate: {each * 1000:.2f} ms")
+
+
+if __name__ == "__main__":
+    main()
