@@ -16,10 +16,11 @@ from pathlib import Path
 
 ROUNDS = 21
 ONE_ROUND = """
-import json, sys, time
+import gc, json, sys, time
 import moeconf
 
 def validate(device):
+    gc.collect()  # so that neither side pays for the garbage of the imports before it
     start = time.process_time()
     env = moeconf.Environment(gpus=2048, device=device)
     report = moeconf.validate("configs/deepseek-v3.yaml", env=env)
@@ -52,10 +53,11 @@ def main() -> None:
             json.loads(subprocess.check_output(command, cwd=root, env=env))
             for _ in range(ROUNDS + 1)
         )
-    added, each = map(statistics.median, zip(*rounds, strict=True))
-    print(f"CPU time, median of {ROUNDS} processes")
-    print(f"added to validate, with its imports: {added * 1000:.1f} ms")
-    print(f"each further estimate: {each * 1000:.2f} ms")
+    labels = ("added to validate, with its imports", "each further estimate")
+    print(f"CPU time in {ROUNDS} processes")
+    for label, times in zip(labels, zip(*rounds, strict=True), strict=True):
+        low, median, high = (1000 * cut for cut in statistics.quantiles(times))
+        print(f"{label}: median {median:.2f} ms (quartiles {low:.2f} to {high:.2f})")
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@
 The sources give only part of each job. The rest is taken from the recipes that they name.
 """
 
+import itertools
 import json
 import sys
 from collections.abc import Iterator
@@ -98,7 +99,7 @@ NARROW_STATE = {
     "exp_avg_dtype": "bf16",
     "exp_avg_sq_dtype": "bf16",
 }
-"""NVIDIA's FP8 recipes keep Adam's moments in bf16."""
+"""Assumed for the FP8 layouts."""
 
 
 def layout(row: dict[str, Any]) -> dict[str, Any]:
@@ -109,9 +110,8 @@ def layout(row: dict[str, Any]) -> dict[str, Any]:
         # As evenly as they go, where the embedding, an MTP layer and the loss each count as one.
         letters = "E" + "t" * job["num_layers"] + "m" * (job.get("mtp_num_layers") or 0) + "L"
         cuts = [round(len(letters) * chunk / chunks) for chunk in range(chunks + 1)]
-        job["pipeline_model_parallel_layout"] = "|".join(
-            map(letters.__getitem__, map(slice, cuts, cuts[1:]))
-        )
+        stages = (letters[start:end] for start, end in itertools.pairwise(cuts))
+        job["pipeline_model_parallel_layout"] = "|".join(stages)
     if row["dispatcher"] != "alltoall":
         job |= {"moe_token_dispatcher_type": "flex"}
     if row["precision"] != "BF16":

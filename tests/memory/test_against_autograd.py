@@ -78,6 +78,12 @@ def test_a_layer_keeps_what_its_description_says(settings):
     ):
         (chunk,) = build_chunks(config, values, state)
         theirs = saved_bytes(chunk.decoder.layers[0])
-    c = Subject(completed(load(values | {"position_embedding_type": "none"}).to_dict()))
+    c = Subject(
+        completed(
+            load(
+                values | {"position_embedding_type": "none", "ignored_rules": ["REC006"]}
+            ).to_dict()
+        )
+    )
     model = Model(c, Load(TOKENS, TOKENS, "unfused"))
     assert sum(model.sheet(model.kinds[0]).kept.values()) == pytest.approx(theirs, rel=0.02)

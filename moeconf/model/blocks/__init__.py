@@ -5,8 +5,8 @@ The descriptions follow the forward passes of Megatron and Transformer Engine st
 
 from typing import Literal, NamedTuple
 
-from moeconf.model.blocks import attention, mlp, recurrent, sparse
-from moeconf.model.blocks.sheet import Sheet
+from moeconf.model.blocks import attention, mlp
+from moeconf.model.blocks.sheet import Sheet, Term
 
 Mixer = Literal["attention", "latent", "linear", "mamba", "sparse", "compressed"]
 
@@ -23,27 +23,32 @@ class Kind(NamedTuple):
 
 
 def describe_layer(s: Sheet, kind: Kind) -> None:
-    match kind.mixer:
-        case "attention":
-            attention.grouped_query_attention(s)
-        case "latent":
-            attention.latent_attention(s)
-        case "linear":
-            recurrent.gated_delta_net(s)
-        case "mamba":
-            recurrent.mamba(s)
-        case "sparse":
-            sparse.sparse_attention(s, kind.indexed)
-        case "compressed":
-            sparse.compressed_attention(s, kind.ratio)
     if kind.mixer:
+        _describe_mixer(s, kind)
         _close(s)
     if kind.mlp:
         (mlp.moe if kind.mlp == "moe" else mlp.dense_mlp)(s)
         _close(s)
 
 
+def _describe_mixer(s: Sheet, kind: Kind) -> None:
+    if kind.mixer == "attention":
+        return attention.grouped_query_attention(s)
+    if kind.mixer == "latent":
+        return attention.latent_attention(s)
+    from moeconf.model.blocks import recurrent, sparse  # most models never need these
+
+    if kind.mixer == "sparse":
+        return sparse.sparse_attention(s, kind.indexed)
+    if kind.mixer == "compressed":
+        return sparse.compressed_attention(s, kind.ratio)
+    return recurrent.mamba(s) if kind.mixer == "mamba" else recurrent.gated_delta_net(s)
+
+
 def _close(s: Sheet) -> None:
     s.add_to_residual()
     if s.c.enable_mhc_connections:
-        sparse.hyper_connection(s)
+        streams, term = s.c.mhc_num_residual_streams, Term("hyper-connections", "none")
+        s.weight(term, (streams * s.c.hidden_size + 1) * (streams + 2) * streams + 3)
+        s.keep(term.name, (streams + 1) * s.hidden, "mhc")  # the streams, and the sublayer's output
+        s.scratch(term.name, 2 * streams * s.hidden)

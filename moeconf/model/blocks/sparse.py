@@ -71,15 +71,6 @@ def compressed_attention(s: Sheet, ratio: int) -> None:
     s.weight(WHOLE, c.hidden_size * c.add_bias_linear)
 
 
-def hyper_connection(s: Sheet) -> None:
-    """The mixing of several residual streams around one sublayer."""
-    c, term = s.c, Term("hyper-connections", "none")
-    streams = c.mhc_num_residual_streams
-    s.weight(term, (streams * c.hidden_size + 1) * (streams + 2) * streams + 3)
-    s.keep(term.name, (streams + 1) * s.hidden, "mhc")  # the streams, and the sublayer's output
-    s.scratch(term.name, 2 * streams * s.hidden)
-
-
 def _compressor(s: Sheet, ratio: int, width: int) -> None:
     outputs = width * (2 if ratio == _INDEXED_RATIO else 1)
     s.whole(_COMPRESSOR, s.c.hidden_size, outputs)

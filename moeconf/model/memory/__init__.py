@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from moeconf.config.subject import Subject, Unknown
 from moeconf.model import grids
 from moeconf.model.blocks.sheet import Load
-from moeconf.model.kernel_limits import choices
+from moeconf.model.dtype import working_dtype
 from moeconf.model.memory import limits
 from moeconf.model.memory.activations import Pass, chunk_pass
 from moeconf.model.memory.schedule import moments
@@ -134,12 +134,30 @@ def _kernel(c: Subject) -> str:
     """Where the target leaves the attention kernel open, the one that keeps the least."""
     if c.transformer_impl == "local" and not c.is_hybrid_model:
         return "unfused"
+    if _surely_fused(c):
+        return "fused"
+    from moeconf.model.kernel_limits import choices  # most jobs never need the table
+
     others = set()
     for choice in choices(c):
         if (kernel := choice.kernel) == "fused":
             return kernel
         others.add(kernel)
     return next((kernel for kernel in ("flash", "unfused") if kernel in others), "fused")
+
+
+def _surely_fused(c: Subject) -> bool:
+    """The usual job, for which Transformer Engine prefers cuDNN and nothing rules it out."""
+    device = c.env.accelerator
+    sizes = (c.qk_head_dim + c.qk_pos_emb_head_dim, c.v_head_dim) if c.mla else (c.kv_channels,) * 2
+    exact = (c.env.variables or {}).get("NVTE_ALLOW_NONDETERMINISTIC_ALGO") == "0"
+    return (
+        c.attention_backend in ("auto", "fused")
+        and working_dtype(c) != "float32"
+        and sizes in ((64, 64), (128, 128), (192, 128))
+        and (device is None or device.capability in (None, (9, 0), (10, 0), (10, 3)))
+        and not (exact or c.deterministic_mode or c.window_size or c.fp8_dot_product_attention)
+    )
 
 
 def _micro_batches(c: Subject, gpus: int | None, group: int) -> int:

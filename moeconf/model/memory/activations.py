@@ -18,28 +18,24 @@ class Pass(NamedTuple):
     cause: str
 
 
-class _Run(NamedTuple):
-    """Some blocks that follow one another and are alike."""
-
-    kept: dict[str, float]
-    top: float
-    cause: str
-    times: int
+_Run = tuple[dict[str, float], float, str, int]
+"""Blocks that follow one another and are alike: what each keeps, the most that it holds and why,
+and how many there are."""
 
 
 def chunk_pass(c: Subject, model: Model, held: Contents) -> Pass:
     kept: dict[str, float] = {}
     total, top, cause = 0.0, 0.0, ""
-    for run in _runs(c, model, held):
+    for tensors, own_top, own_cause, times in _runs(c, model, held):
         if c.forward_only:  # nothing is kept, and a layer takes at most what training would
-            top, cause = max((top, cause), (run.top, run.cause))
+            top, cause = max((top, cause), (own_top, own_cause))
             continue
-        each = sum(run.kept.values())
-        if (highest := total + each * (run.times - 1) + run.top) > top:
-            top, cause = highest, run.cause
-        total += each * run.times
-        for name, size in run.kept.items():
-            kept[name] = kept.get(name, 0) + size * run.times
+        each = sum(tensors.values())
+        if (highest := total + each * (times - 1) + own_top) > top:
+            top, cause = highest, own_cause
+        total += each * times
+        for name, size in tensors.items():
+            kept[name] = kept.get(name, 0) + size * times
     return Pass(kept, total, max(0, top - total), cause)
 
 
@@ -49,7 +45,7 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         top = sheet.top + sheet.offloaded  # the next layer's tensors are on their way back
         if c.overlap_moe_expert_parallel_comm and isinstance(block, Kind):
             top += sum(sheet.kept.values())  # another micro-batch goes forward meanwhile
-        return _Run(sheet.kept, top, sheet.top_name, times)
+        return (sheet.kept, top, sheet.top_name, times)
 
     if held.embedding:
         yield plain(ends.embedding)
@@ -63,7 +59,7 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         layers = layers[covered:]
     elif c.cpu_offloading and c.cpu_offloading_activations:
         parked: tuple[Kind, ...] = layers[: c.cpu_offloading_num_layers]
-        yield from (plain(kind)._replace(kept={}) for kind in set(parked))
+        yield from (({}, *plain(kind)[1:]) for kind in set(parked))
         layers = layers[len(parked) :]
     for kind, same in itertools.groupby(layers):
         yield plain(kind, len(list(same)))
@@ -79,7 +75,7 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         yield plain(ends.loss)
     elif not c.deallocate_pipeline_outputs:
         output = model.sheet(ends.final_norm).residual
-        yield _Run({"stage outputs": output}, output, "stage outputs", 1)
+        yield ({"stage outputs": output}, output, "stage outputs", 1)
 
 
 def _checkpoint(c: Subject, sheets: list[Sheet], times: int, inputs: int = 1) -> _Run:
@@ -91,4 +87,4 @@ def _checkpoint(c: Subject, sheets: list[Sheet], times: int, inputs: int = 1) ->
     size = inputs * sheets[0].residual / (sheets[0].tp if c.distribute_saved_activations else 1)
     if c.enable_mhc_connections:
         size *= c.mhc_num_residual_streams
-    return _Run({"layer inputs": size}, top, "layers being recomputed", times)
+    return ({"layer inputs": size}, top, "layers being recomputed", times)

@@ -25,19 +25,10 @@ class State(NamedTuple):
     """Float32 copies of narrower gradients and state, which live while the optimizer steps."""
 
 
-class _Share(NamedTuple):
-    """Numbers of values on one GPU."""
-
-    experts: float
-    others: float
-    matrices: float
-    """Those that FP8 quantizes."""
-    trained: float
-    stepped: float
-    """The trained values whose optimizer state this GPU has."""
-    stepped_matrices: float
-    resident: float
-    """The values that stay on this GPU where FSDP shards the weights."""
+_Share = tuple[float, ...]
+"""Numbers of values on one GPU: of the routed experts, of the other layers, and of the matrices
+among both; those that train; those whose optimizer state is here, and the matrices among them; and
+those that stay here where FSDP shards the weights."""
 
 
 def is_distributed(c: Subject) -> bool:
@@ -89,22 +80,22 @@ class Ledger:
             for block, times in model.blocks(held).items():
                 totals = [a + b * times for a, b in zip(totals, self._share(block), strict=True)]
                 blocks.add(block)
-        share = _Share(*totals)
+        experts, others, matrices, trained, stepped, stepped_matrices, resident = totals
 
         weights = {
-            "routed experts": share.experts,
-            "other layers": share.others,
+            "routed experts": experts,
+            "other layers": others,
             "embeddings": rows,
         }
         values = sum(weights.values())
-        stays = share.resident / values if self._shards_weights and values else 1
+        stays = resident / values if self._shards_weights and values else 1
         weights = {name: count * item * stays for name, count in weights.items()}
         if self._rank:
-            weights["LoRA adapters"] = share.trained * item
+            weights["LoRA adapters"] = trained * item
         if c.fp8 or c.fp4:
-            self._quantize(weights, share, stays)
+            self._quantize(weights, experts, matrices, stays)
         gradient = self._gradient_bytes()
-        held_gradients = share.stepped if self._shards_gradients else share.trained
+        held_gradients = stepped if self._shards_gradients else trained
         gradients = {"gradient buffers": held_gradients * gradient}
         if c.gradient_accumulation_fusion and self._whole and c.transformer_impl != "local":
             # Transformer Engine hands autograd a dummy gradient, and keeps one of each shape.
@@ -118,8 +109,8 @@ class Ledger:
             layer = max((sum(self._share(block)[:2]) for block in blocks), default=0)
             weight, summed = item * self._shards_weights, gradient * self._whole
             gathered = rows * weight + max(2 * layer * (weight + summed), table * summed)
-        step = share.stepped * FLOAT32 * self._copies_for_step()
-        return State(weights, gradients, self._optimizer(share), gathered, step)
+        step = stepped * FLOAT32 * self._copies_for_step()
+        return State(weights, gradients, self._optimizer(stepped, stepped_matrices), gathered, step)
 
     def _one(self, split: Split) -> float:
         """The part of one matrix that a GPU has."""
@@ -147,10 +138,10 @@ class Ledger:
             stepped += adapter * self._part[split]
         if self._whole:
             trained = (experts + others, resident, stepped_matrices)
-            return _Share(experts, others, matrices, *trained, resident)
-        return _Share(experts, others, matrices, adapters, stepped, stepped, resident)
+            return (experts, others, matrices, *trained, resident)
+        return (experts, others, matrices, adapters, stepped, stepped, resident)
 
-    def _quantize(self, weights: Terms, share: _Share, stays: float) -> None:
+    def _quantize(self, weights: Terms, experts: float, matrices: float, stays: float) -> None:
         """A quantized matrix is kept once by rows and, for the backward pass, once by columns."""
         c, device = self._c, self._c.env.accelerator
         blackwell = device and device.capability and device.capability >= (10, 0)
@@ -159,12 +150,12 @@ class Ledger:
         copies = 1 if any_layout or not self._trains or self._shards_weights else 2
         if c.fp8_param or c.fp4_param:
             saved = (self._item - narrow) * stays
-            weights["routed experts"] -= share.experts * saved
-            weights["other layers"] -= (share.matrices - share.experts) * saved
+            weights["routed experts"] -= experts * saved
+            weights["other layers"] -= (matrices - experts) * saved
             copies -= 1
         elif c.disable_parameter_transpose_cache:
             copies -= 1
-        weights["quantized copies"] = share.matrices * narrow * copies
+        weights["quantized copies"] = matrices * narrow * copies
 
     def _gradient_bytes(self) -> int:
         """Megatron accumulates bf16 gradients in float32 unless told not to, and fp16 in fp16."""
@@ -182,7 +173,7 @@ class Ledger:
             copies += sum(_BYTES[dtype] < FLOAT32 for dtype in widened)
         return copies
 
-    def _optimizer(self, share: _Share) -> Terms:
+    def _optimizer(self, stepped: float, stepped_matrices: float) -> Terms:
         c = self._c
         main: float = FLOAT32 if self._item < FLOAT32 else 0
         first: float = FLOAT32
@@ -198,11 +189,11 @@ class Ledger:
             remainder = c.bf16 and not c.fp8_param and _optimizer_owns_main_weights(c)
             if remainder or c.main_params_dtype == "fp16":
                 main = min(main, 2)
-        with_second = 0 if c.optimizer in _ONE_MOMENT else share.stepped
+        with_second = 0 if c.optimizer in _ONE_MOMENT else stepped
         if c.optimizer in _MUON:
-            with_second -= share.stepped_matrices
-        moments = share.stepped * first + with_second * second
-        return {"main weights": share.stepped * main, "moments": moments}
+            with_second -= stepped_matrices
+        moments = stepped * first + with_second * second
+        return {"main weights": stepped * main, "moments": moments}
 
 
 def _optimizer_owns_main_weights(c: Subject) -> bool:
