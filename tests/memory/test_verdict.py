@@ -6,12 +6,15 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
-from moeconf import ConfigError, Environment, explain, validate
+from moeconf import ConfigError, Environment, MoEConfig, explain, validate
 from moeconf.cli import main
 from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
+from moeconf.engine import Job, Target, evaluate
 from moeconf.model.memory import PARTS, estimate
+from moeconf.releases import release
 
 MIXTRAL = Path(__file__).parents[2] / "configs/mixtral-8x7b.yaml"
 H100S = Environment(32, "h100")
@@ -109,3 +112,14 @@ def test_imbalance_is_the_last_load_that_fits():
     assert 1 < most < found["imbalance"]["worst"] == 4
     fitting, overflowing = (estimate(job, 32, load).needed for load in (most, most + 0.01))
     assert fitting <= found["device_bytes"] < overflowing
+
+
+def test_a_setting_left_to_the_trainer_does_not_silence_the_warning():
+    def judged(values, left_open):
+        job = Job(MoEConfig, {k: v for k, v in values.items() if k != left_open}, {left_open})
+        return evaluate(job, release(None), Target(H100S))
+
+    values = yaml.safe_load(MIXTRAL.read_text(encoding="utf-8"))
+    (finding,) = judged(values | LONG, "global_batch_size").findings
+    assert finding.diagnostic.code == "MEM501"
+    assert "MEM501" in judged(values, "seq_length").unchecked["seq_length"]

@@ -2,11 +2,33 @@
 
 from collections.abc import Iterator
 
+from moeconf.config.catalog import declared
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
 from moeconf.rules.declare import Problem, Problems, launch_warning
 from moeconf.rules.edits import EP, PP, TP
 from moeconf.rules.launch.examples import BF16, MOE
+
+_SIZES = ("seq_length", "max_tokens_per_gpu", "micro_batch_size", "vocab_size")
+_MINOR = (
+    *_SIZES,
+    "global_batch_size",
+    "gradient_accumulation_fusion",
+    "make_vocab_size_divisible_by",
+    "max_position_embeddings",
+    "moe_permute_fusion",
+    "position_embedding_type",
+)
+"""Where a file leaves these to its trainer, their defaults give a lower bound or nearly one."""
+
+
+def _with_defaults(c: Subject) -> Subject:
+    """The job as `moeconf explain` sees it."""
+    job = Subject({})
+    vars(job).update(vars(vars(c).get("_subject", c)))  # a failed rule runs again on a Recorder
+    for name in _MINOR:
+        vars(job).setdefault(name, declared(name).default)
+    return job
 
 
 @launch_warning(
@@ -28,7 +50,8 @@ def model_does_not_fit(c: Subject) -> Problems:
     from moeconf.model.memory import GIB, estimate
     from moeconf.model.parameters import why_uncountable
 
-    if why_uncountable(c) or (found := estimate(c, c.env.gpus)).unmodelled:
+    job = _with_defaults(c)
+    if why_uncountable(job) or (found := estimate(job, c.env.gpus)).unmodelled:
         return
     if found.needed > capacity * GIB:
         least = "about" if c.env.gpus else "at least"
@@ -41,6 +64,9 @@ def model_does_not_fit(c: Subject) -> Problems:
         )
     elif c.env.gpus is None:
         raise Unknown("gpus")
+    else:
+        for name in _SIZES:
+            getattr(c, name)  # that a lower bound fits is no verdict
 
 
 def _fixes(c: Subject) -> Iterator[Edit]:
