@@ -14,9 +14,9 @@ demo: $(VENV)/with-kernels
 test: $(VENV)/with-dev $(VENV)/with-megatron $(if $(shell command -v npm),tests/schema/node_modules)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
-test-gpu: $(VENV)/with-dev
+test-gpu: $(VENV)/with-dev $(VENV)/with-megatron
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch finds no GPU")'
-	$(BIN)/python -m pytest -m 'gpu or triton' $(KERNEL_TESTS)
+	$(BIN)/python -m pytest -m 'gpu or triton' $(KERNEL_TESTS) tests/megatron_experts
 
 # Without constraints.txt, and upgraded every time, so that it has what pip gives a new user.
 test-newest:

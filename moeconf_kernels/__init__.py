@@ -9,6 +9,7 @@ from moeconf_kernels.layer import (
     build_moe_layer,
     exclude_experts_from_ddp,
 )
+from moeconf_kernels.megatron import register_megatron
 from moeconf_kernels.reference import reference_experts
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "exclude_experts_from_ddp",
     "fused_experts",
     "reference_experts",
+    "register_megatron",
     "register_transformers",
 ]

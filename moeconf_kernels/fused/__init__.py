@@ -1,7 +1,8 @@
 """The fused experts.
 
 `experts` checks the arguments, and `eager` or `ops` joins autograd. `mlp` puts the GEMMs in order,
-and runs them on the kernel family that `families` chooses: `hopper` or `portable`.
+and runs them on the kernel family that `families` chooses: `hopper` or `portable`. `presorted` does
+as `mlp` for rows that arrive sorted.
 """
 
 from moeconf_kernels.fused.experts import fused_experts

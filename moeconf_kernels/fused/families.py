@@ -16,6 +16,7 @@ from moeconf_kernels.fused.interpreter import INTERPRETED
 from moeconf_kernels.fused.launching import TESTED_RELEASES
 from moeconf_kernels.fused.portable import launch as portable
 from moeconf_kernels.fused.probe import require_agreement
+from moeconf_kernels.fused.scattered import Matrices
 
 VARIABLE = "MOECONF_KERNELS"
 
@@ -28,7 +29,7 @@ class Choice(NamedTuple):
     """The GPU has faster kernels, and the user did not ask to do without them."""
 
 
-def family_for(weight: Tensor, activation: Activation | None = None) -> Family:
+def family_for(weight: Matrices, activation: Activation | None = None) -> Family:
     """The family for one weight's GEMMs. It warns, once for each cause, of a slow choice."""
     choice = choose(weight, activation)
     if choice.unexpected:
@@ -42,7 +43,7 @@ def choose_for_experts(w1: Tensor, w2: Tensor, activation: Activation | None) ->
     return choose(w2) if first.name == "hopper" else first
 
 
-def choose(weight: Tensor, activation: Activation | None = None) -> Choice:
+def choose(weight: Matrices, activation: Activation | None = None) -> Choice:
     """`activation` is the one that is fused into this weight's GEMM. Meta tensors will do."""
     if _is_portable_forced():
         return Choice("portable", f"{VARIABLE}=portable is set", portable)

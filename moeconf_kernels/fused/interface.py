@@ -5,7 +5,8 @@ from typing import Protocol
 from torch import Tensor
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.routing import AnyRouting
+from moeconf_kernels.fused.scattered import Matrices
 
 
 class UnknownFamilyError(ValueError):
@@ -15,21 +16,31 @@ class UnknownFamilyError(ValueError):
 class Family(Protocol):
     """The grouped GEMMs that `mlp` builds both passes from. A module or an object can be one.
 
-    A weight is [experts, columns, depth], so a dgrad is handed its transpose. All other tensors
-    are contiguous and aligned. Rows that have no expert are left unwritten.
+    A weight is [experts, columns, depth], stacked or scattered, so a dgrad is handed its
+    transpose. All other tensors are contiguous and aligned. Rows that have no expert are left
+    unwritten. Under `SortedRows`, a tensor with a row for each token is read in order.
     """
 
     def gemm(
-        self, source: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, gather: bool
+        self,
+        source: Tensor,
+        weight: Matrices,
+        bias: Tensor | None,
+        routing: AnyRouting,
+        gather: bool,
+        scale: Tensor | None = None,
     ) -> Tensor:
-        """Each row times its expert's weight. With `gather`, `source` has a row for each token."""
+        """Each row times its expert's weight. With `gather`, `source` has a row for each token.
+
+        `scale` holds a factor for each row, which applies after the bias.
+        """
 
     def gemm_activation(
         self,
         x: Tensor,
-        weight: Tensor,
+        weight: Matrices,
         bias: Tensor | None,
-        routing: Routing,
+        routing: AnyRouting,
         activation: Activation,
         keep: bool,
     ) -> tuple[Tensor | None, Tensor]:
@@ -41,10 +52,10 @@ class Family(Protocol):
     def gemm_dactivation(
         self,
         grad_y: Tensor,
-        weight: Tensor,
+        weight: Matrices,
         preact: Tensor,
         weights: Tensor,
-        routing: Routing,
+        routing: AnyRouting,
         activation: Activation | None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """fc2's dgrad, taken back through the activation (None is the identity).
@@ -53,5 +64,15 @@ class Family(Protocol):
         shares [rows, any] that add up to the gradient of each row's routing weight.
         """
 
-    def wgrad(self, by_token: Tensor, by_row: Tensor, routing: Routing, out: Tensor) -> None:
-        """Write each expert's `by_token[its tokens].T @ by_row[its rows]` to `out`."""
+    def wgrad(
+        self,
+        by_token: Tensor,
+        by_row: Tensor,
+        routing: AnyRouting,
+        out: Matrices,
+        accumulate: bool = False,
+    ) -> None:
+        """Write each expert's `by_token[its tokens].T @ by_row[its rows]` to `out`.
+
+        With `accumulate` it is added to `out`, which may then be scattered, or of another dtype.
+        """

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from moeconf_kernels.activation import Activation
+from moeconf_kernels.fused.scattered import Matrices, base_of
 
 
 class Operands(NamedTuple):
@@ -18,12 +19,12 @@ class Operands(NamedTuple):
 
 
 def empty_fc1_outputs(
-    w1: Tensor, rows: int, activation: Activation, keep: bool
+    w1: Matrices, rows: int, activation: Activation, keep: bool
 ) -> tuple[Tensor | None, Tensor]:
     """The pre-activation, if it is kept, and the activation."""
-    columns = w1.shape[1]
-    activated = w1.new_empty((rows, columns // 2 if activation.gated else columns))
-    return w1.new_empty((rows, columns)) if keep else None, activated
+    columns, like = w1.shape[1], base_of(w1)
+    activated = like.new_empty((rows, columns // 2 if activation.gated else columns))
+    return like.new_empty((rows, columns)) if keep else None, activated
 
 
 def empty_like_weight(weight: Tensor) -> Tensor:

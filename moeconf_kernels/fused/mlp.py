@@ -27,8 +27,8 @@ def fc1(
     """The pre-activation, if it is kept or there is no activation, and the activation."""
     b1 = None if b1 is None else b1.contiguous()
     if activation is None:
-        return family.gemm(_dense(x), w1, b1, routing, True), None
-    return family.gemm_activation(_dense(x), w1, b1, routing, activation, keep)
+        return family.gemm(dense(x), w1, b1, routing, True), None
+    return family.gemm_activation(dense(x), w1, b1, routing, activation, keep)
 
 
 def fc1_backward(
@@ -41,7 +41,7 @@ def fc1_backward(
 ) -> list[Tensor]:
     """The gradients of x, w1 and b1."""
     for_x, for_w1, for_b1 = wanted
-    grad_preact = _dense(grad_preact)
+    grad_preact = dense(grad_preact)
     gradients = []
     if for_x:
         rows = family.gemm(grad_preact, w1.mT, None, routing, False)
@@ -50,7 +50,7 @@ def fc1_backward(
     if for_w1:
         assert x is not None
         gradients.append(empty_like_weight(w1))
-        family.wgrad(_dense(x), grad_preact, routing, gradients[-1].mT)
+        family.wgrad(dense(x), grad_preact, routing, gradients[-1].mT)
     if for_b1:  # a bias is a weight with one column, too narrow for any other family
         gradients.append(w1.new_empty(w1.shape[:2]))
         ones = w1.new_ones(routing.row_of_slot.shape[0], 1)
@@ -68,7 +68,7 @@ def fc2(
 ) -> Tensor:
     """Each token's weighted sum of its experts' outputs."""
     b2 = None if b2 is None else b2.contiguous()
-    rows = family.gemm(_dense(activated), w2, b2, routing, False)
+    rows = family.gemm(dense(activated), w2, b2, routing, False)
     return rowwise.combine(rows, routing, weights.contiguous())
 
 
@@ -85,9 +85,9 @@ def fc2_backward(
 ) -> list[Tensor]:
     """The gradients of the pre-activation, w2, b2 and the routing weights."""
     for_preact, for_w2, for_b2, for_weights = wanted
-    grad_y, weights = _dense(grad_y), weights.contiguous()
+    grad_y, weights = dense(grad_y), weights.contiguous()
     grad_preact, weighted, shares = family.gemm_dactivation(
-        grad_y, w2.mT, _dense(preact), weights, routing, activation
+        grad_y, w2.mT, dense(preact), weights, routing, activation
     )
     gradients = [grad_preact] if for_preact else []
     if for_w2:
@@ -104,7 +104,7 @@ def fc2_backward(
     return gradients
 
 
-def _dense(rows: Tensor) -> Tensor:
+def dense(rows: Tensor) -> Tensor:
     """Contiguous, and at an address that TMA can use."""
     rows = rows.contiguous()
     return rows.clone() if rows.data_ptr() % tma.ALIGNMENT else rows

@@ -5,7 +5,7 @@ once the slots are sorted by expert. Slots with an id out of range get the last 
 to no expert.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
@@ -33,13 +33,37 @@ class Routing(NamedTuple):
     def top_k(self) -> int:
         return self.row_of_slot.shape[1]
 
-    def most_tiles(self, tile_rows: int) -> int:
-        """An upper bound on the row tiles, which spares reading their number back to the host."""
-        return min(self.rows, self.rows // tile_rows + self.experts)
+
+class SortedRows(NamedTuple):
+    """Rows that arrived sorted. Each is a token and a slot of its own, so none is gathered."""
+
+    offsets: torch.Tensor
+    schedule: torch.Tensor
+    experts: int
+    rows: int
+    all_routed: bool
+    """It is known that every row has an expert."""
+    slot_of_row: None = None
+    top_k: int = 1
+
+
+AnyRouting: TypeAlias = Routing | SortedRows
+
+
+def gathers(routing: AnyRouting) -> bool:
+    return routing.slot_of_row is not None
+
+
+def most_tiles(routing: AnyRouting, tile_rows: int) -> int:
+    """An upper bound on the row tiles, which spares reading their number back to the host."""
+    return min(routing.rows, routing.rows // tile_rows + routing.experts)
+
+
+def schedule_shape(rows: int, experts: int) -> tuple[int, int]:
+    return 2 * experts + rows // SCHEDULED_ROWS, SCHEDULE_FIELDS
 
 
 def empty_routing(expert_ids: torch.Tensor, experts: int) -> Routing:
     rows = expert_ids.numel()
-    entries = 2 * experts + rows // SCHEDULED_ROWS
-    shapes = ((experts + 1,), (rows,), expert_ids.shape, (entries, SCHEDULE_FIELDS))
+    shapes = ((experts + 1,), (rows,), expert_ids.shape, schedule_shape(rows, experts))
     return Routing(*(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes))

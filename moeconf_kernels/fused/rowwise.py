@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moeconf_kernels.fused.interpreter import INTERPRETED, store
 from moeconf_kernels.fused.launching import launch
-from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.routing import AnyRouting, Routing
 from moeconf_kernels.fused.tiling import ceil_div
 
 
@@ -32,7 +32,7 @@ def sum_shares(shares: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def clear_unrouted(rows: Tensor, routing: Routing) -> None:
+def clear_unrouted(rows: Tensor, routing: AnyRouting) -> None:
     """Zero the rows that have no expert, which no GEMM writes."""
     (count, width), block = rows.shape, 4096
     programs = min(ceil_div(rows.numel(), block), 1 if INTERPRETED else 512)

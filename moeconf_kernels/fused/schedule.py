@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from moeconf_kernels.fused import routing
-from moeconf_kernels.fused.tiling import expert_spans, visit
+from moeconf_kernels.fused.tiling import visit
 
 TILE_ROWS = tl.constexpr(routing.SCHEDULED_ROWS)
 FIELDS = tl.constexpr(routing.SCHEDULE_FIELDS)
@@ -34,14 +34,17 @@ class Tile(NamedTuple):
 
 @triton.jit
 def fill(
-    offsets: tl.tensor,
+    spans: tl.tuple,
     schedule: tl.tensor,
     entries: tl.tensor,
     me: tl.tensor,
     EXPERTS: tl.constexpr,
 ) -> None:
-    """Write the entries of expert `me`. The one past the last lists the spare entries as empty."""
-    experts, starts, counts = expert_spans(offsets, EXPERTS)
+    """Write the entries of expert `me`. The one past the last lists the spare entries as empty.
+
+    `spans` are as `tiling.expert_spans` gives them.
+    """
+    experts, starts, counts = spans
     start = tl.sum(tl.where(experts == me, starts, 0))
     count = tl.sum(tl.where(experts == me, counts, 0))
     tiles = tl.cdiv(counts, TILE_ROWS)

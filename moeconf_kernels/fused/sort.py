@@ -6,8 +6,9 @@ import triton.language as tl
 
 from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.launching import launch
-from moeconf_kernels.fused.routing import Routing, empty_routing
-from moeconf_kernels.fused.tiling import ceil_div
+from moeconf_kernels.fused.routing import Routing, SortedRows, empty_routing, schedule_shape
+from moeconf_kernels.fused.scattered import upload
+from moeconf_kernels.fused.tiling import ceil_div, expert_spans
 
 CHUNK = tl.constexpr(128)
 """Slots that one program counts and places."""
@@ -27,6 +28,24 @@ def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
     arguments = ids, counts, offsets, slot_of_row, row_of_slot, table, slots, table.shape[0]
     launch(_place_and_schedule, chunks + experts + 1, arguments, (experts,))
     return routing
+
+
+def schedule_sorted(counts: torch.Tensor, rows: int, device: torch.device) -> SortedRows:
+    """`counts` holds each expert's rows. Any rows after theirs have no expert.
+
+    Counts on the host are checked. Those on a GPU are not read back, but cut off at `rows`.
+    """
+    experts, all_routed = counts.numel(), False
+    if counts.is_cpu:
+        each = counts.tolist()
+        if min(each) < 0 or sum(each) > rows:
+            raise ValueError(f"there are {rows} rows, but the experts' counts are {each}")
+        all_routed = sum(each) == rows
+    offsets = torch.empty(experts + 1, dtype=torch.int32, device=device)
+    table = offsets.new_empty(schedule_shape(rows, experts))
+    arguments = upload(counts.contiguous(), device), offsets, table, rows, table.shape[0]
+    launch(_schedule_sorted, experts + 1, arguments, (experts,))
+    return SortedRows(offsets, table, experts, rows, all_routed)
 
 
 @triton.jit
@@ -107,4 +126,22 @@ def _place_and_schedule(
         tl.store(slot_of_row + row, slot, slot < slots)
         tl.store(row_of_slot + slot, tl.where(expert < EXPERTS, row, -1), slot < slots)
     else:
-        schedule.fill(offsets, table, entries, chunk - chunks, EXPERTS)
+        schedule.fill(expert_spans(offsets, EXPERTS), table, entries, chunk - chunks, EXPERTS)
+
+
+@triton.jit(do_not_specialize=["rows", "entries"])
+def _schedule_sorted(
+    counts: tl.tensor,
+    offsets: tl.tensor,
+    table: tl.tensor,
+    rows: tl.tensor,
+    entries: tl.tensor,
+    EXPERTS: tl.constexpr,
+) -> None:
+    me, expert = tl.program_id(0), tl.arange(0, triton.next_power_of_2(EXPERTS))
+    count = tl.maximum(tl.load(counts + expert, expert < EXPERTS, other=0).to(tl.int64), 0)
+    end = tl.cumsum(count, 0)
+    start = tl.minimum(end - count, rows).to(tl.int32)
+    count = tl.minimum(end, rows).to(tl.int32) - start
+    tl.store(offsets + me, tl.sum(tl.where(expert < me, count, 0)))
+    schedule.fill((expert, start, count), table, entries, me, EXPERTS)

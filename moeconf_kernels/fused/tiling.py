@@ -30,6 +30,15 @@ def expert_spans(offsets: tl.tensor, EXPERTS: tl.constexpr) -> tuple[tl.tensor, 
 
 
 @triton.jit
+def place_of(expert: tl.tensor, places: tl.tensor) -> tl.tensor:
+    """Where an expert's matrix lies; see `scattered`. Without `places` they are stacked."""
+    if places is None:
+        return expert
+    else:
+        return tl.load(places + expert)
+
+
+@triton.jit
 def find_row_tile(
     offsets: tl.tensor, index: tl.tensor, EXPERTS: tl.constexpr, ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:

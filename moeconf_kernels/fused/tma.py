@@ -12,25 +12,27 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
+from moeconf_kernels.fused.scattered import Matrices, base_of
+
 View: TypeAlias = Any
 Coordinates: TypeAlias = tl.tuple
 ALIGNMENT = 16
 """Of every address and stride, in bytes."""
 
 
-def can_address(weight: Tensor) -> bool:
+def can_address(weight: Matrices) -> bool:
     """Whether each expert's matrix has contiguous rows or columns, all of them aligned."""
     by_expert, *strides = weight.stride()
     unit = ALIGNMENT // weight.itemsize
     return (
         min(strides) == 1
         and by_expert > 0
-        and by_expert % unit == max(strides) % unit == weight.data_ptr() % ALIGNMENT == 0
+        and by_expert % unit == max(strides) % unit == base_of(weight).data_ptr() % ALIGNMENT == 0
     )
 
 
-def is_transposed(weight: Tensor) -> bool:
-    return weight.stride(2) != 1
+def is_transposed(weight: Matrices) -> bool:
+    return weight.stride()[2] != 1
 
 
 def placeholder(dtype: torch.dtype) -> Tensor:

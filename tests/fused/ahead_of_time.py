@@ -13,10 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moeconf_kernels import Activation
-from moeconf_kernels.fused import hardware
+from moeconf_kernels.fused import hardware, presorted
 from moeconf_kernels.fused.eager import compile_ahead
 from moeconf_kernels.fused.families import choose
+from moeconf_kernels.fused.launching import rehearse
 from moeconf_kernels.fused.layout import Operands
+from moeconf_kernels.fused.scattered import scattered
+from moeconf_kernels.fused.sort import schedule_sorted
 
 GPUS = {
     80: hardware.Gpu((8, 0), 163 * 1024, 108),
@@ -71,12 +74,41 @@ def compile_step(tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False, tr
     compile_ahead(families, Operands(x, w1, b1, w2, b2, weights, expert_ids), activation, keep=True)
 
 
+def compile_presorted_step(rows, dtype=torch.bfloat16, activation=SWIGLU, bias=False, **_):
+    """With every kind of gradient: written, added in its own dtype, and added in float32."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def linear(columns, depth, activation=None):
+        weight = scattered([empty(columns, depth)] * EXPERTS)
+        biases = empty(EXPERTS, columns) if bias else None
+        return presorted.Linear(choose(weight, activation).family, weight, biases)
+
+    def step():
+        routing = schedule_sorted(empty(EXPERTS, dtype=torch.int64), rows, x.device)
+        y, preact = presorted.forward(x, probs, fc1, fc2, routing, activation, True)
+        grad_preact, _, wgrad = presorted.fc2_backward(y, preact, probs, fc2, routing, activation)
+        presorted.fc1_backward(grad_preact, x, fc1, routing, True)
+        wgrad.of_weight(empty(*fc2.weight.shape), False)
+        for kind in dtype, torch.float32:
+            wgrad.of_weight(scattered([empty(HIDDEN, WIDTH, dtype=kind)] * EXPERTS), True)
+        if bias:
+            wgrad.of_bias(scattered([empty(HIDDEN, dtype=torch.float32)] * EXPERTS), True)
+
+    x, probs = empty(rows, HIDDEN), empty(rows, dtype=torch.float32)
+    fc1 = linear(2 * WIDTH if activation.gated else WIDTH, HIDDEN, activation)
+    fc2 = linear(HIDDEN, WIDTH)
+    rehearse(step)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("generation", type=int, choices=GPUS)
     parser.add_argument("tokens", type=int, nargs="+")
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=["swiglu"])
     parser.add_argument("--list", action="store_true", help="list the kernels without compiling")
+    parser.add_argument("--presorted", action="store_true", help="for rows that arrive sorted")
     args = parser.parse_args()
     kernels = {}
 
@@ -92,7 +124,7 @@ def main():
     triton.knobs.runtime.jit_cache_hook = list_and_skip if args.list else None
     triton.knobs.compilation.listener = note
     for variant, tokens in itertools.product(args.variant, args.tokens):
-        compile_step(tokens, **VARIANTS[variant])
+        (compile_presorted_step if args.presorted else compile_step)(tokens, **VARIANTS[variant])
     print(json.dumps(list(kernels.values())))
 
 

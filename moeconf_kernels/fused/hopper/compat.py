@@ -1,10 +1,13 @@
 """Gluon, under one set of names for Triton 3.6 to 3.9. No other module imports it."""
 
 import atexit
+from typing import Any
 
+from triton._C.libtriton import ir
 from triton._C.libtriton.gluon_ir import GluonOpBuilder
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language._core import builtin
 from triton.experimental.gluon.language.nvidia.hopper import (
     async_copy,
     fence_async_shared,
@@ -26,6 +29,7 @@ __all__ = [
     "reinterpret",
     "sync_warps",
     "tma",
+    "tma_add",
     "tma_load",
     "tma_store",
     "warpgroup_mma",
@@ -43,6 +47,17 @@ async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 # Public from 3.9 on. From 3.8 on it must keep the number of bytes.
 _Shared = gl.shared_memory_descriptor
 reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
+
+
+@builtin
+def _tma_add(target: Any, at: Any, source: Any, _semantic: Any = None) -> None:
+    at = _semantic._convert_to_ir_values(at, require_i64=False)
+    add = ir.DESCRIPTOR_REDUCE_KIND.ADD
+    _semantic.builder.create_async_tma_reduce(add, target.handle, at, source.handle)
+
+
+# Public from 3.8 on. Before that, only the builder has it.
+tma_add = getattr(tma, "async_atomic_add", _tma_add)
 
 
 def _drop_builder_methods() -> None:

@@ -12,9 +12,10 @@ from torch import Tensor
 
 from moeconf_kernels.fused.hopper import BLOCK
 from moeconf_kernels.fused.hopper.compat import TensorDescriptor, gl, gluon
+from moeconf_kernels.fused.scattered import Matrices, base_of, sizes_for_tma
 from moeconf_kernels.fused.tma import Coordinates, View, bind, placeholder, ragged_rows
 
-_LAYOUT = gl.NVMMASharedLayout(128, element_bitwidth=16, rank=5)
+_LAYOUTS = {size: gl.NVMMASharedLayout(128, element_bitwidth=8 * size, rank=5) for size in (2, 4)}
 
 
 def describe_rows(
@@ -29,18 +30,22 @@ def describe_rows(
 @functools.cache
 def _rows_view(dtype: torch.dtype, columns: int, parts: int, *a_copy: int) -> View:
     box = [1, 1, *a_copy, BLOCK]
-    return TensorDescriptor(placeholder(dtype), *ragged_rows(columns, parts), box, _LAYOUT)
+    return TensorDescriptor(placeholder(dtype), *ragged_rows(columns, parts), box, _LAYOUTS[2])
 
 
-def describe_weight(weight: Tensor, blocks_a_copy: int, halves: int = 1) -> View:
+def describe_weight(weight: Matrices, blocks_a_copy: int, halves: int = 1) -> View:
     """[experts, columns, depth] in blocks of columns, which alternate between the `halves`."""
-    view = _weight_view(weight.dtype, weight.shape, weight.stride(), blocks_a_copy, halves)
-    return bind(view, weight)
+    view = _weight_view(weight.dtype, sizes_for_tma(weight), weight.stride(), blocks_a_copy, halves)
+    return bind(view, base_of(weight))
 
 
 @functools.cache
 def _weight_view(
-    dtype: torch.dtype, sizes: torch.Size, steps: tuple[int, ...], blocks_a_copy: int, halves: int
+    dtype: torch.dtype,
+    sizes: tuple[int, ...],
+    steps: tuple[int, ...],
+    blocks_a_copy: int,
+    halves: int,
 ) -> View:
     (experts, columns, depth), (by_expert, by_column, by_depth) = sizes, steps
     half = columns // halves
@@ -50,12 +55,13 @@ def _weight_view(
         shape, strides = [*shape, BLOCK, depth], [*strides, by_column, 1]
     else:
         shape, strides = [*shape, depth, BLOCK], [*strides, by_depth, 1]
-    box = [1, blocks_a_copy // halves, halves, BLOCK, BLOCK]
-    return TensorDescriptor(placeholder(dtype), shape, strides, box, _LAYOUT)
+    box = [1, blocks_a_copy // halves, halves, BLOCK, 2 * BLOCK // dtype.itemsize]
+    return TensorDescriptor(placeholder(dtype), shape, strides, box, _LAYOUTS[dtype.itemsize])
 
 
 @gluon.jit
 def weights_at(
-    expert: tl.tensor, block: tl.tensor, depth: tl.tensor, TRANSPOSED: gl.constexpr
+    place: tl.tensor, block: tl.tensor, depth: tl.tensor, TRANSPOSED: gl.constexpr
 ) -> Coordinates:
-    return (expert, block, 0, depth, 0) if TRANSPOSED else (expert, block, 0, 0, depth)
+    place = place.to(gl.int32)
+    return (place, block, 0, depth, 0) if TRANSPOSED else (place, block, 0, 0, depth)

@@ -16,12 +16,14 @@ from moeconf_kernels.fused.hopper.ring import (
     Ring,
 )
 from moeconf_kernels.fused.schedule import Tile
+from moeconf_kernels.fused.tiling import place_of
 
 
 @gluon.jit
 def gemm(
     source: Descriptor,
     weight: Descriptor,
+    places: tl.tensor,
     bias: tl.tensor,
     out: Descriptor,
     activated: Descriptor,
@@ -32,7 +34,9 @@ def gemm(
     table: tl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    t = Tensors(source, weight, bias, out, activated, preact, weights, shares, slot_of_row, table)
+    t = Tensors(
+        source, weight, places, bias, out, activated, preact, weights, shares, slot_of_row, table
+    )
     stages = ring.allocate(weight.dtype, FORM.gather)
     upper, lower = ring.allocate_staging(weight.dtype), ring.allocate_staging(weight.dtype)
     gl.warp_specialize(
@@ -62,12 +66,13 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
     step, turns = 0, count_turns(t, FORM)
     for turn in range(turns):
         tile = find_tile(t, turn, turns, FORM)
+        place = place_of(tile.expert, t.places)
         if FORM.gather:
             tokens, present = _token_rows(t, tile, FORM)
         block = tile.across * (2 if FORM.paired else 4)
         for depth in range(0, FORM.depth, BLOCK):
             landed = ring.claim(stages, step, 4 if FORM.gather else 6)
-            at = weights_at(tile.expert, block, depth, FORM.transposed)
+            at = weights_at(place, block, depth, FORM.transposed)
             blocks.load(t.weight, at, landed, ring.stage_of(stages.right, step, 4))
             left = ring.stage_of(stages.left, step, 2)
             if FORM.gather:
@@ -83,7 +88,8 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
                 at = block_at(tile, 0, 0, (block + i) * BLOCK)
                 target = ring.stage_of(stages.right, step, 4 if FORM.gated else 2)
                 blocks.load(t.preact, at, landed, target)
-                ring.report_gathers(landed)
+                if FORM.gather:
+                    ring.report_gathers(landed)
                 step += 1
 
 

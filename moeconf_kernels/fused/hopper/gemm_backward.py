@@ -29,7 +29,10 @@ def write_gradients(
         step = turn * (STEPS + 4)
         total = multiply(stages, blocks.zeros(), step, STEPS, 0, 3, FORM, HALF)
         tile = find_tile(t, turn, turns, FORM)
-        slot = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=-1)
+        if FORM.gather:
+            slot = gl.load(t.slot_of_row + tile.start + row, row < tile.count, other=-1)
+        else:
+            slot = gl.where(row < tile.count, tile.start + row, -1)
         total = multiply(stages, total, step, STEPS, 1, 3, FORM, HALF)
         weight = gl.load(t.weights + slot, slot >= 0, other=0.0)
         total = multiply(stages, total, step, STEPS, 2, 3, FORM, HALF)

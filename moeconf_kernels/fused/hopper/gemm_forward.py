@@ -29,15 +29,23 @@ def write_outputs(
     results = blocks.pack(blocks.zeros(), t.weight.dtype)
     for turn in range(turns + 1):  # the last only writes
         step, steps, total = turn * STEPS, gl.where(turn < turns, STEPS, 0), blocks.zeros()
+        scale = gl.zeros([BLOCK], gl.float32, gl.SliceLayout(1, ACCUMULATOR))
         for leg in range(WRITES + 1):
             total = multiply(stages, total, step, steps, leg, WRITES + 1, FORM, HALF)
             for index in gl.static_range(WRITES):
                 if leg == index:
                     _write(t, staging, tile, results, index, WRITES, FORM, HALF)
-            if leg == WRITES:
+            if t.weights is None:
+                if leg == WRITES:
+                    tile = find_tile(t, turn, turns, FORM)
+            elif leg == WRITES - 1:  # a leg earlier, so that its MMAs hide the load
                 tile = find_tile(t, turn, turns, FORM)
-        total = ring.finish(stages, total, step, steps)
-        results = blocks.pack(_biased(t, tile, total, FORM), t.weight.dtype)
+                row = HALF * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, ACCUMULATOR))
+                scale = gl.load(t.weights + tile.start + row, row < tile.count).to(gl.float32)
+        total = _biased(t, tile, ring.finish(stages, total, step, steps), FORM)
+        if t.weights is not None:
+            total *= scale[:, None]
+        results = blocks.pack(total, t.weight.dtype)
 
 
 @gluon.jit

@@ -40,6 +40,7 @@ class Tensors(NamedTuple):
     source: Descriptor
     """A pointer, if it is gathered."""
     weight: Descriptor
+    places: tl.tensor
     bias: tl.tensor
     out: Descriptor
     """Backward: the gradient of `preact`."""
@@ -47,6 +48,7 @@ class Tensors(NamedTuple):
     """Backward: times the routing weight."""
     preact: Descriptor
     weights: tl.tensor
+    """Backward: the routing weights. Forward: a factor for each row."""
     shares: tl.tensor
     slot_of_row: tl.tensor
     table: tl.tensor

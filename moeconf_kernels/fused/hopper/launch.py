@@ -13,45 +13,51 @@ from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.layout import empty_fc1_outputs
 from moeconf_kernels.fused.portable import launch as portable
 from moeconf_kernels.fused.portable.tiles import FEW_ROWS
-from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.routing import AnyRouting, gathers, most_tiles
+from moeconf_kernels.fused.scattered import Matrices, base_of, places_of
 from moeconf_kernels.fused.tiling import ceil_div
-from moeconf_kernels.fused.tma import is_transposed
+from moeconf_kernels.fused.tma import can_address, is_transposed
 
 _OPTIONS = {"num_warps": 4, "maxnreg": 168}
 """Three warp groups share 64K registers; the loader hands most of its third to the other two."""
 
 
 def gemm(
-    source: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, gather: bool
+    source: Tensor,
+    weight: Matrices,
+    bias: Tensor | None,
+    routing: AnyRouting,
+    gather: bool,
+    scale: Tensor | None = None,
 ) -> Tensor:
     if _has_few_rows(routing):
-        return portable.gemm(source, weight, bias, routing, gather)
+        return portable.gemm(source, weight, bias, routing, gather, scale)
     out = source.new_empty((routing.rows, weight.shape[1]))
-    _launch_gemm(source, weight, bias, routing, gather, None, out, None)
+    _launch_gemm(source, weight, bias, routing, gather, None, out, None, scale)
     return out
 
 
 def gemm_activation(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrices,
     bias: Tensor | None,
-    routing: Routing,
+    routing: AnyRouting,
     activation: Activation,
     keep: bool,
 ) -> tuple[Tensor | None, Tensor]:
     if _has_few_rows(routing):
         return portable.gemm_activation(x, weight, bias, routing, activation, keep)
     outputs = empty_fc1_outputs(weight, routing.rows, activation, keep)
-    _launch_gemm(x, weight, bias, routing, True, activation, *outputs)
+    _launch_gemm(x, weight, bias, routing, gathers(routing), activation, *outputs)
     return outputs
 
 
 def gemm_dactivation(
     grad_y: Tensor,
-    weight: Tensor,
+    weight: Matrices,
     preact: Tensor,
     weights: Tensor,
-    routing: Routing,
+    routing: AnyRouting,
     activation: Activation | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if activation is None or activation.interleaved or _has_few_rows(routing):
@@ -59,47 +65,65 @@ def gemm_dactivation(
     rows, columns = routing.rows, weight.shape[1]
     grad_preact, weighted = torch.empty_like(preact), preact.new_empty((rows, columns))
     shares = preact.new_empty((rows, ceil_div(columns, 4 * BLOCK)), dtype=torch.float32)
-    backward = (preact, weights, shares)
-    _launch_gemm(grad_y, weight, None, routing, True, activation, grad_preact, weighted, backward)
+    rest = grad_preact, weighted, weights, (preact, shares)
+    _launch_gemm(grad_y, weight, None, routing, gathers(routing), activation, *rest)
     return grad_preact, weighted, shares
 
 
-def wgrad(by_token: Tensor, by_row: Tensor, routing: Routing, out: Tensor) -> None:
+def wgrad(
+    by_token: Tensor, by_row: Tensor, routing: AnyRouting, out: Matrices, accumulate: bool = False
+) -> None:
     if routing.rows == 0:  # a descriptor needs an address
-        out.zero_()
+        if not accumulate:
+            base_of(out).zero_()
+        return
+    if not _can_write(out, by_row.dtype):
+        portable.wgrad(by_token, by_row, routing, out, accumulate)
         return
     experts, height, width = out.shape
     down, across = ceil_div(height, 2 * BLOCK), ceil_div(width, 4 * BLOCK)
     arguments = (
-        by_token,
+        by_token if gathers(routing) else describe_rows(by_token, height // BLOCK, parts_a_copy=2),
         describe_rows(by_row, width // BLOCK, parts_a_copy=4),
         describe_weight(out, blocks_a_copy=1),
+        places_of(out),
         routing.slot_of_row,
         routing.schedule,
     )
-    form = wgrad_kernel.Form(experts, height, down, across, routing.top_k, is_transposed(out))
-    programs = _programs(experts * down * across, out)
+    form = wgrad_kernel.Form(
+        experts, height, down, across, routing.top_k, is_transposed(out), accumulate
+    )
+    programs = _programs(experts * down * across, by_row)
     launch(wgrad_kernel.wgrad, programs, arguments, (form,), **_OPTIONS)
 
 
-def _has_few_rows(routing: Routing) -> bool:
+def _can_write(out: Matrices, dtype: torch.dtype) -> bool:
+    """A gradient in its owner's buffer need not lie as the weight does, or have its dtype."""
+    wide = out.dtype == torch.float32 and not is_transposed(out)
+    return (wide or out.dtype == dtype) and can_address(out)
+
+
+def _has_few_rows(routing: AnyRouting) -> bool:
     """Then a GEMM only streams the weights, which the portable family's small tiles do better."""
     return routing.rows <= FEW_ROWS * routing.experts
 
 
 def _launch_gemm(
     source: Tensor,
-    weight: Tensor,
+    weight: Matrices,
     bias: Tensor | None,
-    routing: Routing,
+    routing: AnyRouting,
     gather: bool,
     activation: Activation | None,
     out: Tensor | None,
     activated: Tensor | None,
-    backward: tuple[Tensor, Tensor, Tensor] | None = None,
+    weights: Tensor | None = None,
+    backward: tuple[Tensor, Tensor] | None = None,
 ) -> None:
+    if routing.rows == 0:  # a descriptor needs an address
+        return
     experts, columns, depth = weight.shape
-    preact, weights, shares = backward or (None, None, None)
+    preact, shares = backward or (None, None)
     gated = activation is not None and activation.gated
     halves = 2 if activation is not None and gated and not activation.interleaved else 1
     form = gemm_tiles.Form(
@@ -118,6 +142,7 @@ def _launch_gemm(
     arguments = (
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
         describe_weight(weight, blocks_a_copy=4, halves=2 if form.paired else 1),
+        places_of(weight),
         bias,
         describe_rows(out, halves),
         describe_rows(activated),
@@ -127,7 +152,7 @@ def _launch_gemm(
         routing.slot_of_row,
         routing.schedule,
     )
-    programs = _programs(routing.most_tiles(2 * BLOCK) * form.across, weight)
+    programs = _programs(most_tiles(routing, 2 * BLOCK) * form.across, source)
     launch(gemm_kernel.gemm, programs, arguments, (form,), **_OPTIONS)
 
 

@@ -16,6 +16,7 @@ from moeconf_kernels.fused.hopper.ring import (
     Ring,
 )
 from moeconf_kernels.fused.schedule import Tile
+from moeconf_kernels.fused.tiling import place_of
 from moeconf_kernels.fused.tma import rows_at
 
 
@@ -29,6 +30,8 @@ class Form(NamedTuple):
     across: int
     top_k: int
     transposed: bool
+    accumulate: bool
+    """TMA adds each element to `out` once, so the result still repeats bit for bit."""
 
 
 @gluon.jit
@@ -36,19 +39,22 @@ def wgrad(
     by_token: tl.tensor,
     by_row: Descriptor,
     out: Descriptor,
+    places: tl.tensor,
     slot_of_row: tl.tensor,
     table: tl.tensor,
     FORM: gl.constexpr,
 ) -> None:
-    stages = ring.allocate(out.dtype, True)
+    """Without `slot_of_row` nothing is gathered, and `by_token` is a descriptor."""
+    GATHER: gl.constexpr = slot_of_row is not None
+    stages = ring.allocate(by_row.dtype, GATHER)
     upper, lower = ring.allocate_staging(out.dtype), ring.allocate_staging(out.dtype)
     gl.warp_specialize(
         [
-            (_multiply, (out, table, stages, upper, FORM, gl.constexpr(0))),
-            (_multiply, (out, table, stages, lower, FORM, gl.constexpr(1))),
+            (_multiply, (out, places, table, stages, upper, FORM, GATHER, gl.constexpr(0))),
+            (_multiply, (out, places, table, stages, lower, FORM, GATHER, gl.constexpr(1))),
             (_load, (by_token, by_row, slot_of_row, table, stages, FORM)),
         ],
-        [4, LOADER_WARPS],
+        [4, LOADER_WARPS if GATHER else 1],
         [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
     )
 
@@ -65,6 +71,37 @@ def _tile(table: tl.tensor, turn: tl.tensor, FORM: gl.constexpr) -> Tile:
 
 @gluon.jit
 def _load(
+    by_token: tl.tensor,
+    by_row: Descriptor,
+    slot_of_row: tl.tensor,
+    table: tl.tensor,
+    stages: Ring,
+    FORM: gl.constexpr,
+) -> None:
+    if slot_of_row is None:
+        _load_in_order(by_token, by_row, table, stages, FORM)
+    else:
+        _gather(by_token, by_row, slot_of_row, table, stages, FORM)
+
+
+@gluon.jit
+def _load_in_order(
+    by_token: Descriptor, by_row: Descriptor, table: tl.tensor, stages: Ring, FORM: gl.constexpr
+) -> None:
+    step = 0
+    for turn in range(_turns(FORM)):
+        tile = _tile(table, turn, FORM)
+        for row in range(0, tile.count, BLOCK):
+            landed = ring.claim(stages, step, 6)
+            at = rows_at(tile.start, tile.count, 4 * tile.across, row, 0)
+            blocks.load(by_row, at, landed, ring.stage_of(stages.right, step, 4))
+            at = rows_at(tile.start, tile.count, 2 * tile.down, row, 0)
+            blocks.load(by_token, at, landed, ring.stage_of(stages.left, step, 2))
+            step += 1
+
+
+@gluon.jit
+def _gather(
     by_token: tl.tensor,
     by_row: Descriptor,
     slot_of_row: tl.tensor,
@@ -108,27 +145,72 @@ def _slots(slot_of_row: tl.tensor, start: tl.tensor, count: tl.tensor) -> tl.ten
 @gluon.jit
 def _multiply(
     out: Descriptor,
+    places: tl.tensor,
     table: tl.tensor,
     stages: Ring,
     staging: Shared,
     FORM: gl.constexpr,
+    GATHER: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
     step, upcoming = 0, _tile(table, 0, FORM)
     # Not `upcoming` again: Triton would take `tile = upcoming` below for no change, and drop it.
-    tile, results = _tile(table, _turns(FORM), FORM), blocks.pack(blocks.zeros(), out.dtype)
+    tile, results = _tile(table, _turns(FORM), FORM), _held(blocks.zeros(), out.dtype)
+    place = place_of(tile.expert, places).to(gl.int32)
     for turn in range(_turns(FORM) + 1):  # the last only writes
         steps, total = (upcoming.count + BLOCK - 1) // BLOCK, blocks.zeros()
+        due = tile.count > 0 if FORM.accumulate else turn > 0
         for leg in range(5):
-            total = ring.multiply(stages, total, step, steps, leg, 5, HALF, True, True, True)
+            total = ring.multiply(stages, total, step, steps, leg, 5, HALF, True, True, GATHER)
             for index in gl.static_range(4):
-                if leg == index and turn > 0:
-                    _write(out, staging, tile, results[index], index, FORM, HALF)
+                if leg == index and due:
+                    _write_held(out, staging, tile, place, results[index], index, FORM, HALF)
+            if places is not None and leg == 3:
+                place = place_of(upcoming.expert, places).to(gl.int32)
             if leg == 4:
                 tile, upcoming = upcoming, _tile(table, turn + 1, FORM)
-        results = blocks.pack(ring.finish(stages, total, step, steps), out.dtype)
+        if places is None:
+            place = tile.expert
+        total = ring.finish(stages, total, step, steps)
+        results = _held(total, out.dtype)
+        if out.dtype == gl.float32 and (steps > 0 if FORM.accumulate else turn < _turns(FORM)):
+            at_once = _strips(blocks.halves(total)[0])
+            for index in gl.static_range(4):
+                _write(out, staging, tile, place, at_once[index], index, FORM, HALF)
         step += steps
     tma.store_wait(0)
+
+
+@gluon.jit
+def _held(total: tl.tensor, dtype: gl.constexpr) -> tuple[tl.tensor, ...]:
+    """What leaves during the next tile. In float32 the registers hold only the right half."""
+    if dtype == gl.float32:
+        return _strips(blocks.halves(total)[1])
+    else:
+        return blocks.pack(total, dtype)
+
+
+@gluon.jit
+def _strips(half: tl.tensor) -> tuple[tl.tensor, ...]:
+    left, right = blocks.halves(half)
+    return blocks.halves(left) + blocks.halves(right)
+
+
+@gluon.jit
+def _write_held(
+    out: Descriptor,
+    staging: Shared,
+    tile: Tile,
+    place: tl.tensor,
+    held: tl.tensor,
+    INDEX: gl.constexpr,
+    FORM: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    if out.dtype == gl.float32:
+        _write(out, staging, tile, place, held, 4 + INDEX, FORM, HALF)
+    else:
+        _write(out, staging, tile, place, blocks.unpack(held, out.dtype), INDEX, FORM, HALF)
 
 
 @gluon.jit
@@ -136,11 +218,13 @@ def _write(
     out: Descriptor,
     staging: Shared,
     tile: Tile,
-    packed: tl.tensor,
+    place: tl.tensor,
+    values: tl.tensor,
     INDEX: gl.constexpr,
     FORM: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    column = (4 * tile.across + INDEX) * BLOCK
-    at = weights_at(tile.expert, 2 * tile.down + HALF, column, FORM.transposed)
-    blocks.store(out, at, blocks.unpack(packed, out.dtype), staging, INDEX, FORM.transposed)
+    """The tile's INDEXth piece from the left."""
+    column = 4 * tile.across * BLOCK + INDEX * values.shape[1]
+    at = weights_at(place, 2 * tile.down + HALF, column, FORM.transposed)
+    blocks.store(out, at, values, staging, INDEX, FORM.transposed, FORM.accumulate)

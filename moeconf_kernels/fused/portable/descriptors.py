@@ -7,6 +7,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from moeconf_kernels.fused import tma
+from moeconf_kernels.fused.scattered import Matrices, base_of, sizes_for_tma
 from moeconf_kernels.fused.tma import View
 
 
@@ -23,19 +24,18 @@ def _rows_view(dtype: torch.dtype, columns: int, block: tuple[int, int], parts: 
     return TensorDescriptor(tma.placeholder(dtype), shape, strides, [1, 1, 1, *block])
 
 
-def describe_weight(weight: Tensor, block: tuple[int, int], halves: int = 1) -> View:
+def describe_weight(weight: Matrices, block: tuple[int, int], halves: int = 1) -> View:
     """[experts, columns, depth]. A block takes its columns from each of the `halves` in turn."""
     if not tma.can_address(weight) or (halves > 1 and tma.is_transposed(weight)):
-        return weight
-    return tma.bind(
-        _weight_view(weight.dtype, weight.shape, weight.stride(), block, halves), weight
-    )
+        return base_of(weight)
+    view = _weight_view(weight.dtype, sizes_for_tma(weight), weight.stride(), block, halves)
+    return tma.bind(view, base_of(weight))
 
 
 @functools.cache
 def _weight_view(
     dtype: torch.dtype,
-    sizes: torch.Size,
+    sizes: tuple[int, ...],
     steps: tuple[int, ...],
     block: tuple[int, int],
     halves: int,

@@ -10,7 +10,7 @@ from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.interpreter import dot, loop_bound, rounded, store
 from moeconf_kernels.fused.portable.dactivation import differentiate
 from moeconf_kernels.fused.schedule import Tile
-from moeconf_kernels.fused.tiling import find_row_tile, halves, visit
+from moeconf_kernels.fused.tiling import find_row_tile, halves, place_of, visit
 from moeconf_kernels.fused.tma import rows_at
 
 
@@ -45,6 +45,7 @@ class Tensors(NamedTuple):
 
     source: tl.tensor
     weight: tl.tensor
+    places: tl.tensor
     bias: tl.tensor
     out: tl.tensor
     """Backward: the gradient of `preact`."""
@@ -52,6 +53,7 @@ class Tensors(NamedTuple):
     """Backward: times the routing weight."""
     preact: tl.tensor
     weights: tl.tensor
+    """Backward: the routing weights. Forward: a factor for each row."""
     shares: tl.tensor
     slot_of_row: tl.tensor
 
@@ -60,6 +62,7 @@ class Tensors(NamedTuple):
 def gemm(
     source: tl.tensor,
     weight: tl.tensor,
+    places: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     activated: tl.tensor,
@@ -71,7 +74,7 @@ def gemm(
     table: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
-    t = Tensors(source, weight, bias, out, activated, preact, weights, shares, slot_of_row)
+    t = Tensors(source, weight, places, bias, out, activated, preact, weights, shares, slot_of_row)
     if FORM.persistent:
         turns = schedule.my_turns(schedule.count_row_tiles(table) * FORM.across)
         for turn in tl.range(loop_bound(turns), flatten=True):
@@ -96,12 +99,13 @@ def _only_tile(offsets: tl.tensor, table: tl.tensor, FORM: tl.constexpr) -> Tile
 def _compute(t: Tensors, tile: Tile, FORM: tl.constexpr) -> None:
     # Rows past the expert's last repeat it, so that loads need no mask along them.
     origin = tile.start + tl.minimum(tl.arange(0, FORM.tile_rows), tile.count - 1)
+    place = place_of(tile.expert, t.places)
     if FORM.gather:
         origin = tl.load(t.slot_of_row + origin) // FORM.top_k
     total = tl.full((FORM.tile_rows, FORM.tile_columns), 0, tl.float32)
     for done in range(0, FORM.depth, FORM.tile_depth):
         left = _load_source(t.source, tile, origin, done, FORM)
-        total = dot(left, _load_weight(t.weight, tile, done, FORM), total, FORM.tf32)
+        total = dot(left, _load_weight(t.weight, place, tile, done, FORM), total, FORM.tf32)
     if t.bias is not None:
         column, inside = _columns(tile, FORM)
         bias = t.bias + tile.expert.to(tl.int64) * FORM.columns + column
@@ -109,6 +113,9 @@ def _compute(t: Tensors, tile: Tile, FORM: tl.constexpr) -> None:
     if FORM.backward:
         _write_gradients(t, tile, total, FORM)
     else:
+        if t.weights is not None:
+            lane = tl.arange(0, FORM.tile_rows)[:, None]
+            total *= tl.load(t.weights + tile.start + lane, lane < tile.count).to(tl.float32)
         _write_outputs(t, tile, total, FORM)
 
 
@@ -147,20 +154,22 @@ def _load_source(
 
 
 @triton.jit
-def _load_weight(weight: tl.tensor, tile: Tile, done: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+def _load_weight(
+    weight: tl.tensor, place: tl.tensor, tile: Tile, done: tl.tensor, FORM: tl.constexpr
+) -> tl.tensor:
     """[depth, columns]"""
     if not isinstance(weight, tl.tensor_descriptor):
         column, inside = _columns(tile, FORM)
         depth, deep = _depths(done, FORM)
-        weight += tile.expert.to(tl.int64) * FORM.expert_stride
+        weight += place.to(tl.int64) * FORM.expert_stride
         columns = weight + column.to(tl.int64) * FORM.column_stride
         at = columns + depth.to(tl.int64)[:, None] * FORM.depth_stride
         return tl.load(at, deep[:, None] & inside, other=0.0)
     elif FORM.depth_stride == 1:
-        block = weight.load([tile.expert, 0, tile.across * weight.block_shape[2], done])
+        block = weight.load([place.to(tl.int32), 0, tile.across * weight.block_shape[2], done])
         return block.reshape(FORM.tile_columns, FORM.tile_depth).T
     else:
-        block = weight.load([tile.expert, done, tile.across * FORM.tile_columns])
+        block = weight.load([place.to(tl.int32), done, tile.across * FORM.tile_columns])
         return block.reshape(FORM.tile_depth, FORM.tile_columns)
 
 
@@ -214,7 +223,10 @@ def _write(
 def _write_gradients(t: Tensors, tile: Tile, total: tl.tensor, FORM: tl.constexpr) -> None:
     lane = tl.arange(0, FORM.tile_rows)
     row, routed = (tile.start + lane).to(tl.int64), lane < tile.count
-    weight = tl.load(t.weights + tl.load(t.slot_of_row + row, routed, other=0))
+    if FORM.gather:
+        weight = tl.load(t.weights + tl.load(t.slot_of_row + row, routed, other=0))
+    else:
+        weight = tl.load(t.weights + row, routed, other=0.0)
     # Blocks of 64 columns are as much as the registers hold beside the accumulator.
     if FORM.tile_columns <= 64:
         blocks = (total,)

@@ -11,72 +11,83 @@ from moeconf_kernels.fused.portable import gemm as gemm_kernel
 from moeconf_kernels.fused.portable import tiles
 from moeconf_kernels.fused.portable import wgrad as wgrad_kernel
 from moeconf_kernels.fused.portable.descriptors import describe_rows, describe_weight
-from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.routing import AnyRouting, gathers, most_tiles
+from moeconf_kernels.fused.scattered import Matrices, base_of, places_of
 from moeconf_kernels.fused.tiling import ceil_div
 
 
 def gemm(
-    source: Tensor, weight: Tensor, bias: Tensor | None, routing: Routing, gather: bool
+    source: Tensor,
+    weight: Matrices,
+    bias: Tensor | None,
+    routing: AnyRouting,
+    gather: bool,
+    scale: Tensor | None = None,
 ) -> Tensor:
     out = source.new_empty((routing.rows, weight.shape[1]))
-    _launch_gemm(source, weight, bias, routing, gather, None, out, None)
+    _launch_gemm(source, weight, bias, routing, gather, None, out, None, scale)
     return out
 
 
 def gemm_activation(
     x: Tensor,
-    weight: Tensor,
+    weight: Matrices,
     bias: Tensor | None,
-    routing: Routing,
+    routing: AnyRouting,
     activation: Activation,
     keep: bool,
 ) -> tuple[Tensor | None, Tensor]:
     outputs = empty_fc1_outputs(weight, routing.rows, activation, keep)
-    _launch_gemm(x, weight, bias, routing, True, activation, *outputs)
+    _launch_gemm(x, weight, bias, routing, gathers(routing), activation, *outputs)
     return outputs
 
 
 def gemm_dactivation(
     grad_y: Tensor,
-    weight: Tensor,
+    weight: Matrices,
     preact: Tensor,
     weights: Tensor,
-    routing: Routing,
+    routing: AnyRouting,
     activation: Activation | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, columns = routing.rows, weight.shape[1]
     tile = _gemm_tile(weight, routing, True)
     grad_preact, weighted = torch.empty_like(preact), preact.new_empty((rows, columns))
     shares = preact.new_empty((rows, ceil_div(columns, tile.columns)), dtype=torch.float32)
-    backward = (preact, weights, shares)
-    _launch_gemm(grad_y, weight, None, routing, True, activation, grad_preact, weighted, backward)
+    rest = grad_preact, weighted, weights, (preact, shares)
+    _launch_gemm(grad_y, weight, None, routing, gathers(routing), activation, *rest)
     return grad_preact, weighted, shares
 
 
-def wgrad(by_token: Tensor, by_row: Tensor, routing: Routing, out: Tensor) -> None:
+def wgrad(
+    by_token: Tensor, by_row: Tensor, routing: AnyRouting, out: Matrices, accumulate: bool = False
+) -> None:
     if routing.rows == 0:  # a descriptor needs an address
-        out.zero_()
+        if not accumulate:
+            base_of(out).zero_()
         return
-    experts, height, width = out.shape
-    tile = tiles.wgrad_tile(height, width, out.itemsize, hardware.gpu_of(out.device))
+    (experts, height, width), (by_expert, by_line, by_column) = out.shape, out.stride()
+    tile = tiles.wgrad_tile(height, width, by_row.itemsize, hardware.gpu_of(out.device))
     down, across = ceil_div(height, tile.rows), ceil_div(width, tile.columns)
     form = wgrad_kernel.Form(
         height,
         width,
-        out.stride(1),
-        out.stride(2),
+        by_expert,
+        by_line,
+        by_column,
         routing.top_k,
         *tile[:3],
         down,
         across,
-        _allows_tf32(out.dtype),
+        _allows_tf32(by_row.dtype),
+        accumulate,
     )
     right = describe_rows(by_row, (tile.depth, tile.columns)) if tile.tma else by_row
-    arguments = by_token, right, out, routing.slot_of_row, routing.schedule
+    arguments = by_token, right, base_of(out), places_of(out), routing.slot_of_row, routing.schedule
     launch(wgrad_kernel.wgrad, experts * down * across, arguments, (form,), **_options(tile))
 
 
-def _gemm_tile(weight: Tensor, routing: Routing, gather: bool) -> tiles.Tile:
+def _gemm_tile(weight: Matrices, routing: AnyRouting, gather: bool) -> tiles.Tile:
     experts, columns, depth = weight.shape
     rows, gpu = tiles.tile_rows(routing.rows / experts), hardware.gpu_of(weight.device)
     return tiles.gemm_tile(rows, columns, depth, weight.itemsize, gpu, gather)
@@ -84,17 +95,22 @@ def _gemm_tile(weight: Tensor, routing: Routing, gather: bool) -> tiles.Tile:
 
 def _launch_gemm(
     source: Tensor,
-    weight: Tensor,
+    weight: Matrices,
     bias: Tensor | None,
-    routing: Routing,
+    routing: AnyRouting,
     gather: bool,
     activation: Activation | None,
     out: Tensor | None,
     activated: Tensor | None,
-    backward: tuple[Tensor, Tensor, Tensor] | None = None,
+    weights: Tensor | None = None,
+    backward: tuple[Tensor, Tensor] | None = None,
 ) -> None:
-    experts, columns, depth = weight.shape
-    tile = _gemm_tile(weight, routing, gather)
+    if routing.rows == 0:  # a descriptor needs an address
+        return
+    (experts, columns, depth), (by_expert, by_column, by_depth) = weight.shape, weight.stride()
+    # The epilogues of fc1 and of fc2's dgrad write through pointers, as the gathering tile does.
+    tile = _gemm_tile(weight, routing, gather or activated is not None)
+    preact, shares = backward or (None, None)
     paired = (
         not backward and activation is not None and activation.gated and not activation.interleaved
     )
@@ -102,9 +118,9 @@ def _launch_gemm(
         experts,
         columns,
         depth,
-        weight.stride(0),
-        weight.stride(1),
-        weight.stride(2),
+        by_expert,
+        by_column,
+        by_depth,
         routing.top_k,
         gather,
         None if activation is None else activation.key,
@@ -115,16 +131,15 @@ def _launch_gemm(
         tile.persistent,
         _allows_tf32(source.dtype),
     )
-    halves, programs = 2 if paired else 1, routing.most_tiles(tile.rows) * form.across
-    if tile.tma:
-        weight = describe_weight(weight, (tile.columns, tile.depth), halves)
+    halves, programs = 2 if paired else 1, most_tiles(routing, tile.rows) * form.across
+    block = tile.columns, tile.depth
+    matrices = describe_weight(weight, block, halves) if tile.tma else base_of(weight)
     if tile.persistent:
         programs = min(programs, hardware.gpu_of(source.device).multiprocessors)
         source = describe_rows(source, (tile.rows, tile.depth))
         out = describe_rows(out, (tile.rows, tile.columns // 2), halves)
     arguments = (
-        *(source, weight, bias, out, activated),
-        *(backward or (None, None, None)),
+        *(source, matrices, places_of(weight), bias, out, activated, preact, weights, shares),
         *(routing.slot_of_row, routing.offsets, routing.schedule),
     )
     launch(gemm_kernel.gemm, programs, arguments, (form,), **_options(tile))

@@ -7,6 +7,7 @@ import triton.language as tl
 
 from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.interpreter import dot, loop_bound, store
+from moeconf_kernels.fused.tiling import place_of
 from moeconf_kernels.fused.tma import rows_at
 
 
@@ -15,6 +16,7 @@ class Form(NamedTuple):
 
     height: int
     width: int
+    expert_stride: int
     height_stride: int
     width_stride: int
     top_k: int
@@ -25,6 +27,7 @@ class Form(NamedTuple):
     """Tiles down one expert's gradient."""
     across: int
     tf32: bool
+    accumulate: bool
 
 
 @triton.jit
@@ -32,6 +35,7 @@ def wgrad(
     by_token: tl.tensor,
     by_row: tl.tensor,
     out: tl.tensor,
+    places: tl.tensor,
     slot_of_row: tl.tensor,
     table: tl.tensor,
     FORM: tl.constexpr,
@@ -45,7 +49,7 @@ def wgrad(
     total = tl.full((FORM.tile_rows, FORM.tile_columns), 0, tl.float32)
     for done in range(0, loop_bound(tile.count), FORM.tile_depth):
         row, present = tile.start + done + lane, lane < tile.count - done
-        slot = tl.load(slot_of_row + row, present, other=0)
+        slot = row if slot_of_row is None else tl.load(slot_of_row + row, present, other=0)
         token = (slot.to(tl.uint32) // FORM.top_k).to(tl.int64)[:, None]
         mask = present[:, None]
         if FORM.height % FORM.tile_rows != 0:
@@ -59,6 +63,10 @@ def wgrad(
             right = tl.load(rows + column, present[:, None] & (column < FORM.width), other=0.0)
         total = dot(left.T, right, total, FORM.tf32)
 
-    out += tile.expert.to(tl.int64) * FORM.height * FORM.width
+    out += place_of(tile.expert, places).to(tl.int64) * FORM.expert_stride
     at = line.to(tl.int64)[:, None] * FORM.height_stride + column.to(tl.int64) * FORM.width_stride
-    store(out + at, total, (line < FORM.height)[:, None] & (column < FORM.width))
+    inside = (line < FORM.height)[:, None] & (column < FORM.width)
+    if FORM.accumulate:
+        inside = inside & (tile.count > 0)
+        total += tl.load(out + at, inside, other=0.0).to(tl.float32)
+    store(out + at, total, inside)

@@ -1,0 +1,88 @@
+"""The configs for which Megatron keeps its own experts, although ours are registered.
+
+The conditions read Megatron's own config as well as ours, so that `register_megatron` and
+`explain` cannot disagree.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from moeconf.config.versions import Minor, Span
+
+
+class Obstacle(NamedTuple):
+    field: str
+    """It stands in the way if it is set, and `when` holds. A release may lack it."""
+    lack: str
+    when: Callable[[Any], object] = lambda c: True
+    releases: Span = Span()
+
+
+def _is_swiglu(c: Any) -> bool:
+    name = getattr(c.activation_func, "__name__", c.activation_func)
+    return bool(name == "silu" and c.gated_linear_unit)
+
+
+OBSTACLES = (
+    Obstacle("fp8", "FP8"),
+    Obstacle("fp4", "FP4"),
+    Obstacle("use_kitchen", "quantization recipes"),
+    Obstacle("quant_recipe", "quantization recipes"),
+    Obstacle("activation_func_fp8_input_store", "activations stored in FP8"),
+    Obstacle(
+        "moe_dispatch_fwd_dtype", "quantized rows", lambda c: c.moe_dispatch_fwd_dtype != "bf16"
+    ),
+    Obstacle(
+        "moe_combine_bwd_dtype", "quantized rows", lambda c: c.moe_combine_bwd_dtype != "bf16"
+    ),
+    Obstacle("moe_training_matches_inference", "the kernels of generation"),
+    Obstacle(
+        "transformer_impl",
+        "the kernels of generation",
+        lambda c: c.transformer_impl == "inference_optimized",
+    ),
+    Obstacle("batch_invariant_mode", "batch-invariant kernels"),
+    Obstacle("moe_ep_invariant_combine", "results whose bits do not depend on EP"),
+    Obstacle("moe_megakernel_backend", "a megakernel"),
+    Obstacle("moe_virtual_expert_load_balance", "virtual experts"),
+    Obstacle("moe_use_legacy_grouped_gemm", "the legacy experts' parameters"),
+    Obstacle("moe_single_grouped_weight", "one parameter for all experts"),
+    Obstacle("moe_single_grouped_bias", "one parameter for all experts"),
+    Obstacle(
+        "moe_mlp_glu_interleave_size",
+        "weights interleaved in blocks",
+        lambda c: c.gated_linear_unit,
+    ),
+    Obstacle(
+        "expert_gtp_weight_remat_size",
+        "weights sharded beyond EP and ETP",
+        lambda c: c.expert_gtp_weight_remat_size > 1,
+    ),
+    Obstacle("init_model_with_meta_device", "initialization on the meta device"),
+    Obstacle("moe_paged_stash", "the paged stash"),
+    Obstacle("moe_ncclep_zero_copy", "output into the dispatcher's buffers"),
+    Obstacle(
+        "fine_grained_activation_offloading",
+        "offloading of their activations",
+        lambda c: {"expert_fc1", "moe_act", "fused_group_mlp"} & set(c.offload_modules or ()),
+    ),
+    Obstacle(
+        "moe_pad_expert_input_to_capacity",
+        "capture in a CUDA graph with counts on the host",
+        lambda c: c.cuda_graph_impl != "none",
+    ),
+    Obstacle(
+        "activation_func_clamp_value",
+        "a match for this release's fused SwiGLU, which ignores the clamp",
+        lambda c: c.bias_activation_fusion and _is_swiglu(c),
+        Span(until="0.19"),
+    ),
+)
+
+
+def why_not_our_experts(config: Any, minor: Minor) -> str | None:
+    """The first setting that the fused experts cannot follow exactly, with what they lack."""
+    for field, lack, when, releases in OBSTACLES:
+        if minor in releases and getattr(config, field, None) and when(config):
+            return f"{field} is set, and the fused experts lack {lack}"
+    return None

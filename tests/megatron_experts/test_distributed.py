@@ -1,0 +1,109 @@
+"""Expert parallelism, expert tensor parallelism and distributed checkpoints, over gloo."""
+
+import functools
+import os
+
+import pytest
+import torch
+
+from tests.layer.worlds import run_in_world
+from tests.megatron_experts.layers import (
+    assert_same,
+    build,
+    gradients,
+    in_ddp,
+    megatron_config,
+    megatron_state,
+    pair,
+    parameters_of,
+    step,
+)
+
+EP = {"expert_model_parallel_size": 2}
+ETP = {"expert_tensor_parallel_size": 2}
+
+
+def trains_alike(sizes, **edit):
+    with megatron_state(**sizes):
+        own, ours = pair(**sizes, **edit)
+        if sizes == ETP:  # the two cut a gated weight's first values differently
+            ours.load_state_dict(own.state_dict())
+        assert_same(step(ours), step(own))
+        assert_same(gradients(ours), gradients(own))
+        assert {each.allreduce for each in ours.experts.parameters()} == {not sizes}
+        for layer in own, ours:
+            layer.zero_grad()
+            for parameter in layer.experts.parameters():
+                parameter.allreduce = not sizes  # before 0.19, Megatron overlooks ETP
+            ddp = in_ddp(layer, overlap_grad_reduce=True, bucket_size=2000)
+            for seed in 1, 2:
+                ddp.zero_grad_buffer()
+                step(ddp, seed)
+                ddp.finish_grad_sync()
+        assert_same(gradients(ours, "main_grad"), gradients(own, "main_grad"))
+
+
+def describe(sharded):
+    """What a checkpoint would hold, whatever the model calls it."""
+    from megatron.core.dist_checkpointing.dict_utils import nested_values
+    from megatron.core.dist_checkpointing.mapping import apply_factories
+
+    apply_factories(sharded)
+    facts = "key", "global_shape", "global_offset", "local_shape", "replica_id"
+    return sorted(str([getattr(s, fact, None) for fact in facts]) for s in nested_values(sharded))
+
+
+def sharded_state(layer, **metadata):
+    from megatron.core import parallel_state
+
+    group = parallel_state.get_data_parallel_group(with_context_parallel=True)
+    return layer.sharded_state_dict("mlp.", ((0, 0, 1),), {"dp_cp_group": group} | metadata)
+
+
+def shards_alike():
+    for sizes in {}, EP, ETP:
+        with megatron_state(**sizes):
+            layers = pair(**sizes, add_bias_linear=sizes != ETP)
+            for singleton in False, True:
+                own, ours = (sharded_state(x, singleton_local_shards=singleton) for x in layers)
+                assert describe(ours) == describe(own)
+
+
+def checkpoint_moves(saved_by_ours, saved_with, loaded_with):
+    from megatron.core import dist_checkpointing
+
+    os.makedirs(folder := f"checkpoint-{saved_by_ours}", exist_ok=True)
+    with megatron_state(**saved_with):
+        layer = build(megatron_config(**saved_with), saved_by_ours, seed=0)
+        for index, parameter in enumerate(parameters_of(layer.experts).values()):
+            parameter.data += 0.01 * (index + torch.distributed.get_rank())  # no two are alike
+        expected = step(layer)
+        dist_checkpointing.save(sharded_state(layer), folder)
+    with megatron_state(**loaded_with):
+        layer = build(megatron_config(**loaded_with), not saved_by_ours, seed=1)
+        state = dist_checkpointing.load(sharded_state(layer), folder, strict="raise_all")
+        layer.load_state_dict({key.removeprefix("mlp."): value for key, value in state.items()})
+        assert_same(step(layer), expected)
+
+
+SCENARIOS = {
+    "data parallel": functools.partial(trains_alike, {}),
+    "EP 2": functools.partial(trains_alike, EP, add_bias_linear=True),
+    "ETP 2": functools.partial(trains_alike, ETP),
+    "keys and shards": shards_alike,
+    "ours at EP 2 to Megatron's at EP 1": functools.partial(checkpoint_moves, True, EP, {}),
+    "Megatron's at ETP 2 to ours at EP 2": functools.partial(checkpoint_moves, False, ETP, EP),
+}
+
+
+@pytest.fixture(scope="module")
+def failures(megatron, tmp_path_factory):
+    if torch.cuda.is_available():
+        pytest.skip("gloo exchanges rows only on the CPU")
+    return run_in_world(2, SCENARIOS, tmp_path_factory.mktemp("world"))
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_on_two_ranks(failures, scenario):
+    assert not failures[scenario], failures[scenario]
