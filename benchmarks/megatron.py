@@ -46,6 +46,7 @@ QWEN3_30B = SWIGLU | {
     "num_query_groups": 4,
     "kv_channels": 128,
     "qk_layernorm": True,
+    "bias_activation_fusion": True,
     "normalization": "RMSNorm",
     "hidden_dropout": 0.0,
     "attention_dropout": 0.0,

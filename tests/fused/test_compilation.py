@@ -42,6 +42,13 @@ def test_every_tile_fits_the_shared_memory(generation, counts, variants):
     assert any("hopper" in kernel["module"] for kernel in kernels) == (generation == 90)
 
 
+@pytest.mark.parametrize("generation", [89, 90, 100])
+def test_the_tiles_for_sorted_rows_fit_too(generation):
+    kernels = kernels_of(generation, 16384, "--presorted")
+    assert 16 * 1024 < max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[generation]
+    assert any("hopper" in kernel["module"] for kernel in kernels) == (generation == 90)
+
+
 @pytest.mark.parametrize("generation", [80, 90])
 def test_no_token_count_needs_more_kernels_than_three_of_them_do(generation):
     counts = [*range(1, 70), *range(70, 20000, 331), 2**14, 2**17 + 1]

@@ -57,6 +57,10 @@ def check(
     def normal(*shape, scale=1.0):
         return (scale * torch.randn(shape, device=device, generator=generator)).to(dtype)
 
+    def as_kept(preact):
+        """Rounded, since that decides on which side of a clamp a value falls."""
+        return preact + (preact.to(dtype) - preact).detach()
+
     experts, rows = len(counts), sum(counts) + spare
     columns = width * (2 if getattr(activation, "gated", True) else 1)
     x, grad_y, probs = normal(rows, hidden), normal(rows, hidden), normal(rows).float()
@@ -66,7 +70,7 @@ def check(
     leaves = [each.detach().float().requires_grad_() for each in (x, probs, w1, w2, b1, b2)]
     *parts, rest = leaves[0].split([*counts, spare])
     outputs = [
-        activation(part @ first.T + first_bias) @ second.T + second_bias
+        activation(as_kept(part @ first.T + first_bias)) @ second.T + second_bias
         for part, first, second, first_bias, second_bias in zip(parts, *leaves[2:], strict=True)
     ]
     expected_y = torch.cat([*outputs, 0 * rest]) * leaves[1][:, None]
@@ -123,7 +127,8 @@ def test_the_portable_tiles_for_a_gpu_with_tma(device, monkeypatch):
     if device.type == "cpu":
         monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu._replace(capability=(10, 0)))
     monkeypatch.setenv("MOECONF_KERNELS", "portable")
-    check(device, (150, 0, 40), hidden=64, width=32, dtype=BF16, bias=True)
+    sizes = {"counts": (150, 0, 40), "hidden": 64, "width": 32, "dtype": BF16}
+    check(device, **(LARGE if device.type == "cuda" else sizes), **VARIANTS["bias"])
 
 
 @pytest.mark.gpu

@@ -44,15 +44,19 @@ def megatron_state(**sizes):
         warnings.simplefilter("ignore")
         from megatron.core import parallel_state
         from megatron.core.tensor_parallel import layers
-        from megatron.core.transformer.moe import moe_utils
+        from megatron.core.transformer.moe import moe_utils, token_dispatcher
 
         if DEVICE.type == "cpu":
             patch.setattr(torch.cuda, "current_device", lambda: "cpu")
             for name in "Stream", "stream", "current_stream", "Event", "synchronize":
                 patch.setattr(torch.cuda, name, mock.MagicMock())
+            # Megatron turns its splits into arrays only as it fetches them from a GPU.
+            patch.setattr(token_dispatcher, "maybe_move_tensor_to_cpu", _as_if_fetched)
         # Its sequential experts add their bias in place, to a view that autograd protects.
         reduce = layers.reduce_from_tensor_model_parallel_region
-        patch.setattr(layers, reduce.__name__, lambda *args, **named: reduce(*args, **named).clone())
+        patch.setattr(
+            layers, reduce.__name__, lambda *args, **named: reduce(*args, **named).clone()
+        )
         generator = types.SimpleNamespace(fork=lambda name: contextlib.nullcontext())
         patch.setattr(moe_utils, "get_cuda_rng_tracker", lambda: generator, raising=False)
         if not hasattr(moe_utils, "te_general_gemm"):  # 0.16 without Transformer Engine
@@ -62,6 +66,10 @@ def megatron_state(**sizes):
             yield
         finally:
             parallel_state.destroy_model_parallel()
+
+
+def _as_if_fetched(tensor, as_numpy=False, **_):
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
 @contextlib.contextmanager

@@ -67,7 +67,8 @@ def wgrad(
             base_of(out).zero_()
         return
     (experts, height, width), (by_expert, by_line, by_column) = out.shape, out.stride()
-    tile = tiles.wgrad_tile(height, width, by_row.itemsize, hardware.gpu_of(out.device))
+    gpu = hardware.gpu_of(out.device)
+    tile = tiles.wgrad_tile(height, width, by_row.itemsize, gpu, gathers(routing))
     down, across = ceil_div(height, tile.rows), ceil_div(width, tile.columns)
     form = wgrad_kernel.Form(
         height,

@@ -56,8 +56,8 @@ def tile_rows(rows_per_expert: float) -> int:
 
 
 @functools.cache
-def wgrad_tile(rows: int, columns: int, itemsize: int, gpu: Gpu) -> Tile:
-    wanted = Tile(128, 256 if gpu.has_tma else 128, 64, 8, 3, tma=gpu.has_tma, index_stages=2)
+def wgrad_tile(rows: int, columns: int, itemsize: int, gpu: Gpu, gather: bool) -> Tile:
+    wanted = Tile(128, 256 if gpu.has_tma else 128, 64, 8, 3, gpu.has_tma, index_stages=2 * gather)
     return _fit(wanted, rows, columns, wanted.depth, itemsize, gpu)
 
 
