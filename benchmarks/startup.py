@@ -23,6 +23,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).parents[1]
 CONFIG = "configs/deepseek-v3.yaml"
 VALIDATE = [sys.executable, "-m", "moeconf", "validate"]
+CLUSTER = ["--gpus", "2048", "--device", "h100"]
 FILES = 100
 
 # What a user would write: import the class, turn two kinds of name into objects, construct.
@@ -126,10 +127,12 @@ def beside_megatron(rounds: int) -> None:
             "Python doing nothing": [sys.executable, "-c", ""],
             "`moeconf validate`, 1 file": [*VALIDATE, CONFIG],
             f"`moeconf validate`, {FILES} files": [*VALIDATE, *copies],
+            "`moeconf plan`, 2,048 GPUs": [*VALIDATE[:-1], "plan", CONFIG, *CLUSTER],
             "Megatron, import and construct": [sys.executable, "-c", MEGATRON, json.dumps(values)],
         }
-        _, one, many, megatron = compare({k: Command(v) for k, v in commands.items()}, rounds)
+        _, one, many, plan, megatron = compare({k: Command(v) for k, v in commands.items()}, rounds)
     print_ratio("Megatron / moeconf", megatron, one)
+    print_ratio("planning / Megatron", plan, megatron)
     print_ratio(f"{FILES} files / 1 file", many, one)
 
 

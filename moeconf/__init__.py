@@ -1,7 +1,7 @@
 """Megatron-style configs for mixture-of-experts models that check themselves."""
 
 from moeconf import old_paths as old_paths
-from moeconf.api import explain, json_schema, load, validate
+from moeconf.api import explain, json_schema, load, plan, validate
 from moeconf.classes import (
     MLATransformerConfig,
     ModelParallelConfig,
@@ -26,5 +26,6 @@ __all__ = [
     "explain",
     "json_schema",
     "load",
+    "plan",
     "validate",
 ]

@@ -1,9 +1,9 @@
 """The functions of the public interface."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from moeconf.checking import Input, check
+from moeconf.checking import Checked, Input, check
 from moeconf.classes import ModelParallelConfig, TransformerConfig
 from moeconf.classes.base import config_or_raise
 from moeconf.config.versions import minor_of
@@ -99,3 +99,26 @@ def json_schema(megatron: str | None = None) -> dict[str, Any]:
     from moeconf import schema
 
     return schema.json_schema(None if megatron is None else minor_of(megatron))
+
+
+def plan(
+    path_or_mapping: Input | ModelParallelConfig,
+    env: Environment,
+    overrides: Mapping[str, Any] | None = None,
+    model: Input | None = None,
+    top: int = 5,
+    keep: Collection[str] = (),
+    script_args: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Find layouts that start and fit, the quickest first, as `moeconf plan --format json` does.
+
+    `keep` names fields that stay as the file has them. Each layout's `overrides` include those
+    that are passed here. Raises `ConfigError` for a fault that no layout mends.
+    """
+    from moeconf.planning.planner import make_plan
+
+    def checked(edit: Mapping[str, Any]) -> Checked:
+        edited = {**(overrides or {}), **edit}
+        return check(path_or_mapping, None, env, edited, model, script_args=script_args)
+
+    return make_plan(checked, top, keep).as_json(overrides or {})

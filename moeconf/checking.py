@@ -28,6 +28,7 @@ from moeconf.rules import files
 
 Input = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | argparse.Namespace
 
+GPU_COUNT = "the GPU count"
 _MOST_SPELLINGS = 4
 _REQUIRED = frozenset(catalog_of(MoEConfig).required)
 
@@ -49,6 +50,8 @@ class Checked(NamedTuple):
     """The name of that job."""
     rejudge: Callable[[Edit], Report] | None = None
     """The report on that job with an edit. The file is not opened again, so it may be a pipe."""
+    stated: Mapping[str, Any] = {}
+    """That job as flat values, with what its trainer is taken to fill in."""
 
     @property
     def megatron(self) -> Minor:
@@ -61,8 +64,10 @@ class Checked(NamedTuple):
         if not report.ok or report.config is not None:
             return self
         missing = [name for name in catalog_of(MoEConfig).required if name not in report.values]
-        what = ", ".join(missing) or "settings that its trainer fills in"
-        found = files.INCOMPLETE.diagnostic(f"the file does not give {what}", missing)
+        gaps = {what: option for what, option in report.missing.items() if what != GPU_COUNT}
+        what = ", ".join(missing or gaps) or "settings that its trainer fills in"
+        hint = None if missing or not gaps else f"Give {', '.join(dict.fromkeys(gaps.values()))}."
+        found = files.INCOMPLETE.diagnostic(f"the file does not give {what}", missing, hint)
         return self._replace(
             report=dataclasses.replace(report, diagnostics=[*report.diagnostics, found])
         )
@@ -138,7 +143,7 @@ def check(
     given_fields = readings[main].values.keys() - readings[main].defaulted()
     if file.path not in (None, path):
         notes.append(f"of the folder {path}, only its config.json was checked")
-    about_main = (given_fields, readings[main].name, rejudge)
+    about_main = (given_fields, readings[main].name, rejudge, _assumed(readings[main]))
     return Checked(file.path or path, report, targets[main], sources, notes, spell, *about_main)
 
 
@@ -171,12 +176,18 @@ def _job(reading: Reading, cls: Any) -> Job:
     return Job(cls, values, left_open, spoiled, *beside)
 
 
+def _assumed(reading: Reading) -> dict[str, Any]:
+    return {k: v for k, v in reading.open.items() if v is not ...} | reading.values
+
+
 def _judge(job: Job, reading: Reading, cls: Any, target: Target) -> Report:
     """Where only open fields keep a config from being built, build it as if the trainer left them
     alone. What fails then is a warning."""
     report = construct(job, target)
-    values = {k: v for k, v in reading.open.items() if v is not ...} | reading.values
+    values = _assumed(reading)
     if not report.ok or report.config or not values.keys() >= _REQUIRED:
+        return report
+    if any(gap.what != GPU_COUNT for gap in reading.gaps):  # the file sets more than was read
         return report
     assumed = construct(Job(cls or class_for(values), values), target)
     doubts = [
@@ -216,7 +227,7 @@ def _missing(readings: list[Reading], targets: list[Environment]) -> dict[str, s
         if any(name in reading.open for name in _REQUIRED - reading.values.keys()):
             missing["the architecture"] = "--model"
         if env.gpus is None:
-            missing["the GPU count"] = "--gpus"
+            missing[GPU_COUNT] = "--gpus"
         missing |= dict(reading.gaps)
     return missing
 

@@ -37,14 +37,20 @@ class Environment:
     """Environment variables."""
     memory_gib: float | None = None
     """The memory of one device, where it is not the usual one for the name."""
+    gpus_per_node: int | None = None
+    node_link: float | None = None
+    network_link: float | None = None
+    """For planning: the GPUs that NVLink joins, and a GPU's GB/s in one direction inside and
+    between those nodes. Unset, they are the device's usual ones."""
 
     def __post_init__(self) -> None:
         if self.gpus is not None:
             if not isinstance(self.gpus, numbers.Integral) or self.gpus is True or self.gpus < 1:
                 raise ValueError(f"gpus must be a whole number of at least 1, not {self.gpus!r}")
             object.__setattr__(self, "gpus", int(self.gpus))
-        if self.memory_gib is not None and not 0 < self.memory_gib < 10**6:
-            raise ValueError(f"memory_gib must be a size in GiB, not {self.memory_gib!r}")
+        for name in "memory_gib", "gpus_per_node", "node_link", "network_link":
+            if (amount := getattr(self, name)) is not None and not 0 < amount < 10**6:
+                raise ValueError(f"{name} must be a positive amount, not {amount!r}")
         if self.device is not None:
             find_device(self.device)
         self.releases()

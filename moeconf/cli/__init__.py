@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import moeconf
 
-COMMANDS = ("validate", "resolve", "explain", "rule", "schema", "run")
+COMMANDS = ("validate", "resolve", "explain", "plan", "rule", "schema", "run")
 _TAKE_A_PATH = ("--model",)
 
 

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from moeconf.checking import Checked, check
@@ -130,6 +130,15 @@ def _gpus(text: str) -> int:
     if not (text.isdecimal() and 0 < int(text) < 10**9):
         raise argparse.ArgumentTypeError(f"{text!r} is no number of GPUs")
     return int(text)
+
+
+def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
+    def amount(text: str) -> float:
+        if not 0 < kind(text) < 10**6:
+            raise ValueError(text)
+        return kind(text)
+
+    return amount
 
 
 def _gib(text: str) -> float:

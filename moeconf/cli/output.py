@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
 from moeconf.config.versions import USUAL
-from moeconf.diagnostics import Diagnostic, Location
+from moeconf.diagnostics import Diagnostic, Edit, Location
 from moeconf.formats.source import STANDARD_INPUT
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "place": "1", "faint": "2"}
@@ -75,15 +75,17 @@ def _print_excerpt(line: str, location: Location, stream: TextIO) -> None:
 def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
     yield f"hint: {found.hint}"
     if found.fix:
-        spell = checked.spell[found.job]
-        parts = [spell(name, value) for name, value in found.fix.items()]
-        # Options go on one line, and keys on a line each, so that either can be pasted.
-        if all(re.match(r"-|\+*[\w.]+=", part) for part in parts):
-            parts = [" ".join(parts)]
-        if len(parts) == 1:
+        if len(parts := spelt(found.fix, checked.spell[found.job])) == 1:
             yield f"fix: {parts[0]}"
         else:
             yield from ["fix:", *(f"  {part}" for part in parts)]
+
+
+def spelt(edit: Edit, spell: Callable[[str, Any], str]) -> list[str]:
+    """An edit as lines to paste: options on one line, and keys on a line each."""
+    parts = list(dict.fromkeys(spell(name, value) for name, value in edit.items()))
+    options = [part for part in parts if re.match(r"-|\+*[\w.]+=", part)]
+    return [" ".join(options)] * bool(options) + [part for part in parts if part not in options]
 
 
 def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:

@@ -67,6 +67,8 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
     unchecked: dict[str, list[str]] = {}
     covered: set[str] = set()
     for rule in release.rules(scopes):
+        if rule.code in ignored and rule.ignorable:
+            continue
         try:
             for _ in rule.check(subject):  # type: ignore[misc]
                 break
@@ -83,12 +85,9 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
         for message, fields, hint, fixes, location in rule.problems(subject):
             message += _dependence(rule, fields, given, release, job.cls)
             found = rule.diagnostic(message, fields, hint, location)
-            if is_silenced(found, ignored):
-                break
             findings.append(Finding(found, itertools.chain(fixes, filter(None, [rule.fix]))))
-        else:
-            covered.update(rule.covers)
-            subject = subject.without(rule.spoils) if rule.spoils else subject
+        covered.update(rule.covers)
+        subject = subject.without(rule.spoils) if rule.spoils else subject
     return Evaluation(findings, resolved, unchecked)
 
 

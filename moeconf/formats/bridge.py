@@ -115,6 +115,8 @@ def _is_idle(path: Path, field: str) -> bool:
 
 
 def section_of(field: str) -> str:
+    if field == "use_tp_pp_dp_mapping":
+        return "dist"
     if field in OptimizerFields.__annotations__:
         return "optimizer" if field.startswith(_OF_THE_OPTIMIZER) else "ddp"
     return "train" if field in _FROM_TRAIN else "model"
@@ -284,6 +286,8 @@ def _read_job_settings(settings: Settings) -> None:
             # Two sections may hold one switch, and either turns it on.
             if key in JOB_SETTINGS and reading.values.get(key) is not True:
                 _take(settings, key, value, (name, key))
+            elif key == "average_in_collective":
+                _take(settings, "ddp_average_in_collective", value, (name, key))
             elif key == "grad_reduce_in_fp32" and isinstance(value, bool):
                 _take(settings, "grad_reduce_in_bf16", not value, (name, key))
     if peft := root.get("peft"):

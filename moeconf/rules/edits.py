@@ -124,10 +124,13 @@ def _balanced_layout(layers: int, slots: int, mtp: int) -> str:
     counts = [light + (slot < heavier) for slot in range(slots)]
     counts[0] -= 1
     counts[-1] -= 1
-    middle = "".join(
-        f"({_repeat('t', count)}|)*{len(list(run))}"
-        for count, run in itertools.groupby(counts[1:-1])
-    )
+    return layout_text(counts, mtp)
+
+
+def layout_text(counts: list[int], mtp: int) -> str:
+    """The layout whose chunks have so many layers."""
+    runs = ((f"{_repeat('t', n)}|", len(list(run))) for n, run in itertools.groupby(counts[1:-1]))
+    middle = "".join(chunk if times == 1 else f"({chunk})*{times}" for chunk, times in runs)
     return f"E{_repeat('t', counts[0])}|{middle}{_repeat('t', counts[-1])}{_repeat('m', mtp)}L"
 
 

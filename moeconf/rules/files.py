@@ -79,6 +79,12 @@ MISPLACED_SETTING = reported(
     origin="launch",
     severity="warning",
 )
+CANNOT_PLAN = reported(
+    "PLN001",
+    "cannot_plan",
+    "A plan rests on the model's sizes, the sequence length, the global batch and the hardware.",
+    "Give `moeconf plan` what the message names.",
+)
 
 OTHER_FAMILY = reported(
     "HFC001",

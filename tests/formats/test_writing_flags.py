@@ -21,6 +21,7 @@ CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 MODELS = sorted((FILES / "huggingface").iterdir())
 SMALL = {"num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16}
 BATCH = {"seq_length": 1024, "micro_batch_size": 1, "global_batch_size": 8192}
+LARGE = dataclasses.replace(TARGET, gpus=1024)
 SET_BY_THE_SCRIPT = {
     "deallocate_pipeline_outputs",
     "hash_moe_vocab_size",
@@ -35,13 +36,13 @@ def written(fields, version="0.20"):
     return as_flags(report.config.to_dict(), release(version).flags, fields)
 
 
-def round_trip(path, version):
+def round_trip(path, version, overrides=BATCH, env=LARGE):
     """What no flag gives, and how Megatron's config from the flags differs from ours."""
-    ours = validate(path, overrides=BATCH | {"megatron_version": version})
+    ours = validate(path, overrides=overrides | {"megatron_version": version})
     if not ours.ok:
         return {}, [found.message for found in ours.errors]
     line = as_flags(ours.config.to_dict(), release(version).flags)
-    theirs = ask_megatron(line.words, dataclasses.replace(TARGET, gpus=1024))
+    theirs = ask_megatron(line.words, env)
     if isinstance(theirs, str):
         return line.inexpressible, theirs
     known = SET_BY_THE_SCRIPT | line.inexpressible.keys()

@@ -46,7 +46,6 @@ def fill(parsed: Parsed, file: File) -> Reading:
     reading.views["swift"] = TrainerSettings(own, locations)
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
-    _excuse_default_recompute(parsed)
     return reading
 
 
@@ -242,12 +241,3 @@ def _add_extra_kwargs(parsed: Parsed, file: File) -> None:
             reading.set(key, value, place)
         elif key not in FIELDS and not parsed.settings.report_if_misspelt(key, FIELDS, place):
             reading.notes.append(f"{key} in megatron_extra_kwargs is no field, and went unchecked")
-
-
-def _excuse_default_recompute(parsed: Parsed) -> None:
-    """Megatron warns of recomputing core attention, which ms-swift does unasked."""
-    values = parsed.reading.values
-    stated = values.get("ignored_rules", [])
-    is_default = parsed.values.keys().isdisjoint(["recompute_granularity", "recompute_modules"])
-    if is_default and isinstance(stated, list):
-        values["ignored_rules"] = [*stated, "REC006"]

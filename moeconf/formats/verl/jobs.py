@@ -242,7 +242,6 @@ def _read_optimizer(keys: Keys, role: Role) -> None:
 
 
 def _read_batches(keys: Keys, role: Role) -> None:
-    values = keys.reading.values
     if role is SFT:
         keys.copy("seq_length", "data.max_length")
     else:
@@ -255,9 +254,7 @@ def _read_batches(keys: Keys, role: Role) -> None:
             keys.copy("max_tokens_per_gpu", role.tokens)
         else:
             keys.copy("micro_batch_size", role.micro_batch)
-    # Dynamic batching makes as many micro-batches as the interleaved schedule needs.
-    is_fitted = values.get("max_tokens_per_gpu") and values.get("overlap_p2p_comm")
-    if role.batch and not is_fitted:
+    if role.batch:
         with keys.making("global_batch_size"):
             samples = 1 if role is SFT else keys.get(_SAMPLES, PositiveInt)
             keys.set("global_batch_size", keys.get(role.batch, PositiveInt) * samples, role.batch)

@@ -130,7 +130,8 @@ def micro_batches_do_not_fill_groups(c: Subject) -> Problems:
     """The interleaved schedule needs one full group of micro-batches, and a last group that is no
     shorter than the pipeline. It raises on the first step."""
     total, micro = c.global_batch_size, c.micro_batch_size
-    if total is None or micro is None or not _is_interleaved(c):
+    # With dynamic batching, the trainer makes up micro-batches that fill the groups.
+    if total is None or micro is None or not _is_interleaved(c) or c.max_tokens_per_gpu:
         return
     count, stages = micro_batches(c, c.gpus) or 0, c.pipeline_model_parallel_size
     group = c.microbatch_group_size_per_vp_stage or stages

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.model.grids import Grid, dense_grid, expert_grid, fewest_gpus, sample_shards
+from moeconf.model.layers import has_experts
 from moeconf.rules.declare import Problem, Problems, launch_error
-from moeconf.rules.edits import CP, EP, ETP, PP, TP, in_turn, resized
+from moeconf.rules.edits import CP, EP, ETP, PP, TP, dividing, in_turn, resized
 from moeconf.rules.launch.examples import MOE, TENSOR_PARALLEL
 
 
@@ -27,7 +28,7 @@ def _untiled(c: Subject, grid: Grid, shrink_first: tuple[str, ...]) -> Problem:
     return Problem(
         f"{grid} = {block}, {relation} the {gpus} GPUs",
         (*(axis.field for axis in grid.axes if axis.size > 1), "gpus"),
-        f"Lower one of these sizes, or run on {counts} GPUs.",
+        f"Lower one of these sizes, run on {counts} GPUs, or let `moeconf plan` find a layout.",
         in_turn(*(_shrunk(c, field, block, gpus) for field in shrink_first)),
     )
 
@@ -36,6 +37,20 @@ def _shrunk(c: Subject, field: str, block: int, gpus: int) -> Iterator[Edit]:
     others = block // getattr(c, field)
     if getattr(c, field) > 1:
         yield from resized(c, field, lambda size: gpus % (others * size) == 0)
+
+
+@launch_error(
+    "MOE503",
+    hint="Pick an expert_model_parallel_size that divides num_moe_experts.",
+    bad={**MOE, "num_moe_experts": 12, EP: 8},
+    good={EP: 4},
+)
+def experts_do_not_split(c: Subject) -> Problems:
+    """Every expert-parallel rank holds the same number of whole experts."""
+    ranks, experts = c.expert_model_parallel_size, c.num_moe_experts or 0
+    if experts % ranks and has_experts(c):
+        message = f"{experts} experts do not split evenly over EP {ranks}"
+        yield Problem(message, (EP, "num_moe_experts"), fixes=dividing(c, EP, experts))
 
 
 @launch_error(

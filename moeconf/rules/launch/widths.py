@@ -8,7 +8,7 @@ from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.model.layers import dense_layers, has_experts, is_plain_stack, qkv_width
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
-from moeconf.rules.edits import EP, ETP, TP, dividing, resized, rounded
+from moeconf.rules.edits import ETP, TP, dividing, resized, rounded
 from moeconf.rules.launch.examples import MOE, SWIGLU, TENSOR_PARALLEL
 from moeconf.rules.launch.grids import tensor_parallel_of_experts
 
@@ -71,20 +71,6 @@ def _unsplittable(c: Subject, widths: Iterator[Width]) -> Problems:
         if width.size % width.ranks(c):
             ranks, fields, fixes = width.misfit(c)
             yield Problem(f"{width} does not split over {ranks}", fields, fixes=fixes)
-
-
-@launch_error(
-    "MOE503",
-    hint="Pick an expert_model_parallel_size that divides num_moe_experts.",
-    bad={**MOE, "num_moe_experts": 12, EP: 8},
-    good={EP: 4},
-)
-def experts_do_not_split(c: Subject) -> Problems:
-    """Every expert-parallel rank holds the same number of whole experts."""
-    ranks, experts = c.expert_model_parallel_size, c.num_moe_experts or 0
-    if experts % ranks and has_experts(c):
-        message = f"{experts} experts do not split evenly over EP {ranks}"
-        yield Problem(message, (EP, "num_moe_experts"), fixes=dividing(c, EP, experts))
 
 
 @launch_error(

@@ -137,7 +137,7 @@ def recomputed_module_may_exist(c: Subject) -> Problems:
 def fused_attention_recomputes_itself(c: Subject) -> Problems:
     """Fused attention kernels store no attention matrix, so recomputing core_attn, which is the
     default module, costs time and saves little."""
-    if _recomputed(c, "core_attn"):
+    if _recomputed(c, "core_attn") and "recompute_granularity" not in c.defaulted:
         yield "selective recompute covers core_attn, which fused attention makes needless"
 
 

@@ -1,0 +1,210 @@
+"""From a file and a target to ranked layouts."""
+
+import itertools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from moeconf.checking import Checked
+from moeconf.config.catalog import OWNERS, completed
+from moeconf.config.subject import Subject, Unknown
+from moeconf.config.suggestions import suggest
+from moeconf.diagnostics import ConfigError
+from moeconf.model.memory import GIB, Estimate, estimate
+from moeconf.planning.hardware import rates_of
+from moeconf.planning.job import SEARCHED, Planned, refusal
+from moeconf.planning.layouts import (
+    OFFLOAD_FIELDS,
+    SIZE_FIELDS,
+    SPLIT_FIELDS,
+    Layout,
+    Split,
+    layout_of,
+    offloaded_share,
+    recompute_of,
+    sizes_of,
+)
+from moeconf.planning.search import TOO_LARGE, Search, family
+from moeconf.planning.space import Space
+from moeconf.planning.step_time import StepTime
+
+OFFLOADED_SHARES = (0.25, 0.5, 0.75, 1.0)
+MOST_GPUS = 16_384
+"""Where the search for a larger job ends."""
+_UNCHANGED = ("seq_length", "global_batch_size")
+
+
+class Ranked(NamedTuple):
+    layout: Layout
+    overrides: dict[str, Any]
+    memory: Estimate
+    parts: dict[str, float]
+    checked: Checked
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.parts.values())
+
+    def as_json(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        figures = {"peak": self.memory.peak, "step_seconds": self.seconds}
+        return {"overrides": {**asked, **self.overrides}, **figures, "seconds_by_part": self.parts}
+
+
+class Plan(NamedTuple):
+    layouts: list[Ranked]
+    rejected: dict[str, int]
+    own: Ranked | None
+    """The file's own layout, if it has one that starts."""
+    notes: list[str]
+    obstacle: str | None = None
+    smallest_gpus: int | None = None
+
+    def as_json(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+        """`asked` holds the caller's own overrides, without which a layout's are not complete."""
+        layouts = [ranked.as_json(asked) for ranked in self.layouts]
+        return self._asdict() | {"layouts": layouts, "own": self.own and self.own.as_json(asked)}
+
+
+def make_plan(
+    check: Callable[[Mapping[str, Any]], Checked],
+    top: int = 5,
+    keep: Collection[str] = (),
+    ignore: frozenset[str] = frozenset(),
+    progress: Callable[[str], None] = lambda text: None,
+) -> Plan:
+    """Plan the job that `check` reads, given some overrides. Raises `ConfigError`."""
+    checked = check({})
+    if not checked.stated:
+        raise ConfigError(checked.report.errors)
+    planner = _Planner(checked, check, keep, ignore, progress)
+    gpus = checked.env.gpus or 0
+    layouts, search = planner.best(gpus, top)
+    rejected = dict(search.rejected.most_common())
+    own, notes = planner.own(gpus), list(checked.notes)
+    if errors := [found.code for found in checked.report.errors]:
+        notes.append(f"the file's own layout does not start: {', '.join(dict.fromkeys(errors))}")
+    if layouts:
+        notes += [f"the peak leaves out {what}" for what in layouts[0].memory.unmodelled]
+        if layouts[0].layout.offloaded:
+            notes.append("host memory is not checked; an offloaded parameter takes 16 bytes there")
+        return Plan(layouts, rejected, own, notes)
+    return Plan([], rejected, own, notes, _obstacle(search), planner.smallest_job())
+
+
+class _Planner:
+    def __init__(
+        self,
+        checked: Checked,
+        check: Callable[[Mapping[str, Any]], Checked],
+        keep: Collection[str],
+        ignore: frozenset[str],
+        progress: Callable[[str], None],
+    ) -> None:
+        for name in set(keep) - OWNERS.keys():
+            hint = (meant := suggest(name, SEARCHED)) and f"Did you mean {meant}?"
+            raise refusal(f"{name} is no field, so it cannot be kept", hint=hint)
+        env, rates = checked.env, rates_of(checked.env)
+        if env.gpus is None or rates is None:
+            hint = "Give them as in --gpus 64 --device h100."
+            raise refusal("planning needs the GPU count and the model of the GPU", hint=hint)
+        self._rates, self._progress = rates, progress
+        self._job = job = Planned(checked, check, keep, ignore)
+        self._space = Space(job.alone, self._stated_layout(), keep, rates.gpus_per_node)
+        stated = offloaded_share(job.alone)
+        more = [] if {*OFFLOAD_FIELDS} & {*keep} else [n for n in OFFLOADED_SHARES if n > stated]
+        self._shares = [stated, *more]
+
+    def _stated_layout(self) -> Layout:
+        """The file's own, as far as it can be worked out."""
+        c = self._job.judge({}, None).c
+        try:
+            return layout_of(c, self._job.stated)
+        except Unknown:
+            if not {*SPLIT_FIELDS}.isdisjoint(self._job.kept):
+                raise refusal(
+                    "the file's split of the layers is invalid, so it cannot be kept"
+                ) from None
+            plain = self._job.judge(dict.fromkeys(SPLIT_FIELDS[:4]), None).c
+            return Layout(
+                sizes_of(plain), Split(((),)), c.micro_batch_size or 1, recompute_of(plain)
+            )
+
+    def best(self, gpus: int, top: int) -> tuple[list[Ranked], Search]:
+        """The optimizer is offloaded only where nothing else fits, and as little as will do."""
+        stated, *more = self._shares
+        found, search = self._first(gpus, stated, top)
+        if found or not more:
+            return found, search
+        most = self._first(gpus, more[-1], top)
+        less = (self._first(gpus, share, top) for share in more[:-1] if most[0])
+        return next((outcome for outcome in less if outcome[0]), most)
+
+    def _first(self, gpus: int, offloaded: float, top: int) -> tuple[list[Ranked], Search]:
+        search = Search(self._job, self._space, self._rates, gpus, offloaded)
+        return list(itertools.islice(self._confirmed(search), top)), search
+
+    def _confirmed(self, search: Search) -> Iterator[Ranked]:
+        """The best of each family that the file's own trainer takes too."""
+        job = self._job
+        for found in search.best_first(
+            lambda: self._progress(f"{search.checks:,} layouts checked")
+        ):
+            overrides = job.overrides(found.layout)
+            checked = job.recheck(overrides)
+            # A trainer may work these out from the layout.
+            drifted = {
+                n: job.stated[n]
+                for n in _UNCHANGED
+                if checked.report.values.get(n) != job.stated[n]
+            }
+            checked = job.recheck(overrides := overrides | drifted) if drifted else checked
+            if (config := checked.report.config) is None:
+                search.refuse(found.layout, checked.report.errors or checked.report.warnings)
+                continue
+            memory = estimate(Subject(completed(config.to_dict()), checked.env), search.gpus)
+            if memory.needed > search.capacity:
+                search.rejected[TOO_LARGE] += 1
+                continue
+            search.settled.add(family(found.layout.sizes))
+            yield Ranked(found.layout, overrides, memory, search.time.parts(found.layout), checked)
+
+    def own(self, gpus: int) -> Ranked | None:
+        checked = self._job.checked
+        if checked.report.config is None or {*SIZE_FIELDS}.isdisjoint(checked.given):
+            return None
+        c = Subject(completed(checked.report.config.to_dict()), checked.env)
+        layout = layout_of(c, self._job.stated)
+        parts = StepTime(c, self._rates, gpus).parts(layout)
+        return Ranked(layout, {}, estimate(c, gpus), parts, checked)
+
+    def smallest_job(self) -> int | None:
+        """The first power of two that works, or else a count between it and the one before."""
+
+        def works(gpus: int) -> bool:
+            search = Search(self._job, self._space, self._rates, gpus, self._shares[-1])
+            self._progress(f"nothing fits; trying {gpus:,} GPUs")
+            return search.may_hold_the_job() and next(self._confirmed(search), None) is not None
+
+        powers = (2**n for n in range(MOST_GPUS.bit_length()))
+        if (enough := next(filter(works, powers), None)) is None:
+            return None
+        node = min(self._rates.gpus_per_node, 8)
+        step = 1 if enough <= node else max(node, enough // 32)
+        return next(filter(works, range(step * (enough // 2 // step + 1), enough, step)), enough)
+
+
+def _obstacle(search: Search) -> str:
+    """Why a search found nothing."""
+    capacity = f"the device has {search.capacity / GIB:g} GiB"
+    refusals = [reason for reason, _ in search.rejected.most_common() if reason[:3].isupper()]
+    if refusals:
+        return f"the layouts that would fit do not start: {', '.join(refusals[:3])}"
+    if nearest := search.nearest:
+        (part, name), size = next(iter(nearest.memory.fullest.terms.items()))
+        largest = f"{name} ({part}) take {size / GIB:,.1f} GiB"
+        needed = f"{nearest.memory.needed / GIB:,.1f} GiB"
+        return f"the most frugal layout needs {needed}, but {capacity}; {largest}"
+    if search.rejected[TOO_LARGE]:
+        return f"the weights and gradients alone take more than a GPU holds: {capacity}"
+    return max(
+        search.rejected, key=lambda reason: "batch" in reason, default="no size divides the model"
+    )

@@ -1,0 +1,136 @@
+"""An estimate of a step's time, for ranking layouts. docs/plan.md gives its errors."""
+
+import functools
+import math
+import operator
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from moeconf.config.subject import Subject
+from moeconf.model.layers import Chunk
+from moeconf.model.parameters import Model
+from moeconf.planning.hardware import Rates
+from moeconf.planning.layer_time import ATTENTION, GEMM, LOSS, PARTS, Blocks, Work, exposed
+from moeconf.planning.layouts import Layout, Sizes, Split
+
+OPTIMIZER_BYTES = 32
+"""What Adam reads and writes for a parameter."""
+OFFLOADED_SECONDS = 1e-9
+"""For a parameter to go to the host, be stepped there and come back."""
+
+
+class _Rank(NamedTuple):
+    blocks: tuple[int, ...]
+    """How many of each of `Blocks.names` it runs."""
+    dense: int
+    routed: int
+    """Its parameters, before TP and EP split them."""
+
+
+class StepTime:
+    """Times the layouts of one job."""
+
+    def __init__(self, c: Subject, rates: Rates, gpus: int) -> None:
+        self._c, self._rates, self._gpus = c, rates, gpus
+        self._model = Model(c)
+        self.blocks = Blocks(c, self._model, rates)
+        self.ranks = functools.cache(self._ranks)
+        self._whole = self._rank_of([chunk for rank in self._model.stages() for chunk in rank])
+        spread = Sizes(ep=c.num_moe_experts or 1)
+        *layers, loss = (w.parts[GEMM] + w.parts[ATTENTION] for w in self.blocks.work(spread, 1))
+        mtp = c.mtp_num_layers or 0
+        self.tail = mtp + (1 + mtp) * loss / max(layers)
+        """The last stage's own work, in layers."""
+
+    def micro_batches(self, sizes: Sizes, micro_batch: int) -> int:
+        c, copies = self._c, self._gpus // (sizes.tp * sizes.cp * sizes.pp)
+        tokens = (c.global_batch_size or 0) * (c.seq_length or 0) / (copies * sizes.cp)
+        return math.ceil(tokens / self.blocks.tokens(sizes, micro_batch))
+
+    def at_least(self, sizes: Sizes, micro_batch: int) -> float:
+        """With no recomputation, no idle stage and no work between steps."""
+        each = (work.seconds for work in self.blocks.work(sizes, micro_batch))
+        model: float = sum(map(operator.mul, self._whole.blocks, each))
+        return model / sizes.pp * self.micro_batches(sizes, micro_batch)
+
+    def parameters(self, sizes: Sizes) -> float:
+        """Those of a GPU, if the stages were alike."""
+        return sum(self._shards(self._whole, sizes)) / sizes.pp
+
+    def seconds(self, layout: Layout) -> float:
+        return sum(self.parts(layout, itemised=False).values())
+
+    def parts(self, layout: Layout, itemised: bool = True) -> dict[str, float]:
+        """Where a step's seconds go on the average GPU."""
+        c, (sizes, split, micro_batch, recompute, offloaded) = self._c, layout
+        count, work = self.micro_batches(sizes, micro_batch), self.blocks.work(sizes, micro_batch)
+        again = self.blocks.recomputation(sizes, micro_batch, recompute)
+        each = [block.seconds + extra for block, extra in zip(work, again, strict=True)]
+        ranks = self.ranks(split)
+        slowest = max(sum(map(operator.mul, rank.blocks, each)) for rank in ranks)
+        mean = sum(map(operator.mul, self._whole.blocks, each)) / sizes.pp
+        sends = self._sends(sizes, micro_batch, split.vpp, slowest)
+        fullest = max(ranks, key=lambda rank: sum(self._shards(rank, sizes)))
+        found = self._itemised(work, again, count / sizes.pp) if itemised else {"": mean * count}
+        found |= {
+            "uneven stages": (slowest - mean) * count,
+            "pipeline bubble": (sizes.pp - 1) * (mean + sends) / split.vpp,
+            "PP communication": sends * count,
+        }
+        if not c.forward_only and c.finetuning_type != "lora":
+            found |= self._between_steps(fullest, sizes, count, slowest, offloaded)
+        return found
+
+    def _itemised(self, work: list[Work], again: list[float], times: float) -> dict[str, float]:
+        held = self._whole.blocks
+        columns = {part: [block.parts[part] for block in work] for part in PARTS}
+        columns["recomputation"] = again
+        return {part: times * sum(map(operator.mul, held, each)) for part, each in columns.items()}
+
+    def _sends(self, sizes: Sizes, micro_batch: int, vpp: int, busy: float) -> float:
+        """Each chunk sends a micro-batch on, and its gradient back."""
+        if sizes.pp == 1:
+            return 0.0
+        size = self.blocks.tokens(sizes, micro_batch) / sizes.tp * self._c.hidden_size * 2
+        seconds = 2 * vpp * self.blocks.links.send(size, self._gpus)
+        return exposed(seconds, busy) if vpp > 1 else seconds
+
+    def _between_steps(
+        self, rank: _Rank, sizes: Sizes, count: int, busy: float, offloaded: float
+    ) -> dict[str, float]:
+        c, per_stage = self._c, self._gpus // sizes.pp
+        sharded = c.use_megatron_fsdp or c.use_torch_fsdp2
+        gradient = 2 if c.grad_reduce_in_bf16 else 4
+        once = stepped = 0.0  # the seconds to move one byte of each parameter
+        for held, stride in zip(
+            self._shards(rank, sizes), (sizes.tp, sizes.ep * sizes.etp), strict=True
+        ):
+            copies = per_stage // stride
+            once += self.blocks.links.gather(held, copies, stride)
+            stepped += held / (
+                1 if c.use_distributed_optimizer is False and not sharded else copies
+            )
+        if sharded:  # beside each micro-batch, weights are gathered twice and gradients scattered
+            moving = count * max(0, once * (2 + 2 + gradient) - busy)
+        else:
+            moving = once * (2 + gradient)
+            moving = exposed(moving, busy) if c.overlap_grad_reduce else moving
+        per_parameter = OPTIMIZER_BYTES / self._rates.memory + offloaded * OFFLOADED_SECONDS
+        return {"DP communication": moving, "optimizer": stepped * per_parameter}
+
+    def _shards(self, rank: _Rank, sizes: Sizes) -> tuple[float, float]:
+        return rank.dense / sizes.tp, rank.routed / (sizes.ep * sizes.etp)
+
+    def _ranks(self, split: Split) -> set[_Rank]:
+        return set(map(self._rank_of, split.ranks))
+
+    def _rank_of(self, chunks: Iterable[Chunk]) -> _Rank:
+        model, blocks = self._model, Counter[Any]()
+        for chunk in chunks:
+            blocks.update(model.kinds[chunk.layers.start : chunk.layers.stop])
+            blocks.update(model.mtp_kinds * chunk.mtp_layers)
+            blocks[LOSS] += chunk.loss * (1 + (self._c.mtp_num_layers or 0))
+        counts = tuple(blocks[name] for name in self.blocks.names)
+        dense, routed = (sum(map(operator.mul, counts, each)) for each in self.blocks.parameters)
+        return _Rank(counts, dense, routed)

@@ -1,0 +1,118 @@
+"""Compare the planner's estimate of step time with published throughputs.
+
+python -m scripts.compare_throughput LAYOUTS.jsonl
+
+Each line of the file has a model of configs/, its hardware, layout and TFLOP/s per GPU.
+"""
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from moeconf import Environment, plan, validate
+from moeconf.config.catalog import completed
+from moeconf.config.subject import Subject
+from moeconf.model.parameters import Model
+from moeconf.planning.hardware import rates_of
+from moeconf.planning.job import SEARCHED
+from moeconf.planning.layouts import FULL, Layout, Recompute, Sizes, balanced_depths, split_into
+from moeconf.planning.step_time import StepTime
+
+CONFIGS = Path(__file__).parents[1] / "configs"
+MODELS = {
+    "DeepSeek-V3": ("deepseek-v3", {}),
+    "Qwen3-235B-A22B": ("qwen3-235b-a22b", {}),
+    "Qwen3-30B-A3B": ("qwen3-30b-a3b", {}),
+    "Mixtral-8x22B": (
+        "mixtral-8x7b",
+        {
+            "num_layers": 56,
+            "hidden_size": 6144,
+            "num_attention_heads": 48,
+            "ffn_hidden_size": 16384,
+            "moe_ffn_hidden_size": 16384,
+        },
+    ),
+}
+SETTINGS: dict[str, dict[str, Any]] = {
+    "FP8-blockwise": {"fp8": "e4m3", "fp8_recipe": "blockwise", "fp8_param": True},
+    "MXFP8": {"fp8": "e4m3", "fp8_recipe": "mxfp8", "fp8_param": True},
+    "DeepEP": {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"},
+    "HybridEP": {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hybridep"},
+    "overlap": {"overlap_moe_expert_parallel_comm": True},
+    "CUDA graphs": {"cuda_graph_impl": "transformer_engine", "cuda_graph_modules": ["attn"]},
+    "FSDP": {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": "optim_grads_params"},
+}
+"""By the words that a row's precision, dispatcher or notes have."""
+TUNED = {"moe_permute_fusion": True, "overlap_grad_reduce": True, "use_distributed_optimizer": True}
+USUAL_LENGTH = 4096
+
+
+def job_of(row: dict[str, Any]) -> dict[str, Any]:
+    """The row's job, without its layout."""
+    name, edit = MODELS[row["model"]]
+    values = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
+    values = {key: value for key, value in values.items() if key not in SEARCHED} | edit | TUNED
+    words = f"{row['precision']} {row['dispatcher']} {row['notes']}"
+    for word, settings in SETTINGS.items():
+        values |= settings if word in words else {}
+    return values | {"seq_length": row["seq_len"] or USUAL_LENGTH, "global_batch_size": row["gbs"]}
+
+
+def step_flops(c: Subject) -> float:
+    """As Megatron counts them: no recomputation, and half of causal attention."""
+    model, mtp = Model(c), c.mtp_num_layers or 0
+    table = (c.vocab_size or 0) * c.hidden_size
+    weights = model.active(model.backbone() + model.mtp()) + (mtp - 1) * table
+    channels = c.qk_head_dim + c.qk_pos_emb_head_dim + c.v_head_dim if c.mla else 2 * c.kv_channels
+    length = c.seq_length or 0
+    attention = 3 * length * c.num_attention_heads * channels * (c.num_layers + mtp)
+    return float((6 * weights + attention) * length * (c.global_batch_size or 0))
+
+
+def estimated(row: dict[str, Any]) -> tuple[float, float]:
+    """The seconds of a step under the row's layout, and the TFLOP/s of a GPU."""
+    env = Environment(row["gpus"], row["gpu"])
+    c, rates = Subject(completed(validate(job_of(row)).values), env), rates_of(env)
+    assert rates is not None
+    time = StepTime(c, rates, row["gpus"])
+    sizes = Sizes(row["tp"], row["cp"], row["pp"], row["ep"], row["etp"] or 1)
+    depths = balanced_depths(c.num_layers, sizes.pp, time.tail)
+    split = split_into(depths, row["vpp"], c.mtp_num_layers or 0)
+    modules = row["recompute"]
+    recompute = FULL if modules == "full" else Recompute("selective", tuple(modules))
+    seconds = time.seconds(Layout(sizes, split, row["mbs"], recompute))
+    return seconds, step_flops(c) / seconds / row["gpus"] / 1e12
+
+
+def lines(rows: list[dict[str, Any]]) -> Iterator[str]:
+    heads = "Model|GPUs|Tokens|Precision|TP, CP, PP, VPP, EP|Kind|Published|Estimate|Error"
+    yield f"| {heads.replace('|', ' | ')} | Slower than our first |"
+    yield "|---|---|--:|---|---|---|--:|--:|--:|--:|"
+    for row in rows:
+        seconds, tflops = estimated(row)
+        behind = ""
+        if row["kind"] == "best":
+            found = plan(job_of(row), Environment(row["gpus"], row["gpu"]), top=1)["layouts"]
+            behind = f"{1 - found[0]['step_seconds'] / seconds:+.0%}" if found else "none fits"
+        sizes = ", ".join(str(row[key]) for key in ("tp", "cp", "pp", "vpp", "ep"))
+        cells = [row["model"], f"{row['gpus']} {row['gpu']}", row["seq_len"] or USUAL_LENGTH]
+        cells += [row["precision"], sizes, row["kind"], f"{row['tflops_per_gpu']:.0f}"]
+        cells += [f"{tflops:.0f}", f"{tflops / row['tflops_per_gpu'] - 1:+.0%}", behind]
+        yield f"| {' | '.join(map(str, cells))} |"
+
+
+def comparable_rows(path: Path) -> list[dict[str, Any]]:
+    rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+    return [row for row in rows if row["recompute"] is not None and row["model"] in MODELS]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("layouts", type=Path)
+    for line in lines(comparable_rows(parser.parse_args().layouts)):
+        print(line, flush=True)

@@ -1,0 +1,213 @@
+import dataclasses
+import functools
+import json
+from collections import Counter
+
+import pytest
+import yaml
+
+from moeconf import ConfigError, Environment, load, plan, validate
+from moeconf.checking import check
+from moeconf.cli import main
+from moeconf.config.catalog import ARCHITECTURE, completed
+from moeconf.config.subject import Subject
+from moeconf.devices import DEVICES
+from moeconf.flags.writing import as_flags
+from moeconf.model.memory import GIB, estimate
+from moeconf.planning.hardware import SHEETS, rates_of
+from moeconf.planning.job import Planned
+from moeconf.planning.layouts import Layout, layout_of
+from moeconf.planning.search import family
+from moeconf.planning.space import Space
+from moeconf.planning.step_time import StepTime
+from moeconf.releases import DEFAULT
+from scripts.compare_throughput import estimated
+from tests.formats.helpers import QWEN3_MOE, write
+from tests.formats.oracle import TARGET
+from tests.formats.test_writing_flags import round_trip
+
+JOB = {"seq_length": 2048, "global_batch_size": 48}
+EP, PP = "expert_model_parallel_size", "pipeline_model_parallel_size"
+
+
+def small(memory_gib=80, gpus=4):
+    return Environment(gpus, "h100", memory_gib=memory_gib)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words):
+        status = main(["plan", *map(str, words)])
+        return status, "".join(capsys.readouterr())
+
+    return run
+
+
+@pytest.mark.parametrize("release", ["0.16", "0.18", "0.21"])
+def test_every_layout_starts_and_fits_and_keeps_the_job(release):
+    env = Environment(6, "h100", {"megatron-core": release}, memory_gib=6)
+    found, before = plan(QWEN3_MOE, env, JOB), validate(QWEN3_MOE, env=env, overrides=JOB).values
+    seconds = [layout["step_seconds"] for layout in found["layouts"]]
+    assert (len(seconds), seconds) == (5, sorted(seconds))
+    for layout in found["layouts"]:
+        report = validate(QWEN3_MOE, env=env, overrides=layout["overrides"])
+        assert report.errors == []
+        assert "MEM501" not in [warning.code for warning in report.warnings]
+        assert layout["peak"] == estimate(Subject(completed(report.values), env), env.gpus).peak
+        for name in {*ARCHITECTURE, *JOB, "params_dtype", "fp8"} & before.keys():
+            assert report.values[name] == before[name], name
+
+
+@pytest.mark.parametrize(
+    ("memory_gib", "edit"),
+    [(80, {}), (5, {}), (7, {"moe_token_dispatcher_type": "flex", "mtp_num_layers": 1})],
+)
+def test_pruning_loses_nothing(memory_gib, edit):
+    env, read = small(memory_gib), functools.partial(check, QWEN3_MOE, None, small(memory_gib))
+    job = Planned(read(JOB | edit), read, (), frozenset())
+    space = Space(job.alone, layout_of(job.alone, {}), (), 8)
+    time, best = StepTime(job.alone, rates_of(env), env.gpus), {}
+    for sizes in space.sizes(env.gpus, Counter()):
+        for split in space.splits(sizes.pp, time.tail):
+            for micro_batch in space.micro_batches(sizes, env.gpus):
+                for recompute in space.recomputes:
+                    layout = Layout(sizes, split, micro_batch, recompute)
+                    seconds = time.seconds(layout)
+                    if seconds < best.get(family(sizes), 1e9):
+                        c, errors = job.judge(job.overrides(layout), env.gpus)
+                        if not errors and estimate(c, env.gpus).needed <= memory_gib * GIB:
+                            best[family(sizes)] = seconds
+    found = plan(QWEN3_MOE, env, JOB | edit, top=1000)["layouts"]
+    assert [layout["step_seconds"] for layout in found] == pytest.approx(sorted(best.values()))
+
+
+def test_a_field_can_be_kept():
+    kept = {PP: 2, "recompute_granularity": "full"}
+    job = JOB | kept | {"recompute_method": "uniform", "recompute_num_layers": 1}
+    for layout in plan(QWEN3_MOE, small(), job, keep=list(kept))["layouts"]:
+        assert validate(QWEN3_MOE, overrides=layout["overrides"]).values.items() >= kept.items()
+
+
+def test_what_the_file_states_stays():
+    job = JOB | {"moe_token_dispatcher_type": "allgather", "use_distributed_optimizer": False}
+    config = load(QWEN3_MOE, overrides=plan(QWEN3_MOE, small(), job)["layouts"][0]["overrides"])
+    assert (config.moe_token_dispatcher_type, config.use_distributed_optimizer) == (
+        "allgather",
+        False,
+    )
+    assert (config.moe_grouped_gemm, config.moe_router_dtype) == (True, "fp32")
+
+
+def test_offloading_is_the_last_resort():
+    def offloads(memory_gib):
+        layouts = plan(QWEN3_MOE, small(memory_gib, gpus=1), JOB)["layouts"]
+        return {layout["overrides"].get("optimizer_cpu_offload", False) for layout in layouts}
+
+    assert (offloads(20), offloads(7)) == ({False}, {True})
+
+
+def test_when_nothing_fits(run, tmp_path):
+    path = write(tmp_path, QWEN3_MOE, "config.json")
+    options = [
+        "--device",
+        "h100",
+        "--device-memory",
+        4.5,
+        *(f"--set={k}={v}" for k, v in JOB.items()),
+    ]
+    status, out = run(path, "--gpus", 1, *options, "--format", "json")
+    found = json.loads(out)
+    assert (status, found["layouts"]) == (1, [])
+    assert "4.5 GiB" in found["obstacle"]
+    fewest = found["smallest_gpus"]
+    assert f"has {fewest} GPUs" in run(path, "--gpus", fewest - 1, *options)[1]
+    assert run(path, "--gpus", fewest, *options)[0] == 0
+
+
+def test_when_no_number_of_gpus_would_do():
+    found = plan(QWEN3_MOE, small(memory_gib=2.1), JOB)
+    assert (found["layouts"], found["smallest_gpus"]) == ([], None)
+
+
+def test_the_files_own_layout_is_shown_and_the_best_can_be_pasted(run, tmp_path):
+    path = "configs/qwen3-30b-a3b.yaml"
+    status, out = run(path, "--gpus", 16, "--device", "h100", "--top", 1)
+    assert (status, "\nyours " in out) == (0, True)
+    with open(path) as file:
+        values = yaml.safe_load(file) | yaml.safe_load(out.partition("in your file:")[2])
+    assert validate(values, env=Environment(16, "h100")).diagnostics == []
+
+
+def test_a_command_line_gets_flags_and_needs_no_valid_layout(run, tmp_path):
+    flags = as_flags(
+        load(QWEN3_MOE, overrides=JOB | {"micro_batch_size": 1}).to_dict(), DEFAULT.flags
+    )
+    path = write(
+        tmp_path,
+        f"torchrun --nproc_per_node 4 a.py {flags.text()} --{EP.replace('_', '-')} 7",
+        "a.sh",
+    )
+    status, out = run(path, "--device", "h100")
+    assert (status, "does not start: MOE503" in out) == (0, True)
+    pasted = out.partition("in your file:\n")[2].splitlines()[0]
+    assert validate([*flags.words, *pasted.split()], env=small()).errors == []
+
+
+@pytest.mark.parametrize(
+    ("env", "overrides", "keep", "words"),
+    [
+        (Environment(4), JOB, [], "model of the GPU"),
+        (small(), {}, [], "seq_length, global_batch_size"),
+        (small(), JOB | {"moe_router_topk": 99}, [], "RTR501"),
+        (small(), JOB | {"hidden_size": "wide"}, [], "CFG002"),
+        (small(), JOB, ["micro_batch"], "Did you mean micro_batch_size"),
+    ],
+)
+def test_what_no_layout_mends_is_an_error(env, overrides, keep, words):
+    with pytest.raises(ConfigError, match=words):
+        plan(QWEN3_MOE, env, overrides, keep=keep)
+
+
+def test_slow_links_between_nodes_count():
+    def seconds(**links):
+        env = Environment(4, "h100", **links)
+        return plan(QWEN3_MOE, env, JOB | {EP: 4}, top=1, keep=[EP])["layouts"][0]["step_seconds"]
+
+    assert seconds() < seconds(gpus_per_node=2) < seconds(gpus_per_node=2, network_link=5)
+
+
+def test_every_known_gpu_has_rates():
+    assert SHEETS.keys() == {name for name, device in DEVICES.items() if device.memory_gib}
+
+
+def test_published_comparisons_are_ranked_as_they_were_measured():
+    """Qwen3-235B-A22B on 256 H100s, from the README of yanring/Megatron-MoE-ModelZoo."""
+    row = {"model": "Qwen3-235B-A22B", "gpu": "H100", "gpus": 256, "precision": "BF16", "etp": 1}
+    row |= {"seq_len": 4096, "gbs": 2048, "mbs": 1, "dispatcher": "DeepEP", "notes": ""}
+    row |= {"tp": 4, "cp": 1, "pp": 8, "vpp": 4, "ep": 8, "recompute": []}
+    deep = {"tp": 2, "pp": 32, "vpp": 3, "dispatcher": "alltoall", "recompute": ["moe_act"]}
+    sharded = {"tp": 2, "pp": 1, "vpp": 1, "mbs": 4, "recompute": "full", "notes": "FSDP"}
+    long = {"gbs": 256, "recompute": ["layernorm", "moe"]}
+    longer = [long | {"seq_len": 16384 * cp, "cp": cp} for cp in (1, 2, 4, 8)]
+    for series in [{}, deep, sharded], longer:
+        rates = [estimated(row | edit)[1] for edit in series]
+        assert rates == sorted(rates)
+
+
+FIRST_CHOICES = {
+    "deepseek-v2-lite": (8, 16, 24),
+    "deepseek-v3": (512, 768, 2048),
+    "gpt-oss-20b": (8, 16, 24),
+    "mixtral-8x7b": (32, 48, 64),
+    "qwen3-235b-a22b": (128, 192, 256),
+    "qwen3-30b-a3b": (16, 24, 32),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_CHOICES)
+def test_megatron_takes_the_flags_of_the_first_choice(name, megatron):
+    for gpus in FIRST_CHOICES[name]:
+        path, env = f"configs/{name}.yaml", dataclasses.replace(TARGET, gpus=gpus)
+        (best,) = plan(path, env, top=1)["layouts"]
+        inexpressible, differing = round_trip(path, "0.20", best["overrides"], env)
+        assert (inexpressible.keys() - {"beta_fast", "beta_slow"}, differing) == (set(), {}), gpus
