@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
-from moeconf.checking import Checked, Input, check
+from moeconf.checking import Input, check
 from moeconf.classes import ModelParallelConfig, TransformerConfig
 from moeconf.classes.base import config_or_raise
 from moeconf.config.versions import minor_of
@@ -117,8 +117,5 @@ def plan(
     """
     from moeconf.planning.planner import make_plan
 
-    def checked(edit: Mapping[str, Any]) -> Checked:
-        edited = {**(overrides or {}), **edit}
-        return check(path_or_mapping, None, env, edited, model, script_args=script_args)
-
+    checked = check(path_or_mapping, None, env, overrides, model, script_args=script_args)
     return make_plan(checked, top, keep).as_json(overrides or {})

@@ -21,7 +21,7 @@ from moeconf.environment import Environment
 from moeconf.formats import reader_for
 from moeconf.formats.limits import Refusal
 from moeconf.formats.opening import open_file, read_model
-from moeconf.formats.reading import MOST_FINDINGS, Place, Reading
+from moeconf.formats.reading import MOST_FINDINGS, File, Place, Reading
 from moeconf.formats.source import Source
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
@@ -48,10 +48,13 @@ class Checked(NamedTuple):
     """The fields that the file states for its main job."""
     job: str | None = None
     """The name of that job."""
-    rejudge: Callable[[Edit], Report] | None = None
-    """The report on that job with an edit. The file is not opened again, so it may be a pipe."""
     stated: Mapping[str, Any] = {}
     """That job as flat values, with what its trainer is taken to fill in."""
+    opened: "_Opened | None" = None
+
+    def again(self, edit: Edit, gpus: int | None = None) -> "Checked":
+        """With more overrides, or on other GPUs. The file is not opened again: it may be a pipe."""
+        return self.opened.edited(edit, gpus).check() if self.opened else self
 
     @property
     def megatron(self) -> Minor:
@@ -101,50 +104,79 @@ def check(
         read = reader_for(file.document)
         if model is not None:
             file = file._replace(model=read_model(model, file))
-        readings = _settled(read(file), env)
+    except Refusal as refusal:
+        return _refused(path, refusal, env, sources)
+    return _Opened(path, file, read, cls, ignore).check()
+
+
+class _Opened(NamedTuple):
+    path: str
+    file: File
+    read: Callable[[File], list[Reading]]
+    cls: Any
+    ignore: frozenset[str]
+
+    def edited(self, edit: Edit, gpus: int | None = None) -> "_Opened":
+        file = self.file
+        env = dataclasses.replace(file.env, gpus=gpus) if gpus else file.env
+        return self._replace(file=file._replace(overrides={**file.overrides, **edit}, env=env))
+
+    def readings(self) -> list[Reading]:
+        readings = self.read(self.file)
+        for reading in readings:
+            reading.settle_release(self.file.env)
         if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
             message = f"the file has {keys:,} keys, and few of them are fields"
             raise Refusal(files.NOT_A_CONFIG, message)
-    except Refusal as refusal:
-        report = Report([refusal.diagnostic], missing={"the file": "a readable one"})
-        return Checked(path, report, env, sources, [])
+        return readings
 
-    def reread(index: int, edit: Edit) -> Job:
+    def reread(self, index: int, edit: Edit) -> Job:
         try:
-            edited = file._replace(overrides={**file.overrides, **edit})
-            return _job(_settled(read(edited), file.env)[index], cls)
+            return _job(self.edited(edit).readings()[index], self.cls)
         except Refusal as refusal:
             return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
 
-    characters = sum(len(source.text) for source in sources.values())
-    reports, targets = [], []
-    for index, reading in enumerate(readings):
-        variables = env.variables if reading.variables is None else reading.variables
-        targets.append(dataclasses.replace(env, gpus=env.gpus or reading.gpus, variables=variables))
-        job = _job(reading, cls)
-        job = job._replace(reread=functools.partial(reread, index), characters=characters)
-        reports.append(_judge(job, reading, cls, Target(targets[-1], ignore)))
-    main = next((i for i, job in enumerate(readings) if not job.values.get("forward_only")), 0)
-
-    def rejudge(edit: Edit) -> Report:
+    def check(self) -> Checked:
+        path, file, _, cls, ignore = self
+        env, sources = file.env, file.sources
         try:
-            edited = file._replace(overrides={**file.overrides, **edit})
-            reading = _settled(read(edited), file.env)[main]
+            readings = self.readings()
         except Refusal as refusal:
-            return Report([refusal.diagnostic])
-        return _judge(_job(reading, cls), reading, cls, Target(targets[main], ignore))
+            return _refused(path, refusal, env, sources)
+        characters = sum(len(source.text) for source in sources.values())
+        reports, targets = [], []
+        for index, reading in enumerate(readings):
+            variables = env.variables if reading.variables is None else reading.variables
+            gpus = env.gpus or reading.gpus
+            targets.append(dataclasses.replace(env, gpus=gpus, variables=variables))
+            reread = functools.partial(self.reread, index)
+            job = _job(reading, cls)._replace(reread=reread, characters=characters)
+            reports.append(_judge(job, reading, cls, Target(targets[-1], ignore)))
+        main = next((i for i, job in enumerate(readings) if not job.values.get("forward_only")), 0)
+        report = _joined(readings, reports, main, file.path)
+        report = dataclasses.replace(report, missing=_missing(readings, targets))
+        binding = ignore.intersection(found.code for found in report.errors)
+        notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
+        notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
+        if file.path not in (None, path):
+            notes.append(f"of the folder {path}, only its config.json was checked")
+        return Checked(
+            file.path or path,
+            report,
+            targets[main],
+            sources,
+            notes,
+            spell={reading.name: reading.spell for reading in readings},
+            given=readings[main].values.keys() - readings[main].defaulted(),
+            job=readings[main].name,
+            stated=_assumed(readings[main]),
+            opened=self,
+        )
 
-    report = _joined(readings, reports, main, file.path)
-    report = dataclasses.replace(report, missing=_missing(readings, targets))
-    binding = ignore.intersection(found.code for found in report.errors)
-    notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
-    notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
-    spell = {reading.name: reading.spell for reading in readings}
-    given_fields = readings[main].values.keys() - readings[main].defaulted()
-    if file.path not in (None, path):
-        notes.append(f"of the folder {path}, only its config.json was checked")
-    about_main = (given_fields, readings[main].name, rejudge, _assumed(readings[main]))
-    return Checked(file.path or path, report, targets[main], sources, notes, spell, *about_main)
+
+def _refused(path: str, refusal: Refusal, env: Environment, sources: dict[str, Source]) -> Checked:
+    report = Report([refusal.diagnostic], missing={"the file": "a readable one"})
+    return Checked(path, report, env, sources, [])
 
 
 def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
@@ -156,12 +188,6 @@ def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
     ):
         if value is not None and not fits:
             raise TypeError(f"{name} must be {wanted}, not {show(value)}")
-
-
-def _settled(readings: list[Reading], env: Environment) -> list[Reading]:
-    for reading in readings:
-        reading.settle_release(env)
-    return readings
 
 
 def _job(reading: Reading, cls: Any) -> Job:

@@ -88,9 +88,8 @@ def megatron_values(config: Any, catalog: Catalog) -> dict[str, Any]:
         values["megatron_version"] = release(installed_version()).minor
     # Megatron leaves migrated fields set, and refuses some of them beside their successors.
     minor = release(values.get("megatron_version")).minor
-    migrated = {
-        name for name in DERIVED if values.get(name) and declared(name).in_release(minor).deprecated
-    }
+    given = (name for name in DERIVED if values.get(name) is not None and values[name] is not False)
+    migrated = {name for name in given if declared(name).in_release(minor).deprecated}
     return {name: value for name, value in values.items() if name not in migrated}
 
 

@@ -4,7 +4,7 @@ import argparse
 import dataclasses
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from moeconf.checking import Checked, check
@@ -82,14 +82,13 @@ def check_file(
     path: str | None = None,
     *,
     env: Environment | None = None,
-    overrides: Mapping[str, Any] | None = None,
     ignore: Iterable[str] = (),
 ) -> Checked:
-    """Check `path`, or else `args.file`. `env` replaces the options; the others add to them."""
+    """Check `path`, or else `args.file`. `env` replaces the options; `ignore` adds to them."""
     return check(
         args.file if path is None else path,
         env=env or environment(args),
-        overrides={**dict(args.set), **(overrides or {})},
+        overrides=dict(args.set),
         model=args.model,
         ignore=frozenset([*args.ignore, *ignore]),
         script_args=args.script_args,

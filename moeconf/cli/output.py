@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
@@ -179,3 +179,9 @@ def _name(path: str) -> str:
         return "<stdin>"
     # GitHub runs any line of a log that begins with two colons.
     return printable(f"./{path}" if path.lstrip().startswith("::") else path)
+
+
+def table(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map("{:{}{}}".format, row, alignment, widths))

@@ -6,8 +6,8 @@ import json
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from moeconf.checking import Checked
 from moeconf.cli import output
@@ -50,22 +50,18 @@ def run(args: argparse.Namespace) -> int:
 
     links = {name: getattr(args, name) for name in ("gpus_per_node", "node_link", "network_link")}
     env = dataclasses.replace(environment(args), **links)
-
-    def check(overrides: Mapping[str, Any]) -> Checked:
-        return check_file(args, env=env, overrides=overrides)
-
-    progress = _progress()
+    checked, progress = check_file(args, env=env), _progress()
     try:
-        plan = make_plan(check, args.top, args.keep, frozenset(args.ignore), progress)
+        plan = make_plan(checked, args.top, args.keep, frozenset(args.ignore), progress)
     except ConfigError as error:
-        output.print_findings(check({})._replace(report=Report(error.diagnostics)), sys.stderr)
+        output.print_findings(checked._replace(report=Report(error.diagnostics)), sys.stderr)
         return 1
     finally:
         progress("")
     if args.format == "json":
         print(json.dumps(plan.as_json(dict(args.set)), indent=2))
     else:
-        print("\n".join(map(output.printable, _lines(plan, check({})))))
+        print("\n".join(map(output.printable, _lines(plan, checked))))
     return 0 if plan.layouts else 1
 
 
@@ -100,7 +96,6 @@ def _lines(plan: "Plan", checked: Checked) -> Iterator[str]:
 
 
 def _table(plan: "Plan") -> Iterator[str]:
-    from moeconf.cli.tables import _table as table
     from moeconf.model.memory import GIB
 
     named = [(str(rank), ranked) for rank, ranked in enumerate(plan.layouts, start=1)]
@@ -120,7 +115,7 @@ def _table(plan: "Plan") -> Iterator[str]:
         speed = f"{plan.layouts[0].seconds / ranked.seconds:.2f}"
         sizes = map(str, (tp, cp, pp, split.vpp, ep, etp, micro_batch))
         rows.append([name, *sizes, *figures, speed, "; ".join(remarks)])
-    yield from (line.rstrip() for line in table(rows, "<" + ">" * len(heads) + "<"))
+    yield from (line.rstrip() for line in output.table(rows, "<" + ">" * len(heads) + "<"))
 
 
 def _best(best: "Ranked") -> Iterator[str]:

@@ -1,8 +1,9 @@
 """A summary as text for a terminal."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
+from moeconf.cli.output import table
 from moeconf.model.memory import GIB, PARTS
 from moeconf.model.summary import Section
 
@@ -30,12 +31,6 @@ def as_text(summary: Section) -> str:
     return "\n\n".join(blocks)
 
 
-def _table(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map("{:{}{}}".format, row, alignment, widths))
-
-
 def _rounded(count: int) -> str:
     for unit, size in (("T", 10**12), ("B", 10**9), ("M", 10**6), ("K", 10**3)):
         if count >= size:
@@ -53,7 +48,7 @@ def _grids(summary: Section) -> Iterator[str]:
         (name, " x ".join(f"{axis} {size}" for axis, size in grid.items()), f"= {gpus}")
         for name, grid in summary["grids"].items()
     ]
-    yield from _table(rows, "<<<")
+    yield from table(rows, "<<<")
     if summary["gpus_assumed"]:
         yield "That is the smallest job these sizes allow; give yours with --gpus."
 
@@ -95,7 +90,7 @@ def _pipeline(summary: Section) -> Iterator[str]:
     if held := summary["memory"].get("parameters_per_gpu"):
         for row, cell in zip(rows, ["parameters per GPU", *map(_rounded, held)], strict=True):
             row.append(cell)
-    yield from _table(rows, "><<>")
+    yield from table(rows, "><<>")
     yield _LEGEND + ("; | divides virtual stages" if len(widths) > 1 else "")
     if any({"A", "S"} & set(chunk["picture"]) for chunks in stages for chunk in chunks):
         yield _HYBRID_LEGEND
@@ -113,7 +108,7 @@ def _parameters(summary: Section) -> Iterator[str]:
     if mtp := found.get("mtp"):
         rows.append(("MTP layers, in addition", mtp["total"]))
         rows.append((f"total with MTP{scope}", counts["total"] + mtp["total"]))
-    yield from _table([(name, f"{count:,}", _rounded(count)) for name, count in rows], "<>>")
+    yield from table([(name, f"{count:,}", _rounded(count)) for name, count in rows], "<>>")
     if partial:
         yield "Set vocab_size to count the embedding and the output layer."
 
@@ -126,13 +121,13 @@ def _memory(summary: Section) -> Iterator[str]:
     for stage in memory["stages"]:
         sizes = (f"{stage[part] / GIB:,.1f}" for part in (*PARTS, "peak"))
         rows.append([str(stage["stage"]), *sizes, _bar(stage, step, capacity)])
-    yield from _table(rows, ">>>>>>><")
+    yield from table(rows, ">>>>>>><")
     end = f"; | is the {memory['device'] or 'device'}'s memory" if capacity else ""
     yield f"Sizes are in GiB, and the bars use their initials{end}."
     yield ""
     yield f"The largest terms of stage {memory['fullest_stage']}:"
     terms = memory["terms"][:_LARGEST_TERMS]
-    yield from _table([("", t["part"], t["name"], _gib(t["bytes"])) for t in terms], "<<<>")
+    yield from table([("", t["part"], t["name"], _gib(t["bytes"])) for t in terms], "<<<>")
     yield ""
     yield from _verdict(memory)
     if advice := memory.get("advice"):
@@ -144,7 +139,7 @@ def _memory(summary: Section) -> Iterator[str]:
             fits = "yes" if change["fits"] else "no"
             rows.append(["", _gib(change["saves"]), fits, change["cost"], first])
             rows += [["", "", "", "", setting] for setting in more]
-        yield from _table(rows, "<><<<")
+        yield from table(rows, "<><<<")
 
 
 def _bar(stage: Section, step: float, capacity: int | None) -> str:

@@ -43,12 +43,11 @@ def explanation(checked: Checked) -> Section:
 def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
     """Each change that helps. Also several together, where that is the cheapest way to fit."""
     known, capacity = _codes(checked.report), memory["device_bytes"]
-
     spell = checked.spell.get(checked.job, as_yaml)
 
     def attempt(saving: Saving, peak: int) -> _Outcome | None:
-        after = checked.rejudge and checked.rejudge(saving.edit)
-        if after is None or after.config is None or not _codes(after) <= known:
+        after = checked.again(saving.edit).report
+        if after.config is None or not _codes(after) <= known:
             return None
         job = _subject(after, checked.env)
         try:

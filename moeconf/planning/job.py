@@ -1,7 +1,7 @@
 """The job that is being planned: its settings, and what a layout does to them."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.checking import Checked
@@ -52,16 +52,10 @@ class Judged(NamedTuple):
 
 
 class Planned:
-    """A file's main job. `recheck` reads the file again with overrides."""
+    """A file's main job."""
 
-    def __init__(
-        self,
-        checked: Checked,
-        recheck: Callable[[Mapping[str, Any]], Checked],
-        kept: Collection[str],
-        ignore: frozenset[str],
-    ) -> None:
-        self.checked, self.recheck, self.kept = checked, recheck, kept
+    def __init__(self, checked: Checked, kept: Collection[str], ignore: frozenset[str]) -> None:
+        self.checked, self.kept = checked, kept
         self._ignore = ignore | {model_does_not_fit.code}
         self.stated = dict(checked.stated)
         if malformed := [found for found in checked.report.errors if found.origin == "schema"]:

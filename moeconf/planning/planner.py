@@ -65,17 +65,16 @@ class Plan(NamedTuple):
 
 
 def make_plan(
-    check: Callable[[Mapping[str, Any]], Checked],
+    checked: Checked,
     top: int = 5,
     keep: Collection[str] = (),
     ignore: frozenset[str] = frozenset(),
     progress: Callable[[str], None] = lambda text: None,
 ) -> Plan:
-    """Plan the job that `check` reads, given some overrides. Raises `ConfigError`."""
-    checked = check({})
+    """Plan the file's main job. Raises `ConfigError`."""
     if not checked.stated:
         raise ConfigError(checked.report.errors)
-    planner = _Planner(checked, check, keep, ignore, progress)
+    planner = _Planner(checked, keep, ignore, progress)
     gpus = checked.env.gpus or 0
     layouts, search = planner.best(gpus, top)
     rejected = dict(search.rejected.most_common())
@@ -94,7 +93,6 @@ class _Planner:
     def __init__(
         self,
         checked: Checked,
-        check: Callable[[Mapping[str, Any]], Checked],
         keep: Collection[str],
         ignore: frozenset[str],
         progress: Callable[[str], None],
@@ -107,7 +105,7 @@ class _Planner:
             hint = "Give them as in --gpus 64 --device h100."
             raise refusal("planning needs the GPU count and the model of the GPU", hint=hint)
         self._rates, self._progress = rates, progress
-        self._job = job = Planned(checked, check, keep, ignore)
+        self._job = job = Planned(checked, keep, ignore)
         self._space = Space(job.alone, self._stated_layout(), keep, rates.gpus_per_node)
         stated = offloaded_share(job.alone)
         more = [] if {*OFFLOAD_FIELDS} & {*keep} else [n for n in OFFLOADED_SHARES if n > stated]
@@ -149,14 +147,16 @@ class _Planner:
             lambda: self._progress(f"{search.checks:,} layouts checked")
         ):
             overrides = job.overrides(found.layout)
-            checked = job.recheck(overrides)
+            checked = job.checked.again(overrides, search.gpus)
             # A trainer may work these out from the layout.
             drifted = {
                 n: job.stated[n]
                 for n in _UNCHANGED
                 if checked.report.values.get(n) != job.stated[n]
             }
-            checked = job.recheck(overrides := overrides | drifted) if drifted else checked
+            if drifted:
+                overrides |= drifted
+                checked = job.checked.again(overrides, search.gpus)
             if (config := checked.report.config) is None:
                 search.refuse(found.layout, checked.report.errors or checked.report.warnings)
                 continue

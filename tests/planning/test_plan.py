@@ -1,5 +1,4 @@
 import dataclasses
-import functools
 import json
 from collections import Counter
 
@@ -63,8 +62,8 @@ def test_every_layout_starts_and_fits_and_keeps_the_job(release):
     [(80, {}), (5, {}), (7, {"moe_token_dispatcher_type": "flex", "mtp_num_layers": 1})],
 )
 def test_pruning_loses_nothing(memory_gib, edit):
-    env, read = small(memory_gib), functools.partial(check, QWEN3_MOE, None, small(memory_gib))
-    job = Planned(read(JOB | edit), read, (), frozenset())
+    env = small(memory_gib)
+    job = Planned(check(QWEN3_MOE, None, env, JOB | edit), (), frozenset())
     space = Space(job.alone, layout_of(job.alone, {}), (), 8)
     time, best = StepTime(job.alone, rates_of(env), env.gpus), {}
     for sizes in space.sizes(env.gpus, Counter()):
