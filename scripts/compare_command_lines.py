@@ -17,8 +17,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from moeconf.flags.stored import stored_tables
-from moeconf.formats.document import parse_document
 from moeconf.formats.megatron.words import Expander, uses_in_mapping
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.source import read_source
 from moeconf.releases import release
 from scripts.generate_flag_table import build_table, imported_release

@@ -12,8 +12,8 @@ from moeconf.cli.output import print_findings
 from moeconf.cli.releases import MEGATRON_HELP, megatron_version
 from moeconf.config.suggestions import misspelt_package
 from moeconf.environment import Environment, find_device, parse_version
-from moeconf.formats.document import parse_document
 from moeconf.formats.limits import Refusal
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import ListedVariables
 from moeconf.formats.source import Source
 from moeconf.rules import all_rules

@@ -10,11 +10,12 @@ from moeconf.config.plain import show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.formats import bridge
 from moeconf.formats.bridge_precision import apply_recipe
-from moeconf.formats.document import Document, Path, parse_document
+from moeconf.formats.document import Document, Path
 from moeconf.formats.hub import find_file
 from moeconf.formats.limits import Refusal
 from moeconf.formats.misplaced import is_unmistakable, report_misplaced
 from moeconf.formats.opening import open_file
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import FIELDS, PRECISION, File, Pin, Place, Reading
 from moeconf.formats.source import Source
 from moeconf.formats.spelling import as_override, as_yaml

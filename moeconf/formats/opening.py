@@ -10,8 +10,9 @@ from typing import Any
 from moeconf.config.plain import plain, show
 from moeconf.environment import Environment
 from moeconf.formats.commands import is_pasted, is_script, without_prompts
-from moeconf.formats.document import Document, parse_document
+from moeconf.formats.document import Document
 from moeconf.formats.limits import Refusal
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import File, Reading
 from moeconf.formats.source import STANDARD_INPUT, Source, read_source
 from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, UNREADABLE

@@ -7,10 +7,10 @@ from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.fields.job import JobFields, OptimizerFields
 from moeconf.formats import huggingface
 from moeconf.formats.bridge import set_field
-from moeconf.formats.document import parse_document
 from moeconf.formats.hydra.keys import Keys
 from moeconf.formats.hydra.tree import Tree, dotted, path_of
 from moeconf.formats.limits import Refusal
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Place, Reading
 from moeconf.formats.trainers import find_architecture
 

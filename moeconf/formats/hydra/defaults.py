@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from moeconf.config.plain import show
 from moeconf.diagnostics import Location
 from moeconf.formats.commands import Command
-from moeconf.formats.document import Document, Path, parse_document
+from moeconf.formats.document import Document, Path
 from moeconf.formats.hydra.tree import Tree, dotted, path_of
 from moeconf.formats.limits import Refusal
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import FIELDS, File
 from moeconf.formats.source import Source, read_source
 from moeconf.formats.verl import CONFIG_NAMES

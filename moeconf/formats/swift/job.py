@@ -7,9 +7,9 @@ from typing import Any
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.layout import LayoutError, parse_layout
 from moeconf.config.plain import show
-from moeconf.formats.document import parse_document
 from moeconf.formats.hub import find_file
 from moeconf.formats.limits import Refusal
+from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import FIELDS, PRECISION, File, Gap, Pin, Place, Reading
 from moeconf.formats.source import Source, read_source
 from moeconf.formats.spelling import as_override
