@@ -51,3 +51,9 @@ cp_comm_type: a2a
 seq_length: 4096
 micro_batch_size: 1
 global_batch_size: 256
+
+# Positions
+position_embedding_type: yarn
+rotary_base: 150000
+yarn_rotary_scaling_factor: 32
+yarn_correction_range_round_to_int: false

@@ -49,3 +49,7 @@ account_for_loss_in_pipeline_split: true
 seq_length: 4096
 micro_batch_size: 1
 global_batch_size: 2048
+
+# Positions
+position_embedding_type: rope
+rotary_base: 1000000

@@ -41,3 +41,7 @@ pipeline_model_parallel_size: 2
 seq_length: 4096
 micro_batch_size: 1
 global_batch_size: 256
+
+# Positions
+position_embedding_type: rope
+rotary_base: 1000000

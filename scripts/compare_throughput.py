@@ -45,9 +45,21 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "HybridEP": {"moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "hybridep"},
     "overlap": {"overlap_moe_expert_parallel_comm": True},
     "CUDA graphs": {"cuda_graph_impl": "transformer_engine", "cuda_graph_modules": ["attn"]},
+    "bf16 moments": {
+        "use_precision_aware_optimizer": True,
+        "exp_avg_dtype": "bf16",
+        "exp_avg_sq_dtype": "bf16",
+    },
     "FSDP": {"use_megatron_fsdp": True, "data_parallel_sharding_strategy": "optim_grads_params"},
 }
 """By the words that a row's precision, dispatcher or notes have."""
+LAUNCHED_WITH = {
+    ("DeepSeek-V3", "H100", 4096, "FP8-blockwise"): "overlap, bf16 moments",
+    ("Qwen3-235B-A22B", "GB200", 4096, "BF16"): "CUDA graphs",
+    ("Qwen3-235B-A22B", "GB200", 4096, "MXFP8"): "overlap, CUDA graphs",
+    ("Qwen3-235B-A22B", "GB300", 4096, "MXFP8"): "overlap, CUDA graphs",
+}
+"""What these runs' scripts in yanring/Megatron-MoE-ModelZoo at e865051 add to the tables."""
 TUNED = {"moe_permute_fusion": True, "overlap_grad_reduce": True, "use_distributed_optimizer": True}
 USUAL_LENGTH = 4096
 
@@ -57,10 +69,12 @@ def job_of(row: dict[str, Any]) -> dict[str, Any]:
     name, edit = MODELS[row["model"]]
     values = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
     values = {key: value for key, value in values.items() if key not in SEARCHED} | edit | TUNED
-    words = f"{row['precision']} {row['dispatcher']} {row['notes']}"
+    length = row["seq_len"] or USUAL_LENGTH
+    launched = LAUNCHED_WITH.get((row["model"], row["gpu"], length, row["precision"]))
+    words = f"{row['precision']} {row['dispatcher']} {row['notes']} {launched}"
     for word, settings in SETTINGS.items():
         values |= settings if word in words else {}
-    return values | {"seq_length": row["seq_len"] or USUAL_LENGTH, "global_batch_size": row["gbs"]}
+    return values | {"seq_length": length, "global_batch_size": row["gbs"]}
 
 
 def step_flops(c: Subject) -> float:

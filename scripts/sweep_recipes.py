@@ -38,7 +38,7 @@ REPOSITORIES = {
     "Megatron-LM": Repository("megatron/training", ("examples/**/*.sh",), r"pretrain_\w+\.py"),
 }
 COLUMNS = ("recipes", "no job", "read", "complete", "with errors", "expected", "matching")
-NO_JOB = "FIL003"
+NO_JOB = ("FIL003", "FIL007")
 
 
 def recipes(repository: Repository) -> set[str]:
@@ -70,8 +70,10 @@ def sweep(
     for path in sorted(recipes(REPOSITORIES[name]) | expected.keys()):
         report = check_recipe(path, models).report
         counts["recipes"] += 1
-        if not report.values and report.errors and report.errors[0].code == NO_JOB:
+        if not report.values and report.errors and report.errors[0].code in NO_JOB:
             counts["no job"] += 1
+            if path not in expected:
+                continue
         else:
             counts["read"] += bool(report.values)
             counts["complete"] += report.complete

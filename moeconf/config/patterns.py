@@ -1,5 +1,6 @@
 """Per-layer patterns written as list arithmetic, such as `([0]*3+[1]*58)`. Parsed, never run."""
 
+import itertools
 import re
 
 from moeconf.config.declare import MAX_LAYERS
@@ -7,6 +8,7 @@ from moeconf.config.declare import MAX_LAYERS
 MAX_DEPTH = 64
 _MAX_WORK = 20 * MAX_LAYERS
 """The most entries that all steps of one expression may build together."""
+_LONGEST_PERIOD = 16
 
 Value = int | list[int]
 
@@ -23,6 +25,24 @@ def parse_pattern(text: str) -> Value:
     value = parser.sum(depth=0)
     parser.expect("")
     return value
+
+
+def pattern_text(entries: list[int]) -> str:
+    """The shortest list arithmetic of runs, or of runs around one repeated part."""
+
+    def runs(part: list[int]) -> list[str]:
+        counted = [(entry, len(list(run))) for entry, run in itertools.groupby(part)]
+        return [f"[{entry}]*{count}" if count > 1 else f"[{entry}]" for entry, count in counted]
+
+    forms = [runs(entries)]
+    for start, period in itertools.product(range(_LONGEST_PERIOD), range(2, _LONGEST_PERIOD + 1)):
+        part, end = entries[start : start + period], start + period
+        while part and entries[end : end + period] == part:
+            end += period
+        if (times := (end - start) // period) > 1:
+            repeated = f"[{','.join(map(str, part))}]*{times}"
+            forms.append([*runs(entries[:start]), repeated, *runs(entries[end:])])
+    return min(map("+".join, forms), key=len) or "[]"
 
 
 class _Parser:

@@ -27,8 +27,8 @@ class Evaluation(NamedTuple):
     unchecked: dict[str, list[str]]
 
 
-def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
-    """The verdict on a job, without any search for fixes."""
+def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) -> Evaluation:
+    """The verdict on a job, without any search for fixes. Without `rules`, only its values."""
     catalog, given = release.catalog(job.cls), job.values
     unknown = job.open | job.spoiled
     if version := target.env.megatron:
@@ -66,7 +66,7 @@ def evaluate(job: Job, release: Release, target: Target) -> Evaluation:
     findings += mistakes
     unchecked: dict[str, list[str]] = {}
     covered: set[str] = set()
-    for rule in release.rules(scopes):
+    for rule in release.rules(scopes) if rules else ():
         if rule.code in ignored and rule.ignorable:
             continue
         try:

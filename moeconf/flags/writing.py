@@ -4,7 +4,6 @@ The flags are read back as Megatron would read them. That shows which of them ar
 which fields they fail to give.
 """
 
-import itertools
 import json
 import shlex
 from collections.abc import Callable, Collection, Mapping
@@ -16,6 +15,7 @@ from moeconf.config.derive.step import derive
 from moeconf.config.fields import MLAFields
 from moeconf.config.init_methods import NormalInit
 from moeconf.config.layout import parse_layout
+from moeconf.config.patterns import pattern_text
 from moeconf.config.subject import Subject, Unknown
 from moeconf.environment import Environment
 from moeconf.flags.arguments import Arguments, Written
@@ -33,7 +33,6 @@ _SWITCH_OF_ACTIVATION = {
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SPELT_OUT = ARCHITECTURE - {"hybrid_layer_pattern", "is_hybrid_model"}
 _OFF_UNLESS_STATED = ("use_rope_scaling", "custom_layer_spec")
-_LONGEST_PERIOD = 16
 
 
 class CommandLine(NamedTuple):
@@ -189,28 +188,11 @@ def _word(value: Any, flag: Flag) -> str:
     if flag.kind == "json":
         return json.dumps(value)
     if isinstance(value, list | tuple):
-        return _pattern(list(value)) if flag.kind == "pattern" else ",".join(map(str, value))
+        is_pattern = flag.kind == "pattern"
+        return f"({pattern_text(list(value))})" if is_pattern else ",".join(map(str, value))
     if isinstance(value, float) and value.is_integer() and flag.kind == "int":
         return str(int(value))
     return str(value)
-
-
-def _pattern(entries: list[int]) -> str:
-    """The shortest list arithmetic of runs, or of runs around one repeated part."""
-
-    def runs(part: list[int]) -> list[str]:
-        counted = [(entry, len(list(run))) for entry, run in itertools.groupby(part)]
-        return [f"[{entry}]*{count}" if count > 1 else f"[{entry}]" for entry, count in counted]
-
-    forms = [runs(entries)]
-    for start, period in itertools.product(range(_LONGEST_PERIOD), range(2, _LONGEST_PERIOD + 1)):
-        part, end = entries[start : start + period], start + period
-        while part and entries[end : end + period] == part:
-            end += period
-        if (times := (end - start) // period) > 1:
-            repeated = f"[{','.join(map(str, part))}]*{times}"
-            forms.append([*runs(entries[:start]), repeated, *runs(entries[end:])])
-    return f"({min(map('+'.join, forms), key=len) or '[]'})"
 
 
 def _missed(by_field: dict[str, list[list[str]]], wanted: Values, table: FlagTable) -> set[str]:

@@ -1,11 +1,11 @@
 """A field's value in the words of a file, for messages and for fixes that can be pasted."""
 
-import itertools
 import json
 from typing import Any
 
 from moeconf.config.catalog import declared
 from moeconf.config.declare import Expression
+from moeconf.config.patterns import pattern_text
 from moeconf.config.plain import show
 
 _LONGEST_PLAIN_PATTERN = 12
@@ -33,13 +33,4 @@ def _whole(field: str, value: Any) -> str:
         return value
     is_long = isinstance(value, list) and len(value) > _LONGEST_PLAIN_PATTERN
     is_pattern = is_long and Expression in declared(field).markers
-    return json.dumps(_expression(value) if is_pattern else value)
-
-
-def _expression(pattern: list[int]) -> str:
-    """The shorter of a pattern's runs, `[0]*3+[1]*58`, and its cycle, `[1,0]*12`."""
-    runs = "+".join(f"[{entry}]*{len(list(run))}" for entry, run in itertools.groupby(pattern))
-    length = len(pattern)
-    period = next(n for n in range(1, length + 1) if pattern[:n] * (length // n) == pattern)
-    cycle = f"[{','.join(map(str, pattern[:period]))}]*{length // period}"
-    return min(runs, cycle, key=len)
+    return json.dumps(pattern_text(value) if is_pattern else value)

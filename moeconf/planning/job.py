@@ -86,11 +86,11 @@ class Planned:
         if obstacle := why_uncountable(self.alone):
             raise refusal(f"the memory cannot be estimated: {obstacle}")
 
-    def judge(self, overrides: Mapping[str, Any], gpus: int | None) -> Judged:
+    def judge(self, overrides: Mapping[str, Any], gpus: int | None, rules: bool = True) -> Judged:
         """The job with these values, on so many GPUs. Memory is left to the caller."""
         env = dataclasses.replace(self.checked.env, gpus=gpus)
         job = Job(self._cls, self.stated | dict(overrides))
-        findings, values, _ = evaluate(job, self._release, Target(env, self._ignore))
+        findings, values, _ = evaluate(job, self._release, Target(env, self._ignore), rules=rules)
         errors = [found for found, _ in findings if found.severity == "error"]
         return Judged(Subject(values, env), errors)
 

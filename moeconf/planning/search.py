@@ -126,11 +126,12 @@ class Search:
         return self._space.splits(sizes.pp, self.time.tail)
 
     def _check(self, layout: Layout, seconds: float) -> Found | None:
-        overrides = self._job.overrides(layout)
-        for values, reason in self._refused.get(layout.sizes, ()):
-            if all(overrides.get(name) == value for name, value in values.items()):
-                self.rejected[reason] += 1
-                return None
+        if refused := self._refused.get(layout.sizes):
+            overrides = self._job.overrides(layout)
+            for values, reason in refused:
+                if all(overrides.get(name) == value for name, value in values.items()):
+                    self.rejected[reason] += 1
+                    return None
         # Neither virtual stages nor a larger micro-batch saves memory, and many share these two.
         plain = layout._replace(split=self._splits(layout.sizes)[0])
         smallest = plain._replace(micro_batch=self._space.micro_batches(layout.sizes, self.gpus)[0])
@@ -158,7 +159,7 @@ class Search:
 
     def _may_fit_uncached(self, layout: Layout) -> bool:
         try:
-            c = self._judge(layout).c
+            c = self._judge(layout, rules=False).c
             return self._fits(Found(layout, 0, c, estimate(c, self.gpus)))
         except Unknown:  # it is invalid, as its own check will find
             return True
@@ -170,9 +171,9 @@ class Search:
             self.nearest = found
         return False
 
-    def _judge(self, layout: Layout) -> Judged:
+    def _judge(self, layout: Layout, rules: bool = True) -> Judged:
         self.checks += 1
-        return self._job.judge(self._job.overrides(layout), self.gpus)
+        return self._job.judge(self._job.overrides(layout), self.gpus, rules)
 
 
 def family(sizes: Sizes) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator
 
@@ -20,7 +21,7 @@ from moeconf.planning.layouts import (
     balanced_depths,
     split_into,
 )
-from moeconf.rules.edits import PP, VPP
+from moeconf.rules.edits import CP, PP, VPP
 
 MOST_VIRTUAL_STAGES = 16
 MOST_TOKENS = 32_768
@@ -83,6 +84,8 @@ class Space:
         if not (MICRO in self._kept or c.max_tokens_per_gpu):
             most = MOST_TOKENS * sizes.cp // (c.seq_length or 1)
             choices = range(1, max(1, min(most, LARGEST_MICRO_BATCH)) + 1)
+            if CP not in self._kept:  # two halves of sequences cost more than one whole
+                choices = [size for size in choices if math.gcd(size, sizes.cp) == 1]
         return [] if left_over else [size for size in choices if share % size == 0]
 
     def _splits(self, ranks: int, tail: float) -> list[Split]:

@@ -234,6 +234,17 @@ def test_many_unknown_flags_are_one_finding(tmp_path):
     assert (typo.code, others.code, len(others.fields)) == ("ARG001", "ARG002", 34)
 
 
+def test_the_flags_that_modelopt_adds_are_passed_over(tmp_path):
+    text = f"{RUN} --enable-gpt-oss --export-force-local-attention"
+    assert script(tmp_path, text).ok
+    assert "flags of ModelOpt" in notes(tmp_path, text)
+
+
+@pytest.mark.parametrize(("spec", "custom"), [("my.module name", True), ("local", None)])
+def test_only_a_spec_from_elsewhere_is_custom(tmp_path, spec, custom):
+    assert script(tmp_path, f"{RUN} --spec {spec}").values["custom_layer_spec"] is custom
+
+
 def test_a_spec_is_noted(tmp_path):
     assert "--spec my.module name builds the layers" in notes(
         tmp_path, f"{RUN} --spec my.module name"

@@ -152,6 +152,9 @@ def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool)
         reading.notes.append(
             f"{spec.spelling} builds the layers, so they and the counts may differ"
         )
+        module = " ".join(arguments.values.get("spec") or ())
+        if module != "local" and not module.startswith("megatron."):
+            reading.set("custom_layer_spec", True, Place(*spec))
     if "use_checkpoint_args" in written and not has_model:
         reading.notes.append("--use-checkpoint-args takes the architecture from the checkpoint")
         reading.leave_open(ARCHITECTURE)

@@ -9,7 +9,9 @@ from moeconf.formats.commands import Command, Word
 from moeconf.formats.megatron.words import Use, unset_variables
 from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
 
-_ENTRY_POINT = r"pretrain_(gpt|mamba|hybrid|bert|t5|vlm)(\.py)?|"
+_ENTRY_POINT = r"pretrain_(gpt|mamba|hybrid|bert|t5)(\.py)?|"
+# Where ModelOpt is installed, Megatron's own scripts add these.
+_OF_MODELOPT = r"--(export-.*|finetune-(hf|data)-.*|qad-.*|modelopt-enabled|enable-gpt-oss|freeze-base-for-mtp)"
 _OF_SLIME = ("--hf-checkpoint", "--actor-num-", "--rollout-batch-size", "--rollout-num-gpus")
 # Other programs have --lr and --seed too.
 _TELLING = re.compile(
@@ -43,14 +45,14 @@ def words_of(command: Command) -> list[Word]:
 
 def own_flags(command: Command, uses: list[Use], reading: Reading, table: FlagTable) -> set[str]:
     """A script that is not Megatron's may add any flag, so only a very close one is a slip."""
-    if _is_megatrons_own(command):
-        return set()
     given = dict.fromkeys(use.name for use in uses if use.name)
     absent = [name for name in table.flags if name not in given]
     strangers = [name for name in given if not releases_with(name)][:MOST_FINDINGS]
+    if _is_megatrons_own(command):
+        strangers = [name for name in strangers if re.fullmatch(_OF_MODELOPT, name)]
     own = [name for name in strangers if not _is_slip(name, absent, table)]
     if own:
-        program = os.path.basename(command.program)
+        program = "ModelOpt" if _is_megatrons_own(command) else os.path.basename(command.program)
         reading.notes.append(f"taken as flags of {program}, and not checked: {', '.join(own)}")
     return set(own)
 
