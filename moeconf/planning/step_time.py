@@ -35,7 +35,7 @@ class StepTime:
         self._c, self._rates, self._gpus = c, rates, gpus
         self._model = Model(c)
         self.blocks = Blocks(c, self._model, rates)
-        self.ranks = functools.cache(self._ranks)
+        self._dealt = functools.cache(self._deal)
         self._whole = self._rank_of([chunk for rank in self._model.stages() for chunk in rank])
         spread = Sizes(ep=c.num_moe_experts or 1)
         *layers, loss = (w.parts[GEMM] + w.parts[ATTENTION] for w in self.blocks.work(spread, 1))
@@ -67,7 +67,7 @@ class StepTime:
         count, work = self.micro_batches(sizes, micro_batch), self.blocks.work(sizes, micro_batch)
         again = self.blocks.recomputation(sizes, micro_batch, recompute)
         each = [block.seconds + extra for block, extra in zip(work, again, strict=True)]
-        ranks = self.ranks(split)
+        ranks, largest_chunk = self._dealt(split)
         slowest = max(sum(map(operator.mul, rank.blocks, each)) for rank in ranks)
         mean = sum(map(operator.mul, self._whole.blocks, each)) / sizes.pp
         sends = self._sends(sizes, micro_batch, split.vpp, slowest)
@@ -75,7 +75,7 @@ class StepTime:
         found = self._itemised(work, again, count / sizes.pp) if itemised else {"": mean * count}
         found |= {
             "uneven stages": (slowest - mean) * count,
-            "pipeline bubble": (sizes.pp - 1) * (mean + sends) / split.vpp,
+            "pipeline bubble": (sizes.pp - 1) * (mean * largest_chunk + sends / split.vpp),
             "PP communication": sends * count,
         }
         if not c.forward_only and c.finetuning_type != "lora":
@@ -122,8 +122,10 @@ class StepTime:
     def _shards(self, rank: _Rank, sizes: Sizes) -> tuple[float, float]:
         return rank.dense / sizes.tp, rank.routed / (sizes.ep * sizes.etp)
 
-    def _ranks(self, split: Split) -> set[_Rank]:
-        return set(map(self._rank_of, split.ranks))
+    def _deal(self, split: Split) -> tuple[set[_Rank], float]:
+        """The kinds of rank, and the largest chunk as a share of the average rank's layers."""
+        deepest = max(len(chunk.layers) for rank in split.ranks for chunk in rank)
+        return set(map(self._rank_of, split.ranks)), deepest * len(split.ranks) / self._c.num_layers
 
     def _rank_of(self, chunks: Iterable[Chunk]) -> _Rank:
         model, blocks = self._model, Counter[Any]()

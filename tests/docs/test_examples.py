@@ -18,7 +18,7 @@ from tests.docs.pages import ROOT, each_page, moeconf
 
 # The blocks of these pages are excerpts, not programs.
 EXCERPTS = {"architecture.md", "kernels.md", "performance.md", "rules.md"}
-REASONS_TO_SKIP = {"needs a GPU", "needs several ranks"}
+REASONS_TO_SKIP = {"needs a GPU", "needs several ranks", "needs a running job"}
 QWEN3 = {
     "model_type": "qwen3_moe",
     "num_hidden_layers": 48,
@@ -33,6 +33,21 @@ QWEN3 = {
     "norm_topk_prob": True,
     "vocab_size": 151936,
 }
+TRAIN_SH = """\
+#!/bin/bash
+#SBATCH --nodes 1
+source model.sh
+TP=1 PP=2
+EP=8
+torchrun --nnodes $SLURM_NNODES --nproc_per_node 8 pretrain_gpt.py "${MODEL[@]}" \\
+    --tensor-model-parallel-size $TP --pipeline-model-parallel-size $PP \\
+    --expert-model-parallel-size $EP
+"""
+MODEL_SH = """\
+MODEL=(--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --swiglu --disable-bias-linear
+    --num-experts 8 --moe-ffn-hidden-size 512 --moe-grouped-gemm
+    --seq-length 4096 --max-position-embeddings 4096 --micro-batch-size 1)
+"""
 
 
 def save_file(example):
@@ -97,6 +112,8 @@ def readers_folder(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "configs", tmp_path / "configs")
     (tmp_path / "Qwen3-30B-A3B").mkdir()
     (tmp_path / "Qwen3-30B-A3B/config.json").write_text(json.dumps(QWEN3, indent=2))
+    (tmp_path / "train.sh").write_text(TRAIN_SH)
+    (tmp_path / "model.sh").write_text(MODEL_SH)
     monkeypatch.chdir(tmp_path)
 
 
