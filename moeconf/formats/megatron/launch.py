@@ -11,7 +11,7 @@ from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
 
 _ENTRY_POINT = r"pretrain_(gpt|mamba|hybrid|bert|t5)(\.py)?|"
 # Where ModelOpt is installed, Megatron's own scripts add these.
-_OF_MODELOPT = r"--(export-.*|finetune-(hf|data)-.*|qad-.*|modelopt-enabled|enable-gpt-oss|freeze-base-for-mtp)"
+_OF_MODELOPT = r"--((export|finetune-(hf|data)|qad|modelopt|freeze-base)-.*|enable-gpt-oss)"
 _OF_SLIME = ("--hf-checkpoint", "--actor-num-", "--rollout-batch-size", "--rollout-num-gpus")
 # Other programs have --lr and --seed too.
 _TELLING = re.compile(
