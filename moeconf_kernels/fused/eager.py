@@ -100,10 +100,16 @@ class _Experts(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        kept = list(ctx.saved_tensors)
-        ctx.maybe_clear_saved_tensors()
-        wanted = ctx.needs_input_grad[1:]
-        with torch.cuda.device_of(grad_y):
-            return None, *_backward(ctx.families, grad_y, kept, ctx.activation, wanted)
+    def backward(ctx: Any, grad_y: Tensor) -> Any:
+        """Only under `create_graph` is there a second derivative to refuse."""
+        return (_guarded_gradients if torch.is_grad_enabled() else _gradients)(ctx, grad_y)
+
+
+def _gradients(ctx: Any, grad_y: Tensor) -> Gradients:
+    """Autograd has made the forward pass's device and stream current."""
+    kept = list(ctx.saved_tensors)
+    ctx.maybe_clear_saved_tensors()
+    return None, *_backward(ctx.families, grad_y, kept, ctx.activation, ctx.needs_input_grad[1:])
+
+
+_guarded_gradients = once_differentiable(_gradients)

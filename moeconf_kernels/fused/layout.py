@@ -23,12 +23,13 @@ def empty_fc1_outputs(
 ) -> tuple[Tensor | None, Tensor]:
     """The pre-activation, if it is kept, and the activation."""
     columns, like = w1.shape[1], base_of(w1)
-    activated = like.new_empty((rows, columns // 2 if activation.gated else columns))
-    return like.new_empty((rows, columns)) if keep else None, activated
+    activated = like.new_empty(rows, columns // 2 if activation.gated else columns)
+    return like.new_empty(rows, columns) if keep else None, activated
 
 
 def empty_like_weight(weight: Tensor) -> Tensor:
     """Dense, and transposed if the weight is, so that autograd takes it over without a copy."""
-    if weight.stride(1) < weight.stride(2):
-        return weight.new_empty(weight.mT.shape).mT
-    return weight.new_empty(weight.shape)
+    (experts, columns, depth), (_, by_column, by_depth) = weight.shape, weight.stride()
+    if by_column < by_depth:
+        return weight.new_empty(experts, depth, columns).mT
+    return weight.new_empty(experts, columns, depth)

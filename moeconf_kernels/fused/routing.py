@@ -65,5 +65,8 @@ def schedule_shape(rows: int, experts: int) -> tuple[int, int]:
 
 def empty_routing(expert_ids: torch.Tensor, experts: int) -> Routing:
     rows = expert_ids.numel()
-    shapes = ((experts + 1,), (rows,), expert_ids.shape, schedule_shape(rows, experts))
-    return Routing(*(expert_ids.new_empty(shape, dtype=torch.int32) for shape in shapes))
+    offsets = expert_ids.new_empty(experts + 1, dtype=torch.int32)
+    empty = offsets.new_empty
+    return Routing(
+        offsets, empty(rows), empty(*expert_ids.shape), empty(*schedule_shape(rows, experts))
+    )

@@ -16,7 +16,7 @@ from moeconf_kernels.fused.tiling import ceil_div
 def combine(rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
     """Sum each token's rows in slot order, so that the result repeats bit for bit."""
     (tokens, top_k), width = routing.row_of_slot.shape, rows.shape[1]
-    out = rows.new_empty((tokens, width))
+    out = rows.new_empty(tokens, width)
     block = _block(width)
     programs = ceil_div(tokens, block[0]) * ceil_div(width, block[1])
     arguments = rows, weights, routing.row_of_slot, out, tokens

@@ -4,7 +4,6 @@ The kernels find an expert's matrix at `base + place * stride`. In a stacked ten
 its number. Here the stride is a few hundred bytes, and a table holds the places.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
@@ -16,6 +15,12 @@ _LARGEST_STRIDE = 512
 """Bytes. torch aligns its allocations to as many."""
 _MOST_PLACES = 2**31 - 1
 """TMA's coordinates have 32 bits."""
+_MOST_TABLES = 4096
+
+_Location: TypeAlias = tuple[int, Tensor, int, tuple[int, int, int], tuple[int, int, int]]
+"""A `Scattered` with an index for its base, so that it keeps no weight alive."""
+_located: dict[tuple[object, ...], _Location] = {}
+"""By the matrices' addresses. One that moves gets a new table, and a new check."""
 
 
 class Scattered(NamedTuple):
@@ -59,19 +64,14 @@ def scattered(matrices: Sequence[Tensor]) -> Scattered:
     The result is good until one of them moves, and the caller must keep them alive.
     """
     first = matrices[0]
-    shape, dtype, device = first.shape, first.dtype, first.device
-    for each in matrices:
-        if (each.shape, each.dtype, each.device) != (shape, dtype, device):
-            raise ValueError(f"the experts differ: {_describe(first)}, and {_describe(each)}")
-        if not each.is_contiguous():
-            raise ValueError(
-                f"an expert's tensor must be contiguous, not of strides {each.stride()}"
-            )
-    addresses = tuple([each.data_ptr() for each in matrices])
-    lowest, places, extent, stride = _locate(addresses, first.itemsize, device)
-    columns, depth = shape if len(shape) == 2 else (shape[0], 1)
-    sizes = len(matrices), columns, depth
-    return Scattered(matrices[lowest], places, extent, sizes, (stride, depth, 1))
+    addresses = tuple(map(Tensor.data_ptr, matrices))
+    key = addresses, first.shape, first.stride(), first.dtype, first.device
+    if (found := _located.get(key)) is None:
+        _check_alike(matrices)
+        if len(_located) >= _MOST_TABLES:
+            _located.clear()
+        found = _located[key] = _locate(addresses, first)
+    return Scattered(matrices[found[0]], *found[1:])
 
 
 def base_of(matrices: Matrices) -> Tensor:
@@ -96,19 +96,28 @@ def upload(table: Tensor, device: torch.device) -> Tensor:
     return table.to(device, non_blocking=device.type == "cuda")
 
 
-@functools.lru_cache(maxsize=4096)
-def _locate(
-    addresses: tuple[int, ...], itemsize: int, device: torch.device
-) -> tuple[int, Tensor, int, int]:
-    """It holds no weight, so it keeps none alive, and one that moves gets a new table."""
-    lowest = min(addresses)
+def _check_alike(matrices: Sequence[Tensor]) -> None:
+    first = matrices[0]
+    for each in matrices:
+        if (each.shape, each.dtype, each.device) != (first.shape, first.dtype, first.device):
+            raise ValueError(f"the experts differ: {_describe(first)}, and {_describe(each)}")
+        if not each.is_contiguous():
+            raise ValueError(
+                f"an expert's tensor must be contiguous, not of strides {each.stride()}"
+            )
+
+
+def _locate(addresses: tuple[int, ...], first: Tensor) -> _Location:
+    lowest, itemsize = min(addresses), first.itemsize
     distances = [address - lowest for address in addresses]
     stride = math.gcd(_LARGEST_STRIDE, *distances)
     if max(distances) // stride >= _MOST_PLACES:
         stride = itemsize  # TMA takes no such stride, so pointers are used
     places = [distance // stride for distance in distances]
-    table = upload(torch.tensor(places, dtype=torch.int64, device="cpu"), device)
-    return addresses.index(lowest), table, max(places) + 1, stride // itemsize
+    table = upload(torch.tensor(places, dtype=torch.int64, device="cpu"), first.device)
+    columns, depth = first.shape if first.dim() == 2 else (first.shape[0], 1)
+    shape, strides = (len(places), columns, depth), (stride // itemsize, depth, 1)
+    return addresses.index(lowest), table, max(places) + 1, shape, strides
 
 
 def _describe(tensor: Tensor) -> str:

@@ -21,7 +21,7 @@ def sort_slots(expert_ids: torch.Tensor, experts: int) -> Routing:
     chunks = ceil_div(slots, CHUNK.value)
     routing = empty_routing(ids, experts)
     offsets, slot_of_row, row_of_slot, table = routing
-    counts = offsets.new_empty((2, experts + 2, max(chunks, 1)))
+    counts = offsets.new_empty(2, experts + 2, max(chunks, 1))
     slices = ceil_div(experts + 2, SLICE.value)
     launch(_count, (chunks, slices), (ids, counts, slots), (experts,), num_warps=1)
     launch(_scan, experts + 1, (counts, offsets, chunks), (experts, 1024))

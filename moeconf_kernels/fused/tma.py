@@ -1,10 +1,10 @@
 """TMA descriptors on the host: what they can address, and making them cheaply.
 
 A *view* is a descriptor of a meta tensor. It is built and validated once for each layout, and
-`bind` points a copy of it at real memory.
+`bind` points it at real memory.
 """
 
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import triton
@@ -39,10 +39,21 @@ def placeholder(dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device="meta")
 
 
-def bind(view: View, tensor: Tensor) -> View:
-    descriptor = object.__new__(type(view))
-    descriptor.__dict__.update(view.__dict__, base=tensor)
-    return descriptor
+class Bound(NamedTuple):
+    """A view of real memory, as `launching.launch` takes it."""
+
+    view: View
+    tensor: Tensor
+
+    def descriptor(self) -> View:
+        """Triton's own kind, without validating it again."""
+        descriptor = object.__new__(type(self.view))
+        descriptor.__dict__.update(self.view.__dict__, base=self.tensor)
+        return descriptor
+
+
+def bind(view: View, tensor: Tensor) -> Bound:
+    return Bound(view, tensor)
 
 
 def ragged_rows(columns: int, parts: int) -> tuple[list[int], list[int]]:

@@ -73,13 +73,12 @@ class _Experts(torch.autograd.Function):
     def backward(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
         (x, probs, preact), (fc1, fc2, rows, activation) = ctx.saved_tensors, ctx.call
         ctx.maybe_clear_saved_tensors()
-        with torch.cuda.device_of(grad_y):
-            grad_preact, grad_probs, wgrad = presorted.fc2_backward(
-                grad_y, preact, probs, _locate(fc2), rows, activation
-            )
-            of_fc2 = fc2.owner.gradients(fc2, wgrad)
-            del preact, wgrad  # before the rows' gradient is allocated
-            grad_x, wgrad = presorted.fc1_backward(
-                grad_preact, x, _locate(fc1, activation), rows, ctx.needs_input_grad[2]
-            )
-            return None, None, grad_x, grad_probs, *fc1.owner.gradients(fc1, wgrad), *of_fc2
+        grad_preact, grad_probs, wgrad = presorted.fc2_backward(
+            grad_y, preact, probs, _locate(fc2), rows, activation
+        )
+        of_fc2 = fc2.owner.gradients(fc2, wgrad)
+        del preact, wgrad  # before the rows' gradient is allocated
+        grad_x, wgrad = presorted.fc1_backward(
+            grad_preact, x, _locate(fc1, activation), rows, ctx.needs_input_grad[2]
+        )
+        return None, None, grad_x, grad_probs, *fc1.owner.gradients(fc1, wgrad), *of_fc2

@@ -15,9 +15,13 @@ ONE_COUNT_FOR_EACH_TILE = (16, 256, 16384)
 
 
 def kernels_of(*arguments):
+    return output_of("ahead_of_time", *arguments)
+
+
+def output_of(script, *arguments):
     unset = "TRITON_INTERPRET", "MOECONF_KERNELS"
     env = {name: value for name, value in os.environ.items() if name not in unset}
-    command = [sys.executable, "-m", "tests.fused.ahead_of_time", *map(str, arguments)]
+    command = [sys.executable, "-m", f"tests.fused.{script}", *map(str, arguments)]
     done = subprocess.run(
         command, env=env, cwd=Path(__file__).parents[2], text=True, capture_output=True
     )
@@ -54,3 +58,7 @@ def test_no_token_count_needs_more_kernels_than_three_of_them_do(generation):
     counts = [*range(1, 70), *range(70, 20000, 331), 2**14, 2**17 + 1]
     few = kernels_of(generation, *ONE_COUNT_FOR_EACH_TILE, "--list")
     assert len(kernels_of(generation, *counts, "--list")) == len(few) < 30
+
+
+def test_both_families_are_launched_by_shortcuts_that_match_triton():
+    assert output_of("shortcuts") == 2

@@ -1,5 +1,7 @@
 """The Hopper family. `interface.Family` says what each function computes."""
 
+import functools
+
 import torch
 from torch import Tensor
 
@@ -32,7 +34,7 @@ def gemm(
 ) -> Tensor:
     if _has_few_rows(routing):
         return portable.gemm(source, weight, bias, routing, gather, scale)
-    out = source.new_empty((routing.rows, weight.shape[1]))
+    out = source.new_empty(routing.rows, weight.shape[1])
     _launch_gemm(source, weight, bias, routing, gather, None, out, None, scale)
     return out
 
@@ -63,8 +65,8 @@ def gemm_dactivation(
     if activation is None or activation.interleaved or _has_few_rows(routing):
         return portable.gemm_dactivation(grad_y, weight, preact, weights, routing, activation)
     rows, columns = routing.rows, weight.shape[1]
-    grad_preact, weighted = torch.empty_like(preact), preact.new_empty((rows, columns))
-    shares = preact.new_empty((rows, ceil_div(columns, 4 * BLOCK)), dtype=torch.float32)
+    grad_preact, weighted = torch.empty_like(preact), preact.new_empty(rows, columns)
+    shares = preact.new_empty(rows, ceil_div(columns, 4 * BLOCK), dtype=torch.float32)
     rest = grad_preact, weighted, weights, (preact, shares)
     _launch_gemm(grad_y, weight, None, routing, gathers(routing), activation, *rest)
     return grad_preact, weighted, shares
@@ -122,22 +124,10 @@ def _launch_gemm(
 ) -> None:
     if routing.rows == 0:  # a descriptor needs an address
         return
-    experts, columns, depth = weight.shape
     preact, shares = backward or (None, None)
-    gated = activation is not None and activation.gated
-    halves = 2 if activation is not None and gated and not activation.interleaved else 1
-    form = gemm_tiles.Form(
-        experts,
-        columns,
-        ceil_div(columns, 4 * BLOCK),
-        depth,
-        routing.top_k,
-        gather,
-        transposed=is_transposed(weight),
-        activation=None if activation is None else activation.key,
-        gated=gated,
-        backward=backward is not None,
-        paired=halves == 2 and backward is None,
+    key = None if activation is None else activation.key
+    form, halves = _gemm_form(
+        weight.shape, is_transposed(weight), routing.top_k, gather, key, backward is not None
     )
     arguments = (
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
@@ -154,6 +144,24 @@ def _launch_gemm(
     )
     programs = _programs(most_tiles(routing, 2 * BLOCK) * form.across, source)
     launch(gemm_kernel.gemm, programs, arguments, (form,), **_OPTIONS)
+
+
+@functools.cache
+def _gemm_form(
+    shape: tuple[int, ...],
+    transposed: bool,
+    top_k: int,
+    gather: bool,
+    key: str | None,
+    backward: bool,
+) -> tuple[gemm_tiles.Form, int]:
+    """With the number of halves in a row of the pre-activation."""
+    (experts, columns, depth), activation = shape, Activation.from_key(key) if key else None
+    gated = activation is not None and activation.gated
+    halves = 2 if activation is not None and gated and not activation.interleaved else 1
+    sizes = experts, columns, ceil_div(columns, 4 * BLOCK), depth, top_k
+    paired = halves == 2 and not backward
+    return gemm_tiles.Form(*sizes, gather, transposed, key, gated, backward, paired), halves
 
 
 def _programs(most_tiles: int, tensor: Tensor) -> int:

@@ -24,7 +24,7 @@ def gemm(
     gather: bool,
     scale: Tensor | None = None,
 ) -> Tensor:
-    out = source.new_empty((routing.rows, weight.shape[1]))
+    out = source.new_empty(routing.rows, weight.shape[1])
     _launch_gemm(source, weight, bias, routing, gather, None, out, None, scale)
     return out
 
@@ -52,8 +52,8 @@ def gemm_dactivation(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, columns = routing.rows, weight.shape[1]
     tile = _gemm_tile(weight, routing, True)
-    grad_preact, weighted = torch.empty_like(preact), preact.new_empty((rows, columns))
-    shares = preact.new_empty((rows, ceil_div(columns, tile.columns)), dtype=torch.float32)
+    grad_preact, weighted = torch.empty_like(preact), preact.new_empty(rows, columns)
+    shares = preact.new_empty(rows, ceil_div(columns, tile.columns), dtype=torch.float32)
     rest = grad_preact, weighted, weights, (preact, shares)
     _launch_gemm(grad_y, weight, None, routing, gathers(routing), activation, *rest)
     return grad_preact, weighted, shares
