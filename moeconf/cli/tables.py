@@ -21,8 +21,9 @@ def as_text(summary: Section) -> str:
         "pipeline": ("Pipeline stages", _pipeline),
         "parameters": ("Parameters", _parameters),
         "memory": ("Peak memory per GPU", _memory),
-        "backend": ("Backend of the MoE layer", _backend),
     }
+    if summary["backend"].get("used"):
+        sections["backend"] = ("Backend of the MoE layer", _backend)
     blocks = []
     for key, (title, lines) in sections.items():
         reason = summary[key].get("unavailable")

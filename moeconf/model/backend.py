@@ -34,10 +34,9 @@ def choose_backend(config: BackendSettings, env: Environment) -> Backend:
 
     Triton counts as present unless `env.versions` says otherwise.
     """
-    device = DEVICES["cuda"] if env.device is None else find_device(env.device)
-    setting = config.moe_backend
-    wanted = setting if isinstance(setting, str) else setting.get(device.type, "auto")
-    asked = f"moe_backend asks for {wanted}" + ("" if wanted is setting else f" on {device.type}")
+    device, wanted = _device(env), named_backend(config, env)
+    where = "" if isinstance(config.moe_backend, str) else f" on {device.type}"
+    asked = f"moe_backend asks for {wanted}{where}"
     if wanted == "torch":
         return Backend("torch", asked)
     if wanted == "triton":
@@ -46,6 +45,16 @@ def choose_backend(config: BackendSettings, env: Environment) -> Backend:
     if obstacles := _obstacles(config, env, device, interpreted=False):
         return Backend("torch", " and ".join(obstacles), obstacles, settled=device.type == "cuda")
     return Backend("triton", "the device is CUDA and moe_grouped_gemm is true")
+
+
+def named_backend(config: BackendSettings, env: Environment) -> str:
+    """What `moe_backend` says for the target, which may be `auto`."""
+    setting = config.moe_backend
+    return setting if isinstance(setting, str) else setting.get(_device(env).type, "auto")
+
+
+def _device(env: Environment) -> Device:
+    return DEVICES["cuda"] if env.device is None else find_device(env.device)
 
 
 def _obstacles(

@@ -7,7 +7,9 @@ The conditions read Megatron's own config as well as ours, so that `register_meg
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from moeconf.config.versions import Minor, Span
+from moeconf.config.subject import Subject
+from moeconf.config.versions import Minor, Span, minor_of
+from moeconf.model.backend import choose_backend, named_backend
 
 
 class Obstacle(NamedTuple):
@@ -18,9 +20,14 @@ class Obstacle(NamedTuple):
     releases: Span = Span()
 
 
-def _is_swiglu(c: Any) -> bool:
+def _fuses(c: Any, function: str) -> bool:
+    """Whether Megatron runs this gated activation as one kernel."""
     name = getattr(c.activation_func, "__name__", c.activation_func)
-    return bool(name == "silu" and c.gated_linear_unit)
+    return bool(c.bias_activation_fusion and c.gated_linear_unit and name == function)
+
+
+def _is_sequential(c: Any) -> bool:
+    return not c.moe_grouped_gemm or c.transformer_impl == "local"
 
 
 OBSTACLES = (
@@ -74,8 +81,13 @@ OBSTACLES = (
     Obstacle(
         "activation_func_clamp_value",
         "a match for this release's fused SwiGLU, which ignores the clamp",
-        lambda c: c.bias_activation_fusion and _is_swiglu(c),
+        lambda c: _fuses(c, "silu"),
         Span(until="0.19"),
+    ),
+    Obstacle(
+        "activation_func_clamp_value",
+        "a match for the sequential experts' fused quick GeGLU, which clamps before the bias",
+        lambda c: _fuses(c, "quick_gelu") and c.add_bias_linear and _is_sequential(c),
     ),
 )
 
@@ -86,3 +98,17 @@ def why_not_our_experts(config: Any, minor: Minor) -> str | None:
         if minor in releases and getattr(config, field, None) and when(config):
             return f"{field} is set, and the fused experts lack {lack}"
     return None
+
+
+def asks_for_our_experts(c: Subject) -> bool:
+    """A file cannot show a call of `register_megatron`, so `moe_backend: triton` stands for it."""
+    return bool(c.num_moe_experts) and named_backend(c, c.env) == "triton"
+
+
+def why_not_as_asked(c: Subject) -> str | None:
+    obstacles = " and ".join(choose_backend(c, c.env).obstacles)
+    return obstacles or why_not_our_experts(c, minor_of(c.megatron_version))
+
+
+def has_our_experts(c: Subject) -> bool:
+    return asks_for_our_experts(c) and not why_not_as_asked(c)

@@ -10,9 +10,10 @@ from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
-from moeconf.model.backend import choose_backend
+from moeconf.model.backend import choose_backend, named_backend
 from moeconf.model.blocks import Kind
 from moeconf.model.dtype import working_dtype
+from moeconf.model.megatron_experts import has_our_experts
 from moeconf.model.memory import floor, limits
 from moeconf.model.parameters import Model, why_uncountable
 from moeconf.model.support import refusals
@@ -171,9 +172,12 @@ def _imbalance(c: Subject, gpus: int, capacity: float) -> Section | None:
 
 
 def _backend(c: Subject, env: Environment) -> Section:
-    backend = choose_backend(c, env)
-    refused = " and ".join(refusal.message for refusal in refusals(c))
+    """Under `auto` the job is taken to be plain Megatron's, which uses none of ours."""
+    backend, in_megatron = choose_backend(c, env), has_our_experts(c)
+    # What only our own layer refuses does not keep our experts out of Megatron's.
+    refused = "" if in_megatron else " and ".join(refusal.message for refusal in refusals(c))
     return {
+        "used": in_megatron or (named_backend(c, env) == "torch" and not refused),
         "name": "none" if refused else backend.name,
         "reason": refused or backend.reason,
         "device": env.device or "cuda",

@@ -94,7 +94,40 @@ def test_an_ignored_error_leaves_out_only_what_it_spoils(explain):
 
 def test_backend_follows_the_device(explain):
     assert explain(TINY)["backend"]["name"] == "triton"
-    assert "torch, because the device is npu" in explain(TINY, "--device", "npu", form="text")
+    assert explain(TINY, "--device", "npu")["backend"]["reason"].startswith("the device is npu")
+
+
+@pytest.mark.parametrize(
+    ("settings", "printed"),
+    [
+        ({}, None),
+        ({"moe_backend": {"npu": "torch"}}, None),
+        ({"moe_backend": "torch"}, "torch"),
+        ({"moe_backend": "triton"}, "triton"),
+        ({"moe_backend": {"cuda": "triton"}}, "triton"),
+        ({"moe_backend": "triton", "moe_token_dispatcher_type": "flex"}, "triton"),
+        ({"moe_backend": "triton", "fp4": "e2m1"}, None),
+    ],
+    ids=str,
+)
+def test_a_backend_is_printed_only_for_a_job_that_uses_it(explain, settings, printed):
+    backend, text = (explain(DEEPSEEK, form=form, **settings) for form in ("json", "text"))
+    assert backend["backend"].keys() == {"name", "reason", "device", "device_assumed", "used"}
+    assert backend["backend"]["used"] is bool(printed) is ("Backend of" in text)
+    assert not printed or f"{printed}, because moe_backend asks" in text
+
+
+def test_only_a_job_that_gets_the_fused_experts_is_counted_with_them(explain):
+    def memory(**settings):
+        return explain(str(ROOT / "configs/qwen3-30b-a3b.yaml"), **settings)["memory"]
+
+    own, ours = memory(), memory(moe_backend="triton")
+    assert ours["stages"][1]["activations"] < own["stages"][1]["activations"]
+    assert ours["parameters_per_gpu"] == own["parameters_per_gpu"]
+    assert "register_megatron" in ours["assumed"][-1]
+    refused = memory(moe_backend="triton", fp4="e2m1")
+    assert refused["stages"] == memory(fp4="e2m1")["stages"]
+    assert "Megatron's own experts, because fp4 is set" in refused["assumed"][-1]
 
 
 def test_an_invalid_config_gets_its_findings(capsys):

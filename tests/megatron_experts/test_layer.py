@@ -10,10 +10,15 @@ import pytest
 import torch
 
 import moeconf_kernels
-from moeconf.config.catalog import OWNERS
+from moeconf import load
+from moeconf.config.catalog import OWNERS, completed
+from moeconf.config.subject import Subject
+from moeconf.model.blocks.mlp import ROUTED, moe
+from moeconf.model.blocks.sheet import Load, Sheet
 from moeconf.model.megatron_experts import OBSTACLES, why_not_our_experts
 from tests.layer.worlds import gloo_world
 from tests.megatron_experts.layers import (
+    BASE,
     DEVICE,
     assert_same,
     build,
@@ -30,6 +35,7 @@ from tests.megatron_experts.layers import (
 
 pytestmark = pytest.mark.triton
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "moe_router_dtype": "fp32"}
+SEQUENTIAL = {"moe_grouped_gemm": False}
 CASES = {
     "swiglu": {},
     "bf16": BF16 | {"hidden_size": 64, "moe_ffn_hidden_size": 64},
@@ -174,6 +180,25 @@ def test_every_obstacle_is_a_field_and_some_depend_on_the_release():
     config = megatron_config(bias_activation_fusion=True, activation_func_clamp_value=3.0)
     assert "activation_func_clamp_value" in why_not_our_experts(config, "0.19")
     assert why_not_our_experts(config, "0.20") is None
+
+
+def test_the_sequential_experts_stay_where_they_clamp_before_the_bias():
+    edit = CASES["gpt-oss"] | {"bias_activation_fusion": True}
+    assert "before the bias" in why_not_our_experts(megatron_config(**edit, **SEQUENTIAL), "0.20")
+    assert why_not_our_experts(megatron_config(**edit, moe_grouped_gemm=True), "0.20") is None
+
+
+@pytest.mark.parametrize("gated", [True, False])
+def test_the_memory_estimate_counts_what_autograd_keeps(gated):
+    sizes = {"hidden_size": 128, "moe_ffn_hidden_size": 96, "gated_linear_unit": gated}
+    experts, kept = pair(**sizes)[1].experts, []
+    x, probs = torch.ones(16, 128, device=DEVICE), torch.ones(16, device=DEVICE)
+    with torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        experts(x, torch.full((4,), 4), probs)
+    config = load(BASE | sizes | {"moe_backend": "triton", "moe_grouped_gemm": True})
+    sheet = Sheet(Subject(completed(config.to_dict())), Load(tokens=8))
+    moe(sheet)
+    assert sheet.kept[ROUTED.name] == sum(each.nbytes for each in kept) - probs.nbytes
 
 
 def layer_with(experts):

@@ -45,7 +45,8 @@ class ExpertsFields:
 
     moe_backend: Annotated[Backend | dict[DeviceType, Backend], Extension] = "auto"
     """What runs the experts in moeconf's own layer, or a choice for each device type. `auto` means
-    Triton on CUDA with `moe_grouped_gemm`, and torch otherwise."""
+    Triton on CUDA with `moe_grouped_gemm`, and torch otherwise. For a Megatron job, `triton` tells
+    the memory estimate that `register_megatron` is called."""
 
     moe_grouped_gemm: Annotated[bool, Default(True, since="0.21")] = False
     """Multiply for all of a rank's experts in one launch instead of one by one."""

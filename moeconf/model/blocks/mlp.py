@@ -3,6 +3,7 @@
 import math
 
 from moeconf.model.blocks.sheet import FLOAT32, INT64, Sheet, Term
+from moeconf.model.megatron_experts import has_our_experts
 
 ROUTED = Term("routed experts", "ep+etp")
 _DISPATCH = "token dispatch"
@@ -100,7 +101,7 @@ def _routed(s: Sheet, outer: int) -> None:
     if c.moe_expert_rank_capacity_factor and not c.moe_paged_stash:
         load = c.moe_expert_rank_capacity_factor  # the buffers have this size, whatever comes
     rows = sent * etp * load
-    _experts(s, rows, outer, width)
+    (_fused_experts if has_our_experts(c) else _experts)(s, rows, outer, width)
     s.weight(ROUTED, experts * width * (2 if c.gated_linear_unit else 1) * c.add_bias_linear)
     s.weight(Term(ROUTED.name, "ep"), experts * outer * c.add_bias_linear)
 
@@ -122,10 +123,7 @@ def _routed(s: Sheet, outer: int) -> None:
 
 
 def _experts(s: Sheet, rows: float, outer: int, width: int) -> None:
-    """Megatron's grouped or sequential experts, on rows that arrive sorted.
-
-    Another implementation of the experts would differ from them in this function alone.
-    """
+    """Megatron's grouped or sequential experts, on rows that arrive sorted."""
     c, name = s.c, ROUTED.name
     experts, etp = c.num_moe_experts or 1, c.expert_tensor_parallel_size
     inner = width * (2 if c.gated_linear_unit else 1)
@@ -139,3 +137,15 @@ def _experts(s: Sheet, rows: float, outer: int, width: int) -> None:
     s.scratch(name, at_once * (width + inner) / etp * s.item)
     s.keep(name, values * s.operand, recompute)
     s.linear(ROUTED, width, outer, rows * outer + at_once * width / etp, experts)
+
+
+def _fused_experts(s: Sheet, rows: float, outer: int, width: int) -> None:
+    """Ours in their place. They rebuild the activation, and add straight into `main_grad`."""
+    c, name = s.c, ROUTED.name
+    experts, etp = c.num_moe_experts or 1, c.expert_tensor_parallel_size
+    inner = width * (2 if c.gated_linear_unit else 1)
+    s.matrix(ROUTED, outer, inner, experts)
+    s.matrix(ROUTED, width, outer, experts)
+    s.keep(name, rows * (outer + inner / etp) * s.item)
+    # Beside the output's gradient: first the activation and its input's gradient, then the rows'.
+    s.scratch(name, rows * (outer + max((width + inner) / etp, outer)) * s.item)

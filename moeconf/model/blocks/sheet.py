@@ -92,6 +92,10 @@ class Sheet:
         if count:
             self.weights[term] = self.weights.get(term, 0) + count
 
+    def matrix(self, term: Term, inputs: int, outputs: int, copies: int) -> None:
+        self.weight(term, inputs * outputs * copies)
+        self.matrices.append(Matrix(term, inputs, outputs, copies))
+
     def keep(self, name: str, size: float, recompute: str = "", offload: str = "") -> None:
         """A tensor for the backward pass, unless the job recomputes or offloads these modules."""
         if self.checkpointed or recompute in self.recomputed:
@@ -122,8 +126,7 @@ class Sheet:
     def linear(self, term: Term, inputs: int, outputs: int, flow: float, copies: int = 1) -> None:
         """A linear layer, whose input and output gradients have `flow` values on this GPU."""
         count = inputs * outputs * copies
-        self.weight(term, count)
-        self.matrices.append(Matrix(term, inputs, outputs, copies))
+        self.matrix(term, inputs, outputs, copies)
         if not self.c.gradient_accumulation_fusion:
             at_once = count if self.engine and self.c.moe_grouped_gemm else inputs * outputs
             shards = self.ways[term.split] // (self.ways["ep"] if at_once < count else 1)

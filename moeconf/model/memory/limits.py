@@ -1,6 +1,7 @@
 """What an estimate takes for granted, and what it does not cover."""
 
 from moeconf.config.subject import Subject
+from moeconf.model.megatron_experts import asks_for_our_experts, why_not_as_asked
 from moeconf.model.memory.state import ASSUMED_LORA_RANK
 
 
@@ -55,4 +56,8 @@ def assumptions(c: Subject) -> list[str]:
             c.cross_entropy_loss_fusion and c.cross_entropy_fusion_impl == "te" and not pinned
         ),
     }
+    if asks_for_our_experts(c):
+        reason = why_not_as_asked(c)
+        causes["the fused experts, from register_megatron()"] = not reason
+        causes[f"Megatron's own experts, because {reason}"] = bool(reason)
     return [cause for cause, applies in causes.items() if applies]

@@ -2,6 +2,7 @@
 
 from moeconf.config.subject import Subject
 from moeconf.model.blocks import ends
+from moeconf.model.megatron_experts import has_our_experts
 from moeconf.model.parameters import Model
 
 MIB = 2**20
@@ -15,7 +16,8 @@ def workspaces(c: Subject, model: Model) -> dict[str, float]:
     s, device = model.sheet(ends.final_norm), c.env.accelerator
     hopper = not (device and device.capability and device.capability < (9, 0))
     torch = (32 if hopper or c.deterministic_mode else 8) * _TORCH_THREADS
-    streams = 1 + (_GROUPED_GEMM_STREAMS if c.num_moe_experts and c.moe_grouped_gemm else 0)
+    grouped = c.num_moe_experts and c.moe_grouped_gemm and not has_our_experts(c)
+    streams = 1 + (_GROUPED_GEMM_STREAMS if grouped else 0)
     streams += _TP_OVERLAP_STREAMS if c.tp_comm_overlap else 0
     engine = (32 if hopper else 4) * streams if s.engine else 0
     found: dict[str, float] = {"cuBLAS workspaces": (torch + engine) * MIB}
