@@ -1,6 +1,8 @@
 """The `moeconf` command. Each subcommand is a module here with `configure` and `run`."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import io
 import os
@@ -43,6 +45,9 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exit 0 for a valid config, 1 for an invalid one, 2 for wrong usage."""
+    if argv is None:  # the process is ours: spare the collector all the declarations
+        gc.freeze()
+        atexit.register(gc.freeze)
     words = list(sys.argv[1:] if argv is None else argv)
     # Importing the one command that is asked for keeps start-up short.
     asked_for = [word for word in words[:1] if word in COMMANDS]
