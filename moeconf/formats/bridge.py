@@ -51,7 +51,11 @@ SECTIONS = frozenset(
 _FROM_TRAIN = ("micro_batch_size", "global_batch_size")
 _JOB_SECTIONS = ("optimizer", "ddp", "dist", "mixed_precision")
 _OF_THE_OPTIMIZER = ("optimizer", "use_distributed", "use_precision", "main_", "exp_avg")
-_RENAMED = {"fp8_param_gather": "fp8_param", "fp4_param_gather": "fp4_param"}
+_RENAMED = {
+    "fp8_param_gather": "fp8_param",
+    "fp4_param_gather": "fp4_param",
+    "rope_scaling": "use_rope_scaling",
+}
 _DTYPES = [
     ("float32", "fp32", "float"),
     ("bfloat16", "bf16"),
@@ -160,7 +164,7 @@ def _read_model_section(settings: Settings, model: dict[Any, Any], is_dump: bool
         entries += [(("model", "transformer", key), value) for key, value in inner.items()]
     passed_over = []
     for path, value in entries:
-        key = path[-1]
+        key = "use_rope_scaling" if path[-1] == "rope_scaling" else path[-1]
         if key == "make_vocab_size_divisible_by" and not model.get("should_pad_vocab"):
             continue
         if key in FIELDS:

@@ -18,6 +18,10 @@ class Refusal(Exception):
         self.diagnostic = rule.diagnostic(message, (), hint, location)
 
 
+class OtherEngine(Refusal):
+    """A trainer's job that is known to run without Megatron."""
+
+
 class Budget:
     """Counts what a file expands to, where an alias or a reference counts at each use."""
 

@@ -207,3 +207,8 @@ def test_a_fault_that_the_recipe_could_mend_is_a_warning(tmp_path):
 )
 def test_llamafactorys_own_settings_have_their_own_codes(tmp_path, line, code):
     assert only_error(check(tmp_path, f"{FACTORY}{line}\n")).code == code
+
+
+def test_llama_3s_rotary_scaling_is_read():
+    values = validate({"model": {"rope_scaling": True, "rope_scaling_factor": 32.0}}).values
+    assert (values["use_rope_scaling"], values["rope_scaling_factor"]) == (True, 32.0)

@@ -203,6 +203,13 @@ def test_a_branch_leaves_only_its_own_flags_unknown(tmp_path, text):
     assert (report.diagnostics, report.complete, report.values[TP]) == ([], True, 1)
 
 
+def test_a_launch_without_megatron_beside_one_with_it_is_a_note(tmp_path):
+    other = "python -m verl.trainer.main_ppo actor_rollout_ref.model.path=Qwen/Qwen3-8B"
+    assert only_error(script(tmp_path, other)).code == "FIL003"
+    assert script(tmp_path, f"{other}\n{RUN}").ok
+    assert "line 1: this verl config is no Megatron job" in notes(tmp_path, f"{other}\n{RUN}")
+
+
 def test_several_jobs_are_named(tmp_path):
     text = f"for tp in 2 3 2; do\n{RUN} --tensor-model-parallel-size $tp\ndone"
     assert {found.job for found in script(tmp_path, text).errors} == {"launch 2 (line 2)"}

@@ -9,7 +9,7 @@ from moeconf.config.declare import PositiveInt
 from moeconf.formats import bridge
 from moeconf.formats.hydra.keys import Keys, Launch, edited, edits_for
 from moeconf.formats.hydra.tree import ABSENT, Tree
-from moeconf.formats.limits import Refusal
+from moeconf.formats.limits import OtherEngine, Refusal
 from moeconf.formats.misplaced import is_unmistakable
 from moeconf.formats.nemo_rl import names
 from moeconf.formats.nemo_rl.cluster import read_gpus
@@ -57,7 +57,7 @@ def _refusal(tree: Tree, launch: Launch) -> Refusal:
         message = f"{launch.unread.what} could not be opened, and the command sets no Megatron key"
         hint = f"Supply it with {launch.unread.remedy}."
         return Refusal(UNREADABLE, message, launch.command.location, hint)
-    return Refusal(
+    return OtherEngine(
         NOT_A_CONFIG,
         "this NeMo-RL config is no Megatron job: policy.megatron_cfg.enabled is not true, so "
         "DTensor trains it",

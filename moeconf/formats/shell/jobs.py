@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from moeconf.diagnostics import Location
 from moeconf.formats import command_reader_for
 from moeconf.formats.commands import Command, remedy
-from moeconf.formats.limits import Refusal
+from moeconf.formats.limits import OtherEngine, Refusal
 from moeconf.formats.reading import File, Gap, ListedVariables, Place, Reading
 from moeconf.formats.shell.cuts import odd_spaces
 from moeconf.formats.shell.interpreter import Started, Unread
@@ -26,11 +26,16 @@ def read_script(source: Source, file: File) -> list[Reading]:
     launches = _launches(script)
     if not launches:
         raise _no_launch(script, source)
-    readings = []
+    readings, others = [], []
     for number, started in enumerate(launches, 1):
         read = command_reader_for(started.command)
         assert read
-        for reading in read(started.command, file):
+        try:
+            jobs = read(started.command, file)
+        except OtherEngine as other:
+            others.append((_line(started.command.location, source), other))
+            continue
+        for reading in jobs:
             _add_launch(reading, started, file)
             _add_script(reading, script, source)
             reading.gaps = _shortened(reading.gaps)
@@ -38,6 +43,9 @@ def read_script(source: Source, file: File) -> list[Reading]:
                 name = f"launch {number} ({_line(started.command.location, source)})"
                 reading.name = f"{name} {reading.name}" if reading.name else name
             readings.append(reading)
+    if not readings:
+        raise others[0][1]
+    readings[0].notes += [f"{line}: {other.diagnostic.message}" for line, other in others]
     return readings
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from moeconf.flags.table import FlagTable
 from moeconf.formats.commands import Command, remedy
 from moeconf.formats.hub import find_file
-from moeconf.formats.limits import Refusal
+from moeconf.formats.limits import OtherEngine
 from moeconf.formats.megatron import read_flags
 from moeconf.formats.megatron.words import Use, uses_in_words
 from moeconf.formats.opening import open_file
@@ -67,7 +67,7 @@ def _refuse_other_back_ends(given: dict[str, Use]) -> None:
         use = given.get("--debug-rollout-only")
     if use is not None:
         message = f"with {use}, slime starts no Megatron job"
-        raise Refusal(NOT_A_CONFIG, message, use.location, "Give a script that trains with it.")
+        raise OtherEngine(NOT_A_CONFIG, message, use.location, "Give a script that trains with it.")
 
 
 def _is_overridden_on_purpose(use: Use, last: Use) -> bool:

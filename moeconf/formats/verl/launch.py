@@ -10,7 +10,7 @@ from moeconf.formats.hydra.defaults import compose_named, find_config
 from moeconf.formats.hydra.keys import Launch
 from moeconf.formats.hydra.overrides import Override, apply, split_words
 from moeconf.formats.hydra.tree import ABSENT, Tree, Unsettled, path_of
-from moeconf.formats.limits import Refusal
+from moeconf.formats.limits import OtherEngine, Refusal
 from moeconf.formats.reading import File, Gap, Reading
 from moeconf.formats.verl import CONFIG_NAMES, names
 from moeconf.formats.verl.names import ACTOR, ENGINE_ALONE, SFT, Role
@@ -155,7 +155,8 @@ def _check_engine(
         "FSDP" if engine in (None, "dp") else "unknown" if isinstance(engine, Unsettled) else engine
     )
     message = f"this verl config is no Megatron job: its engine is {str(name)[:100]}"
-    raise Refusal(NOT_A_CONFIG, message, location, f"To train with Megatron, set {group}=megatron.")
+    refusal = Refusal if isinstance(engine, Unsettled) else OtherEngine
+    raise refusal(NOT_A_CONFIG, message, location, f"To train with Megatron, set {group}=megatron.")
 
 
 def _add_defaults(tree: Tree, role: Role) -> None:
