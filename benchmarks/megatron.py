@@ -6,7 +6,7 @@ import functools
 import gc
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
@@ -58,6 +58,7 @@ QWEN3_30B = SWIGLU | {
     "moe_token_dispatcher_type": "alltoall",
 }
 VOCABULARY, SEQUENCE, BATCH, MICRO_BATCHES, STEPS = 8192, 2048, 2, 4, 50
+TIMED_STEPS = 5
 
 
 def experts() -> None:
@@ -141,6 +142,21 @@ def model() -> None:
 
 
 def _train() -> list[float]:
+    """The losses. Time and memory are those of a few further steps."""
+    name, step = _trainer()
+    losses, seconds = [step() for _ in range(STEPS)], []
+    torch.cuda.reset_peak_memory_stats()
+    for _ in range(TIMED_STEPS):
+        start = time.perf_counter()
+        step()
+        seconds.append(time.perf_counter() - start)
+    peak, resting = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.memory_allocated() / 2**30
+    measure.print_row([name, 1e3 * statistics.median(seconds), peak, peak - resting])
+    return losses
+
+
+def _trainer() -> tuple[str, Callable[[], float]]:
+    """The experts' class, and a training step that returns its loss."""
     torch.manual_seed(0)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(**QWEN3_30B)
@@ -156,6 +172,7 @@ def _train() -> list[float]:
     fused_adam = functools.partialmethod(torch.optim.AdamW.__init__, fused=True)
     with mock.patch.object(torch.optim.AdamW, "__init__", fused_adam):
         optimizer = get_megatron_optimizer(settings, [ddp], use_gloo_process_groups=False)
+    generator = torch.Generator().manual_seed(0)
     positions = torch.arange(SEQUENCE, device="cuda").expand(BATCH, -1)
     mask = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool, device="cuda").triu(1)
 
@@ -165,12 +182,8 @@ def _train() -> list[float]:
         each = module(tokens, positions, mask, labels=(7 * tokens + 1) % VOCABULARY)
         return each, lambda each: (each.float().mean(), each.detach().float().mean())
 
-    losses, seconds, generator = [], [], torch.Generator().manual_seed(0)
-    for step in range(STEPS):
+    def step() -> float:
         batches = torch.randint(VOCABULARY, (MICRO_BATCHES, BATCH, SEQUENCE), generator=generator)
-        if step == 1:  # the optimizer has its state now
-            torch.cuda.reset_peak_memory_stats()
-        start = time.perf_counter()
         ddp.zero_grad_buffer()
         optimizer.zero_grad()
         each = get_forward_backward_func()(
@@ -184,12 +197,9 @@ def _train() -> list[float]:
         )
         ddp.finish_grad_sync()
         optimizer.step()
-        losses.append(torch.stack(each).mean().item())
-        seconds.append(time.perf_counter() - start)
-    peak, resting = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.memory_allocated() / 2**30
-    name = type(gpt.decoder.layers[0].mlp.experts).__name__
-    measure.print_row([name, 1e3 * statistics.median(seconds), peak, peak - resting])
-    return losses
+        return torch.stack(each).mean().item()
+
+    return type(gpt.decoder.layers[0].mlp.experts).__name__, step
 
 
 @contextlib.contextmanager

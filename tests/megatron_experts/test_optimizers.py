@@ -1,0 +1,61 @@
+"""Megatron's own optimizers train our experts as they do its own."""
+
+import pytest
+import torch
+
+from tests.layer.worlds import gloo_world
+from tests.megatron_experts.layers import (
+    DEVICE,
+    assert_same,
+    in_ddp,
+    megatron_state,
+    pair,
+    parameters_of,
+    step,
+)
+
+pytestmark = pytest.mark.triton
+BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
+SIZES = {"hidden_size": 64, "moe_ffn_hidden_size": 64}
+
+
+class AsIfOnCuda(torch.overrides.TorchFunctionMode):
+    """The optimizers name the device of their own scalars, and accept only its tensor types."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if kwargs.get("device") == "cuda":
+            kwargs |= {"device": DEVICE}
+        result = function(*args, **kwargs)
+        if function is torch.Tensor.type and isinstance(result, str):
+            return f"torch.cuda.{result.rpartition('.')[2]}"
+        return result
+
+
+def weights_moved_by_training(layer, distributed):
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+
+    layer.router.requires_grad_(False)
+    before = {name: each.detach().float() for name, each in parameters_of(layer.experts).items()}
+    shared = {"use_distributed_optimizer": distributed}
+    ddp = in_ddp(layer, grad_reduce_in_fp32=True, **shared)
+    # With so large an epsilon, a step is as long as its gradient and not only of the same sign.
+    settings = OptimizerConfig(lr=10.0, adam_eps=1e3, weight_decay=0, clip_grad=0, **BF16, **shared)
+    with AsIfOnCuda():
+        optimizer = get_megatron_optimizer(settings, [ddp])
+    for first in 0, 2:
+        ddp.zero_grad_buffer()
+        optimizer.zero_grad()
+        step(ddp, first), step(ddp, first + 1)
+        ddp.finish_grad_sync()
+        with AsIfOnCuda():
+            optimizer.step()
+    return {name: each - before[name] for name, each in parameters_of(layer.experts).items()}
+
+
+@pytest.mark.parametrize("distributed", [False, True], ids=["plain", "distributed"])
+def test_two_steps_of_two_micro_batches(megatron, tmp_path, distributed):
+    with gloo_world(tmp_path), megatron_state():
+        own, ours = (weights_moved_by_training(x, distributed) for x in pair(**BF16, **SIZES))
+    assert all(each.abs().mean() > 0.05 for each in own.values())
+    assert_same(ours, own, torch.bfloat16)
