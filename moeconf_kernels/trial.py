@@ -129,6 +129,7 @@ def _fitted(given: ModelParallelConfig, device: torch.device, tokens: int) -> Mo
         if (before := getattr(config, name)) != value:
             _say("changed", f"{name}: {before} -> {value}")
             setattr(config, name, value)
+    config._resolved = {**config._resolved, **edits}
     return config
 
 

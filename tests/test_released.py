@@ -92,7 +92,8 @@ def test_every_code_is_accepted_by_ignore():
 
 
 def test_the_same_rules_reach_the_schema():
-    added = ["CLS501", "CLS502", "CLS503", "CLS505", "FUS510"]
+    added = ["CLS501", "CLS502", "CLS503", "CLS505", "FUS510", "OPT513"]
+    added += [f"OPT{number}" for number in range(501, 509)]
     assert interface.schema_codes() == sorted(RELEASED["schema_codes"] + added)
 
 

@@ -18,6 +18,7 @@ from moeconf.classes.export import (
 )
 from moeconf.config.catalog import OWNERS, Catalog, catalog_of
 from moeconf.config.init_methods import NormalInit
+from moeconf.config.plain import differs
 from moeconf.config.subject import Scope
 from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Edit, Report
@@ -75,7 +76,7 @@ class SelfChecking:
         # Read the attributes, not the keywords: a subclass may have edited them by now.
         given = {name: state[name] for name in self._passed if name in catalog.defaults}
         for name, default in catalog.defaults.items():
-            if state[name] is not default and name not in given and _differs(state[name], default):
+            if state[name] is not default and name not in given and differs(state[name], default):
                 given[name] = state[name]
         given |= vars(self).pop("_stray", {})
         if reporting := vars(self).pop("_reporting", None):
@@ -147,19 +148,28 @@ class SelfChecking:
         return {
             name: value
             for name, resolved in self._resolved.items()
-            if (value := getattr(self, name, resolved)) is not resolved
-            and _differs(value, resolved)
+            if (value := getattr(self, name, resolved)) is not resolved and differs(value, resolved)
         }
 
     def _rechecked(self) -> tuple[Self, list[Diagnostic]]:
-        """A shallow copy with what was assigned in canonical form, and the constructor's errors."""
-        clone = copy.copy(self)
-        if not self._assigned():
+        """A shallow copy with what was assigned in canonical form, and the constructor's errors.
+
+        A parallel size may be cut to a divisor, to build one layer on fewer ranks. The rest of the
+        layout need not follow, so it is checked with the size that it was made for.
+        """
+        clone, assigned = copy.copy(self), self._assigned()
+        cut = {
+            name: size
+            for name, size in assigned.items()
+            if name.endswith("_parallel_size") and _divides(size, self._resolved[name])
+        }
+        if len(assigned) == len(cut):
             return clone, []
         values = {name: value for name, value in self.to_dict().items() if name in OWNERS}
+        values |= {name: self._resolved[name] for name in cut}
         cls = catalog_of(type(self)).fields["bf16"].owner
         report = _judge(Job(cls, values), self._target, _is_error)
-        clone._assign(report.values)
+        clone._assign(report.values | cut)
         return clone, report.errors
 
     def _given(self) -> dict[str, Any]:
@@ -256,12 +266,8 @@ def _judge(job: Job, target: Target, *needs_fix: Callable[[Diagnostic], bool]) -
     return judge(job, release(stated_version(job.values, target.env)), target, *needs_fix)
 
 
-def _differs(value: Any, other: Any) -> bool:
-    """Unlike `!=`, this has an answer for arrays and tensors."""
-    try:
-        return bool(value != other)
-    except (ValueError, RuntimeError):
-        return True
+def _divides(part: Any, whole: Any) -> bool:
+    return type(part) is type(whole) is int and part > 0 and whole % part == 0
 
 
 def _is_error(found: Diagnostic) -> bool:

@@ -72,3 +72,11 @@ _SHORT.maxlevel = 3
 def show(value: Any) -> str:
     """Spell a value for a message: short, on one line, and with YAML's words."""
     return " ".join(_SHORT.repr(value).splitlines())
+
+
+def differs(value: Any, other: Any) -> bool:
+    """Unlike `!=`, this has an answer for arrays and tensors."""
+    try:
+        return bool(value != other)
+    except (ValueError, RuntimeError):
+        return True

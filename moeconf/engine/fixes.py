@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
+from moeconf.config.plain import differs
 from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.engine.evaluation import evaluate
@@ -97,7 +98,7 @@ class _Search:
 
     def _try(self, edit: Edit, found: Diagnostic) -> _Outcome | None:
         earlier = {name: value for chosen in self.chosen for name, value in chosen.items()}
-        if any(earlier.get(name, value) != value for name, value in edit.items()):
+        if any(differs(earlier[name], edit[name]) for name in earlier.keys() & edit.keys()):
             return None
         after = self._findings(edit)
         own = _tally([found])

@@ -76,7 +76,7 @@ class Limit(NamedTuple):
 def _in_float32(k: Call) -> bool:
     c = k.c
     # Whoever builds a model from a bare config may yet cast it.
-    stated = is_whole_job(c) or c.attention_backend != "auto"
+    stated = is_whole_job(c) or (c.attention_backend != "auto" and c.env.device is not None)
     return stated and working_dtype(c) == "float32" and not c.enable_autocast
 
 

@@ -12,7 +12,7 @@ FLAGS = """
 --num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 --micro-batch-size 1
 --max-position-embeddings 2048 --position-embedding-type rope --swiglu --disable-bias-linear --bf16
 --num-experts 12 --moe-aux-loss-coeff 0.01 --moe-layer-freq ([0]+[1]*7) --moe-grouped-gemm
---moe-ffn-hidden-size 512
+--moe-ffn-hidden-size 512 --attention-dropout 0
 --moe-token-dispatcher-type alltoall --attention-backend fused --use-distributed-optimizer
 --use-precision-aware-optimizer --exp-avg-dtype bf16 --recompute-activations --recompute-modules mlp
 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 2 --global-batch-size 64

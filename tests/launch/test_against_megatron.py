@@ -69,12 +69,12 @@ def test_rank_grids():
         **{TP: [1, 2, 4], CP: [1, 1, 2], PP: [1, 2, 4], EP: [1, 2, 4], ETP: [LEFT_OUT, 1, 2]},
         **{VPP: [LEFT_OUT] * 4 + [1]},
     ):
-        codes = error_codes(values, gpus, besides=["MOE505"])
+        codes = error_codes(values, gpus, besides=["MOE505", "KRN503"])
 
         def start(values=values, config=config, gpus=gpus, codes=codes):
             with rank_of_job(config, gpus) as state:
                 if not codes:
-                    report = validate(values | {"ignored_rules": ["MOE505"]})
+                    report = validate(values | {"ignored_rules": ["MOE505", "KRN503"]})
                     grids = summarize(report.values, Environment(gpus=gpus))["grids"]
                     assert grids["dense"]["DP"] == state.get_data_parallel_world_size()
                     copies = state.get_expert_data_parallel_world_size()

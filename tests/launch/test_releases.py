@@ -95,6 +95,10 @@ CASES = [
     (all_rules()["CLS505"].bad, {"CLS505": "0.20 0.21"}),
     (all_rules()["CLS506"].bad, {"CLS506": "0.21"}),
     (all_rules()["KRN502"].bad, {"KRN502": "0.19 0.21"}),
+    (all_rules()["OPT506"].bad, {"OPT506": "0.18 0.21"}),
+    (all_rules()["OPT507"].bad, {"OPT507": "0.18 0.21"}),
+    (all_rules()["OPT509"].bad, {"OPT509": "0.19 0.21"}),
+    (all_rules()["OPT512"].bad, {"OPT512": "0.16 0.20"}),
     (all_rules()["SHP501"].bad, {"SHP502": "0.16 0.17", "SHP501": "0.18 0.21"}),
 ]
 
@@ -110,7 +114,7 @@ def test_a_fault_is_found_in_its_releases_only(edit, expected):
         variables |= all_rules()["KRN502"].env["variables"]
     found = {}
     for minor in MINORS:
-        report = judged(edit, minor, variables=variables)
+        report = judged(edit, minor, variables=variables, gpus=8 if "OPT512" in expected else None)
         if all(error.origin == "launch" for error in report.errors):  # it gets as far as launch
             found[minor] = {d.code for d in report.diagnostics if d.origin == "launch"}
     spans = {code: Span(ends[:4], ends[-4:]) for code, ends in expected.items()}

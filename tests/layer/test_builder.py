@@ -238,6 +238,15 @@ def test_assigned_values_are_checked_as_in_the_constructor():
         build_moe_layer(config, "cpu")
 
 
+def test_parallel_sizes_can_be_cut_without_the_rest_of_the_layout():
+    config = load(ROOT / "configs/deepseek-v3.yaml")
+    for axis in "tensor", "pipeline", "expert":
+        setattr(config, f"{axis}_model_parallel_size", 1)
+    config.moe_router_topk = 4
+    layer = build_moe_layer(config, "meta")
+    assert (len(layer.experts.w1), layer.config.moe_router_topk) == (256, 4)
+
+
 def test_the_layer_is_judged_by_the_configs_release():
     config = make_config({"megatron_version": "0.21", "moe_router_qb_num_bins": 1000})
     assert build_moe_layer(config, "cpu").config.megatron_version == "0.21"

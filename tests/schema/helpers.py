@@ -8,13 +8,14 @@ from pathlib import Path
 
 from jsonschema import Draft7Validator
 
-from moeconf import json_schema
-from moeconf.config.catalog import declared
+from moeconf import MoEConfig, json_schema
 from moeconf.config.typecheck import Choice, ListOf, Mismatch
+from moeconf.releases import DEFAULT
 from moeconf.schema.fields import options
 
 ROOT = Path(__file__).parents[2]
 SCHEMA_FILE = ROOT / "schema" / "moeconf.schema.json"
+FIELDS = DEFAULT.catalog(MoEConfig).fields
 DENSE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
 
 _PLAIN_VALUES = [
@@ -53,7 +54,7 @@ def _without_rules():
 @functools.cache
 def _named_keys():
     return {
-        code: set(re.findall(r'"(\w+)"', json.dumps(check.schema)))
+        code: set(re.findall(r'"(\w+)"', json.dumps(check.schema["allOf"])))
         for code, check in rule_validators().items()
     }
 
@@ -69,14 +70,15 @@ def rule_validators():
     conditionals = defaultdict(list)
     for conditional in validator().schema["allOf"][1:]:
         conditionals[conditional["$comment"].split()[0]].append(conditional)
-    return {code: Draft7Validator({"allOf": own}) for code, own in conditionals.items()}
+    shared = {"definitions": validator().schema["definitions"]}
+    return {code: Draft7Validator({"allOf": own} | shared) for code, own in conditionals.items()}
 
 
 @functools.cache
 def valid_values(name):
     """Some values of every kind that pass a field's type check."""
     values = list(_PLAIN_VALUES)
-    for option in options(declared(name).shape):
+    for option in options(FIELDS[name].shape):
         if isinstance(option, Choice):
             values += option.choices
         elif isinstance(option, ListOf) and isinstance(option.item, Choice):
@@ -88,7 +90,7 @@ def valid_values(name):
 
 def passes_type_check(name, value):
     try:
-        declared(name).shape.check(value)
+        FIELDS[name].shape.check(value)
     except Mismatch:
         return False
     return True
@@ -98,7 +100,7 @@ def edited(rng, config, names):
     """`config`, with up to three of `names` removed or given another well-typed value."""
     config = dict(config)
     for name in rng.choices(names, k=rng.randint(1, 3)):
-        if rng.random() < 0.25 and not declared(name).required:
+        if rng.random() < 0.25 and not FIELDS[name].required:
             config.pop(name, None)
         else:
             config[name] = rng.choice(valid_values(name))

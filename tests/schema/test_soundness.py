@@ -7,11 +7,10 @@ import pytest
 import yaml
 
 from moeconf import Environment, validate
-from moeconf.config.catalog import OWNERS, declared
 from moeconf.rules import all_rules
 from moeconf.rules.reference import examples
 from tests.config.corpus import CASES
-from tests.schema.helpers import DENSE, ROOT, edited, flagged, rule_validators, validator
+from tests.schema.helpers import DENSE, FIELDS, ROOT, edited, flagged, rule_validators, validator
 
 PASSING = {code: pair[1] for code, rule in all_rules().items() if (pair := examples(rule))}
 CONFIGS = [yaml.safe_load(path.read_bytes()) for path in sorted(ROOT.glob("configs/*.yaml"))]
@@ -46,14 +45,15 @@ def test_passing_examples():
 
 def test_random_edits_of_valid_configs():
     rng = random.Random(0)
-    starts = rng.choices([*PASSING.values(), *CONFIGS * 10], k=400)
-    configs = [edited(rng, start, [*start, *rng.sample(list(OWNERS), 8)]) for start in starts]
+    own = [config for config in PASSING.values() if config.keys() <= FIELDS.keys()]
+    starts = rng.choices([*own, *CONFIGS * 10], k=400)
+    configs = [edited(rng, start, [*start, *rng.sample(list(FIELDS), 8)]) for start in starts]
     assert_sound(configs, at_least=100)
 
 
 def interpolated(config, name, entry=None):
     """The same config, with one value or one entry of a list behind an interpolation."""
-    value = config.get(name, declared(name).default)
+    value = config.get(name, FIELDS[name].default)
     if entry is None:
         return config | {name: "${held}", "held": value}
     return config | {name: [*value[:entry], "${held}", *value[entry + 1 :]], "held": value[entry]}
@@ -73,7 +73,7 @@ def test_no_rule_takes_an_unresolved_value_for_another():
 
 def test_every_field_may_be_an_interpolation(tmp_path):
     resolved = validate(CONFIGS[0]).config.to_dict()
-    assert resolved.keys() == OWNERS.keys()
+    assert resolved.keys() == FIELDS.keys() - {"megatron_version"}
     config = {name: f"${{held.{name}}}" for name in resolved} | {"held": resolved}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert validate(tmp_path / "config.json").ok
