@@ -29,7 +29,8 @@ def check(edit, device=None, version=None):
 @pytest.mark.parametrize(
     ("edit", "device", "version", "code"),
     [
-        ({**FLASH, **FLOAT32}, None, None, "KRN503"),
+        ({**FLASH, **FLOAT32}, "h100", None, "KRN503"),
+        ({**FLASH, **FLOAT32}, None, None, None),
         ({CP: 2, **FLOAT32, "seq_length": 4096}, None, None, "KRN503"),
         ({CP: 2, **FLOAT32}, None, None, None),
         ({"attention_backend": "local"}, None, None, "KRN503"),
