@@ -83,7 +83,7 @@ def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
 
 def spelt(edit: Edit, spell: Callable[[str, Any], str]) -> list[str]:
     """An edit as lines to paste: options on one line, and keys on a line each."""
-    parts = list(dict.fromkeys(spell(name, value) for name, value in edit.items()))
+    parts = dict.fromkeys(line for setting in edit.items() for line in spell(*setting).split("\n"))
     options = [part for part in parts if re.match(r"-|\+*[\w.]+=", part)]
     return [" ".join(options)] * bool(options) + [part for part in parts if part not in options]
 

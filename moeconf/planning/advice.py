@@ -71,7 +71,9 @@ def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
     return [
         {
             "overrides": dict(outcome.saving.edit),
-            "written": [spell(*setting) for setting in outcome.saving.edit.items()],
+            "written": [
+                line for item in outcome.saving.edit.items() for line in spell(*item).split("\n")
+            ],
             "saves": memory["peak"] - outcome.peak,
             "fits": outcome.needed <= capacity,
             "cost": outcome.saving.cost,

@@ -70,15 +70,15 @@ class Planned:
         self._cls, self._release = class_for(self.stated), release(checked.megatron)
         self._defaults = self._release.catalog(self._cls).defaults
         sound = SOUND_FOR_ALL | (SOUND_FOR_EXPERTS if self.stated.get("num_moe_experts") else {})
-        self._sound: dict[str, Any] = {}
+        self.sound: dict[str, Any] = {}
         errors = self.judge(_ONE_GPU.fields(), None).errors
         for name, value in sound.items():
             if name in kept or (name in checked.given and self.stated[name] is not None):
                 continue
-            after = self.judge(self._sound | {name: value} | _ONE_GPU.fields(), None).errors
+            after = self.judge(self.sound | {name: value} | _ONE_GPU.fields(), None).errors
             if {found.code for found in after} <= {found.code for found in errors}:
-                self._sound[name], errors = value, after
-        self.alone = self.judge(self._sound | _ONE_GPU.fields(), None).c
+                self.sound[name], errors = value, after
+        self.alone = self.judge(self.sound | _ONE_GPU.fields(), None).c
         """The job on one GPU."""
         if lasting := [found for found in errors if SEARCHED.isdisjoint(found.fields)]:
             codes = {found.code for found in lasting}
@@ -96,7 +96,7 @@ class Planned:
 
     def overrides(self, layout: Layout) -> dict[str, Any]:
         """What turns the file's job into this layout."""
-        wanted = self._sound | layout.fields() | self._along_with(layout)
+        wanted = self.sound | layout.fields() | self._along_with(layout)
         always = {*SIZE_FIELDS, MICRO} - (
             set() if self.stated.get("num_moe_experts") else {EP, ETP}
         )

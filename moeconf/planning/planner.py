@@ -31,6 +31,8 @@ OFFLOADED_SHARES = (0.25, 0.5, 0.75, 1.0)
 MOST_GPUS = 16_384
 """Where the search for a larger job ends."""
 _UNCHANGED = ("seq_length", "global_batch_size")
+_MAY_FOLLOW = ("batch_p2p_comm", "overlap_p2p_comm", "recompute_method", "recompute_num_layers")
+"""Some trainers work these out, and have no key for them."""
 
 
 class Ranked(NamedTuple):
@@ -165,12 +167,20 @@ class _Planner:
                 search.rejected[TOO_LARGE] += 1
                 continue
             search.settled.add(family(found.layout.sizes))
+            for name in filter(overrides.__contains__, _MAY_FOLLOW):
+                fewer = {key: value for key, value in overrides.items() if key != name}
+                if job.checked.again(fewer, search.gpus).report.config == config:
+                    overrides = fewer
             yield Ranked(found.layout, overrides, memory, search.time.parts(found.layout), checked)
 
     def own(self, gpus: int) -> Ranked | None:
         checked = self._job.checked
         if checked.report.config is None or {*SIZE_FIELDS}.isdisjoint(checked.given):
             return None
+        # What the file leaves to a recipe is taken to be sound there too.
+        left_open = {k: v for k, v in self._job.sound.items() if k not in checked.report.values}
+        if left_open and (assumed := checked.again(left_open)).report.config:
+            checked = assumed
         c = Subject(completed(checked.report.config.to_dict()), checked.env)
         layout = layout_of(c, self._job.stated)
         parts = StepTime(c, self._rates, gpus).parts(layout)

@@ -20,7 +20,8 @@ from moeconf.planning.job import SEARCHED, Judged, Planned
 from moeconf.planning.layouts import Layout, Sizes, Split
 from moeconf.planning.space import Space
 from moeconf.planning.step_time import StepTime
-from moeconf.rules import all_rules
+from moeconf.rules import TRAINERS, all_rules
+from moeconf.rules.edits import LAYOUT, VPP
 from moeconf.rules.reference import title
 
 TOO_LARGE = "does not fit in memory"
@@ -46,6 +47,8 @@ class Search:
         self.checks = 0
         self.settled: set[tuple[int, ...]] = set()
         """Families of which the caller wants no more."""
+        self._no_interleaving: str | None = None
+        """Why the trainer takes no virtual stages at all."""
         self._refused: dict[Sizes, list[tuple[dict[str, Any], str]]] = {}
         self._may_fit = functools.cache(self._may_fit_uncached)
 
@@ -126,6 +129,9 @@ class Search:
         return self._space.splits(sizes.pp, self.time.tail)
 
     def _check(self, layout: Layout, seconds: float) -> Found | None:
+        if self._no_interleaving and layout.split.vpp > 1:
+            self.rejected[self._no_interleaving] += 1
+            return None
         if refused := self._refused.get(layout.sizes):
             overrides = self._job.overrides(layout)
             for values, reason in refused:
@@ -155,6 +161,8 @@ class Search:
         self.rejected.update(reasons[:1])
         for error, reason in zip(errors, reasons, strict=True):
             values = {name: overrides.get(name) for name in SEARCHED.intersection(error.fields)}
+            if values.keys() == {VPP, LAYOUT} and all_rules()[error.code].scope in TRAINERS:
+                self._no_interleaving = reason
             self._refused.setdefault(layout.sizes, []).append((values, reason))
 
     def _may_fit_uncached(self, layout: Layout) -> bool:

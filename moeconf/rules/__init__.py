@@ -6,13 +6,9 @@ from moeconf.config.declare import declarations
 from moeconf.rules.declare import Rule
 
 CONFIG = "config"
+TRAINERS = ("llamafactory", "swift", "slime", "hydra", "nemo_rl", "verl")
 GROUPS = {
-    "llamafactory": "trainers.llamafactory",
-    "swift": "trainers.swift",
-    "slime": "trainers.slime",
-    "hydra": "trainers.hydra",
-    "nemo_rl": "trainers.nemo_rl",
-    "verl": "trainers.verl",
+    **{trainer: f"trainers.{trainer}" for trainer in TRAINERS},
     "flags": """
         command_line.parser command_line.foreign command_line.model command_line.parallelism
         command_line.fsdp command_line.optimizer command_line.determinism command_line.training

@@ -5,6 +5,8 @@ import pytest
 
 from moeconf import validate
 from moeconf.checking import check as check_fully
+from moeconf.cli import main
+from moeconf.cli.output import spelt
 from moeconf.formats.nemo_rl.names import REQUIRED
 from moeconf.rules import rules_in
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
@@ -198,3 +200,20 @@ def test_values_of_the_wrong_kind_never_raise(tmp_path):
                 damaged[at] = f"{lines[at].partition(':')[0]}: {rng.choice(values)}"
         report = check(tmp_path, "\n".join(damaged))
         assert report.errors or report.values
+
+
+def test_a_plan_has_no_virtual_stages_and_can_be_pasted(tmp_path, capsys):
+    path = write(tmp_path, recipe(f"{EP}: 2"), "config.yaml")
+    assert main(["plan", str(path), "--device=h100", "--device-memory=5", "--format=json"]) == 0
+    for layout in json.loads(capsys.readouterr().out)["layouts"]:
+        assert validate(path, overrides=layout["overrides"]).ok
+        assert layout["overrides"].keys().isdisjoint(["recompute_method", "overlap_p2p_comm"])
+
+
+def test_a_value_and_its_switch_are_spelt_on_a_line_each(tmp_path):
+    checked = check_fully(write(tmp_path, recipe(f"{EP}: 2"), "config.yaml"))
+    lines = spelt({"recompute_granularity": "full"}, checked.spell[checked.job])
+    assert [line.rpartition(".")[2] for line in lines] == [
+        "activation_checkpointing: true",
+        "recompute_granularity: full",
+    ]

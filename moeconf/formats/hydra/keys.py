@@ -230,7 +230,7 @@ class Keys(Settings):
         # Of the switches that go with a value, only those that differ need writing.
         needed = {k: v for k, v in edits.items() if self.maybe(k, default=ABSENT) != v} or edits
         if self.launch.command is None:
-            return ", ".join(k + as_yaml(field, v)[len(field) :] for k, v in needed.items())
+            return "\n".join(k + as_yaml(field, v)[len(field) :] for k, v in needed.items())
         tree = self.launch.tree
         signs = {
             k: "++" if k in tree.added else "+" * (tree.at(path_of(k)) is ABSENT) for k in needed

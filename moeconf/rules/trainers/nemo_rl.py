@@ -6,7 +6,7 @@ import math
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, reported
-from moeconf.rules.edits import CP, PP, TP
+from moeconf.rules.edits import CP, LAYOUT, PP, TP, VPP
 
 _error = functools.partial(launch_error, scope="nemo_rl")
 
@@ -175,6 +175,18 @@ def optimizer_has_another_precision(c: Subject) -> Problems:
             message = f"precision is {c.params_dtype}, but {key} is {str(t[key]).lower()}"
             fix = {f"{t['role']}.megatron_cfg.{name}": on for name, on in wanted.items()}
             yield t.problem(message, key, fix=fix)
+
+
+@_error(
+    "NRL013",
+    hint="Give each pipeline rank one stage.",
+    bad=_example(f"{PP}: 2, model_overrides: {{{VPP}: 2}}"),
+)
+def virtual_stages(c: Subject) -> Problems:
+    """NeMo-RL keeps only the first of a rank's model chunks, so the interleaved schedule stops."""
+    if (chunks := c.virtual_pipeline_model_parallel_size or 1) > 1:
+        message = f"each pipeline rank has {chunks} virtual stages"
+        yield Problem(message, (VPP, LAYOUT), fixes=[{VPP: None}, {VPP: None, LAYOUT: None}])
 
 
 REPEATED_OVERRIDE = reported(
