@@ -102,6 +102,7 @@ def test_each_start_up_check_finds_its_example(tmp_path, rule):
     [
         ("expert_model_paralel_size: 2", "BRG002"),
         ("moe_router_topk: 2", "SWF001"),
+        ("tuner_type: LoRA", "SWF002"),
         ("max_length: long", "SWF002"),
         ("tensor_model_parallel_size: [2, 4]", "SWF002"),
         ("megatron_extra_kwargs: {moe_router_top_k: 2}", "BRG002"),

@@ -1,6 +1,6 @@
 """The options of ms-swift's `MegatronArguments` that bear on a check. Others are passed over."""
 
-from typing import Any
+from typing import Any, Literal
 
 FIELD_DEFAULTS: dict[str, Any] = {
     "micro_batch_size": 1,
@@ -109,20 +109,20 @@ OWN: dict[str, tuple[Any, Any]] = {
     "packing_length": (int, None),
     "padding_free": (bool, True),
     "group_by_length": (bool, False),
-    "tuner_type": (str, "full"),
+    "tuner_type": (Literal["full", "lora", "lora_llm"], "full"),
     "freeze_llm": (bool, False),
     "freeze_parameters": (list[str], None),
     "freeze_parameters_regex": (str, None),
     "freeze_parameters_ratio": (float, 0.0),
-    "task_type": (str, "causal_lm"),
-    "rlhf_type": (str, None),
+    "task_type": (Literal["causal_lm", "seq_cls", "embedding", "generative_reranker"], "causal_lm"),
+    "rlhf_type": (Literal["dpo", "kto", "grpo", "gkd", "rm"], None),
     "num_generations": (int, 8),
     "generation_batch_size": (int, None),
     "steps_per_generation": (int, None),
-    "router_replay_mode": (str, "disabled"),
+    "router_replay_mode": (Literal["disabled", "R2", "R3"], "disabled"),
     "mtp_shared_weights": (bool, False),
     "accumulate_allreduce_grads_in_fp32": (bool, False),
-    "bridge_backend": (str, "mcore-bridge"),
+    "bridge_backend": (Literal["mcore-bridge", "megatron-bridge"], "mcore-bridge"),
     "megatron_extra_kwargs": (str, None),
     "ignore_args_error": (bool, False),
 }
