@@ -59,6 +59,12 @@ def test_from_config_resets_what_megatron_migrated(megatron):
     assert (config.enable_cuda_graph, config.cuda_graph_impl) == (False, "local")
 
 
+def test_from_config_resets_a_migrated_zero(megatron):
+    real = megatron.transformer.TransformerConfig(**BASE, moe_hybridep_num_sms=0)
+    config = TransformerConfig.from_config(real)
+    assert (config.moe_hybridep_num_sms, config.moe_flex_dispatcher_num_sms) == (None, 0)
+
+
 def test_to_megatron_names_the_missing_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "megatron.core.transformer.transformer_config", None)
     with pytest.raises(ImportError, match="megatron-core"):
