@@ -210,6 +210,35 @@ def test_a_launch_without_megatron_beside_one_with_it_is_a_note(tmp_path):
     assert "line 1: this verl config is no Megatron job" in notes(tmp_path, f"{other}\n{RUN}")
 
 
+def test_an_array_inside_an_evaluated_command_counts_the_gpus(tmp_path):
+    text = (
+        "RANKS=(--nproc_per_node 2 --nnodes 3 --master_port 6000); mapfile MORE < flags\n"
+        f'command="torchrun ${{RANKS[@]}} pretrain_gpt.py {MODEL} ${{MORE[@]}}"\neval $command'
+    )
+    assert checked(write(tmp_path, text, "train.sh")).env.gpus == 6
+
+
+def test_an_array_that_is_read_from_a_program_may_hold_any_flag(tmp_path):
+    text = 'read -ra MODEL <<< "$(python model.py)"\npython pretrain_gpt.py "${MODEL[@]}" --bf16'
+    report = script(tmp_path, text)
+    assert (report.ok, report.complete) == (True, False)
+
+
+@pytest.mark.parametrize("launcher", ["ray job submit --working-dir", "srun --container-workdir"])
+def test_a_folder_called_megatron_is_no_program(tmp_path, launcher):
+    assert script(tmp_path, f"{launcher} /opt/megatron -- {RUN}").complete
+
+
+def test_a_long_wait_for_a_server_is_within_the_limits(tmp_path):
+    wait = "for i in {1..5000}; do if curl -s health; then break; fi; sleep 2; done"
+    assert script(tmp_path, f"{wait}\n{RUN}").complete
+
+
+def test_a_script_for_generation_does_not_train(tmp_path):
+    text = RUN.replace("pretrain_gpt.py", "-m examples.inference.gpt_static_inference")
+    assert script(tmp_path, text).values["forward_only"] is True
+
+
 def test_several_jobs_are_named(tmp_path):
     text = f"for tp in 2 3 2; do\n{RUN} --tensor-model-parallel-size $tp\ndone"
     assert {found.job for found in script(tmp_path, text).errors} == {"launch 2 (line 2)"}

@@ -65,7 +65,8 @@ def read_command(command: Command, file: File) -> list[Reading]:
     reading.variables = ListedVariables({**(file.env.variables or {}), **command.variables})
     uses = words.uses_in_words(launch.words_of(command), table)
     own = launch.own_flags(command, uses, reading, table)
-    return [read_flags(uses, file, reading, is_own=own.__contains__)]
+    settings = {} if launch.trains(command) else {"forward_only": True}
+    return [read_flags(uses, file, reading, is_own=own.__contains__, settings=settings)]
 
 
 def read_flags(

@@ -12,6 +12,7 @@ from moeconf.formats.reading import FIELDS, MOST_FINDINGS, Reading
 _ENTRY_POINT = r"pretrain_(gpt|mamba|hybrid|bert|t5)(\.py)?|"
 # Where ModelOpt is installed, Megatron's own scripts add these.
 _OF_MODELOPT = r"--((export|finetune-(hf|data)|qad|modelopt|freeze-base)-.*|enable-gpt-oss)"
+_NO_TRAINING = r"inference|generat|convert|export|evaluat"
 _OF_SLIME = ("--hf-checkpoint", "--actor-num-", "--rollout-batch-size", "--rollout-num-gpus")
 # Other programs have --lr and --seed too.
 _TELLING = re.compile(
@@ -34,6 +35,10 @@ def is_megatron(command: Command) -> bool:
 
 def _is_megatrons_own(command: Command) -> bool:
     return re.fullmatch(_ENTRY_POINT, os.path.basename(command.program)) is not None
+
+
+def trains(command: Command) -> bool:
+    return not re.search(_NO_TRAINING, os.path.basename(command.program))
 
 
 def words_of(command: Command) -> list[Word]:

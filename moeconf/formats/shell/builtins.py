@@ -201,7 +201,10 @@ def _read(shell: Expander, words: list[Value], given: Value | None) -> Truth:
     fields = shell.split([piece._replace(mode="expanded") for piece in value])
     if given is None or causes_of(*filter(stands_for_many, fields)) or "?" in options:
         for name in names or ["REPLY"]:
-            shell.set(name, unknown(f"${name}", shell.location, causes_of(value)))
+            causes = causes_of(value)
+            many = (Piece(f"${{{name}[@]}}", shell.location, causes or (name,), "always"),)
+            one = unknown(f"${name}", shell.location, causes)
+            shell.set(name, {0: many} if "a" in options else one)
         return causes_of(value) or ("read",)
     for index, name in enumerate(names):
         rest = fields[index:] if name == names[-1] else fields[index : index + 1]

@@ -29,6 +29,8 @@ from moeconf.formats.shell.values import (
 
 OUTPUT = "<output>"
 """The variable that collects what a command substitution prints."""
+_MOST_WAITS = 8
+"""Rounds of a `for` loop that may each have been the last, as when it waits for a server."""
 Action = Callable[[], object]
 
 
@@ -286,13 +288,18 @@ class Control(Expander):
             self.set(variable.text, value)
             self._iteration(statement.blocks[0])
 
+        doubtful = 0
         with self.landing("break"):
             for value in values if words else self.state.arguments:
                 globbed = any(p.mode != "quoted" and "*" in searchable([p]) for p in value)
-                if globbed or keyword.text == "select":
+                waited = doubtful == _MOST_WAITS  # one more round then stands for all the rest
+                if globbed or waited or keyword.text == "select":
                     value = unknown(f"${variable.text}", variable.location)
-                sure = not stands_for_many(value)
+                sure, pending = not stands_for_many(value), len(self._pending)
                 self.branch(sure or causes_of(value), functools.partial(once, value))
+                if waited:
+                    break
+                doubtful += any(p.jump.kind == "break" for p in self._pending[pending:])
 
     def _c_style_for_statement(self, statement: Statement) -> None:
         clauses: list[list[Piece | Expansion]] = [[]]

@@ -316,7 +316,7 @@ def element(array: Array, key: int | str) -> Value | None:
     """Behind an unknown stretch of an array, no position is known."""
     for index, value in array.items():
         if _is_stretch(value):
-            return tuple(piece._replace(splits="unquoted") for piece in value)
+            return tuple(p._replace(splits="unquoted") if p.unknown else p for p in value)
         if index == key:
             return value
     return None

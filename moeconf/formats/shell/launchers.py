@@ -81,6 +81,7 @@ _LAUNCHERS = {
 }
 COUNTING = {name for name, launcher in _LAUNCHERS.items() if launcher.nodes or launcher.total}
 _PROGRAM = re.compile(r"[^=]*\.(py|sh)|(.*/)?(python[\d.]*|torchrun|bash|megatron)")
+_SUBCOMMANDS = ("sft", "pt", "rlhf", "export")
 
 
 @dataclasses.dataclass
@@ -136,9 +137,17 @@ def _skip_unknown_launcher(launch: Launch) -> bool:
     return True
 
 
+def _is_program(words: list[Value], index: int) -> bool:
+    """Many folders are called megatron too, so that name counts only before a subcommand."""
+    text, after, *_ = *map(searchable, words[index : index + 2]), "", ""
+    return bool(_PROGRAM.fullmatch(text)) and (
+        not text.endswith("megatron") or after in _SUBCOMMANDS
+    )
+
+
 def command_among(words: list[Value]) -> list[Value]:
     texts = ["", *map(searchable, words[:40])]
-    starts = (i for i, text in enumerate(texts[1:]) if _PROGRAM.fullmatch(text) or texts[i] == "-m")
+    starts = (i for i, before in enumerate(texts[:-1]) if _is_program(words, i) or before == "-m")
     return words[next(starts, len(words)) :]
 
 
@@ -154,9 +163,7 @@ def take_options(words: list[Value], launcher: Launcher) -> tuple[Options, list[
         name = text.lstrip("-").partition("=")[0].replace("_", "-")
         if text == "--":
             break
-        if stands_for_many(word) and any(
-            _PROGRAM.fullmatch(searchable(w)) for w in words[index : index + 40]
-        ):
+        if stands_for_many(word) and any(_is_program(words, index + n) for n in range(40)):
             unsure = word
         elif not text.startswith("-"):
             if not operands:
@@ -166,11 +173,7 @@ def take_options(words: list[Value], launcher: Launcher) -> tuple[Options, list[
             options[name] = split_once(word, "=")[1]
         elif re.fullmatch(r"-[A-Za-z]\d+", text):
             options[text[1]] = literal(text[2:], location_of(word))
-        elif (
-            name in launcher.switches.split()
-            or following[:1] == "-"
-            or _PROGRAM.fullmatch(following)
-        ):
+        elif name in launcher.switches.split() or following[:1] == "-" or _is_program(words, index):
             options[name] = ()
         else:
             options[name] = words[index]
