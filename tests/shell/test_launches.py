@@ -239,6 +239,20 @@ def test_a_script_for_generation_does_not_train(tmp_path):
     assert script(tmp_path, text).values["forward_only"] is True
 
 
+def test_srun_waits_for_a_number_of_seconds(tmp_path):
+    assert script(tmp_path, f"srun -W 0 --wait 60 {RUN}").complete
+
+
+def test_a_model_file_leaves_the_length_to_its_launch(tmp_path):
+    flags = "--num-layers 2 --hidden-size 64 --num-attention-heads 2 --max-position-embeddings 2048"
+    assert script(tmp_path, f"MODEL_ARGS=({flags})").errors == []
+
+
+@pytest.mark.parametrize("flag", ["--num-expert", "--my-own-switch"])
+def test_an_unknown_flag_is_reported_where_it_stands(tmp_path, flag):
+    assert only_error(script(tmp_path, f"N=8\n\n\n{RUN} {flag} $N")).location.line == 4
+
+
 def test_several_jobs_are_named(tmp_path):
     text = f"for tp in 2 3 2; do\n{RUN} --tensor-model-parallel-size $tp\ndone"
     assert {found.job for found in script(tmp_path, text).errors} == {"launch 2 (line 2)"}

@@ -45,7 +45,7 @@ class Parser:
                 repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
                 self._last[self.table.flags[use.name].dest] = use
             elif use.words is not None and not is_own(use.name):
-                strangers.append(use)
+                strangers.append(use._replace(location=use.name_at or use.location))
                 if len(strangers) > MOST_FINDINGS:
                     message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
                     raise Refusal(NOT_A_CONFIG, message, use.location)

@@ -26,6 +26,8 @@ class Use(NamedTuple):
     in_yaml: bool = True
     unknown: Word | None = None
     """Its first word that is not known. With no `name`, a word that may stand for flags."""
+    name_at: Location | None = None
+    """Where the flag itself stands, if `location` is that of a value which is written elsewhere."""
 
     def __str__(self) -> str:
         text = " ".join([self.name, *(["false"] if self.words is None else self.words)])
@@ -114,7 +116,7 @@ def uses_in_words(command: Iterable[tuple[Any, ...]], table: FlagTable) -> list[
         unknown = word if word.unknown else None
         if is_flag and not (unknown and "$" in name):
             words = [value] if equals else []
-            uses.append(Use(name, words, word.location, False, unknown))
+            uses.append(Use(name, words, word.location, False, unknown, word.location))
         elif unknown and (is_flag or _may_be_flags(word, uses[-1] if uses else None, table)):
             words = [word.text]
             uses.append(Use("", words, word.location, False, unknown))

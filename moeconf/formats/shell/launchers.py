@@ -173,7 +173,11 @@ def take_options(words: list[Value], launcher: Launcher) -> tuple[Options, list[
             options[name] = split_once(word, "=")[1]
         elif re.fullmatch(r"-[A-Za-z]\d+", text):
             options[text[1]] = literal(text[2:], location_of(word))
-        elif name in launcher.switches.split() or following[:1] == "-" or _is_program(words, index):
+        elif (
+            (name in launcher.switches.split() and (operands or not following.isdecimal()))
+            or following[:1] == "-"
+            or _is_program(words, index)
+        ):
             options[name] = ()
         else:
             options[name] = words[index]

@@ -33,7 +33,9 @@ def read(file: File) -> list[Reading]:
     if probe is None or not _has_flags(probe) or any(map(command_reader_for, commands[:-1])):
         return shell.read(file)
     reading = read_job(probe, file)
-    reading.gpus = None
+    reading.gpus, flags = None, reading.views["flags"]
+    if "seq_length" not in flags.written:  # the launch that sources this file may give one
+        flags.values.pop("seq_length", None)
     reading.notes.append("this model file starts nothing, so it was checked with slime's defaults")
     return [reading]
 
