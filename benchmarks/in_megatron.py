@@ -1,4 +1,4 @@
-"""The fused experts inside Megatron, on one GPU: python -m benchmarks.megatron [experts] [model]"""
+"""The fused experts inside Megatron: python -m benchmarks.in_megatron [experts] [model]"""
 
 import argparse
 import contextlib
