@@ -70,6 +70,8 @@ class Planned:
         self._cls, self._release = class_for(self.stated), release(checked.megatron)
         self._defaults = self._release.catalog(self._cls).defaults
         sound = SOUND_FOR_ALL | (SOUND_FOR_EXPERTS if self.stated.get("num_moe_experts") else {})
+        if self.stated.get("position_embedding_type") not in (None, "rope"):
+            del sound["apply_rope_fusion"]  # the command line turns it off again
         self.sound: dict[str, Any] = {}
         errors = self.judge(_ONE_GPU.fields(), None).errors
         for name, value in sound.items():
