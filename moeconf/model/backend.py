@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Protocol
 
+from moeconf.config.subject import Subject
+from moeconf.config.versions import minor_of
 from moeconf.environment import DEVICES, Device, Environment, find_device
 
 OLDEST_TRITON = (3, 6)
@@ -51,6 +53,22 @@ def named_backend(config: BackendSettings, env: Environment) -> str:
     """What `moe_backend` says for the target, which may be `auto`."""
     setting = config.moe_backend
     return setting if isinstance(setting, str) else setting.get(_device(env).type, "auto")
+
+
+def asks_for_our_experts(c: Subject) -> bool:
+    """A file cannot show a call of `register_megatron`, so `moe_backend: triton` stands for it."""
+    return bool(c.num_moe_experts) and named_backend(c, c.env) == "triton"
+
+
+def why_not_as_asked(c: Subject) -> str | None:
+    from moeconf.model.megatron_experts import why_not_our_experts  # most jobs do not ask
+
+    obstacles = " and ".join(choose_backend(c, c.env).obstacles)
+    return obstacles or why_not_our_experts(c, minor_of(c.megatron_version))
+
+
+def has_our_experts(c: Subject) -> bool:
+    return asks_for_our_experts(c) and not why_not_as_asked(c)
 
 
 def _device(env: Environment) -> Device:

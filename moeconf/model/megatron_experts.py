@@ -7,9 +7,7 @@ The conditions read Megatron's own config as well as ours, so that `register_meg
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from moeconf.config.subject import Subject
-from moeconf.config.versions import Minor, Span, minor_of
-from moeconf.model.backend import choose_backend, named_backend
+from moeconf.config.versions import Minor, Span
 
 
 class Obstacle(NamedTuple):
@@ -98,17 +96,3 @@ def why_not_our_experts(config: Any, minor: Minor) -> str | None:
         if minor in releases and getattr(config, field, None) and when(config):
             return f"{field} is set, and the fused experts lack {lack}"
     return None
-
-
-def asks_for_our_experts(c: Subject) -> bool:
-    """A file cannot show a call of `register_megatron`, so `moe_backend: triton` stands for it."""
-    return bool(c.num_moe_experts) and named_backend(c, c.env) == "triton"
-
-
-def why_not_as_asked(c: Subject) -> str | None:
-    obstacles = " and ".join(choose_backend(c, c.env).obstacles)
-    return obstacles or why_not_our_experts(c, minor_of(c.megatron_version))
-
-
-def has_our_experts(c: Subject) -> bool:
-    return asks_for_our_experts(c) and not why_not_as_asked(c)

@@ -10,10 +10,9 @@ from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
-from moeconf.model.backend import choose_backend, named_backend
+from moeconf.model.backend import choose_backend, has_our_experts, named_backend
 from moeconf.model.blocks import Kind
 from moeconf.model.dtype import working_dtype
-from moeconf.model.megatron_experts import has_our_experts
 from moeconf.model.memory import floor, limits
 from moeconf.model.parameters import Model, why_uncountable
 from moeconf.model.support import refusals

@@ -93,11 +93,12 @@ class Blocks:
         self._kinds = list(dict.fromkeys([*model.kinds, *model.mtp_kinds]))
         self.names: list[Kind | str] = [*self._kinds, LOSS]
         self._matrices = {kind: model.sheet(kind).matrices for kind in self._kinds}
-        self._output = Matrix(Term("output layer", "tp"), c.hidden_size, c.vocab_size or 0, 1)
+        self._vocabulary = c.vocab_size or 0
+        self._output = Term("output layer", "tp"), c.hidden_size, self._vocabulary, 1
         layers = [model.layer(kind) for kind in self._kinds]
         routed = [sum(n for term, n in layer.items() if "ep" in term.split) for layer in layers]
         dense = [layer.total() - count for layer, count in zip(layers, routed, strict=True)]
-        self.parameters = [*dense, c.hidden_size * self._output.outputs], [*routed, 0]
+        self.parameters = [*dense, c.hidden_size * self._vocabulary], [*routed, 0]
         """Of each block: those that TP splits, and those that EP does."""
         self._flops = rates.flops * (0.5 if working_dtype(c) == "float32" else 1)
         self._quantized = 4 if c.fp4 else 2 if c.fp8 else 1
@@ -139,7 +140,7 @@ class Blocks:
             work.wait_for_host(self._launch)
         self._gemm(loss, self._output, sizes, tokens, 1)
         # The cross entropy goes over float32 logits about three times in each direction.
-        self._traffic(loss, 3 * 2 * tokens * self._output.outputs / sizes.tp, backward=1)
+        self._traffic(loss, 3 * 2 * tokens * self._vocabulary / sizes.tp, backward=1)
         return found
 
     def _gemm(self, work: Work, matrix: Matrix, sizes: Sizes, tokens: float, speed: int) -> None:

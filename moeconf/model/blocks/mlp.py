@@ -2,8 +2,8 @@
 
 import math
 
+from moeconf.model.backend import has_our_experts
 from moeconf.model.blocks.sheet import FLOAT32, INT64, Sheet, Term
-from moeconf.model.megatron_experts import has_our_experts
 
 ROUTED = Term("routed experts", "ep+etp")
 _DISPATCH = "token dispatch"

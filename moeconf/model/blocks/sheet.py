@@ -18,15 +18,8 @@ class Term(NamedTuple):
 Counts = Counter[Term]
 NORMS = Term("norms", "none")
 FLOAT32, INT64 = 4, 8
-
-
-class Matrix(NamedTuple):
-    """The weight of a linear layer, or of as many as there are experts."""
-
-    term: Term
-    inputs: int
-    outputs: int
-    copies: int
+Matrix = tuple[Term, int, int, int]
+"""A linear layer's weight: its inputs, its outputs, and its copies, one for each expert."""
 
 
 class Load(NamedTuple):
@@ -94,7 +87,7 @@ class Sheet:
 
     def matrix(self, term: Term, inputs: int, outputs: int, copies: int) -> None:
         self.weight(term, inputs * outputs * copies)
-        self.matrices.append(Matrix(term, inputs, outputs, copies))
+        self.matrices.append((term, inputs, outputs, copies))
 
     def keep(self, name: str, size: float, recompute: str = "", offload: str = "") -> None:
         """A tensor for the backward pass, unless the job recomputes or offloads these modules."""

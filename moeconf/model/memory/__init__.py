@@ -8,7 +8,7 @@ from moeconf.model import grids
 from moeconf.model.blocks.sheet import Load
 from moeconf.model.dtype import working_dtype
 from moeconf.model.memory import limits
-from moeconf.model.memory.activations import Pass, chunk_pass
+from moeconf.model.memory.activations import Pass
 from moeconf.model.memory.schedule import moments
 from moeconf.model.memory.state import Ledger, State, Terms
 from moeconf.model.memory.workspaces import deferred_logits, workspaces
@@ -51,23 +51,15 @@ class Stage(NamedTuple):
         return {key: found[key] for key in sorted(found, key=lambda k: -found[k]) if found[key] > 0}
 
 
-class Estimate(NamedTuple):
-    stages: list[Stage]
-    unmodelled: list[str]
-    """With any of these, no verdict may rest on the figures."""
-
-    @property
-    def fullest(self) -> Stage:
-        return max(self.stages, key=operator.attrgetter("peak"))
-
-    @property
-    def peak(self) -> int:
-        return self.fullest.peak
-
-    @property
-    def needed(self) -> int:
+class Estimate:
+    def __init__(self, stages: list[Stage], unmodelled: list[str]) -> None:
+        self.stages = stages
+        self.unmodelled = unmodelled
+        """With any of these, no verdict may rest on the figures."""
+        self.fullest = max(stages, key=operator.attrgetter("peak"))
+        self.peak = self.fullest.peak
+        self.needed = int(self.peak * (1 + FRAGMENTATION)) + OUTSIDE_TORCH
         """The peak, with the allowance for what `max_memory_allocated` does not see."""
-        return int(self.peak * (1 + FRAGMENTATION)) + OUTSIDE_TORCH
 
 
 def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
@@ -91,7 +83,7 @@ def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
         if chunks not in states:
             for held in chunks:
                 if held not in passes:
-                    passes[held] = chunk_pass(c, model, held)
+                    passes[held] = Pass(c, model, held)
             state = ledger.state(chunks)
             sizes = [int(sum(terms.values())) for terms in state[:3]]
             states[chunks] = state, sizes, [passes[held] for held in chunks]

@@ -2,41 +2,34 @@
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.model.blocks import Kind, ends
 from moeconf.model.blocks.sheet import Sheet
 from moeconf.model.parameters import Block, Contents, Model
 
-
-class Pass(NamedTuple):
-    kept: dict[str, float]
-    total: float
-    excess: float
-    """How far the forward or the backward pass rises above what is kept."""
-    cause: str
-
-
 _Run = tuple[dict[str, float], float, str, int]
 """Blocks that follow one another and are alike: what each keeps, the most that it holds and why,
 and how many there are."""
 
 
-def chunk_pass(c: Subject, model: Model, held: Contents) -> Pass:
-    kept: dict[str, float] = {}
-    total, top, cause = 0.0, 0.0, ""
-    for tensors, own_top, own_cause, times in _runs(c, model, held):
-        if c.forward_only:  # nothing is kept, and a layer takes at most what training would
-            top, cause = max((top, cause), (own_top, own_cause))
-            continue
-        each = sum(tensors.values())
-        if (highest := total + each * (times - 1) + own_top) > top:
-            top, cause = highest, own_cause
-        total += each * times
-        for name, size in tensors.items():
-            kept[name] = kept.get(name, 0) + size * times
-    return Pass(kept, total, max(0, top - total), cause)
+class Pass:
+    def __init__(self, c: Subject, model: Model, held: Contents) -> None:
+        kept: dict[str, float] = {}
+        total, top, cause = 0.0, 0.0, ""
+        for tensors, own_top, own_cause, times in _runs(c, model, held):
+            if c.forward_only:  # nothing is kept, and a layer takes at most what training would
+                top, cause = max((top, cause), (own_top, own_cause))
+                continue
+            each = sum(tensors.values())
+            if (highest := total + each * (times - 1) + own_top) > top:
+                top, cause = highest, own_cause
+            total += each * times
+            for name, size in tensors.items():
+                kept[name] = kept.get(name, 0) + size * times
+        self.kept, self.total, self.cause = kept, total, cause
+        self.excess = max(0, top - total)
+        """How far the forward or the backward pass rises above what is kept."""
 
 
 def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:

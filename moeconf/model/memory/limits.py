@@ -1,7 +1,7 @@
 """What an estimate takes for granted, and what it does not cover."""
 
 from moeconf.config.subject import Subject
-from moeconf.model.megatron_experts import asks_for_our_experts, why_not_as_asked
+from moeconf.model.backend import asks_for_our_experts, why_not_as_asked
 from moeconf.model.memory.state import ASSUMED_LORA_RANK
 
 

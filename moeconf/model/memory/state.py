@@ -99,8 +99,8 @@ class Ledger:
         gradients = {"gradient buffers": held_gradients * gradient}
         if c.gradient_accumulation_fusion and self._whole and c.transformer_impl != "local":
             # Transformer Engine hands autograd a dummy gradient, and keeps one of each shape.
-            shapes = {m[1:3]: m for block in blocks for m in model.sheet(block).matrices}
-            dummies = sum(self._one(m.term.split) * m.inputs * m.outputs for m in shapes.values())
+            shapes = {m[1:3]: m[0] for block in blocks for m in model.sheet(block).matrices}
+            dummies = sum(self._one(term.split) * i * o for (i, o), term in shapes.items())
             output = table * any(held.loss for held in chunks)
             gradients["dummy gradients"] = (dummies + output) * item
         gathered = 0.0

@@ -1,8 +1,8 @@
 """Buffers that libraries allocate once, and that belong to no layer."""
 
 from moeconf.config.subject import Subject
+from moeconf.model.backend import has_our_experts
 from moeconf.model.blocks import ends
-from moeconf.model.megatron_experts import has_our_experts
 from moeconf.model.parameters import Model
 
 MIB = 2**20
