@@ -143,6 +143,7 @@ def model() -> None:
 
 def _train() -> list[float]:
     """The losses. Time and memory are those of a few further steps."""
+    before = torch.cuda.memory_allocated()
     name, step = _trainer()
     losses, seconds = [step() for _ in range(STEPS)], []
     torch.cuda.reset_peak_memory_stats()
@@ -150,8 +151,9 @@ def _train() -> list[float]:
         start = time.perf_counter()
         step()
         seconds.append(time.perf_counter() - start)
-    peak, resting = torch.cuda.max_memory_allocated() / 2**30, torch.cuda.memory_allocated() / 2**30
-    measure.print_row([name, 1e3 * statistics.median(seconds), peak, peak - resting])
+    peak, resting = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
+    sizes = (peak - before) / 2**30, (peak - resting) / 2**30
+    measure.print_row([name, 1e3 * statistics.median(seconds), *sizes])
     return losses
 
 
