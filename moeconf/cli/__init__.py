@@ -45,10 +45,12 @@ def _split(words: list[str]) -> tuple[list[str], list[str]]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Exit 0 for a valid config, 1 for an invalid one, 2 for wrong usage."""
-    if argv is None:  # the process is ours: spare the collector all the declarations
+    words = list(sys.argv[1:] if argv is None else argv)
+    # If the process is ours, spare the collector all the declarations. Not under `run`, since
+    # Triton reports whatever is left of it at exit as a leak.
+    if argv is None and words[:1] != ["run"]:
         gc.freeze()
         atexit.register(gc.freeze)
-    words = list(sys.argv[1:] if argv is None else argv)
     # Importing the one command that is asked for keeps start-up short.
     asked_for = [word for word in words[:1] if word in COMMANDS]
     parser = build_parser(asked_for or COMMANDS)

@@ -126,3 +126,13 @@ def test_under_torchrun():
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("expert_model_parallel_size: 8 -> 2") == 1
     assert_learns(done.stdout)
+
+
+def test_a_run_leaves_the_collector_free_to_take_triton_apart(monkeypatch):
+    frozen = []
+    monkeypatch.setattr("gc.freeze", lambda: frozen.append(sys.argv[1]))
+    monkeypatch.setattr("atexit.register", lambda function: function)
+    for words in ["run", TINY, *QUICK], ["validate", TINY]:
+        monkeypatch.setattr(sys, "argv", ["moeconf", *words])
+        assert main() == 0
+    assert frozen == ["validate"]
