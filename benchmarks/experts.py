@@ -129,11 +129,11 @@ def memory(shapes: Shapes, contenders: Contenders) -> None:
     print_header(title, "shape", "pre-activation", *contenders)
     for name, shape in shapes.items():
         inputs = make_inputs(shape)
-        used = ["{:.0f} / {:.0f}".format(*_mebibytes(inputs, e)) for e in contenders.values()]
+        used = ["{:.0f} / {:.0f}".format(*mebibytes(inputs, e)) for e in contenders.values()]
         print_row([name, round(shape.tokens * shape.top_k * shape.intermediate * 4 / MIB), *used])
 
 
-def _mebibytes(inputs: Inputs, experts: Experts) -> tuple[float, float]:
+def mebibytes(inputs: Inputs, experts: Experts) -> tuple[float, float]:
     inputs.step(experts)  # a peer tunes itself on the first call
     before = torch.cuda.memory_allocated()
     y = inputs.forward(experts)
@@ -150,7 +150,7 @@ def scaling(shapes: Shapes, _: Contenders) -> None:
     few, many = (make_inputs(shape._replace(tokens=n * shape.tokens)) for n in (1, 10))
     steps = {"few": partial(few.step, fused_experts), "many": partial(many.step, fused_experts)}
     times = milliseconds(steps, each_ms=500)
-    sizes = zip(_mebibytes(many, fused_experts), _mebibytes(few, fused_experts), strict=True)
+    sizes = zip(mebibytes(many, fused_experts), mebibytes(few, fused_experts), strict=True)
     print_row([name, times["many"] / times["few"], *(large / small for large, small in sizes)])
 
 

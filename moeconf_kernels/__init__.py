@@ -1,7 +1,7 @@
 """The MoE layer that a moeconf config describes, and the fused Triton experts behind it."""
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused import fused_experts
+from moeconf_kernels.fused import fused_experts, quantize_experts
 from moeconf_kernels.hf import register_transformers
 from moeconf_kernels.layer import (
     MoELayer,
@@ -19,6 +19,7 @@ __all__ = [
     "build_moe_layer",
     "exclude_experts_from_ddp",
     "fused_experts",
+    "quantize_experts",
     "reference_experts",
     "register_megatron",
     "register_transformers",

@@ -3,6 +3,7 @@
 import torch
 from torch.nn import functional as F
 
+from moeconf_kernels import blockwise
 from moeconf_kernels.activation import Activation, ActivationLike
 
 
@@ -16,6 +17,7 @@ def reference_experts(
     b1: torch.Tensor | None = None,
     b2: torch.Tensor | None = None,
     activation: ActivationLike = "silu",
+    fp8: blockwise.Recipe | None = None,
 ) -> torch.Tensor:
     """Compute what `fused_experts` does, one expert at a time, on any device."""
     if isinstance(activation, str):
@@ -27,12 +29,20 @@ def reference_experts(
     slots = ids.argsort(stable=True)[: sum(counts)]
 
     # Unlike plain indexing, an embedding sums its gradient in a fixed order on every device.
-    hidden = _per_expert(F.embedding(slots // max(top_k, 1), x), w1, b1, counts)
-    rows = _per_expert(activation(hidden), w2, b2, counts)
+    rows = F.embedding(slots // max(top_k, 1), x if fp8 is None else _as_autocast(x).float())
+    factors = weights.flatten()[slots, None]
+    if fp8 is None:
+        rows = _per_expert(activation(_per_expert(rows, w1, b1, counts)), w2, b2, counts)
+        wide = torch.promote_types(rows.dtype, torch.float32)
+        weighted = rows.to(wide) * factors.to(wide)
+    else:
+        blockwise.check_recipe(fp8, w1, w2)
+        hidden = _per_expert_in_fp8(rows, w1, b1, counts, torch.ones_like(factors))
+        # As in Megatron, the routing weight comes before fc2, and so before its quantization.
+        weighted = _per_expert_in_fp8(activation(hidden) * factors.float(), w2, b2, counts, factors)
+        rows = weighted.to(_as_autocast(w2).dtype)
 
     # One row for each slot, then a sum: unlike index_add, this has a fixed order on a GPU.
-    wide = torch.promote_types(rows.dtype, torch.float32)
-    weighted = rows.to(wide) * weights.flatten()[slots, None].to(wide)
     by_slot = weighted.new_zeros(tokens * top_k, w2.shape[1]).index_put((slots,), weighted)
     return by_slot.view(tokens, top_k, w2.shape[1]).sum(dim=1).to(rows.dtype)
 
@@ -44,3 +54,25 @@ def _per_expert(
     biases = [None] * len(counts) if bias is None else bias.unbind()
     parts = zip(rows.split(counts), weight.unbind(), biases, strict=True)
     return torch.cat([F.linear(*part) for part in parts])
+
+
+def _per_expert_in_fp8(
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    counts: list[int],
+    bias_factors: torch.Tensor,
+) -> torch.Tensor:
+    """In float32, rounded only where the kernels round: a last bit can tip a value in FP8."""
+    weight = _as_autocast(weight)
+    pairs = zip(rows.split(counts), weight.unbind(), strict=True)
+    out = torch.cat([blockwise.linear(*pair) for pair in pairs])
+    if bias is not None:
+        parts = zip(bias_factors.float().split(counts), _as_autocast(bias).float(), strict=True)
+        out = out + torch.cat([factors * each for factors, each in parts])
+    return blockwise.rounded(out, weight.dtype)
+
+
+def _as_autocast(tensor: torch.Tensor) -> torch.Tensor:
+    kind = tensor.device.type
+    return tensor.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else tensor

@@ -36,7 +36,7 @@ def choose_backend(config: BackendSettings, env: Environment) -> Backend:
 
     Triton counts as present unless `env.versions` says otherwise.
     """
-    device, wanted = _device(env), named_backend(config, env)
+    device, wanted = device_of(env), named_backend(config, env)
     where = "" if isinstance(config.moe_backend, str) else f" on {device.type}"
     asked = f"moe_backend asks for {wanted}{where}"
     if wanted == "torch":
@@ -52,7 +52,7 @@ def choose_backend(config: BackendSettings, env: Environment) -> Backend:
 def named_backend(config: BackendSettings, env: Environment) -> str:
     """What `moe_backend` says for the target, which may be `auto`."""
     setting = config.moe_backend
-    return setting if isinstance(setting, str) else setting.get(_device(env).type, "auto")
+    return setting if isinstance(setting, str) else setting.get(device_of(env).type, "auto")
 
 
 def asks_for_our_experts(c: Subject) -> bool:
@@ -61,17 +61,20 @@ def asks_for_our_experts(c: Subject) -> bool:
 
 
 def why_not_as_asked(c: Subject) -> str | None:
-    from moeconf.model.megatron_experts import why_not_our_experts  # most jobs do not ask
+    from moeconf.model import fp8, megatron_experts  # most jobs do not ask
 
-    obstacles = " and ".join(choose_backend(c, c.env).obstacles)
-    return obstacles or why_not_our_experts(c, minor_of(c.megatron_version))
+    return (
+        " and ".join(choose_backend(c, c.env).obstacles)
+        or megatron_experts.why_not_our_experts(c, minor_of(c.megatron_version))
+        or fp8.why_not_on(c, device_of(c.env).capability)
+    )
 
 
 def has_our_experts(c: Subject) -> bool:
     return asks_for_our_experts(c) and not why_not_as_asked(c)
 
 
-def _device(env: Environment) -> Device:
+def device_of(env: Environment) -> Device:
     return DEVICES["cuda"] if env.device is None else find_device(env.device)
 
 

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from moeconf.config.versions import Minor, Span
+from moeconf.model import fp8
 
 
 class Obstacle(NamedTuple):
@@ -29,7 +30,7 @@ def _is_sequential(c: Any) -> bool:
 
 
 OBSTACLES = (
-    Obstacle("fp8", "FP8"),
+    *(Obstacle("fp8", limit.lack, limit.when) for limit in fp8.LIMITS),
     Obstacle("fp4", "FP4"),
     Obstacle("use_kitchen", "quantization recipes"),
     Obstacle("quant_recipe", "quantization recipes"),

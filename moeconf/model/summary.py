@@ -174,7 +174,7 @@ def _backend(c: Subject, env: Environment) -> Section:
     """Under `auto` the job is taken to be plain Megatron's, which uses none of ours."""
     backend, in_megatron = choose_backend(c, env), has_our_experts(c)
     # What only our own layer refuses does not keep our experts out of Megatron's.
-    refused = "" if in_megatron else " and ".join(refusal.message for refusal in refusals(c))
+    refused = "" if in_megatron else " and ".join(refusal.message for refusal in refusals(c, env))
     return {
         "used": in_megatron or (named_backend(c, env) == "torch" and not refused),
         "name": "none" if refused else backend.name,

@@ -10,6 +10,9 @@ from moeconf.config.catalog import catalog_of
 from moeconf.config.fields import ModelParallelFields, TransformerFields
 from moeconf.config.plain import show
 from moeconf.config.versions import minor_of
+from moeconf.environment import Environment
+from moeconf.model import fp8
+from moeconf.model.backend import choose_backend, device_of
 
 Condition = Callable[[Any], object]
 
@@ -103,6 +106,11 @@ SUPPORT = (
         "fine_grained_activation_offloading offload_modules min_offloaded_tensor_size",
         "`expert_fc1` and `moe_act`; `fused_group_mlp` means both",
     ),
+    _implemented(
+        "fp8 fp8_recipe first_last_layers_bf16 num_layers_at_start_in_bf16 "
+        "num_layers_at_end_in_bf16",
+        "`e4m3` in the `blockwise` recipe, for the routed experts; on Triton it needs Hopper",
+    ),
     _no_effect(
         "moe_router_fusion moe_router_aux_loss_fusion",
         "the router runs in torch",
@@ -181,7 +189,13 @@ SUPPORT = (
         "moe_router_topk_limited_devices moe_token_dropping moe_extended_tp",
         "Megatron reads none of them",
     ),
-    _refused("fp8 fp8_param fp8_recipe fp8_recipe_attrs", "FP8 experts", lambda c: c.fp8),
+    *(Support("refused", *limit) for limit in fp8.LIMITS),
+    _refused(
+        "activation_func",
+        "FP8 experts with an activation function of your own",
+        lambda c: fp8.is_blockwise(c) and callable(c.activation_func),
+        fp8=None,
+    ),
     _refused("fp4 fp4_param fp4_recipe fp4_recipe_attrs", "FP4 experts", lambda c: c.fp4),
     _refused("use_kitchen quant_recipe", "quantization recipes"),
     _refused("activation_func_fp8_input_store", "activations stored in FP8"),
@@ -252,8 +266,11 @@ class Refusal(NamedTuple):
     edit: dict[str, Any]
 
 
-def refusals(config: Any) -> Iterator[Refusal]:
-    """Each thing that the config asks for and the layer lacks."""
+def refusals(config: Any, env: Environment | None = None) -> Iterator[Refusal]:
+    """Each thing that the config asks for and the layer lacks, anywhere or on `env`'s device."""
+    obstacle = env and fp8.why_not_on(config, device_of(env).capability)
+    if env and obstacle and choose_backend(config, env).name == "triton":
+        yield Refusal(obstacle, ("fp8", "device"), {"fp8": None})
     defaults = _defaults(config)
     for row, fields in _rows_for(config, "refused"):
         message = (
@@ -273,7 +290,7 @@ def _rows_for(config: Any, status: str) -> Iterator[tuple[Support, tuple[str, ..
     defaults = _defaults(config)
     for row in SUPPORT:
         if row.status == status:
-            changed = tuple(n for n in row.fields if getattr(config, n) != defaults[n])
+            changed = tuple(n for n in row.fields if getattr(config, n) != defaults.get(n))
             if row.when(config) if row.when else changed:
                 yield row, changed or row.fields
 

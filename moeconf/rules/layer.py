@@ -30,7 +30,7 @@ class Processes(NamedTuple):
 def not_built(c: Subject) -> Problems:
     """A setting that changes the layer's mathematics is never ignored. One that moeconf's layer
     does not implement stops the build."""
-    for message, fields, edit in refusals(c):
+    for message, fields, edit in refusals(c, c.env):
         yield Problem(message, fields, fixes=[edit])
 
 

@@ -41,11 +41,6 @@ def compile_ahead(
 ) -> None:
     """One after the other, as each is first launched, the kernels take twice as long to compile."""
 
-    def twin(tensor: Any) -> Any:
-        if tensor is None:
-            return None
-        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
-
     def step() -> None:
         y, kept = _forward(families, Operands(*map(twin, operands)), activation, keep, wanted)
         if keep:
@@ -53,6 +48,12 @@ def compile_ahead(
 
     wanted = [tensor is not None and tensor.requires_grad for tensor in operands]
     rehearse(step)
+
+
+def twin(tensor: Any) -> Any:
+    if tensor is None:
+        return None
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
 def _forward(

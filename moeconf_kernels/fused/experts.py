@@ -5,8 +5,11 @@ import os
 
 import torch
 
+from moeconf_kernels import blockwise
 from moeconf_kernels.activation import Activation, ActivationLike
 from moeconf_kernels.fused import ops
+from moeconf_kernels.fused.fp8 import ops as fp8_ops
+from moeconf_kernels.fused.fp8.operands import QuantizedExperts, Weight
 from moeconf_kernels.fused.layout import Operands
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -27,6 +30,8 @@ def fused_experts(
     b1: torch.Tensor | None = None,
     b2: torch.Tensor | None = None,
     activation: ActivationLike = _SWIGLU,
+    fp8: blockwise.Recipe | None = None,
+    quantized: QuantizedExperts | None = None,
 ) -> torch.Tensor:
     """Send each token through its experts and sum the results, with Triton kernels.
 
@@ -40,16 +45,15 @@ def fused_experts(
         b2: [experts, hidden]; weighted like the rest of the expert's output.
         activation: an `Activation` or the name of a gated one, which is fused; or any function
             from fc1's rows to fc2's, which runs in torch between the two GEMMs.
+        fp8: "blockwise" runs all six GEMMs in block-scaled E4M3, on a Hopper GPU.
+        quantized: `quantize_experts(w1, w2)`, which stands in for both weights. Without it, FP8
+            quantizes them in each pass.
 
     Returns:
         [tokens, hidden], differentiable in everything but `expert_ids`.
     """
     _check_kinds(Operands(x, w1, b1, w2, b2, weights, expert_ids), activation)
-    if obstacle := why_not_fused(x.device):
-        raise RuntimeError(
-            f"fused_experts cannot run on {x.device}: {obstacle}. "
-            "reference_experts computes the same in plain torch on any device."
-        )
+    _require_kernels("fused_experts", x.device)
     if isinstance(activation, str):
         activation = Activation(activation)
     if torch.is_autocast_enabled(x.device.type):
@@ -63,6 +67,8 @@ def fused_experts(
 
     keep = torch.is_grad_enabled() and any(t.requires_grad for t in (*given.values(), weights))
     everything = Operands(x, w1, b1, w2, b2, weights, expert_ids)
+    if fp8 is not None or quantized is not None:
+        return _in_fp8(everything, activation, keep, fp8, quantized)
     if isinstance(activation, Activation) and not _is_watched(everything):
         from moeconf_kernels.fused.eager import eager_experts  # it needs Triton
 
@@ -79,6 +85,67 @@ def fused_experts(
         activated = preact.detach()
     y: torch.Tensor = ops.contract(preact, w2, b2, weights, activated, tables, key)
     return y
+
+
+def quantize_experts(w1: torch.Tensor, w2: torch.Tensor) -> QuantizedExperts:
+    """Both weights in blockwise FP8, for several calls of `fused_experts`.
+
+    The result is a copy, as large as the weights are in bfloat16. Nothing notices when they
+    change, so make it again after each optimizer step.
+    """
+    for name, weight in ("w1", w1), ("w2", w2):
+        if not isinstance(weight, torch.Tensor) or weight.dtype not in DTYPES:
+            found = weight.dtype if isinstance(weight, torch.Tensor) else type(weight).__name__
+            raise TypeError(f"{name} must be a tensor of bfloat16, float16 or float32, not {found}")
+        if weight.dim() != 3:
+            raise ValueError(f"{name} must have 3 dimensions, not {weight.dim()}")
+        _require_kernels("quantize_experts", weight.device)
+        blockwise.check_recipe("blockwise", weight)
+    if torch.is_autocast_enabled(kind := w1.device.type):
+        w1, w2 = (weight.to(torch.get_autocast_dtype(kind)) for weight in (w1, w2))
+    copies = [fp8_ops.quantize_fp8(weight.detach()) for weight in (w1, w2, w1.mT, w2.mT)]
+    return QuantizedExperts(*[Weight(*copy) for copy in copies])
+
+
+def _in_fp8(
+    operands: Operands, activation: ActivationLike, keep: bool, fp8: object, quantized: object
+) -> torch.Tensor:
+    if fp8 is None:
+        raise ValueError("quantized weights need fp8='blockwise'")
+    blockwise.check_recipe(fp8, operands.w1, operands.w2)
+    if not isinstance(activation, Activation):
+        raise ValueError(
+            "the FP8 kernels quantize inside the activation, so it must be an Activation or the "
+            "name of one, not a function"
+        )
+    ready = [] if quantized is None else _tensors_of(quantized, operands.w1, operands.w2)
+    if _is_watched(operands):
+        y: torch.Tensor = fp8_ops.experts_fp8(*operands, ready, activation.key, keep)[0]
+        return y
+    from moeconf_kernels.fused.fp8.eager import eager_experts  # it needs Triton
+
+    return eager_experts(operands, ready, activation, keep)
+
+
+def _tensors_of(quantized: object, w1: torch.Tensor, w2: torch.Tensor) -> list[torch.Tensor]:
+    if not isinstance(quantized, QuantizedExperts):
+        found = type(quantized).__name__
+        raise TypeError(f"quantized must come from quantize_experts, and not be a {found}")
+    for name, copy, weight in ("w1", quantized.w1, w1), ("w2", quantized.w2, w2):
+        if copy.shape != weight.shape or copy.values.device != weight.device:
+            raise ValueError(
+                f"quantized was made from a {name} of shape {copy.shape} on {copy.values.device}, "
+                f"but {name} has shape {tuple(weight.shape)} on {weight.device}"
+            )
+    return [tensor for copy in quantized for tensor in copy]
+
+
+def _require_kernels(caller: str, device: torch.device) -> None:
+    if obstacle := why_not_fused(device):
+        raise RuntimeError(
+            f"{caller} cannot run on {device}: {obstacle}. "
+            "reference_experts computes the same in plain torch on any device."
+        )
 
 
 def why_not_fused(device: torch.device) -> str | None:

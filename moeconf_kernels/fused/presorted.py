@@ -67,7 +67,7 @@ def forward(
         preact = fc1.family.gemm(x, fc1.weight, fc1.bias, rows, False)
         activated = dense(activation(preact).to(x.dtype))
     y = fc2.family.gemm(activated, fc2.weight, fc2.bias, rows, False, probs.contiguous())
-    return _cleared(y, rows), preact if keep else None
+    return cleared(y, rows), preact if keep else None
 
 
 def fc2_backward(
@@ -94,7 +94,7 @@ def fc2_backward(
         grad_preact = dense(torch.autograd.grad(activated, preact, grad_activated)[0])
     if fc2.bias is not None:
         shares[:, :1] += portable.gemm(grad_y, fc2.bias[:, None], None, rows, False)
-    grad_probs = _cleared(shares, rows).sum(1).to(probs.dtype)
+    grad_probs = cleared(shares, rows).sum(1).to(probs.dtype)
     return grad_preact, grad_probs, Wgrad(family, grad_y, weighted, probs, rows)
 
 
@@ -103,11 +103,11 @@ def fc1_backward(
 ) -> tuple[Tensor | None, Wgrad]:
     grad_x = None
     if for_x:
-        grad_x = _cleared(fc1.family.gemm(grad_preact, fc1.weight.mT, None, rows, False), rows)
+        grad_x = cleared(fc1.family.gemm(grad_preact, fc1.weight.mT, None, rows, False), rows)
     return grad_x, Wgrad(fc1.family, grad_preact, dense(x), None, rows)
 
 
-def _cleared(result: Tensor, rows: SortedRows) -> Tensor:
+def cleared(result: Tensor, rows: SortedRows) -> Tensor:
     if not rows.all_routed:
         rowwise.clear_unrouted(result, rows)
     return result

@@ -1,6 +1,8 @@
 """A small training step on two kernel families, to find out whether one of them can be trusted."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -23,16 +25,26 @@ _VARIANTS = (
 
 def require_agreement(candidate: Family, trusted: Family, device: str = "cuda") -> None:
     """Raise whatever keeps `candidate` from compiling, or an error if its results differ."""
-    with _disable_current_modes(), torch.no_grad():
+    with unobserved():
         problems = [_Problem(*variant, device) for variant in _VARIANTS]
         if device == "cuda":
             twins = [_Problem(*variant, "meta") for variant in _VARIANTS]
             rehearse(lambda: [twin.step(each) for twin in twins for each in (candidate, trusted)])
         for problem in problems:
-            for found, expected in zip(problem.step(candidate), problem.step(trusted), strict=True):
-                error = (found.float() - expected.float()).norm() / expected.float().norm()
-                if not error < _TOLERANCE:
-                    raise ArithmeticError(f"a small problem came out with an error of {error:.2g}")
+            require_close(problem.step(candidate), problem.step(trusted))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with _disable_current_modes(), torch.no_grad():
+        yield
+
+
+def require_close(results: list[Tensor], trusted: list[Tensor]) -> None:
+    for found, expected in zip(results, trusted, strict=True):
+        error = (found.float() - expected.float()).norm() / expected.float().norm()
+        if not error < _TOLERANCE:
+            raise ArithmeticError(f"a small problem came out with an error of {error:.2g}")
 
 
 class _Problem:

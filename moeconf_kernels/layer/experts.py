@@ -1,13 +1,14 @@
 """This rank's routed experts, as stacked weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from moeconf import TransformerConfig
-from moeconf_kernels.fused import fused_experts
+from moeconf_kernels.fused import fused_experts, quantize_experts
+from moeconf_kernels.fused.fp8.operands import QuantizedExperts
 from moeconf_kernels.layer.activations import activation_of
 from moeconf_kernels.layer.inputs import autocast, require_dtype
 from moeconf_kernels.layer.memory.recompute import experts_without_activation
@@ -25,10 +26,18 @@ def expert_op(plan: Plan) -> Callable[..., Tensor]:
     return experts_without_activation if "moe_act" in plan.recompute else reference_experts
 
 
+class _Cache(NamedTuple):
+    w1: Tensor
+    w2: Tensor
+    quantized: QuantizedExperts
+
+
 class Experts(nn.Module):
     """w1 is [E, 2I, H] with the gate's rows first, or [E, I, H] without a gate; w2 is [E, H, I]."""
 
     op: Callable[..., Tensor]
+    fp8: str | None = None
+    _cache: _Cache | None = None
 
     def __init__(self, config: TransformerConfig, share: Share) -> None:
         super().__init__()
@@ -51,6 +60,7 @@ class Experts(nn.Module):
         super().__setattr__(name, value)
 
     def initialize(self, initializer: Initializer) -> None:
+        self.drop_quantized()
         share = self.share
         for name, weight in ("w1", self.w1), ("w2", self.w2):
             shape = share.whole_shape(name, weight)[1:]
@@ -68,7 +78,22 @@ class Experts(nn.Module):
         x = autocast(x)
         require_dtype(x, w1)
         x, weights = self.weighted_input(x, weights)
-        return self.op(x, w1, w2, expert_ids, weights, b1=b1, b2=b2, activation=self.activation)
+        options: dict[str, Any] = {"b1": b1, "b2": b2, "activation": self.activation}
+        if self.fp8 is not None:
+            options["fp8"] = self.fp8
+        # An adapter puts another tensor in a weight's place, for the length of a call.
+        if (cache := self._cache) is not None and cache.w1 is self.w1 and cache.w2 is self.w2:
+            options["quantized"] = cache.quantized
+        return self.op(x, w1, w2, expert_ids, weights, **options)
+
+    def cache_quantized(self) -> None:
+        """Sharded weights are left alone, since a whole copy of them would undo the sharding."""
+        self.drop_quantized()
+        if self.fp8 and self.op is fused_experts and type(self.w1.data) is Tensor:
+            self._cache = _Cache(self.w1, self.w2, quantize_experts(self.w1, self.w2))
+
+    def drop_quantized(self) -> None:
+        self._cache = None
 
     def weighted_input(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Move the routing weights onto the input, if the config says so. Top-k is 1 then."""
@@ -83,6 +108,7 @@ class Experts(nn.Module):
                 destination[prefix + name] = self.as_global(name, destination[prefix + name])
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        self.drop_quantized()
         for name, _ in self.named_parameters(recurse=False):
             if prefix + name in state_dict:
                 state_dict[prefix + name] = self.as_local(name, state_dict[prefix + name])

@@ -52,6 +52,7 @@ class MoELayer(nn.Module):
         experts = self._part(Experts)
         self.plan = make_plan(self.config, self.groups, self.layer_number, device, experts.w1.dtype)
         op = experts.op = expert_op(self.plan)
+        experts.fp8 = self.plan.fp8
         if self.shared_experts is not None:
             self._part(SharedExperts).fused_op = op if self.plan.backend == "triton" else None
 
@@ -61,6 +62,7 @@ class MoELayer(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         dtype = self._part(Experts).w1.dtype
+        self._part(Experts).drop_quantized()
         super()._apply(fn, recurse)
         w1 = self._part(Experts).w1
         if not w1.is_meta and (w1.device.type, w1.dtype) != (self.plan.device_type, dtype):
@@ -134,13 +136,20 @@ class MoELayer(nn.Module):
         """Losses and tokens per expert since `finish_step`. `all_ranks` makes it a collective."""
         return self._part(Router).statistics(all_ranks)
 
+    def cache_quantized_weights(self) -> None:
+        """Quantize the routed experts' weights now, and not again in each pass, until
+        `finish_step` or a load. Only FP8 on the Triton backend has a use for it."""
+        self._part(Experts).cache_quantized()
+
     def finish_step(self) -> None:
         """Call once for each optimizer step, on all ranks: updates the router's balancing bias,
-        if it has one, and clears the statistics."""
+        if it has one, clears the statistics, and drops any quantized weights."""
+        self._part(Experts).drop_quantized()
         self._part(Router).finish_step()
 
     def load_megatron_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load the state dict of Megatron's `MoELayer`: this rank's, or the whole layer's."""
+        self._part(Experts).drop_quantized()
         megatron.load_state(self, state)
 
     def megatron_state_dict(self, layout: megatron.Layout | None = None) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from moeconf import ConfigWarning, TransformerConfig
+from moeconf.model.fp8 import recipe_of
 from moeconf.model.support import notes_on
 from moeconf.rules.layer import SETTLED_FOR_TORCH
 from moeconf_kernels.activation import Activation
@@ -30,6 +31,12 @@ _OFFLOAD = {
     "expert_fc1": "the experts' input waits in host memory",
     "moe_act": "the first product's output waits in host memory",
 }
+_IN_FP8 = "the routed experts' GEMMs run in E4M3; the rest of the layer is not quantized"
+_NARROWEST_TO_GAIN = 1024
+"""An estimate from the profile in docs/fp8.md."""
+_FP8_MAY_NOT_PAY = (
+    "FP8 may not pay at an intermediate size of {}: quantizing can cost what its GEMMs save"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,18 +48,20 @@ class Plan:
     recompute: tuple[str, ...]
     offload: tuple[str, ...]
     reasons: dict[str, str]
-    """Why, for each of the four choices above and for `kernels`."""
+    """Why, for each of the four choices above, and for those below that apply."""
     notes: tuple[str, ...]
     """Mostly, what runs in place of the Megatron features that the config asks for."""
     device_type: str
     kernels: str | None = None
     """The Triton backend's kernel family for the routed experts: "hopper" or "portable"."""
+    fp8: str | None = None
+    """The recipe, if the routed experts run in FP8."""
 
     def __str__(self) -> str:
         lines = []
         for topic, reason in self.reasons.items():
             choice = getattr(self, topic)
-            shown = choice if isinstance(choice, str) else ", ".join(choice) or "none"
+            shown = choice if isinstance(choice, str) else ", ".join(choice or ()) or "none"
             lines.append(f"{topic:<12}{shown} ({reason})")
         return "\n".join([*lines, *(f"{'note':<12}{note}" for note in self.notes)])
 
@@ -71,8 +80,11 @@ def make_plan(
         warnings.warn(ConfigWarning(found), stacklevel=5)
     recompute, offload = _recomputed(config), _offloaded(config)
     kernels, reasons = None, {"backend": backend.reason}
+    fp8, share = recipe_of(config, layer_number), Share.of(config, groups)
     if backend.name == "triton":
-        kernels, reasons["kernels"] = _kernels(config, Share.of(config, groups), device, dtype)
+        kernels, reasons["kernels"] = _kernels(config, share, device, dtype, fp8 is not None)
+    if config.fp8:
+        reasons["fp8"] = _IN_FP8 if fp8 else "first_last_layers_bf16 exempts this layer"
     reasons |= {
         "dispatcher": _dispatch_reason(config.moe_token_dispatcher_type, groups),
         "recompute": "; ".join(_RECOMPUTE[name] for name in recompute)
@@ -80,22 +92,26 @@ def make_plan(
         "offload": "; ".join(_OFFLOAD[name] for name in offload) or "not asked for",
     }
     notes = (*notes_on(config), *_caveats(config, groups, layer_number))
-    dispatcher = config.moe_token_dispatcher_type
-    return Plan(backend.name, dispatcher, recompute, offload, reasons, notes, device.type, kernels)
+    if fp8 and backend.name == "torch":
+        notes += ("the torch backend emulates FP8, which is slower than doing without it",)
+    elif fp8 and share.intermediate_size < _NARROWEST_TO_GAIN:
+        notes += (_FP8_MAY_NOT_PAY.format(share.intermediate_size),)
+    choices = backend.name, config.moe_token_dispatcher_type, recompute, offload
+    return Plan(*choices, reasons, notes, device.type, kernels, fp8)
 
 
 def _kernels(
-    config: TransformerConfig, share: Share, device: torch.device, dtype: torch.dtype
+    config: TransformerConfig, share: Share, device: torch.device, dtype: torch.dtype, fp8: bool
 ) -> tuple[str, str]:
-    from moeconf_kernels.fused.families import choose_for_experts  # it needs Triton
+    from moeconf_kernels.fused.families import choose_for_experts  # they need Triton
+    from moeconf_kernels.fused.fp8.families import choose as choose_for_fp8
 
     hidden, activation = config.moe_latent_size or config.hidden_size, activation_of(config)
     w1 = torch.empty(share.held, share.fc1_size, hidden, dtype=dtype, device="meta")
     w2 = w1.new_empty(share.held, hidden, share.intermediate_size)
     with torch.cuda.device(device if device.type == "cuda" else -1):
-        choice = choose_for_experts(
-            w1, w2, activation if isinstance(activation, Activation) else None
-        )
+        fused = activation if isinstance(activation, Activation) else None
+        choice = choose_for_fp8(device) if fp8 else choose_for_experts(w1, w2, fused)
     return choice.name, choice.reason
 
 

@@ -11,9 +11,11 @@ from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import presorted
 from moeconf_kernels.fused.experts import why_not_fused
 from moeconf_kernels.fused.families import family_for
+from moeconf_kernels.fused.fp8.operands import QuantizedExperts
 from moeconf_kernels.fused.routing import SortedRows
 from moeconf_kernels.fused.scattered import scattered
 from moeconf_kernels.fused.sort import schedule_sorted
+from moeconf_kernels.megatron import fp8
 from moeconf_kernels.megatron.linear import Parameters
 
 
@@ -31,6 +33,8 @@ def run_experts(
     probs: Tensor,
     layers: tuple[Parameters, Parameters],
     activation: Callable[[Tensor], Tensor],
+    in_fp8: bool = False,
+    quantized: QuantizedExperts | None = None,
 ) -> Tensor:
     fc1, fc2 = layers
     if obstacle := why_not_fused(x.device):
@@ -46,8 +50,13 @@ def run_experts(
     tensors = x, probs, *fc1.weights, *fc1.biases, *fc2.weights, *fc2.biases
     keep = torch.is_grad_enabled() and any(each.requires_grad for each in tensors)
     with torch.cuda.device_of(x):
-        call = _Call(fc1, fc2, schedule_sorted(counts, x.shape[0], x.device), activation)
-        y: Tensor = _Experts.apply(call, keep, *tensors)
+        rows = schedule_sorted(counts, x.shape[0], x.device)
+        if in_fp8:
+            assert isinstance(activation, Activation)
+            call = fp8.Call(fc1, fc2, rows, activation, quantized)
+            y: Tensor = fp8.Experts.apply(call, keep, *tensors)
+        else:
+            y = _Experts.apply(_Call(fc1, fc2, rows, activation), keep, *tensors)
     return y
 
 
@@ -55,8 +64,7 @@ def _locate(parameters: Parameters, activation: object = None) -> presorted.Line
     """The parameters where they lie now, with the kernel family for them."""
     weight = scattered(parameters.weights)
     family = family_for(weight, activation if isinstance(activation, Activation) else None)
-    bias = torch.stack(parameters.biases) if parameters.biases else None
-    return presorted.Linear(family, weight, bias)
+    return presorted.Linear(family, weight, parameters.stacked_biases())
 
 
 class _Experts(torch.autograd.Function):

@@ -9,12 +9,15 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
+from moeconf.model import fp8
 from moeconf.model.backend import OLDEST_CAPABILITY
 from moeconf.model.megatron_experts import why_not_our_experts
+from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.experts import DTYPES, why_not_fused
+from moeconf_kernels.fused.fp8.operands import QuantizedExperts
 from moeconf_kernels.megatron import installed_release
 from moeconf_kernels.megatron.activation import activation_of
-from moeconf_kernels.megatron.linear import GroupedLinear
+from moeconf_kernels.megatron.linear import GroupedLinear, Parameters
 
 _SEQUENTIAL_KEY = re.compile(r"local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias|_extra_state))")
 
@@ -27,11 +30,13 @@ def obstacle_to(config: Any) -> str | None:
         return f"params_dtype is {config.params_dtype}, which the kernels lack"
     if isinstance(config.activation_func, torch.nn.Module) and config.activation_func.state_dict():
         return "activation_func has parameters or buffers of its own"
+    if config.fp8 and not isinstance(activation_of(config), Activation):
+        return "fp8 is set, and the FP8 kernels cannot fuse this activation_func"
     if not torch.cuda.is_available():
         return why_not_fused(torch.device("cpu"))
-    if torch.cuda.get_device_capability() < OLDEST_CAPABILITY:
+    if (capability := torch.cuda.get_device_capability()) < OLDEST_CAPABILITY:
         return "the GPU is older than Ampere"
-    return why_not_fused(torch.device("cuda"))
+    return fp8.why_not_on(config, capability) or why_not_fused(torch.device("cuda"))
 
 
 class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
@@ -65,6 +70,12 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
             self.linear_fc1.add_expert(config.init_method)
             self.linear_fc2.add_expert(config.output_layer_init_method)
         self.register_load_state_dict_pre_hook(_rename_sequential_keys)
+        self.register_load_state_dict_pre_hook(_drop_quantized)
+        self.layer_number: int | None = None
+        self.is_mtp_layer = False
+        self.is_first_microbatch = False
+        """Megatron's schedules set it in each step. Until one has, no weights are cached."""
+        self._quantized: QuantizedExperts | None = None
 
     def forward(
         self,
@@ -82,7 +93,38 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
             x, probs = (probs[:, None] * x).to(x.dtype), torch.ones_like(probs)
         # Called, because DDP's hooks on them wait until their parameters have been gathered.
         layers = self.linear_fc1(), self.linear_fc2()
-        return run_experts(x, counts, probs, layers, self.activation), None
+        in_fp8 = self._is_in_fp8()
+        quantized = self._quantized_for_this_step(layers) if in_fp8 else None
+        return run_experts(x, counts, probs, layers, self.activation, in_fp8, quantized), None
+
+    def _is_in_fp8(self) -> bool:
+        config = self.config
+        if not (config.fp8 and config.first_last_layers_bf16) or self.is_mtp_layer:
+            return bool(config.fp8)
+        if self.layer_number is None:
+            raise ValueError(
+                "first_last_layers_bf16 is set, but FusedExperts does not know its layer. Call "
+                "register_megatron() before building the model, or set its layer_number."
+            )
+        return fp8.recipe_of(config, self.layer_number) is not None
+
+    @torch.compiler.disable
+    def _quantized_for_this_step(
+        self, layers: tuple[Parameters, Parameters]
+    ) -> QuantizedExperts | None:
+        """None has them quantized in each pass, which can never be stale."""
+        from moeconf_kernels.megatron.fp8 import quantize  # it needs Triton
+
+        config = self.config
+        # Generation may follow an optimizer step without a schedule, and a graph replays no Python.
+        may_cache = self.training and config.cuda_graph_impl == "none"
+        if self.is_first_microbatch or not may_cache:
+            self._quantized = None
+        if self.is_first_microbatch and may_cache and not config.disable_parameter_transpose_cache:
+            with torch.cuda.device_of(layers[0].weights[0]):
+                self._quantized = quantize(*layers)
+        self.is_first_microbatch = False
+        return self._quantized
 
     def backward_dw(self) -> None:
         """Compute the weight gradients that the oldest backward pass has left."""
@@ -104,6 +146,10 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
                 f"device, and {self.num_local_experts} counts; got the shapes {tuple(x.shape)}, "
                 f"{tuple(probs.shape)} and {tuple(counts.shape)}"
             )
+
+
+def _drop_quantized(experts: FusedExperts, *_: Any) -> None:
+    experts._quantized = None
 
 
 def _rename_sequential_keys(

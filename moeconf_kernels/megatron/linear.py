@@ -3,7 +3,7 @@
 import collections
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
@@ -12,10 +12,14 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import divide
 from torch import Tensor, nn
 
-from moeconf_kernels.fused.scattered import scattered
+from moeconf_kernels.fused.scattered import Matrices, scattered
 
-if TYPE_CHECKING:
-    from moeconf_kernels.fused.presorted import Wgrad
+
+class Wgrad(Protocol):
+    """What is left to do for one layer's parameters, in any precision."""
+
+    def of_weight(self, out: Matrices, accumulate: bool) -> None: ...
+    def of_bias(self, out: Matrices, accumulate: bool) -> None: ...
 
 
 class Parameters(NamedTuple):
@@ -24,6 +28,9 @@ class Parameters(NamedTuple):
     owner: "GroupedLinear"
     weights: list[Tensor]
     biases: list[Tensor]
+
+    def stacked_biases(self) -> Tensor | None:
+        return torch.stack(self.biases) if self.biases else None
 
 
 class GroupedLinear(nn.Module):
@@ -87,7 +94,7 @@ class GroupedLinear(nn.Module):
     def _all(self, kind: str) -> list[Any]:
         return [self._parameters[name] for name in _names(kind, self.num_gemms)]
 
-    def gradients(self, parameters: Parameters, wgrad: "Wgrad") -> list[Tensor | None]:
+    def gradients(self, parameters: Parameters, wgrad: Wgrad) -> list[Tensor | None]:
         """Do or delay `wgrad`. Returns what autograd is to get for each weight, then each bias."""
         # Unless DDP has handed over its hooks, it reduces the gradients straight after backward.
         in_ddp = hasattr(parameters.weights[0], "grad_added_to_main_grad")
@@ -108,7 +115,7 @@ class GroupedLinear(nn.Module):
         if not self._delayed:
             return
         parameters, wgrad = self._delayed.popleft()
-        with torch.cuda.device_of(wgrad.input):
+        with torch.cuda.device_of(parameters.weights[0]):
             gradients = _compute(parameters, wgrad)
         for parameter, gradient in zip(
             parameters.weights + parameters.biases, gradients, strict=True
@@ -167,7 +174,7 @@ def _drop_extra_states(_: GroupedLinear, state: dict[str, Any], prefix: str, *re
     state[f"{prefix}_extra_state"] = None
 
 
-def _compute(parameters: Parameters, wgrad: "Wgrad") -> list[Tensor | None]:
+def _compute(parameters: Parameters, wgrad: Wgrad) -> list[Tensor | None]:
     of_weights = _deliver(parameters.weights, wgrad.of_weight)
     return of_weights + _deliver(parameters.biases, wgrad.of_bias)
 

@@ -21,7 +21,7 @@ _STOCK_LINEARS = (
 
 
 def register() -> None:
-    build = MoELayer.__init__
+    build, number = MoELayer.__init__, MoELayer.set_layer_number
     if hasattr(build, "fuses_experts"):
         return
 
@@ -30,9 +30,22 @@ def register() -> None:
         self: Any, config: Any, submodules: Any = None, *args: Any, **named: Any
     ) -> None:
         build(self, config, submodules and _with_our_experts(submodules, config), *args, **named)
+        _tell_experts_their_layer(self)
+
+    @functools.wraps(number)
+    def number_with_experts(self: Any, layer_number: int) -> None:
+        number(self, layer_number)
+        _tell_experts_their_layer(self)
 
     build_fused.fuses_experts = True  # type: ignore[attr-defined]
-    MoELayer.__init__ = build_fused
+    MoELayer.__init__, MoELayer.set_layer_number = build_fused, number_with_experts
+
+
+def _tell_experts_their_layer(layer: Any) -> None:
+    """Megatron tells only the router, and `first_last_layers_bf16` depends on it."""
+    if isinstance(layer.experts, FusedExperts):
+        layer.experts.layer_number = layer.layer_number
+        layer.experts.is_mtp_layer = getattr(layer, "is_mtp_layer", False)
 
 
 def _with_our_experts(submodules: Any, config: Any) -> Any:

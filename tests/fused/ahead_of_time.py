@@ -16,8 +16,12 @@ from moeconf_kernels import Activation
 from moeconf_kernels.fused import hardware, presorted
 from moeconf_kernels.fused.eager import compile_ahead
 from moeconf_kernels.fused.families import choose
+from moeconf_kernels.fused.fp8 import eager as fp8_eager
+from moeconf_kernels.fused.fp8.families import family_for as fp8_family_for
+from moeconf_kernels.fused.fp8.operands import empty_squares
 from moeconf_kernels.fused.launching import rehearse
 from moeconf_kernels.fused.layout import Operands
+from moeconf_kernels.fused.routing import empty_routing
 from moeconf_kernels.fused.scattered import scattered
 from moeconf_kernels.fused.sort import schedule_sorted
 
@@ -102,6 +106,25 @@ def compile_presorted_step(rows, dtype=torch.bfloat16, activation=SWIGLU, bias=F
     rehearse(step)
 
 
+def compile_fp8_step(tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False, **_):
+    """With a wgrad that adds in float32, as Megatron's do."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    columns = 2 * WIDTH if activation.gated else WIDTH
+    w1, w2 = empty(EXPERTS, columns, HIDDEN), empty(EXPERTS, HIDDEN, WIDTH)
+    b1, b2 = (empty(*w.shape[:2]) if bias else None for w in (w1, w2))
+    trained = empty(tokens, HIDDEN), w1, b1, w2, b2, empty(tokens, TOP_K)
+    expert_ids = empty(tokens, TOP_K, dtype=torch.int64)
+    operands = Operands(*(t if t is None else t.requires_grad_() for t in trained), expert_ids)
+    fp8_eager.compile_ahead(operands, [], activation, keep=True)
+    routing = empty_routing(expert_ids, EXPERTS)
+    squares = empty_squares(routing, HIDDEN), empty_squares(routing, WIDTH)
+    main_grad = scattered([empty(HIDDEN, WIDTH, dtype=torch.float32)] * EXPERTS)
+    rehearse(lambda: fp8_family_for(w1.device).wgrad(*squares, routing, main_grad, True))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("generation", type=int, choices=GPUS)
@@ -109,6 +132,7 @@ def main():
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=["swiglu"])
     parser.add_argument("--list", action="store_true", help="list the kernels without compiling")
     parser.add_argument("--presorted", action="store_true", help="for rows that arrive sorted")
+    parser.add_argument("--fp8", action="store_true", help="in blockwise FP8")
     args = parser.parse_args()
     kernels = {}
 
@@ -123,8 +147,9 @@ def main():
     hardware.gpu_of = lambda device: GPUS[args.generation]
     triton.knobs.runtime.jit_cache_hook = list_and_skip if args.list else None
     triton.knobs.compilation.listener = note
+    step = compile_presorted_step if args.presorted else compile_step
     for variant, tokens in itertools.product(args.variant, args.tokens):
-        (compile_presorted_step if args.presorted else compile_step)(tokens, **VARIANTS[variant])
+        (compile_fp8_step if args.fp8 else step)(tokens, **VARIANTS[variant])
     print(json.dumps(list(kernels.values())))
 
 

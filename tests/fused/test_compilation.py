@@ -53,6 +53,13 @@ def test_the_tiles_for_sorted_rows_fit_too(generation):
     assert any("hopper" in kernel["module"] for kernel in kernels) == (generation == 90)
 
 
+def test_the_fp8_kernels_fit_too_and_serve_every_token_count():
+    kernels = kernels_of(90, 16384, "--fp8")
+    assert 16 * 1024 < max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[90]
+    assert sum("fp8.hopper" in kernel["module"] for kernel in kernels) == 7
+    assert len(kernels_of(90, 1, 16, 333, 2**17 + 1, "--fp8", "--list")) == len(kernels)
+
+
 @pytest.mark.parametrize("generation", [80, 90])
 def test_no_token_count_needs_more_kernels_than_three_of_them_do(generation):
     counts = [*range(1, 70), *range(70, 20000, 331), 2**14, 2**17 + 1]

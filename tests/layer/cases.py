@@ -161,6 +161,7 @@ EXPERT_FEATURES = {
     | {"normalization": "RMSNorm", "layernorm_zero_centered_gamma": True},
 }
 FEATURES = ROUTER_FEATURES | EXPERT_FEATURES
+FP8 = {"fp8": "e4m3", "fp8_recipe": "blockwise", "hidden_size": 128, "moe_ffn_hidden_size": 128}
 FEW_EXPERTS = {"num_moe_experts": 4}
 """Triton's interpreter takes time by the expert."""
 

@@ -18,6 +18,12 @@ ROOT = Path(__file__).parents[2]
 NEWEST = {"megatron_version": "0.21"}
 REFUSED = {
     "fp8": {"fp8": "hybrid", "fp8_param": True, "fp8_recipe": "tensorwise"},
+    "fp8_recipe": cases.FP8 | {"fp8_recipe": "delayed"},
+    "fp8_param": cases.FP8 | {"fp8_param": True},
+    "fp8_recipe_attrs": NEWEST | cases.FP8 | {"fp8_recipe_attrs": {"x_block_scaling_dim": 2}},
+    "moe_latent_size": cases.FP8 | {"moe_latent_size": 64},
+    "moe_ffn_hidden_size": cases.FP8 | {"moe_ffn_hidden_size": 192},
+    "activation_func": cases.FP8 | {"activation_func": torch.tanh},
     "fp4": {"fp4": "e2m1"},
     "use_kitchen": {"use_kitchen": True},
     "activation_func_fp8_input_store": {"activation_func_fp8_input_store": True},

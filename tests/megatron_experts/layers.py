@@ -76,7 +76,8 @@ def _as_if_fetched(tensor, as_numpy=False, **_):
 def registered():
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
-    with mock.patch.object(MoELayer, "__init__", MoELayer.__init__):
+    methods = {name: getattr(MoELayer, name) for name in ("__init__", "set_layer_number")}
+    with mock.patch.multiple(MoELayer, **methods):
         moeconf_kernels.register_megatron()
         yield
 
@@ -100,14 +101,14 @@ def moe_spec():
     return get_moe_module_spec(use_te=False, num_experts=4, moe_grouped_gemm=False)
 
 
-def build(config, fused, seed=0, spec=None):
+def build(config, fused, seed=0, spec=None, number=1):
     from megatron.core.transformer.spec_utils import ModuleSpec, build_module
 
     spec = spec or moe_spec()
     torch.manual_seed(seed)
     with registered() if fused else contextlib.nullcontext():
         layer = build_module(spec, config) if isinstance(spec, ModuleSpec) else spec(config=config)
-    layer.set_layer_number(1)
+        layer.set_layer_number(number)
     for name, parameter in sorted(parameters_of(layer).items()):
         if "bias" in name:
             parameter.data.normal_()

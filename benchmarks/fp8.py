@@ -1,0 +1,171 @@
+"""The experts in blockwise FP8 beside the same experts in bf16, on one Hopper GPU.
+
+python -m benchmarks.fp8 [PART ...] [--shape NAME ...]
+"""
+
+import argparse
+import contextlib
+import io
+import re
+import sys
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+
+from benchmarks.contenders import RANK_SHAPES, SHAPES, Experts, Inputs, Shape, make_inputs
+from benchmarks.experts import Shapes, mebibytes
+from benchmarks.measure import (
+    hardware,
+    kernel_milliseconds,
+    kernel_times,
+    milliseconds,
+    print_header,
+    print_row,
+)
+from moeconf import load
+from moeconf_kernels import fused_experts, quantize_experts, reference_experts
+from moeconf_kernels.trial import run_trial
+
+TILING = {name: s for name, s in SHAPES.items() if s.hidden % 128 == s.intermediate % 128 == 0}
+HEADLINE = ("Mixtral-8x7B", *RANK_SHAPES)
+IN_FP8 = partial(fused_experts, fp8="blockwise")
+
+
+def _contenders(inputs: Inputs) -> dict[str, Experts]:
+    return {
+        "bf16": fused_experts,
+        "FP8, weights cached": partial(IN_FP8, quantized=quantize_experts(inputs.w1, inputs.w2)),
+        "FP8, weights quantized in each pass": IN_FP8,
+    }
+
+
+def speed(shapes: Shapes) -> None:
+    """Wall time, and the cached step's gain in summed kernel time."""
+    gains = {}
+    for name, shape in shapes.items():
+        inputs = make_inputs(shape)
+        steps = {each: partial(inputs.step, call) for each, call in _contenders(inputs).items()}
+        if not gains:
+            title = "Forward and backward: ms (times as fast as bf16)"
+            print_header(title, "shape", *steps, "cached, in kernel time")
+        base, *times = milliseconds(steps).values()
+        steps.popitem()
+        slow, fast = kernel_milliseconds(steps, rounds=2).values()
+        gains[name] = [base / each for each in times] + [slow / fast]
+        print_row([name, base, *(f"{ms:.2f} ({base / ms:.2f})" for ms in times), slow / fast])
+    if gains.keys() >= set(HEADLINE):
+        columns = zip(*(gains[name] for name in HEADLINE), strict=True)
+        print_row([f"geometric mean of {', '.join(HEADLINE)}", "", *map(geometric_mean, columns)])
+
+
+def profile(shapes: Shapes) -> None:
+    columns = []
+    for shape in shapes.values():
+        inputs = make_inputs(shape)
+        kernels = kernel_times(partial(inputs.step, _contenders(inputs)["FP8, weights cached"]))
+        large = [us for kernel, us in kernels if re.search("gemm|quantize|activate|differ", kernel)]
+        cells = [
+            f"{us:.0f} ({work / us / 1e6:.{0 if name.startswith('fc') else 2}f})"
+            for us, (name, work) in zip(large, _work(shape).items(), strict=True)
+        ]
+        columns.append([*cells, round(sum(us for _, us in kernels) - sum(large))])
+    title = "Each kernel with cached weights: microseconds (TFLOP/s of a GEMM, TB/s of the others)"
+    print_header(title, "kernel", *shapes)
+    for row in zip([*_work(shape), "sort and sums over top-k"], *columns, strict=True):
+        print_row(row)
+
+
+def _work(shape: Shape) -> dict[str, int]:
+    """In order of launch: a GEMM's operations, or the least bytes that another kernel moves."""
+    rows = shape.tokens * shape.top_k
+    outer, inner, by_token = (
+        rows * shape.hidden,
+        rows * shape.intermediate,
+        shape.tokens * shape.hidden,
+    )
+    gemm = 2 * outer * shape.intermediate
+    return {
+        "quantize x": 2 * by_token + outer,
+        "fc1": 2 * gemm,
+        "activation": 5 * inner,
+        "fc2": gemm,
+        "quantize the output's gradient": 2 * by_token + 2 * outer,
+        "fc2 dgrad": gemm,
+        "back through the activation": 11 * inner,
+        "fc2 wgrad": gemm,
+        "fc1 dgrad": 2 * gemm,
+        "quantize the transpose of x": 2 * by_token + outer,
+        "fc1 wgrad": 2 * gemm,
+    }
+
+
+def accuracy(shapes: Shapes) -> None:
+    title = "Relative error against the quantizing reference / against float32"
+    print_header(title, "shape", "output", "x", "w1", "w2", "routing weights")
+    for name, shape in shapes.items():
+        inputs = make_inputs(shape)
+        found, alike = inputs.step(IN_FP8), inputs.step(partial(reference_experts, fp8="blockwise"))
+        exact = inputs.step(_in_float32)
+        rows = zip(found, alike, exact, strict=True)
+        print_row([name, *(f"{_error(a, b):.1e} / {_error(a, c):.1e}" for a, b, c in rows)])
+
+
+def _in_float32(*tensors: torch.Tensor) -> torch.Tensor:
+    x, w1, w2, expert_ids, weights = tensors
+    return reference_experts(x.float(), w1.float(), w2.float(), expert_ids, weights)
+
+
+def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return float((found.float() - expected).norm() / expected.float().norm())
+
+
+def memory(shapes: Shapes) -> None:
+    for index, (name, shape) in enumerate(shapes.items()):
+        inputs = make_inputs(shape)
+        contenders = _contenders(inputs)
+        if index == 0:
+            title = "MiB besides the inputs and cached weights: kept for backward / at the peak"
+            print_header(title, "shape", *contenders)
+        used = ["{:.0f} / {:.0f}".format(*mebibytes(inputs, each)) for each in contenders.values()]
+        print_row([name, *used])
+
+
+def training(_: Shapes) -> None:
+    """`moeconf run --steps 200`, with and without FP8."""
+    config, steps = load("configs/qwen3-30b-a3b.yaml"), 200
+    losses = []
+    for each in config, config.with_overrides(fp8="e4m3", fp8_recipe="blockwise"):
+        with contextlib.redirect_stdout(report := io.StringIO()):
+            if run_trial(each, "cuda", steps, None):
+                sys.exit(report.getvalue())
+        found = re.findall(r"^step \d+ +loss (\S+)", report.getvalue(), re.MULTILINE)
+        losses.append([float(loss) for loss in found])
+    gaps = [fp8 / bf16 - 1 for bf16, fp8 in zip(*losses, strict=True)]
+    print_header("The loss of moeconf run on Qwen3-30B-A3B", "step", "bf16", "FP8", "difference")
+    worst = max(range(steps + 1), key=lambda step: abs(gaps[step]))
+    for step in sorted({0, 5, 10, 20, 50, 100, steps, worst}):
+        label = f"{step}, the widest gap" if step == worst else step
+        print_row([label, *(f"{each[step]:.4f}" for each in losses), f"{gaps[step]:+.1%}"])
+
+
+PARTS = {part.__name__: part for part in (speed, profile, accuracy, memory, training)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--shape", nargs="+", choices=TILING, default=TILING)
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA device.")
+    print(hardware())
+    for part in args.parts or PARTS:
+        PARTS[part]({name: TILING[name] for name in args.shape})
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""`blockwise.quantized` as device code."""
+
+import triton
+import triton.language as tl
+
+from moeconf_kernels import blockwise
+from moeconf_kernels.fused.interpreter import INTERPRETED
+
+BLOCK = tl.constexpr(blockwise.BLOCK)
+SQUARE = tl.constexpr(blockwise.BLOCK**2)
+
+
+@triton.jit
+def scales_for(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The power of two that takes a block to E4M3, and the one that takes it back."""
+    bits = largest.to(tl.int32, bitcast=True)
+    # E4M3 ends at 1.75 * 2^8. The sum carries into the exponent if the significand is above 1.75.
+    exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - 8, 0)
+    exponent = tl.where((bits > 0) & (bits < 0x7F800000), exponent, 127)
+    back = tl.maximum(exponent << 23, 1 << 22)  # 2^-127 is subnormal
+    return ((254 - exponent) << 23).to(tl.float32, bitcast=True), back.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def encode(values: tl.tensor) -> tl.tensor:
+    """To the nearest E4M3, ties to even. It saturates, and keeps NaN."""
+    if INTERPRETED:  # it would lose a carry, and round ties up
+        size = tl.where(tl.abs(values) < 448, tl.abs(values), 448.0)
+        bits = size.to(tl.int32, bitcast=True)
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
+        subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 0xF
+        code = tl.where(values != values, 0x7F, tl.where(size < 2.0**-6, subnormal, normal))
+        return (code | tl.where(values < 0, 0x80, 0)).to(tl.uint8).to(tl.float8e4nv, bitcast=True)
+    else:
+        return values.to(tl.float8e4nv)
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    if INTERPRETED:  # it would take NaN for 480
+        return tl.dot(_decode(left), _decode(right), input_precision="ieee")
+    else:
+        return tl.dot(left, right)
+
+
+@triton.jit
+def _decode(values: tl.tensor) -> tl.tensor:
+    code = values.to(tl.uint8, bitcast=True).to(tl.int32)
+    half = (((code & 0x80) << 8) | ((code & 0x7F) << 7)).to(tl.uint16).to(tl.float16, bitcast=True)
+    return tl.where((code & 0x7F) == 0x7F, float("nan"), half.to(tl.float32) * 256)
+
+
+@triton.jit
+def store_square(
+    values: tl.tensor, scales: tl.tensor, square: tl.tensor, codes: tl.tensor, back: tl.tensor
+) -> None:
+    line, square = tl.arange(0, BLOCK), square.to(tl.int64)
+    tl.store(scales + square * BLOCK + line, back)
+    tl.store(values + square * SQUARE + (line[:, None] * BLOCK + line[None, :]), codes)
+
+
+@triton.jit
+def store_rows(values: tl.tensor, scales: tl.tensor, square: tl.tensor, block: tl.tensor) -> None:
+    """Quantize each row of a float32 block, unless `values` is None."""
+    if values is not None:
+        forth, back = scales_for(tl.max(tl.abs(block), 1))
+        store_square(values, scales, square, encode(block * forth[:, None]), back)
+
+
+@triton.jit
+def store_columns(
+    values: tl.tensor, scales: tl.tensor, square: tl.tensor, block: tl.tensor
+) -> None:
+    """The same for its transpose. A wgrad sums over the rows, so their order is free: this one
+    puts four rows that a thread holds into one word."""
+    if values is not None:
+        forth, back = scales_for(tl.max(tl.abs(block), 0))
+        codes = encode(block * forth[None, :]).reshape(4, BLOCK // 4, BLOCK)
+        store_square(values, scales, square, codes.permute(2, 1, 0).reshape(BLOCK, BLOCK), back)
