@@ -67,12 +67,21 @@ def test_megatron_builds_each_family_from_the_flags(name):
     assert round_trip(sizes_alone(name), "0.20") == ({}, {})
 
 
+YARN_SIZES = {"yarn_rotary_scaling_factor", "yarn_correction_range_round_to_int"}
+# Without latent attention, the command line takes YaRN from 0.18 on, and its sizes from 0.19.
+WITHOUT_A_FLAG = {
+    ("gpt-oss-20b", "0.16"): YARN_SIZES | {"position_embedding_type"},
+    ("gpt-oss-20b", "0.17"): YARN_SIZES | {"position_embedding_type"},
+    ("gpt-oss-20b", "0.18"): YARN_SIZES,
+}
+
+
 @pytest.mark.parametrize("version", MINORS)
 @pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
-def test_every_release_can_express_the_shipped_configs(path, version):
+def test_every_release_expresses_the_shipped_configs_or_names_what_it_cannot(path, version):
     values = validate(path, overrides={"megatron_version": version}).config.to_dict()
     line = as_flags(values, release(version).flags)
-    assert line.inexpressible == {}
+    assert line.inexpressible.keys() == WITHOUT_A_FLAG.get((path.stem, version), set())
     assert validate(line.words, overrides={"megatron_version": version}).ok
 
 
