@@ -74,7 +74,9 @@ class Activation:
         else:
             gate, linear = hidden.chunk(2, dim=-1)
         if self.clamp is not None:
-            gate, linear = gate.clamp(max=self.clamp), linear.clamp(-self.clamp, self.clamp)
+            # A value on the limit keeps its gradient, which `clamp` drops from torch 2.14 on.
+            gate = gate.masked_fill(gate > self.clamp, self.clamp)
+            linear = linear.clamp(-self.clamp, self.clamp).where(linear.abs() > self.clamp, linear)
         linear = _soft_clamp(linear, self.linear_tanh_clamp)
         if self.linear_offset:
             linear = linear + self.linear_offset

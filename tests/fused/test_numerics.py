@@ -44,6 +44,12 @@ def test_activations(device, activation):
     make_problem(device, tokens=16, experts=3, activation=activation, bias=True).check()
 
 
+def test_a_value_on_the_clamp_keeps_its_gradient():
+    hidden = torch.tensor([[2.0, 2.5, 1.0, -2.0, 2.0, -2.5]], requires_grad=True)
+    Activation("relu", clamp=2.0)(hidden).sum().backward()
+    assert hidden.grad.tolist() == [[-2, 0, -2, 2, 2, 0]]
+
+
 def test_large_inputs_saturate_the_activation_without_nan(device):
     problem = make_problem(device)
     problem.tensors["x"].data *= 200
