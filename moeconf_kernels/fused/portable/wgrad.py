@@ -65,8 +65,9 @@ def wgrad(
 
     out += place_of(tile.expert, places).to(tl.int64) * FORM.expert_stride
     at = line.to(tl.int64)[:, None] * FORM.height_stride + column.to(tl.int64) * FORM.width_stride
-    inside = (line < FORM.height)[:, None] & (column < FORM.width)
+    # Not `& (tile.count > 0)`, of which the interpreter of Triton 3.9 makes no mask.
+    height = tl.where(tile.count > 0, FORM.height, 0) if FORM.accumulate else FORM.height
+    inside = (line < height)[:, None] & (column < FORM.width)
     if FORM.accumulate:
-        inside = inside & (tile.count > 0)
         total += tl.load(out + at, inside, other=0.0).to(tl.float32)
     store(out + at, total, inside)
