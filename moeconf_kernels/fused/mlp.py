@@ -12,7 +12,7 @@ from moeconf_kernels.fused import rowwise, tma
 from moeconf_kernels.fused.interface import Family
 from moeconf_kernels.fused.layout import empty_like_weight
 from moeconf_kernels.fused.portable import launch as portable
-from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.routing import AnyRouting, Routing
 
 
 def fc1(
@@ -95,13 +95,19 @@ def fc2_backward(
         family.wgrad(grad_y, weighted, routing, gradients[-1])
     if for_b2:
         gradients.append(w2.new_empty(w2.shape[:2]))
-        by_row = weights.view(-1, 1)[routing.slot_of_row].to(w2.dtype)
-        portable.wgrad(grad_y, by_row, routing, gradients[-1][:, :, None])
+        factors = by_row(weights, routing).to(w2.dtype)
+        portable.wgrad(grad_y, factors, routing, gradients[-1][:, :, None])
     if for_weights:
         if b2 is not None:
             shares[:, :1] += portable.gemm(grad_y, b2[:, None], None, routing, True)
         gradients.append(rowwise.sum_shares(shares, routing, weights.dtype))
     return gradients
+
+
+def by_row(weights: Tensor, routing: AnyRouting) -> Tensor:
+    """The routing weights as one column, in the order of the rows."""
+    column = weights.view(-1, 1)
+    return column if routing.slot_of_row is None else column[routing.slot_of_row]
 
 
 def dense(rows: Tensor) -> Tensor:

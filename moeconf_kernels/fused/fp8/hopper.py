@@ -7,20 +7,17 @@ import torch
 from torch import Tensor
 
 from moeconf_kernels.blockwise import BLOCK
-from moeconf_kernels.fused import hardware, tma
+from moeconf_kernels.fused import tma
 from moeconf_kernels.fused.fp8 import portable
 from moeconf_kernels.fused.fp8.hopper_kernel import SCALES, VALUES, gemm_fp8
 from moeconf_kernels.fused.fp8.operands import Squares, Weight
 from moeconf_kernels.fused.fp8.tiles import Form
 from moeconf_kernels.fused.hopper.compat import TensorDescriptor
 from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight
-from moeconf_kernels.fused.launching import launch
+from moeconf_kernels.fused.hopper.launch import launch_persistent
 from moeconf_kernels.fused.routing import AnyRouting, most_tiles
 from moeconf_kernels.fused.scattered import Matrices, places_of
 from moeconf_kernels.fused.tiling import ceil_div
-
-_OPTIONS = {"num_warps": 4, "maxnreg": 168}
-"""Three warp groups share 64K registers; the loader hands most of its third to the other two."""
 
 
 def gemm(
@@ -56,9 +53,8 @@ def wgrad(
 
 
 def _launch(arguments: tuple[object, ...], routing: AnyRouting, form: Form, down: int) -> None:
-    gpu = hardware.gpu_of(routing.schedule.device)
-    programs = min(down * ceil_div(form.right, 2), gpu.multiprocessors)
-    launch(gemm_fp8, programs, (*arguments, routing.schedule), (form,), **_OPTIONS)
+    tiles, table = down * ceil_div(form.right, 2), routing.schedule
+    launch_persistent(gemm_fp8, tiles, table.device, (*arguments, table), form)
 
 
 def _describe(operand: Squares | Weight, squares_a_copy: int) -> list[tma.View]:

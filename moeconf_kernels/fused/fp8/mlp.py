@@ -12,7 +12,7 @@ from moeconf_kernels.fused.fp8.activation import GradPreact, differentiate, weig
 from moeconf_kernels.fused.fp8.interface import Family
 from moeconf_kernels.fused.fp8.operands import Squares, Weight
 from moeconf_kernels.fused.fp8.quantize import quantize_tokens, quantize_weight
-from moeconf_kernels.fused.mlp import dense
+from moeconf_kernels.fused.mlp import by_row, dense
 from moeconf_kernels.fused.portable import launch as unquantized
 from moeconf_kernels.fused.routing import AnyRouting, gathers
 from moeconf_kernels.fused.scattered import Matrices
@@ -84,7 +84,7 @@ def forward(
     del rows
     rows, kept = weighted_activation(preact, weights, routing, activation), preact if keep else None
     del preact
-    return fc2.forward(rows, None if fc2.bias is None else _by_row(weights, routing), routing), kept
+    return fc2.forward(rows, None if fc2.bias is None else by_row(weights, routing), routing), kept
 
 
 def fc2_backward(
@@ -109,7 +109,7 @@ def fc2_backward(
         bias = fc2.bias[:, None]
         shares[:, :1] += unquantized.gemm(grad_y, bias, None, routing, gathers(routing))
     for_weight = (transposed, weighted) if transposed and weighted else None
-    for_bias = (grad_y, _by_row(weights, routing).to(grad_y.dtype)) if wanted.b2 else None
+    for_bias = (grad_y, by_row(weights, routing).to(grad_y.dtype)) if wanted.b2 else None
     return grad_preact, shares, Wgrad(fc2.family, routing, for_weight, for_bias)
 
 
@@ -124,8 +124,3 @@ def fc1_wgrad(grad_preact: GradPreact, x: Tensor | None, fc1: Linear, routing: A
         ones = grad_preact.for_bias.new_ones(routing.rows // routing.top_k, 1)
         for_bias = ones, grad_preact.for_bias
     return Wgrad(fc1.family, routing, for_weight, for_bias)
-
-
-def _by_row(weights: Tensor, routing: AnyRouting) -> Tensor:
-    column = weights.view(-1, 1)
-    return column if routing.slot_of_row is None else column[routing.slot_of_row]

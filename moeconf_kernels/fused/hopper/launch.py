@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from triton import JITFunction
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
@@ -19,9 +20,6 @@ from moeconf_kernels.fused.routing import AnyRouting, gathers, most_tiles
 from moeconf_kernels.fused.scattered import Matrices, base_of, places_of
 from moeconf_kernels.fused.tiling import ceil_div
 from moeconf_kernels.fused.tma import can_address, is_transposed
-
-_OPTIONS = {"num_warps": 4, "maxnreg": 168}
-"""Three warp groups share 64K registers; the loader hands most of its third to the other two."""
 
 
 def gemm(
@@ -95,8 +93,7 @@ def wgrad(
     form = wgrad_kernel.Form(
         experts, height, down, across, routing.top_k, is_transposed(out), accumulate
     )
-    programs = _programs(experts * down * across, by_row)
-    launch(wgrad_kernel.wgrad, programs, arguments, (form,), **_OPTIONS)
+    launch_persistent(wgrad_kernel.wgrad, experts * down * across, by_row.device, arguments, form)
 
 
 def _can_write(out: Matrices, dtype: torch.dtype) -> bool:
@@ -142,8 +139,8 @@ def _launch_gemm(
         routing.slot_of_row,
         routing.schedule,
     )
-    programs = _programs(most_tiles(routing, 2 * BLOCK) * form.across, source)
-    launch(gemm_kernel.gemm, programs, arguments, (form,), **_OPTIONS)
+    tiles = most_tiles(routing, 2 * BLOCK) * form.across
+    launch_persistent(gemm_kernel.gemm, tiles, source.device, arguments, form)
 
 
 @functools.cache
@@ -164,5 +161,14 @@ def _gemm_form(
     return gemm_tiles.Form(*sizes, gather, transposed, key, gated, backward, paired), halves
 
 
-def _programs(most_tiles: int, tensor: Tensor) -> int:
-    return min(most_tiles, hardware.gpu_of(tensor.device).multiprocessors)
+def launch_persistent(
+    kernel: JITFunction,
+    tiles: int,
+    device: torch.device,
+    arguments: tuple[object, ...],
+    form: object,
+) -> None:
+    """At most one program for each multiprocessor."""
+    programs = min(tiles, hardware.gpu_of(device).multiprocessors)
+    # Three warp groups share 64K registers; the loader hands most of its third to the other two.
+    launch(kernel, programs, arguments, (form,), num_warps=4, maxnreg=168)
