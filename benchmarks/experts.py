@@ -36,6 +36,7 @@ from benchmarks.measure import (
     kernel_milliseconds,
     kernel_times,
     milliseconds,
+    parse_parts,
     print_header,
     print_row,
 )
@@ -196,19 +197,13 @@ PARTS = {part.__name__: part for part in (speed, skew, small, memory, scaling, c
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=SHAPES)
     parser.add_argument("--contender", nargs="+", choices=CONTENDERS, default=CONTENDERS)
     parser.add_argument("--chart", metavar="FILE", help="draw the speeds")
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
-    print(hardware())
+    args = parse_parts(parser, PARTS)
     shapes = {name: SHAPES[name] for name in args.shape}
     contenders = {name: CONTENDERS[name] for name in args.contender}
-    for part in args.parts or PARTS:
+    for part in args.parts:
         times = PARTS[part](shapes, contenders)
         if times and args.chart:
             draw_chart(times, hardware(), args.chart)

@@ -16,10 +16,10 @@ import torch
 from benchmarks.contenders import RANK_SHAPES, SHAPES, Experts, Inputs, Shape, make_inputs
 from benchmarks.experts import Shapes, mebibytes
 from benchmarks.measure import (
-    hardware,
     kernel_milliseconds,
     kernel_times,
     milliseconds,
+    parse_parts,
     print_header,
     print_row,
 )
@@ -154,15 +154,9 @@ PARTS = {part.__name__: part for part in (speed, profile, accuracy, memory, trai
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
     parser.add_argument("--shape", nargs="+", choices=TILING, default=TILING)
-    args = parser.parse_args()
-    if unknown := set(args.parts) - set(PARTS):
-        parser.error(f"no such part: {', '.join(unknown)}")
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a CUDA device.")
-    print(hardware())
-    for part in args.parts or PARTS:
+    args = parse_parts(parser, PARTS)
+    for part in args.parts:
         PARTS[part]({name: TILING[name] for name in args.shape})
         torch.cuda.empty_cache()
 

@@ -1,7 +1,9 @@
 """Timing on a GPU, and printing the results."""
 
+import argparse
 import statistics
-from collections.abc import Callable, Iterable, Mapping
+import sys
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import torch
 import triton
@@ -62,6 +64,19 @@ def _profiled(step: Step, repeats: int) -> list[tuple[str, float]]:
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
     events.sort(key=lambda event: event.time_range.start)
     return [(event.name, event.device_time) for event in events]
+
+
+def parse_parts(parser: argparse.ArgumentParser, parts: Collection[str]) -> argparse.Namespace:
+    """The arguments, with the `parts` to run. It exits if there is no GPU, and else names it."""
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(parts):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    if not torch.cuda.is_available():
+        sys.exit("This benchmark needs a CUDA device.")
+    print(hardware())
+    args.parts = args.parts or list(parts)
+    return args
 
 
 def hardware() -> str:
