@@ -266,10 +266,10 @@ class Refusal(NamedTuple):
     edit: dict[str, Any]
 
 
-def refusals(config: Any, env: Environment | None = None) -> Iterator[Refusal]:
+def refusals(config: Any, env: Environment = Environment()) -> Iterator[Refusal]:  # noqa: B008
     """Each thing that the config asks for and the layer lacks, anywhere or on `env`'s device."""
-    obstacle = env and fp8.why_not_on(config, device_of(env).capability)
-    if env and obstacle and choose_backend(config, env).name == "triton":
+    obstacle = fp8.why_not_on(config, device_of(env).capability)
+    if obstacle and choose_backend(config, env).name == "triton":
         yield Refusal(obstacle, ("fp8", "device"), {"fp8": None})
     defaults = _defaults(config)
     for row, fields in _rows_for(config, "refused"):
