@@ -266,7 +266,7 @@ class Refusal(NamedTuple):
     edit: dict[str, Any]
 
 
-def refusals(config: Any, env: Environment = Environment()) -> Iterator[Refusal]:  # noqa: B008
+def refusals(config: Any, env: Environment) -> Iterator[Refusal]:
     """Each thing that the config asks for and the layer lacks, anywhere or on `env`'s device."""
     obstacle = fp8.why_not_on(config, device_of(env).capability)
     if obstacle and choose_backend(config, env).name == "triton":

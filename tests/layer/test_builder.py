@@ -82,7 +82,7 @@ def test_what_is_not_built_is_refused_by_name_with_an_edit(field):
     (error,) = errors_of(config, "cpu")
     assert (error.code, error.fields[0]) == ("LAY001", field)
     assert field in error.message
-    assert not list(refusals(assigned(config, error.fix)))
+    assert not list(refusals(assigned(config, error.fix), Environment()))
 
 
 @pytest.mark.parametrize("version", ["0.16", "0.21"])
