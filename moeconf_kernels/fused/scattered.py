@@ -90,9 +90,7 @@ def sizes_for_tma(matrices: Matrices) -> tuple[int, ...]:
 
 
 def upload(table: Tensor, device: torch.device) -> Tensor:
-    """Without making the host wait, as a copy from pageable memory may."""
-    if table.is_cpu and device.type == "cuda":
-        table = table.pin_memory()
+    """CUDA queues a copy of up to 64 KB without waiting, so pinning it would only cost time."""
     return table.to(device, non_blocking=device.type == "cuda")
 
 

@@ -13,7 +13,7 @@ from moeconf_kernels.fused.experts import why_not_fused
 from moeconf_kernels.fused.families import family_for
 from moeconf_kernels.fused.fp8.operands import QuantizedExperts
 from moeconf_kernels.fused.routing import SortedRows
-from moeconf_kernels.fused.scattered import scattered
+from moeconf_kernels.fused.scattered import places_of, scattered
 from moeconf_kernels.fused.sort import schedule_sorted
 from moeconf_kernels.megatron import fp8
 from moeconf_kernels.megatron.linear import Parameters
@@ -60,9 +60,13 @@ def run_experts(
     return y
 
 
-def _locate(parameters: Parameters, activation: object = None) -> presorted.Linear:
+def _locate(
+    parameters: Parameters, activation: object, before: presorted.Linear | None = None
+) -> presorted.Linear:
     """The parameters where they lie now, with the kernel family for them."""
     weight = scattered(parameters.weights)
+    if before is not None and places_of(before.weight) is weight.places:
+        return before
     family = family_for(weight, activation if isinstance(activation, Activation) else None)
     return presorted.Linear(family, weight, parameters.stacked_biases())
 
@@ -70,9 +74,9 @@ def _locate(parameters: Parameters, activation: object = None) -> presorted.Line
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, keep: bool, x: Tensor, probs: Tensor, *_: Tensor) -> Tensor:
-        fc1, fc2 = _locate(call.fc1, call.activation), _locate(call.fc2)
+        fc1, fc2 = _locate(call.fc1, call.activation), _locate(call.fc2, None)
         y, preact = presorted.forward(x, probs, fc1, fc2, call.rows, call.activation, keep)
-        ctx.call = call
+        ctx.call, ctx.located = call, (fc1, fc2)
         ctx.save_for_backward(x, probs, preact)
         return y
 
@@ -82,11 +86,11 @@ class _Experts(torch.autograd.Function):
         (x, probs, preact), (fc1, fc2, rows, activation) = ctx.saved_tensors, ctx.call
         ctx.maybe_clear_saved_tensors()
         grad_preact, grad_probs, wgrad = presorted.fc2_backward(
-            grad_y, preact, probs, _locate(fc2), rows, activation
+            grad_y, preact, probs, _locate(fc2, None, ctx.located[1]), rows, activation
         )
         of_fc2 = fc2.owner.gradients(fc2, wgrad)
         del preact, wgrad  # before the rows' gradient is allocated
         grad_x, wgrad = presorted.fc1_backward(
-            grad_preact, x, _locate(fc1, activation), rows, ctx.needs_input_grad[2]
+            grad_preact, x, _locate(fc1, activation, ctx.located[0]), rows, ctx.needs_input_grad[2]
         )
         return None, None, grad_x, grad_probs, *fc1.owner.gradients(fc1, wgrad), *of_fc2

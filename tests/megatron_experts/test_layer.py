@@ -103,6 +103,29 @@ def test_micro_batches_add_up_in_main_grad(settings):
     assert all(p.grad is None and p.grad_added_to_main_grad for p in ours.experts.parameters())
 
 
+def test_the_gradient_that_ddp_throws_away_is_one_tensor_for_all_experts():
+    ours, seen = pair()[1], []
+    for weight in ours.experts.linear_fc1.parameters():
+        weight.register_post_accumulate_grad_hook(lambda each: seen.append(each.grad))
+    step(in_ddp(ours))
+    assert [each.data_ptr() for each in seen] == [seen[0].data_ptr()] * 4
+
+
+def test_weights_may_move_between_the_two_passes():
+    own, ours = pair()
+
+    def move(_):
+        for weight in ours.experts.parameters():
+            left.append(weight.data)
+            weight.data = weight.data.clone()
+            left[-1].fill_(torch.nan)
+
+    left = []
+    ours.experts.register_forward_hook(lambda _, __, out: out[0].register_hook(move) and None)
+    assert_same(step(ours), step(own))
+    assert len(left) == 8
+
+
 @pytest.mark.parametrize("ddp", [False, True])
 def test_delayed_weight_gradients_come_in_backward_dw(ddp):
     config = megatron_config(add_bias_linear=True)
@@ -278,3 +301,9 @@ def test_a_step_makes_no_host_synchronisation(counts_on):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert all(each.any() for each in gradients(experts, "main_grad").values())
+
+    # The driver can wait too, where torch does not notice. Then it would have ended this kernel.
+    torch.cuda._sleep(2 * 10**9)
+    slept = torch.cuda.current_stream().record_event()
+    experts(x, counts, probs)[0].backward(x.detach())
+    assert not slept.query()
