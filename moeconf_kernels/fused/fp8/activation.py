@@ -9,13 +9,14 @@ from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.activate import activate, parse
-from moeconf_kernels.fused.fp8 import e4m3, tiles
+from moeconf_kernels.fused.fp8 import strips
 from moeconf_kernels.fused.fp8.e4m3 import BLOCK
 from moeconf_kernels.fused.fp8.operands import Squares, empty_squares
-from moeconf_kernels.fused.fp8.quantize import WARPS, parts
+from moeconf_kernels.fused.fp8.quantize import parts
+from moeconf_kernels.fused.fp8.strips import Cut, Strip
 from moeconf_kernels.fused.interpreter import store
 from moeconf_kernels.fused.launching import launch
-from moeconf_kernels.fused.routing import AnyRouting, most_tiles
+from moeconf_kernels.fused.routing import AnyRouting
 from moeconf_kernels.fused.tiling import halves
 
 
@@ -32,11 +33,9 @@ def weighted_activation(
 ) -> Squares:
     """fc2's input: the activation times the routing weight."""
     width = preact.shape[1] // (2 if activation.gated else 1)
-    out, across = empty_squares(routing, width), width // BLOCK.value
+    out, cut = empty_squares(routing, width), Cut(routing.experts, width, 32, True, False)
     arguments = preact, weights, routing.slot_of_row, routing.schedule, *out
-    programs = most_tiles(routing, BLOCK.value) * across
-    constants = routing.experts, across, activation.key
-    launch(_activate, programs, arguments, constants, num_warps=WARPS)
+    launch(_activate, strips.programs(routing, cut), arguments, (cut, activation.key))
     return out
 
 
@@ -54,19 +53,18 @@ def differentiate(
     of each row's routing weight.
     """
     (rows, width), (for_x, for_w1, for_b1, for_w2) = grad.shape, wanted
-    across = width // BLOCK.value
+    cut = Cut(routing.experts, width, 32, True, for_w1 or for_w2)
     out = GradPreact(
         empty_squares(routing, preact.shape[1]) if for_x else None,
         empty_squares(routing, preact.shape[1]) if for_w1 else None,
         torch.empty_like(preact) if for_b1 else None,
     )
     weighted = empty_squares(routing, width) if for_w2 else None
-    shares = grad.new_empty((rows, across), dtype=torch.float32)
+    shares = grad.new_empty((rows, width // BLOCK.value), dtype=torch.float32)
     inputs = grad, preact, weights, routing.slot_of_row, routing.schedule
     outputs = *parts(out.for_x), *parts(out.for_weight), out.for_bias, *parts(weighted), shares
-    programs = most_tiles(routing, BLOCK.value) * across
-    constants = routing.experts, across, activation.key
-    launch(_differentiate, programs, inputs + outputs, constants, num_warps=WARPS)
+    programs = strips.programs(routing, cut)
+    launch(_differentiate, programs, inputs + outputs, (cut, activation.key), maxnreg=128)
     return out, weighted, shares
 
 
@@ -78,19 +76,17 @@ def _activate(
     table: tl.tensor,
     values: tl.tensor,
     scales: tl.tensor,
-    EXPERTS: tl.constexpr,
-    ACROSS: tl.constexpr,
+    CUT: tl.constexpr,
     ACTIVATION_KEY: tl.constexpr,
 ) -> None:
     ACTIVATION: tl.constexpr = parse(ACTIVATION_KEY)
-    tile, across = tiles.my_rows(table, EXPERTS, ACROSS)
-    if tile.count > 0:
-        row = (tile.start + tl.arange(0, BLOCK)).to(tl.int64)
-        slot, present = tiles.slots_of(tile, slot_of_row)
-        gate, linear = _load_preact(preact, row, present, across, ACROSS, ACTIVATION)
-        weight = tl.load(weights + slot, present, other=0.0).to(tl.float32)[:, None]
-        square = tiles.place_of_rows(tile) * ACROSS + across
-        e4m3.store_rows(values, scales, square, activate(gate, linear, ACTIVATION)[0] * weight)
+    tile = strips.my_tile(table, CUT)
+    if strips.is_mine(tile, CUT, 0):
+        strip = strips.my_strip(tile, slot_of_row, CUT, 0)
+        gate, linear = _load_preact(preact, strip, BLOCK, CUT.width, ACTIVATION)
+        weight = tl.load(weights + strip.slot, strip.present, other=0.0).to(tl.float32)[:, None]
+        weighted = activate(gate, linear, ACTIVATION)[0] * weight
+        strips.store((values, scales), strip, strip.left, weighted, CUT.width, 0)
 
 
 @triton.jit
@@ -108,63 +104,61 @@ def _differentiate(
     weighted: tl.tensor,
     weighted_scales: tl.tensor,
     shares: tl.tensor,
-    EXPERTS: tl.constexpr,
-    ACROSS: tl.constexpr,
+    CUT: tl.constexpr,
     ACTIVATION_KEY: tl.constexpr,
 ) -> None:
     ACTIVATION: tl.constexpr = parse(ACTIVATION_KEY)
     PARTS: tl.constexpr = 2 if ACTIVATION.gated else 1
-    tile, across = tiles.my_rows(table, EXPERTS, ACROSS)
-    if tile.count > 0:
-        row, place = (tile.start + tl.arange(0, BLOCK)).to(tl.int64), tiles.place_of_rows(tile)
-        slot, present = tiles.slots_of(tile, slot_of_row)
-        gate, linear = _load_preact(preact, row, present, across, ACROSS, ACTIVATION)
-        grad = _load(grad_weighted, row * ACROSS + across, present, 1)
-        weight = tl.load(weights + slot, present, other=0.0).to(tl.float32)[:, None]
+    tile = strips.my_tile(table, CUT)
+    for TRANSPOSED in tl.static_range(1 + CUT.transposed):
+        if strips.is_mine(tile, CUT, TRANSPOSED):
+            strip = strips.my_strip(tile, slot_of_row, CUT, TRANSPOSED)
+            starts = grad_weighted + strip.row * CUT.width + strip.left
+            grad = strips.load(starts, strip, CUT.lines if TRANSPOSED else BLOCK)
+            gate, linear = _load_preact(preact, strip, grad.shape[1], CUT.width, ACTIVATION)
+            weight = tl.load(weights + strip.slot, strip.present, other=0.0).to(tl.float32)[:, None]
 
-        value, along_gate, along_linear = activate(gate, linear, ACTIVATION)
-        tl.store(shares + row * ACROSS + across, tl.sum(grad * value, 1), present)
-        e4m3.store_columns(weighted, weighted_scales, place * ACROSS + across, value * weight)
+            value, along_gate, along_linear = activate(gate, linear, ACTIVATION)
+            if TRANSPOSED:
+                out = weighted, weighted_scales
+                strips.store(out, strip, strip.left, value * weight, CUT.width, TRANSPOSED)
+            else:
+                share = shares + strip.row * (CUT.width // BLOCK) + tile.across
+                tl.store(share, tl.sum(grad * value, 1), strip.present)
 
-        blocks = grad * weight * along_gate, grad * weight * along_linear
-        if ACTIVATION.interleaved:
-            blocks = halves(tl.join(blocks[0], blocks[1]).reshape(BLOCK, 2 * BLOCK))
-        for part in tl.static_range(PARTS):
-            column = 2 * across + part if ACTIVATION.interleaved else part * ACROSS + across
-            square = place * PARTS * ACROSS + column
-            e4m3.store_rows(rows, row_scales, square, blocks[part])
-            e4m3.store_columns(columns, column_scales, square, blocks[part])
-            if unquantized is not None:
-                at = (row * PARTS * ACROSS + column)[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :]
-                store(unquantized + at, blocks[part], present[:, None])
+            blocks = grad * weight * along_gate, grad * weight * along_linear
+            left, apart = strip.left, CUT.width
+            if ACTIVATION.interleaved:
+                blocks = halves(tl.interleave(blocks[0], blocks[1]))
+                left, apart = 2 * left, grad.shape[1]
+            out = (columns, column_scales) if TRANSPOSED else (rows, row_scales)
+            for part in tl.static_range(PARTS):
+                strips.store(out, strip, left, blocks[part], PARTS * CUT.width, TRANSPOSED)
+                if unquantized is not None and not TRANSPOSED:
+                    at = (
+                        strip.row[:, None] * PARTS * CUT.width + left + tl.arange(0, BLOCK)[None, :]
+                    )
+                    store(unquantized + at, blocks[part], strip.present[:, None])
+                left += apart
 
 
 @triton.jit
 def _load_preact(
     preact: tl.tensor,
-    row: tl.tensor,
-    present: tl.tensor,
-    across: tl.tensor,
-    ACROSS: tl.constexpr,
+    strip: Strip,
+    COLUMNS: tl.constexpr,
+    WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The gate and linear columns behind one square of the activation."""
+    """The gate and linear columns behind a strip of the activation."""
     if not ACTIVATION.gated:
-        gate = _load(preact, row * ACROSS + across, present, 1)
+        gate = strips.load(preact + strip.row * WIDTH + strip.left, strip, COLUMNS)
         linear = gate
     elif ACTIVATION.interleaved:
-        both = _load(preact, 2 * (row * ACROSS + across), present, 2)
-        gate, linear = both.reshape(BLOCK, BLOCK, 2).split()
+        both = strips.load(preact + 2 * (strip.row * WIDTH + strip.left), strip, 2 * COLUMNS)
+        gate, linear = both.reshape(both.shape[0], COLUMNS, 2).split()
     else:
-        gate = _load(preact, 2 * row * ACROSS + across, present, 1)
-        linear = _load(preact, (2 * row + 1) * ACROSS + across, present, 1)
+        starts = preact + 2 * strip.row * WIDTH + strip.left
+        gate = strips.load(starts, strip, COLUMNS)
+        linear = strips.load(starts + WIDTH, strip, COLUMNS)
     return gate, linear
-
-
-@triton.jit
-def _load(
-    source: tl.tensor, first: tl.tensor, present: tl.tensor, BLOCKS: tl.constexpr
-) -> tl.tensor:
-    """For each row, BLOCKS blocks of 128 values from its `first` on."""
-    at = first[:, None] * BLOCK + tl.arange(0, BLOCKS * BLOCK)[None, :]
-    return tl.load(source + at, present[:, None], other=0.0).to(tl.float32)

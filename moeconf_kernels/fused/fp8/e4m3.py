@@ -51,29 +51,10 @@ def _decode(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_square(
-    values: tl.tensor, scales: tl.tensor, square: tl.tensor, codes: tl.tensor, back: tl.tensor
+def store_lines(
+    values: tl.tensor, scales: tl.tensor, first: tl.tensor, codes: tl.tensor, back: tl.tensor
 ) -> None:
-    line, square = tl.arange(0, BLOCK), square.to(tl.int64)
-    tl.store(scales + square * BLOCK + line, back)
-    tl.store(values + square * SQUARE + (line[:, None] * BLOCK + line[None, :]), codes)
-
-
-@triton.jit
-def store_rows(values: tl.tensor, scales: tl.tensor, square: tl.tensor, block: tl.tensor) -> None:
-    """Quantize each row of a float32 block, unless `values` is None."""
-    if values is not None:
-        forth, back = scales_for(tl.max(tl.abs(block), 1))
-        store_square(values, scales, square, encode(block * forth[:, None]), back)
-
-
-@triton.jit
-def store_columns(
-    values: tl.tensor, scales: tl.tensor, square: tl.tensor, block: tl.tensor
-) -> None:
-    """The same for its transpose. A wgrad sums over the rows, so their order is free: this one
-    puts four rows that a thread holds into one word."""
-    if values is not None:
-        forth, back = scales_for(tl.max(tl.abs(block), 0))
-        codes = encode(block * forth[None, :]).reshape(4, BLOCK // 4, BLOCK)
-        store_square(values, scales, square, codes.permute(2, 1, 0).reshape(BLOCK, BLOCK), back)
+    """A line is 128 values with one scale. Lines are counted through all squares."""
+    line = first.to(tl.int64) + tl.arange(0, codes.shape[0])
+    tl.store(scales + line, back)
+    tl.store(values + line[:, None] * BLOCK + tl.arange(0, BLOCK)[None, :], codes)

@@ -1,9 +1,10 @@
 """Both FP8 GEMMs as one persistent, warp-specialised kernel.
 
-One warp loads squares and their scales into a ring in shared memory. Two warp groups each take 64
-rows of a 128 x 256 tile. The tensor cores sum FP8 products in fewer bits than float32 has, so each
-square's product starts from zero and is then added to the total, times its scales. While one group
-adds, the other has the tensor cores, so all else that a group does is done under its own MMAs.
+One warp loads squares and their scales into a ring in shared memory. Two warp groups each take one
+side of a 128 x 256 tile, in two halves that share the columns' scales. The tensor cores sum FP8
+products in fewer bits than float32 has, so each product starts from zero and is then added to the
+total, times its scales. While one group adds, the other has the tensor cores, so all else that a
+group does is done under its own MMAs.
 
 The ring leaves little room through which results could leave. So after each tile the loader lends
 the groups a stage, which they hand back early in the next tile.
@@ -43,7 +44,7 @@ from moeconf_kernels.fused.tiling import place_of
 from moeconf_kernels.fused.tma import rows_at
 
 ROWS = gl.constexpr(BLOCK.value // 2)
-"""Those of one warp group."""
+"""Those of one MMA."""
 STAGES = gl.constexpr(4)
 LOADER_REGISTERS = gl.constexpr(24)
 MULTIPLIER_REGISTERS = gl.constexpr(240)
@@ -92,11 +93,11 @@ def gemm_fp8(
 ) -> None:
     t = Tensors(left, left_scales, right, right_scales, bias, bias_factors, out, places, table)
     ring = _allocate_ring()
-    upper, lower = _allocate_strip(out.dtype), _allocate_strip(out.dtype)
+    strips = _allocate_strip(out.dtype), _allocate_strip(out.dtype)
     gl.warp_specialize(
         [
-            (_multiply, (t, ring, upper, FORM, gl.constexpr(0))),
-            (_multiply, (t, ring, lower, FORM, gl.constexpr(1))),
+            (_multiply, (t, ring, strips[0], FORM, gl.constexpr(0))),
+            (_multiply, (t, ring, strips[1], FORM, gl.constexpr(1))),
             (_load, (t, ring, FORM)),
         ],
         [4, 1],
@@ -185,22 +186,22 @@ def _half(buffer: Shared, stage: tl.tensor, HALF: gl.constexpr) -> Shared:
 
 
 @gluon.jit
-def _multiply(t: Tensors, ring: Ring, own: Shared, FORM: gl.constexpr, HALF: gl.constexpr) -> None:
+def _multiply(t: Tensors, ring: Ring, own: Shared, FORM: gl.constexpr, SIDE: gl.constexpr) -> None:
     stage, phase, turns, borrowed = 0, 0, _count_turns(t, FORM), -1
     for turn in range(turns):
         tile = _find_tile(t, turn, turns, FORM)
         steps = tiles.first_squares(tile, 0, FORM)[2]
-        first, second, stage, phase = _sum(ring, stage, phase, steps, borrowed, FORM, HALF)
+        upper, lower, stage, phase = _sum(ring, stage, phase, steps, borrowed, FORM, SIDE)
         if t.bias is not None:
-            first += _bias(t, tile, 2 * tile.across, FORM, HALF)
-            second += _bias(t, tile, 2 * tile.across + 1, FORM, HALF)
+            upper += _bias(t, tile, 2 * tile.across + SIDE, FORM, 0)
+            lower += _bias(t, tile, 2 * tile.across + SIDE, FORM, 1)
 
         mbarrier.wait(ring.landed.index(stage), phase)
-        slots, borrowed = _slots(ring, stage, own, HALF), stage
+        slots, borrowed = _slots(ring, stage, own, SIDE), stage
         stage, phase = _advance(stage, phase)
         if steps > 0 if FORM.accumulate else True:
-            strips = _strips(first, own.dtype) + _strips(second, own.dtype)
-            _write(t, tile, strips, slots, FORM, HALF)
+            strips = _strips(upper, own.dtype) + _strips(lower, own.dtype)
+            _write(t, tile, strips, slots, FORM, SIDE)
     tma.store_wait(0)
 
 
@@ -212,26 +213,26 @@ def _sum(
     steps: tl.tensor,
     borrowed: tl.tensor,
     FORM: gl.constexpr,
-    HALF: gl.constexpr,
+    SIDE: gl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """A tile's two totals, and the stage and phase after them. It hands `borrowed` back."""
+    """A side's two totals, and the stage and phase after them. It hands `borrowed` back."""
     # Releasing a stage under the next step's MMAs is faster, except in a wgrad.
     LATE: gl.constexpr = not FORM.wgrad
-    first = gl.zeros([ROWS, BLOCK], gl.float32, PRODUCT)
-    second = gl.zeros([ROWS, BLOCK], gl.float32, PRODUCT)
+    upper = gl.zeros([ROWS, BLOCK], gl.float32, PRODUCT)
+    lower = gl.zeros([ROWS, BLOCK], gl.float32, PRODUCT)
     product = gl.zeros([ROWS, BLOCK], gl.float32, PRODUCT)
     mbarrier.wait(ring.landed.index(stage), phase, pred=steps > 0)
     for step in range(steps):
-        pending = _start(ring, stage, product, HALF, 0)
+        pending = _start(ring, stage, product, 0, SIDE)
         if LATE:
             _release(ring, _before(stage), step > 0)
-        scale = _half(ring.left_scales, stage, HALF).load(BY_ROW)[:, None]
-        factor = _right_scales(ring, stage, 0, FORM)
+        scale = _half(ring.left_scales, stage, 0).load(BY_ROW)[:, None]
+        factor = _right_scales(ring, stage, SIDE, FORM)
         product = warpgroup_mma_wait(0, deps=(pending,))
-        first = _add(first, product, scale, factor, FORM)
+        upper = _add(upper, product, scale, factor, FORM)
 
-        pending = _start(ring, stage, product, HALF, 1)
-        factor = _right_scales(ring, stage, 1, FORM)
+        pending = _start(ring, stage, product, 1, SIDE)
+        scale = _half(ring.left_scales, stage, 1).load(BY_ROW)[:, None]
         if step == 1 and borrowed >= 0:
             tma.store_wait(1)  # the last strip is the group's own
             _release(ring, borrowed, True)
@@ -240,14 +241,14 @@ def _sum(
         product = warpgroup_mma_wait(0, deps=(pending,))
         if not LATE:
             _release(ring, stage, True)
-        second = _add(second, product, scale, factor, FORM)
+        lower = _add(lower, product, scale, factor, FORM)
         stage = following
     if LATE:
         _release(ring, _before(stage), steps > 0)
     if steps < 2 and borrowed >= 0:
         tma.store_wait(0)
         _release(ring, borrowed, True)
-    return first, second, stage, phase
+    return upper, lower, stage, phase
 
 
 @gluon.jit
@@ -265,7 +266,7 @@ def _release(ring: Ring, stage: tl.tensor, when: tl.tensor) -> None:
 def _start(
     ring: Ring, stage: tl.tensor, spent: tl.tensor, HALF: gl.constexpr, SIDE: gl.constexpr
 ) -> tl.tensor:
-    """Start multiplying by one of the two right squares, into the registers of `spent`."""
+    """Start half of the left square times one on the right, into the registers of `spent`."""
     left, right = _half(ring.left, stage, HALF), _half(ring.right, stage, SIDE).permute((1, 0))
     return warpgroup_mma(left, right, spent, use_acc=False, is_async=True)
 
@@ -301,11 +302,11 @@ def _add(
 
 
 @gluon.jit
-def _slots(ring: Ring, stage: tl.tensor, own: Shared, HALF: gl.constexpr) -> tuple[Shared, ...]:
+def _slots(ring: Ring, stage: tl.tensor, own: Shared, SIDE: gl.constexpr) -> tuple[Shared, ...]:
     """A warp group's four strips: three in its half of a stage, and its own."""
     left = reinterpret(ring.left, own.dtype, [2 * STAGES, ROWS, own.shape[1]], own.layout)
     right = reinterpret(ring.right, own.dtype, [4 * STAGES, ROWS, own.shape[1]], own.layout)
-    at = 2 * stage + HALF
+    at = 2 * stage + SIDE
     return left.index(at), right.index(2 * at), right.index(2 * at + 1), own
 
 
@@ -338,7 +339,7 @@ def _write(
     strips: tl.tuple,
     slots: tl.tuple,
     FORM: gl.constexpr,
-    HALF: gl.constexpr,
+    SIDE: gl.constexpr,
 ) -> None:
     """The last strips leave during the next tile's MMAs."""
     SLOTS: gl.constexpr = len(slots)
@@ -351,11 +352,12 @@ def _write(
         fence_async_shared()
         sync_warps()
         for slot in gl.static_range(SLOTS):
-            column = 2 * tile.across * BLOCK + (first + slot) * slots[0].shape[1]
+            before = (first + slot) * slots[0].shape[1]
+            half, column = before // BLOCK, (2 * tile.across + SIDE) * BLOCK + before % BLOCK
             if FORM.wgrad:
-                at = weights_at(place, 2 * tile.down + HALF, column, False)
+                at = weights_at(place, 2 * tile.down + half, column, False)
             else:
-                at = rows_at(tile.start, tile.count, 0, HALF * ROWS, column)
+                at = rows_at(tile.start, tile.count, 0, half * ROWS, column)
             strip = reinterpret(slots[slot], t.out.dtype, t.out.block_shape, t.out.layout)
             if FORM.accumulate:
                 tma_add(t.out, at, strip)

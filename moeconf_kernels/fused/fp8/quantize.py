@@ -4,30 +4,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from moeconf_kernels.fused.fp8 import e4m3, tiles
+from moeconf_kernels.fused.fp8 import e4m3, strips
 from moeconf_kernels.fused.fp8.e4m3 import BLOCK
 from moeconf_kernels.fused.fp8.operands import Squares, Weight, empty_squares, empty_weight
 from moeconf_kernels.fused.launching import launch
-from moeconf_kernels.fused.routing import AnyRouting, most_tiles
+from moeconf_kernels.fused.routing import AnyRouting
 from moeconf_kernels.fused.scattered import Matrices, base_of, places_of
 from moeconf_kernels.fused.tiling import place_of
-
-WARPS = 8
-"""Of each program that quantizes a square."""
 
 
 def quantize_tokens(
     by_token: Tensor, routing: AnyRouting, rows: bool, transposed: bool
 ) -> tuple[Squares | None, Squares | None]:
     """Gather each row's token, for a GEMM that sums along the rows and one that sums down them."""
-    across = by_token.shape[1] // BLOCK.value
+    cut = strips.Cut(routing.experts, by_token.shape[1], 64, rows, transposed)
     first, second = (
-        empty_squares(routing, by_token.shape[1]) if asked else None for asked in (rows, transposed)
+        empty_squares(routing, cut.width) if asked else None for asked in (rows, transposed)
     )
     arguments = by_token, routing.slot_of_row, routing.schedule, *parts(first), *parts(second)
-    programs = most_tiles(routing, BLOCK.value) * across
-    constants = routing.experts, routing.top_k, across
-    launch(_quantize_tokens, programs, arguments, constants, num_warps=WARPS)
+    launch(_quantize_tokens, strips.programs(routing, cut), arguments, (cut, routing.top_k))
     return first, second
 
 
@@ -40,7 +35,7 @@ def quantize_weight(weight: Matrices) -> Weight:
         (base_of(weight), places_of(weight), *out),
         (across, deep, *weight.stride()),
     )
-    launch(_quantize_weight, experts * across * deep, arguments, constants, num_warps=WARPS)
+    launch(_quantize_weight, experts * across * deep, arguments, constants, num_warps=8)
     return out
 
 
@@ -57,19 +52,17 @@ def _quantize_tokens(
     row_scales: tl.tensor,
     columns: tl.tensor,
     column_scales: tl.tensor,
-    EXPERTS: tl.constexpr,
+    CUT: tl.constexpr,
     TOP_K: tl.constexpr,
-    ACROSS: tl.constexpr,
 ) -> None:
-    tile, across = tiles.my_rows(table, EXPERTS, ACROSS)
-    if tile.count > 0:
-        slot, present = tiles.slots_of(tile, slot_of_row)
-        start = ((slot // TOP_K).to(tl.int64) * ACROSS + across) * BLOCK
-        at = start[:, None] + tl.arange(0, BLOCK)[None, :]
-        block = tl.load(by_token + at, present[:, None], other=0.0).to(tl.float32)
-        square = tiles.place_of_rows(tile) * ACROSS + across
-        e4m3.store_rows(rows, row_scales, square, block)
-        e4m3.store_columns(columns, column_scales, square, block)
+    tile = strips.my_tile(table, CUT)
+    for TRANSPOSED in tl.static_range(1 - CUT.plain, 1 + CUT.transposed):
+        if strips.is_mine(tile, CUT, TRANSPOSED):
+            strip = strips.my_strip(tile, slot_of_row, CUT, TRANSPOSED)
+            starts = by_token + (strip.slot // TOP_K).to(tl.int64) * CUT.width + strip.left
+            block = strips.load(starts, strip, CUT.lines if TRANSPOSED else BLOCK)
+            out = (columns, column_scales) if TRANSPOSED else (rows, row_scales)
+            strips.store(out, strip, strip.left, block, CUT.width, TRANSPOSED)
 
 
 @triton.jit
@@ -95,4 +88,4 @@ def _quantize_weight(
     block = tl.load(weight + column * BY_COLUMN + depth * BY_DEPTH).to(tl.float32)
     forth, back = e4m3.scales_for(tl.max(tl.abs(block)))
     square = (expert * DEEP + deep) * ACROSS + across
-    e4m3.store_square(values, scales, square, e4m3.encode(block * forth), back)
+    e4m3.store_lines(values, scales, square * BLOCK, e4m3.encode(block * forth), back)

@@ -5,7 +5,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.fp8.e4m3 import BLOCK
 from moeconf_kernels.fused.schedule import Tile
 
@@ -51,22 +50,3 @@ def first_squares(
 @triton.constexpr_function
 def left_stride(form: Form) -> int:
     return form.left if form.wgrad else 1
-
-
-@triton.jit
-def my_rows(
-    table: tl.tensor, EXPERTS: tl.constexpr, ACROSS: tl.constexpr
-) -> tuple[Tile, tl.tensor]:
-    """For a program that handles one square: its row tile, and the square's place across."""
-    tile = schedule.listed_row_tile(table, tl.program_id(0) // ACROSS, True, EXPERTS, 1)
-    return tile, tl.program_id(0) % ACROSS
-
-
-@triton.jit
-def slots_of(tile: Tile, slot_of_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's slot, and whether the tile has that row."""
-    line = tl.arange(0, BLOCK)
-    slot, present = tile.start + line, line < tile.count
-    if slot_of_row is not None:
-        slot = tl.load(slot_of_row + slot, present, other=0)
-    return slot, present
