@@ -39,13 +39,13 @@ from moeconf_kernels.fused.hopper.compat import (
     warpgroup_mma_wait,
 )
 from moeconf_kernels.fused.hopper.descriptors import weights_at
+from moeconf_kernels.fused.hopper.ring import STAGES, allocate_barriers
 from moeconf_kernels.fused.schedule import Tile
 from moeconf_kernels.fused.tiling import place_of
 from moeconf_kernels.fused.tma import rows_at
 
 ROWS = gl.constexpr(BLOCK.value // 2)
 """Those of one MMA."""
-STAGES = gl.constexpr(4)
 LOADER_REGISTERS = gl.constexpr(24)
 MULTIPLIER_REGISTERS = gl.constexpr(240)
 VALUES = gl.constexpr(gl.NVMMASharedLayout(128, element_bitwidth=8, rank=2))
@@ -107,12 +107,7 @@ def gemm_fp8(
 
 @gluon.jit
 def _allocate_ring() -> Ring:
-    landed = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    vacant = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(landed.index(stage), count=1)
-        mbarrier.init(vacant.index(stage), count=2)
-    fence_async_shared()
+    landed, vacant = allocate_barriers(1)
     return Ring(
         gl.allocate_shared_memory(gl.float8e4nv, [STAGES, BLOCK, BLOCK], VALUES),
         gl.allocate_shared_memory(gl.float32, [STAGES, BLOCK], SCALES),
