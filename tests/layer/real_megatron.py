@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from tests.layer.cases import BASE
-from tests.layer.worlds import gloo_world
+from tests.layer.worlds import local_world
 
 
 @contextlib.contextmanager
@@ -22,7 +22,7 @@ def megatron_on_cpu(folder):
 
     one_generator = types.SimpleNamespace(fork=lambda name: contextlib.nullcontext())
     with (
-        gloo_world(folder),
+        local_world(folder),
         pytest.MonkeyPatch.context() as patch,
         torch.compiler.set_stance("force_eager"),
     ):

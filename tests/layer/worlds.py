@@ -14,15 +14,18 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing import start_processes
 
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
 
 
 @contextlib.contextmanager
-def gloo_world(folder, rank=0, size=1):
+def local_world(folder, rank=0, size=1, backend="gloo"):
     with mock.patch.dict(os.environ, LOOPBACK):
         store = dist.FileStore(os.path.join(folder, "store"), size)
         patience = datetime.timedelta(seconds=90)  # a hang becomes a failure
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=patience)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=patience)
         try:
             yield
         finally:
@@ -42,7 +45,7 @@ def _rank(rank, size, scenarios, folder):
     torch.set_num_threads(1)
     os.chdir(folder)
     report = dict.fromkeys(scenarios, "")
-    with gloo_world(folder, rank, size):
+    with local_world(folder, rank, size):
         for name, scenario in scenarios.items():
             try:
                 scenario()

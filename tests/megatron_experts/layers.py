@@ -14,6 +14,7 @@ from torch.nn import functional as F
 
 import moeconf_kernels
 from tests.fused.problems import TOLERANCE, assert_close
+from tests.layer.worlds import local_world
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BASE = {
@@ -66,6 +67,14 @@ def megatron_state(**sizes):
             yield
         finally:
             parallel_state.destroy_model_parallel()
+
+
+@contextlib.contextmanager
+def one_rank(folder):
+    """gloo crashes in the distributed optimizer's collectives on a GPU."""
+    backend = "gloo" if DEVICE.type == "cpu" else "cpu:gloo,cuda:nccl"
+    with local_world(folder, backend=backend), megatron_state():
+        yield
 
 
 def _as_if_fetched(tensor, as_numpy=False, **_):

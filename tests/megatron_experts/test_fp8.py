@@ -5,8 +5,7 @@ import torch
 
 from moeconf_kernels import reference_experts
 from tests.fused.problems import assert_close
-from tests.layer.worlds import gloo_world
-from tests.megatron_experts.layers import DEVICE, build, in_ddp, megatron_config, megatron_state
+from tests.megatron_experts.layers import DEVICE, build, in_ddp, megatron_config, one_rank
 
 pytestmark = pytest.mark.triton
 FP8 = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
@@ -23,7 +22,7 @@ COUNTS = torch.tensor([9, 5])
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_rank(megatron, tmp_path_factory):
-    with gloo_world(tmp_path_factory.mktemp("world")), megatron_state():
+    with one_rank(tmp_path_factory.mktemp("world")):
         yield
 
 

@@ -16,7 +16,6 @@ from moeconf.config.subject import Subject
 from moeconf.model.blocks.mlp import ROUTED, moe
 from moeconf.model.blocks.sheet import Load, Sheet
 from moeconf.model.megatron_experts import OBSTACLES, why_not_our_experts
-from tests.layer.worlds import gloo_world
 from tests.megatron_experts.layers import (
     BASE,
     DEVICE,
@@ -25,8 +24,8 @@ from tests.megatron_experts.layers import (
     gradients,
     in_ddp,
     megatron_config,
-    megatron_state,
     moe_spec,
+    one_rank,
     pair,
     parameters_of,
     registered,
@@ -65,7 +64,7 @@ CASES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_rank(megatron, tmp_path_factory):
-    with gloo_world(tmp_path_factory.mktemp("world")), megatron_state():
+    with one_rank(tmp_path_factory.mktemp("world")):
         yield
 
 

@@ -3,12 +3,11 @@
 import pytest
 import torch
 
-from tests.layer.worlds import gloo_world
 from tests.megatron_experts.layers import (
     DEVICE,
     assert_same,
     in_ddp,
-    megatron_state,
+    one_rank,
     pair,
     parameters_of,
     step,
@@ -55,7 +54,7 @@ def weights_moved_by_training(layer, distributed):
 
 @pytest.mark.parametrize("distributed", [False, True], ids=["plain", "distributed"])
 def test_two_steps_of_two_micro_batches(megatron, tmp_path, distributed):
-    with gloo_world(tmp_path), megatron_state():
+    with one_rank(tmp_path):
         own, ours = (weights_moved_by_training(x, distributed) for x in pair(**BF16, **SIZES))
     assert all(each.abs().mean() > 0.05 for each in own.values())
     assert_same(ours, own, torch.bfloat16)
