@@ -9,6 +9,7 @@ import io
 import re
 import sys
 from functools import partial
+from itertools import pairwise
 from statistics import geometric_mean
 
 import torch
@@ -23,13 +24,14 @@ from benchmarks.measure import (
     print_header,
     print_row,
 )
-from moeconf import load
+from moeconf import MoEConfig, load
 from moeconf_kernels import fused_experts, quantize_experts, reference_experts
 from moeconf_kernels.trial import run_trial
 
 TILING = {name: s for name, s in SHAPES.items() if s.hidden % 128 == s.intermediate % 128 == 0}
 HEADLINE = ("Mixtral-8x7B", *RANK_SHAPES)
 IN_FP8 = partial(fused_experts, fp8="blockwise")
+STEPS = 200
 
 
 def _contenders(inputs: Inputs) -> dict[str, Experts]:
@@ -132,21 +134,35 @@ def memory(shapes: Shapes) -> None:
 
 
 def training(_: Shapes) -> None:
-    """`moeconf run --steps 200`, with and without FP8."""
-    config, steps = load("configs/qwen3-30b-a3b.yaml"), 200
-    losses = []
-    for each in config, config.with_overrides(fp8="e4m3", fp8_recipe="blockwise"):
-        with contextlib.redirect_stdout(report := io.StringIO()):
-            if run_trial(each, "cuda", steps, None):
-                sys.exit(report.getvalue())
-        found = re.findall(r"^step \d+ +loss (\S+)", report.getvalue(), re.MULTILINE)
-        losses.append([float(loss) for loss in found])
-    gaps = [fp8 / bf16 - 1 for bf16, fp8 in zip(*losses, strict=True)]
-    print_header("The loss of moeconf run on Qwen3-30B-A3B", "step", "bf16", "FP8", "difference")
-    worst = max(range(steps + 1), key=lambda step: abs(gaps[step]))
-    for step in sorted({0, 5, 10, 20, 50, 100, steps, worst}):
-        label = f"{step}, the widest gap" if step == worst else step
-        print_row([label, *(f"{each[step]:.4f}" for each in losses), f"{gaps[step]:+.1%}"])
+    """`moeconf run --steps 200`. The torch backend, which emulates FP8, needs a smaller layer."""
+    layer, in_fp8 = load("configs/qwen3-30b-a3b.yaml"), {"fp8": "e4m3", "fp8_recipe": "blockwise"}
+    runs = {"bf16": {}, "FP8": in_fp8}
+    _compare_losses("Qwen3-30B-A3B's layer", layer, None, runs)
+    runs["FP8 in torch"] = in_fp8 | {"moe_backend": "torch"}
+    eighth = layer.with_overrides(num_moe_experts=16)
+    _compare_losses("an eighth of its experts and tokens", eighth, 2048, runs)
+
+
+def _compare_losses(
+    title: str, config: MoEConfig, tokens: int | None, runs: dict[str, dict[str, str]]
+) -> None:
+    losses = [_losses(config.with_overrides(**edit), tokens) for edit in runs.values()]
+    print_header(f"The loss of moeconf run on {title}", "step", *runs)
+    for step in 0, 5, 10, 20, 50, 100, STEPS:
+        print_row([step, *(f"{each[step]:.4f}" for each in losses)])
+    pairs = [list(zip(before, after, strict=True)) for before, after in pairwise(losses)]
+    ratios = (max(abs(b / a - 1) for a, b in pair) for pair in pairs)
+    print_row(["widest gap to the column before", "", *(f"{each:.1%}" for each in ratios)])
+    gaps = (max(abs(b - a) for a, b in pair) for pair in pairs)
+    print_row(["widest in absolute terms", "", *(f"{each:.4f}" for each in gaps)])
+
+
+def _losses(config: MoEConfig, tokens: int | None) -> list[float]:
+    with contextlib.redirect_stdout(report := io.StringIO()):
+        if run_trial(config, "cuda", STEPS, tokens):
+            sys.exit(report.getvalue())
+    found = re.findall(r"^step \d+ +loss (\S+)", report.getvalue(), re.MULTILINE)
+    return [float(loss) for loss in found]
 
 
 PARTS = {part.__name__: part for part in (speed, profile, accuracy, memory, training)}

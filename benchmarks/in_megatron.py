@@ -217,10 +217,7 @@ def one_rank() -> Iterator[None]:
 
 def main() -> None:
     parts = {"experts": experts, "model": model}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="+", choices=parts)
-    chosen = parser.parse_args().parts
-    print(measure.hardware())
+    chosen = measure.parse_parts(argparse.ArgumentParser(description=__doc__), parts).parts
     with one_rank():
         for name in chosen:
             gc.collect()
