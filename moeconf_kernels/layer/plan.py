@@ -33,7 +33,7 @@ _OFFLOAD = {
 }
 _IN_FP8 = "the routed experts' GEMMs run in E4M3; the rest of the layer is not quantized"
 _NARROWEST_TO_GAIN = 1024
-"""An estimate from the profile in docs/fp8.md."""
+"""In docs/fp8.md, narrower experts are slower in FP8 unless their weights are cached."""
 _FP8_MAY_NOT_PAY = (
     "FP8 may not pay at an intermediate size of {}: quantizing can cost what its GEMMs save"
 )

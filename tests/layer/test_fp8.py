@@ -87,7 +87,7 @@ def test_compiles_whole_with_cached_weights(layer, batch):
 
 @pytest.mark.triton
 def test_the_plan_says_where_fp8_may_not_pay(device):
-    for size, pays in (512, False), (2048, True):
+    for size, pays in (768, False), (1024, True):
         edit = {"hidden_size": 4096, "moe_ffn_hidden_size": size}
         plan = make_layer(SMALL, edit, device=device, backend="triton").plan
         assert ("FP8 may not pay" not in str(plan)) == pays
