@@ -208,7 +208,7 @@ def _deliver(parameters: Sequence[Any], write: Callable[[Any, bool], None]) -> l
     zeros = _zeros(first.shape, first.dtype, first.device)
     for each in parameters:
         each.grad_added_to_main_grad = True
-    return [zeros.data for _ in parameters]  # a third of the cost of `detach()`
+    return [zeros.data for _ in parameters]  # cheaper than `detach()`
 
 
 @functools.cache

@@ -19,6 +19,10 @@ from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.routing import AnyRouting
 from moeconf_kernels.fused.tiling import halves
 
+_LINES = 32
+_REGISTERS = 128
+"""Of a thread in the backward pass, so that a multiprocessor holds four programs."""
+
 
 class GradPreact(NamedTuple):
     """The pre-activation's gradient, in the form that each of fc1's gradients needs."""
@@ -33,7 +37,8 @@ def weighted_activation(
 ) -> Squares:
     """fc2's input: the activation times the routing weight."""
     width = preact.shape[1] // (2 if activation.gated else 1)
-    out, cut = empty_squares(routing, width), Cut(routing.experts, width, 32, True, False)
+    out = empty_squares(routing, width)
+    cut = Cut(routing.experts, width, _LINES, plain=True, transposed=False)
     arguments = preact, weights, routing.slot_of_row, routing.schedule, *out
     launch(_activate, strips.programs(routing, cut), arguments, (cut, activation.key))
     return out
@@ -53,7 +58,7 @@ def differentiate(
     of each row's routing weight.
     """
     (rows, width), (for_x, for_w1, for_b1, for_w2) = grad.shape, wanted
-    cut = Cut(routing.experts, width, 32, True, for_w1 or for_w2)
+    cut = Cut(routing.experts, width, _LINES, plain=True, transposed=for_w1 or for_w2)
     out = GradPreact(
         empty_squares(routing, preact.shape[1]) if for_x else None,
         empty_squares(routing, preact.shape[1]) if for_w1 else None,
@@ -63,8 +68,8 @@ def differentiate(
     shares = grad.new_empty((rows, width // BLOCK.value), dtype=torch.float32)
     inputs = grad, preact, weights, routing.slot_of_row, routing.schedule
     outputs = *parts(out.for_x), *parts(out.for_weight), out.for_bias, *parts(weighted), shares
-    programs = strips.programs(routing, cut)
-    launch(_differentiate, programs, inputs + outputs, (cut, activation.key), maxnreg=128)
+    programs, constants = strips.programs(routing, cut), (cut, activation.key)
+    launch(_differentiate, programs, inputs + outputs, constants, maxnreg=_REGISTERS)
     return out, weighted, shares
 
 
@@ -81,12 +86,12 @@ def _activate(
 ) -> None:
     ACTIVATION: tl.constexpr = parse(ACTIVATION_KEY)
     tile = strips.my_tile(table, CUT)
-    if strips.is_mine(tile, CUT, 0):
-        strip = strips.my_strip(tile, slot_of_row, CUT, 0)
+    if strips.is_mine(tile, CUT, TRANSPOSED=False):
+        strip = strips.my_strip(tile, slot_of_row, CUT, TRANSPOSED=False)
         gate, linear = _load_preact(preact, strip, BLOCK, CUT.width, ACTIVATION)
         weight = tl.load(weights + strip.slot, strip.present, other=0.0).to(tl.float32)[:, None]
         weighted = activate(gate, linear, ACTIVATION)[0] * weight
-        strips.store((values, scales), strip, strip.left, weighted, CUT.width, 0)
+        strips.store((values, scales), strip, strip.left, weighted, CUT.width, TRANSPOSED=False)
 
 
 @triton.jit
@@ -135,9 +140,8 @@ def _differentiate(
             for part in tl.static_range(PARTS):
                 strips.store(out, strip, left, blocks[part], PARTS * CUT.width, TRANSPOSED)
                 if unquantized is not None and not TRANSPOSED:
-                    at = (
-                        strip.row[:, None] * PARTS * CUT.width + left + tl.arange(0, BLOCK)[None, :]
-                    )
+                    first = strip.row[:, None] * PARTS * CUT.width + left
+                    at = first + tl.arange(0, BLOCK)[None, :]
                     store(unquantized + at, blocks[part], strip.present[:, None])
                 left += apart
 

@@ -17,7 +17,9 @@ def quantize_tokens(
     by_token: Tensor, routing: AnyRouting, rows: bool, transposed: bool
 ) -> tuple[Squares | None, Squares | None]:
     """Gather each row's token, for a GEMM that sums along the rows and one that sums down them."""
-    cut = strips.Cut(routing.experts, by_token.shape[1], 64, rows, transposed)
+    cut = strips.Cut(
+        routing.experts, by_token.shape[1], lines=64, plain=rows, transposed=transposed
+    )
     first, second = (
         empty_squares(routing, cut.width) if asked else None for asked in (rows, transposed)
     )
