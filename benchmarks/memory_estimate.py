@@ -36,7 +36,7 @@ from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.model.memory import estimate
 
-job = Subject(completed(report.config.to_dict()), moeconf.Environment(2048, "h100"))
+job = Subject.resolved(report.config.to_dict(), moeconf.Environment(2048, "h100"))
 start = time.process_time()
 for _ in range(50):
     estimate(job, 2048)

@@ -11,7 +11,7 @@ from moeconf.classes import (
 from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Location, Report
 from moeconf.environment import Environment
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "ConfigError",
     "ConfigWarning",

@@ -25,6 +25,7 @@ from moeconf.formats.reading import MOST_FINDINGS, File, Place, Reading
 from moeconf.formats.source import Source
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
+from moeconf.rules.values import unknown_ignored_codes
 
 Input = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | argparse.Namespace
 
@@ -154,7 +155,9 @@ class _Opened(NamedTuple):
             reports.append(_judge(job, reading, cls, Target(targets[-1], ignore)))
         main = next((i for i, job in enumerate(readings) if not job.values.get("forward_only")), 0)
         report = _joined(readings, reports, main, file.path)
-        report = dataclasses.replace(report, missing=_missing(readings, targets))
+        findings = report.diagnostics + unknown_ignored_codes(ignore)
+        missing = _missing(readings, targets)
+        report = dataclasses.replace(report, diagnostics=findings, missing=missing)
         binding = ignore.intersection(found.code for found in report.errors)
         notes = list(dict.fromkeys(note for reading in readings for note in reading.notes))
         notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]

@@ -5,11 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from moeconf.devices import DEVICE_TYPES as DEVICE_TYPES
-from moeconf.devices import DEVICES as DEVICES
-from moeconf.devices import Device as Device
-from moeconf.devices import DeviceType as DeviceType
-from moeconf.devices import find_device as find_device
+from moeconf.devices import Device, find_device
 
 Version = tuple[int, ...]
 

@@ -14,7 +14,6 @@ from typing import Any
 import yaml
 
 from moeconf import Environment, plan, validate
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.model.parameters import Model
 from moeconf.planning.hardware import rates_of
@@ -91,7 +90,7 @@ def step_flops(c: Subject) -> float:
 def estimated(row: dict[str, Any]) -> tuple[float, float]:
     """The seconds of a step under the row's layout, and the TFLOP/s of a GPU."""
     env = Environment(row["gpus"], row["gpu"])
-    c, rates = Subject(completed(validate(job_of(row)).values), env), rates_of(env)
+    c, rates = Subject.resolved(validate(job_of(row)).values, env), rates_of(env)
     assert rates is not None
     time = StepTime(c, rates, row["gpus"])
     sizes = Sizes(row["tp"], row["cp"], row["pp"], row["ep"], row["etp"] or 1)

@@ -28,9 +28,9 @@ from moeconf.classes.base import construct
 from moeconf.classes.export import installed_version, megatron_values, plain_values
 from moeconf.config.catalog import catalog_of
 from moeconf.config.derive import DERIVED
+from moeconf.devices import find_device
 from moeconf.engine import Job, Target, evaluate
 from moeconf.engine.evaluation import Evaluation
-from moeconf.environment import find_device
 from moeconf.releases import release
 from moeconf.rules import CONFIG, all_rules, rules_in
 from moeconf.rules.reference import examples

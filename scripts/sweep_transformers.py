@@ -22,7 +22,6 @@ import torch
 import transformers
 
 from moeconf import validate
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.formats.huggingface.families import FAMILIES
 from moeconf.model.parameters import Model
@@ -147,7 +146,7 @@ def parameter_counts(values: dict[str, Any], decoder: Any) -> tuple[int, int]:
     untied = not values["share_embeddings_and_output_weights"]
     output_layer = untied * values["vocab_size"] * values["hidden_size"]
     theirs = sum(parameter.numel() for parameter in decoder.parameters()) + output_layer
-    return Model(Subject(completed(values))).backbone().total(), theirs
+    return Model(Subject.resolved(values)).backbone().total(), theirs
 
 
 def compare_family(name: str) -> list[str]:

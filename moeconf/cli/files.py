@@ -11,12 +11,12 @@ from moeconf.checking import Checked, check
 from moeconf.cli.output import print_findings
 from moeconf.cli.releases import MEGATRON_HELP, megatron_version
 from moeconf.config.suggestions import misspelt_package
-from moeconf.environment import Environment, find_device, parse_version
+from moeconf.devices import find_device
+from moeconf.environment import Environment, parse_version
 from moeconf.formats.limits import Refusal
 from moeconf.formats.parsing import parse_document
 from moeconf.formats.reading import ListedVariables
 from moeconf.formats.source import Source
-from moeconf.rules import all_rules
 
 FILE_HELP = "a config in any readable format; - is standard input"
 
@@ -118,11 +118,7 @@ def _override(text: str) -> tuple[str, Any]:
 
 
 def _codes(text: str) -> list[str]:
-    codes = [code.strip().upper() for code in text.split(",")]
-    for code in codes:
-        if code not in all_rules():
-            raise argparse.ArgumentTypeError(f"{code!r} is no rule's code; see `moeconf rule`")
-    return codes
+    return text.replace(",", " ").upper().split()
 
 
 def _gpus(text: str) -> int:

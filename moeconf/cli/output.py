@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
+from moeconf.config.subject import Need
 from moeconf.config.versions import USUAL
 from moeconf.diagnostics import Diagnostic, Edit, Location
 from moeconf.formats.source import STANDARD_INPUT
@@ -117,10 +118,10 @@ def remarks(checked: Checked) -> Iterator[str]:
     unchecked = checked.report.unchecked
     causes_by_option: dict[str, list[str]] = {}
     for cause in unchecked:
-        causes_by_option.setdefault(_option_for(cause, checked), []).append(cause)
+        causes_by_option.setdefault(_option_for(Need.of_key(cause), checked), []).append(cause)
     for option, causes in causes_by_option.items():
         rules = count(len({code for cause in causes for code in unchecked[cause]}), "rule")
-        names = [cause.removeprefix("version of ").removeprefix("variable ") for cause in causes]
+        names = [Need.of_key(cause).name for cause in causes]
         listed = ", ".join(names[:_MOST_NAMES]) + (", ..." if len(names) > _MOST_NAMES else "")
         about = "" if causes in (["gpus"], ["device"]) else f" ({listed})"
         yield f"not checked without {option}: {rules}{about}"
@@ -128,15 +129,15 @@ def remarks(checked: Checked) -> Iterator[str]:
         yield f"note: {note}"
 
 
-def _option_for(cause: str, checked: Checked) -> str:
-    if cause == "device" and checked.env.device:
-        return "a GPU's model in --device"
-    if cause in ("gpus", "device"):
-        return f"--{cause}"
-    if cause.startswith("version of "):
+def _option_for(need: Need, checked: Checked) -> str:
+    if need.kind == "version":
         return "--version-of"
-    if cause.startswith("variable "):
+    if need.kind == "variable":
         return "--var"
+    if need.name == "device" and checked.env.device:
+        return "a GPU's model in --device"
+    if need.name in ("gpus", "device"):
+        return f"--{need.name}"
     return "--set" if "num_layers" in checked.report.values else "--model or --set"
 
 

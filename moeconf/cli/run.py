@@ -10,7 +10,7 @@ import os
 import sys
 
 from moeconf.cli.files import add_file_options, check_file, config_or_findings
-from moeconf.environment import find_device
+from moeconf.devices import find_device
 from moeconf.rules import all_rules
 from moeconf.rules.declare import MEGATRON_STACK
 

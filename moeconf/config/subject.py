@@ -1,11 +1,12 @@
 """The view of a config that derivations, rules and estimates work on."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from moeconf.config.catalog import OWNERS
+from moeconf.config.catalog import OWNERS, completed
 from moeconf.config.versions import Minor
-from moeconf.environment import Device, Environment, parse_version
+from moeconf.devices import Device
+from moeconf.environment import Environment, parse_version
 
 Scope = Literal["parallel", "transformer", "mla", "moe"]
 """The configs that a step or rule applies to: all, every `TransformerConfig`, those that resolve
@@ -28,12 +29,57 @@ _CONTEXT = ("given", "mla", "env", "release", "views", "defaulted", "_differs", 
 _ANY_TARGET = Environment()
 
 
+NeedKind = Literal["value", "version", "variable"]
+_KEY_PREFIXES: dict[NeedKind, str] = {"version": "version of ", "variable": "variable "}
+
+
+class Need(NamedTuple):
+    """What a rule could not do without: a value, a package's version or an environment variable."""
+
+    name: str
+    kind: NeedKind = "value"
+
+    @property
+    def is_about_target(self) -> bool:
+        return self.kind != "value" or self.name in FACTS
+
+    @property
+    def key(self) -> str:
+        """Its key in `Report.unchecked`. The keys are public, so their form is fixed."""
+        return _KEY_PREFIXES.get(self.kind, "") + self.name
+
+    @classmethod
+    def of_key(cls, key: str) -> "Need":
+        for kind, prefix in _KEY_PREFIXES.items():
+            if key.startswith(prefix):
+                return cls(key.removeprefix(prefix), kind)
+        return cls(key)
+
+
 class Unknown(Exception):
     """A value is not to be had, so whatever reads it is skipped."""
+
+    kind: ClassVar[NeedKind] = "value"
 
     @property
     def name(self) -> str:
         return str(self.args[0])
+
+    @property
+    def need(self) -> Need:
+        return Need(self.name, self.kind)
+
+
+class UnknownVersion(Unknown):
+    """The target does not say which version it has of the named package."""
+
+    kind = "version"
+
+
+class UnknownVariable(Unknown):
+    """The target does not say what the named environment variable holds."""
+
+    kind = "variable"
 
 
 def exactly(total: int, parts: int, name: str = "quotient") -> int:
@@ -74,15 +120,36 @@ class Subject(_Fields):
     """Fields whose value is a file format's default, and not the user's choice."""
     _differs: Callable[[str, Any], bool]
 
-    def __init__(
-        self, values: Mapping[str, Any], env: Environment = _ANY_TARGET, **context: Any
-    ) -> None:
+    def __init__(self, values: Mapping[str, Any], env: Environment = _ANY_TARGET) -> None:
+        """Exactly these values. For a whole config, use `resolved` or `to_derive`."""
         mla = bool(values.get("multi_latent_attention")) and "kv_lora_rank" in values
-        self.__dict__ = {**values, "env": env, "mla": mla, **context}
+        self.__dict__ = {**values, "env": env, "mla": mla}
         if env.gpus is not None:
             self.gpus = env.gpus
         if device := env.accelerator:
             self.device = device
+
+    @staticmethod
+    def resolved(values: Mapping[str, Any], env: Environment = _ANY_TARGET) -> "Subject":
+        """A finished config, from its `to_dict()` or a report's `values`."""
+        return Subject(completed(values), env)
+
+    @staticmethod
+    def to_derive(
+        values: Mapping[str, Any],
+        env: Environment = _ANY_TARGET,
+        *,
+        release: Minor,
+        mla: bool,
+        **context: Any,
+    ) -> "Subject":
+        """Type-checked values, for derivation to fill in. `given` keeps them as they are now.
+
+        `context` sets the attributes that only rules read: `views`, `defaulted` and `_differs`.
+        """
+        subject = Subject(values, env)
+        vars(subject).update(context, given=Subject(values), release=release, mla=mla)
+        return subject
 
     if not TYPE_CHECKING:
 
@@ -105,6 +172,12 @@ class Subject(_Fields):
             copy.given = self.given.without(names)
         return copy
 
+    def assuming(self, defaults: Mapping[str, Any]) -> "Subject":
+        """A copy in which `defaults` stand in for the fields that are unknown."""
+        copy = Subject({})
+        copy.__dict__ = {**defaults, **vars(self)}
+        return copy
+
     def changed(self, name: str) -> bool:
         """Whether a field was set to something other than its default and its derived value."""
         return self._differs(name, getattr(self.given, name))
@@ -122,12 +195,12 @@ class Subject(_Fields):
             # People write deep_gemm and DeepGEMM alike.
             if name.replace("_", "") == package.replace("_", ""):
                 return release is not None and release >= parse_version(version)
-        raise Unknown(f"version of {package}")
+        raise UnknownVersion(package)
 
     def variable(self, name: str) -> str | None:
         """An environment variable of the target; None if it is not among those given."""
         if self.env.variables is None:
-            raise Unknown(f"variable {name}")
+            raise UnknownVariable(name)
         try:  # not `get`: a reader's mapping raises Unknown for what its file does not list
             return self.env.variables[name]
         except KeyError:
@@ -139,6 +212,11 @@ class Recorder(Subject):
 
     def __init__(self, subject: Subject, reads: dict[str, None]) -> None:
         vars(self).update(_subject=subject, _reads=reads)
+
+    def assuming(self, defaults: Mapping[str, Any]) -> Subject:
+        """What is read from the copy is not noted."""
+        subject: Subject = self._subject
+        return subject.assuming(defaults)
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._subject, name)

@@ -8,7 +8,7 @@ from moeconf.config.catalog import catalog_of
 from moeconf.config.derive import DERIVED
 from moeconf.config.derive.step import derive
 from moeconf.config.plain import show
-from moeconf.config.subject import FACTS, Subject, Unknown
+from moeconf.config.subject import Need, Subject, Unknown
 from moeconf.config.versions import USUAL, version_text
 from moeconf.diagnostics import Diagnostic
 from moeconf.engine.job import Finding, Job, Target
@@ -46,17 +46,17 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
             return bool(value != defaults[name])
         return bool(value != getattr(resolve(values | {name: defaults[name]})[0], name))
 
-    def resolve(values: dict[str, Any]) -> tuple[Subject, dict[str, str]]:
+    def resolve(values: dict[str, Any]) -> tuple[Subject, dict[str, Need]]:
         context = {"views": job.views, "defaulted": job.defaulted, "_differs": differs}
-        context["release"] = release.minor
-        subject = Subject(values, target.env, given=Subject(values), mla="mla" in scopes, **context)
+        mla = "mla" in scopes
+        subject = Subject.to_derive(values, target.env, release=release.minor, mla=mla, **context)
         return subject, derive(subject, release.steps, scopes)
 
     subject, causes = resolve(values)
     resolved = subject.known_fields()
     # A value that was given stands, unless a mistake, not an open field, kept it from resolving.
     for name, cause in causes.items():
-        if cause in unknown and name in given and values.get(name) is not None:
+        if cause.name in unknown and name in given and values.get(name) is not None:
             resolved[name] = values[name]
     for name, off in catalog.lacking.items():
         resolved[name] = off.copy() if type(off) is list else off
@@ -75,9 +75,9 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
             else:
                 continue
         except Unknown as missing:
-            cause = causes.get(missing.name, missing.name)
-            if _is_fact(cause) or (cause in job.open and cause not in job.spoiled):
-                unchecked.setdefault(cause, []).append(rule.code)
+            cause = causes.get(missing.name, missing.need)
+            if cause.is_about_target or (cause.name in job.open and cause.name not in job.spoiled):
+                unchecked.setdefault(cause.key, []).append(rule.code)
             continue
         if rule.code in covered:
             continue
@@ -108,7 +108,3 @@ def _dependence(
 
 def is_silenced(found: Diagnostic, ignored: Collection[str]) -> bool:
     return found.code in ignored and all_rules()[found.code].ignorable
-
-
-def _is_fact(cause: str) -> bool:
-    return cause in FACTS or cause.startswith(("version of ", "variable "))

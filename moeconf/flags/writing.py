@@ -233,7 +233,7 @@ def _read_back(flags: list[list[str]], table: FlagTable) -> dict[str, Any]:
     sizes = ("num_layers", "hidden_size", "num_attention_heads")
     values = {name: v for name, v in values.items() if v is not None or name not in sizes}
     latent = bool(values.get("multi_latent_attention"))
-    subject = Subject(values, given=Subject(values), mla=latent, release=table.minor)
+    subject = Subject.to_derive(values, release=table.minor, mla=latent)
     scopes = {"parallel", "transformer", "moe", *(["mla"] if latent else [])}
     derive(subject, [step for step in STEPS if table.minor in step.span], scopes)
     return subject.known_fields()

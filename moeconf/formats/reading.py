@@ -11,7 +11,7 @@ from moeconf.config.catalog import catalog_of
 from moeconf.config.declare import Default, Only
 from moeconf.config.fields import MLAFields
 from moeconf.config.plain import show
-from moeconf.config.subject import Unknown
+from moeconf.config.subject import UnknownVariable
 from moeconf.config.typecheck import Mismatch, admits
 from moeconf.config.versions import is_known
 from moeconf.diagnostics import Diagnostic, Location
@@ -43,7 +43,7 @@ class ListedVariables(dict[str, str]):
     """Some of the target's variables. One that is not listed is unknown, not absent."""
 
     def __missing__(self, name: str) -> str:
-        raise Unknown(f"variable {name}")
+        raise UnknownVariable(name)
 
 
 class Place(NamedTuple):

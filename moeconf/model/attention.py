@@ -1,10 +1,11 @@
-"""Which of Transformer Engine's attention kernels a job gets. kernel_limits.py has the facts."""
+"""The kinds of attention layer in a job. kernel_limits.py says which kernel each one gets."""
 
 from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.model.layers import linear_attention_layers
 
+BACKEND = "attention_backend"
 Kernel = Literal["flash", "fused", "unfused"]
 ALLOWED: dict[str, tuple[Kernel, ...]] = {
     "auto": ("flash", "fused", "unfused"),
@@ -58,16 +59,3 @@ def exchange_in_effect(c: Subject, exchange: str | None) -> str | None:
     if levels and len(levels) == 2 and 1 in levels:
         return "p2p" if levels[0] == 1 else "a2a"
     return exchange
-
-
-def attention_kernels(c: Subject) -> set[Kernel]:
-    """The kernels that the job's layers may get, on any GPU and version that the target allows.
-
-    Only `unfused` keeps the attention scores for the backward pass, and Megatron's local attention
-    counts as that. The set is empty for sparse attention, and where no kernel is left.
-    """
-    from moeconf.model.kernel_limits import choices  # most jobs never need the table
-
-    if c.transformer_impl == "local" and not c.is_hybrid_model:
-        return {"unfused"}
-    return {kernel for choice in choices(c) if (kernel := choice.kernel)}

@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 from moeconf.config.subject import Subject
 from moeconf.config.versions import minor_of
-from moeconf.environment import DEVICES, Device, Environment, find_device
+from moeconf.devices import DEVICES, Device, find_device
+from moeconf.environment import Environment
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
@@ -25,7 +24,7 @@ def summarize(values: Mapping[str, Any], env: Environment) -> Section:
 
     A section that cannot be worked out holds only `unavailable`, with the reason.
     """
-    c = Subject(completed(values), env)
+    c = Subject.resolved(values, env)
     gpus = env.gpus or grids.fewest_gpus(c)
     uncountable = why_uncountable(c)
     unplaced = uncountable if c.is_hybrid_model or c.hybrid_layer_pattern else None

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moeconf.checking import Checked
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit, Report
 from moeconf.environment import Environment
@@ -99,7 +98,7 @@ def _price(outcome: _Outcome) -> int:
 
 
 def _subject(report: Report, env: Environment) -> Subject:
-    return Subject(completed(report.config.to_dict()), env)
+    return Subject.resolved(report.config.to_dict(), env)
 
 
 def _codes(report: Report) -> Counter[str]:

@@ -94,7 +94,7 @@ class Planned:
         job = Job(self._cls, self.stated | dict(overrides))
         findings, values, _ = evaluate(job, self._release, Target(env, self._ignore), rules=rules)
         errors = [found for found, _ in findings if found.severity == "error"]
-        return Judged(Subject(values, env), errors)
+        return Judged(Subject.resolved(values, env), errors)
 
     def overrides(self, layout: Layout) -> dict[str, Any]:
         """What turns the file's job into this layout."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.checking import Checked
-from moeconf.config.catalog import OWNERS, completed
+from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import Subject, Unknown
 from moeconf.config.suggestions import suggest
 from moeconf.diagnostics import ConfigError
@@ -162,7 +162,7 @@ class _Planner:
             if (config := checked.report.config) is None:
                 search.refuse(found.layout, checked.report.errors or checked.report.warnings)
                 continue
-            memory = estimate(Subject(completed(config.to_dict()), checked.env), search.gpus)
+            memory = estimate(Subject.resolved(config.to_dict(), checked.env), search.gpus)
             if memory.needed > search.capacity:
                 search.rejected[TOO_LARGE] += 1
                 continue
@@ -181,7 +181,7 @@ class _Planner:
         left_open = {k: v for k, v in self._job.sound.items() if k not in checked.report.values}
         if left_open and (assumed := checked.again(left_open)).report.config:
             checked = assumed
-        c = Subject(completed(checked.report.config.to_dict()), checked.env)
+        c = Subject.resolved(checked.report.config.to_dict(), checked.env)
         layout = layout_of(c, self._job.stated)
         parts = StepTime(c, self._rates, gpus).parts(layout)
         return Ranked(layout, {}, estimate(c, gpus), parts, checked)

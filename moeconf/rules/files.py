@@ -44,12 +44,6 @@ SHELL_SCRIPT = reported(
     "A script is checked by the Megatron job that it launches. Without one, nothing was checked.",
     "Check the script that starts the training itself, or paste its command into a file.",
 )
-OTHER_TRAINER = reported(
-    "FIL008",
-    "unsupported_trainer",
-    "No longer reported: NeMo-RL, verl and ms-swift are read. The code is still accepted.",
-    "Remove the code from --ignore and ignored_rules.",
-)
 SURPRISING_NUMBER = reported(
     "FIL009",
     "surprising_number",

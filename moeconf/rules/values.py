@@ -1,8 +1,11 @@
 """Findings about single keys and values."""
 
+from collections.abc import Collection
+
 from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.config.versions import MINORS, is_known, minor_of
+from moeconf.diagnostics import Diagnostic
 from moeconf.rules import all_rules
 from moeconf.rules.declare import Problems, reported, schema_error, schema_warning
 
@@ -94,6 +97,16 @@ def ignored_rule_has_no_effect(c: Subject) -> Problems:
         code for code in codes if code not in unknown and not all_rules()[code].ignorable
     ]:
         yield f"ignored_rules lists {show(binding)}, but such errors cannot be silenced"
+
+
+def unknown_ignored_codes(codes: Collection[str]) -> list[Diagnostic]:
+    """The same warning, for the codes of `--ignore`."""
+    unknown = sorted(code for code in codes if code not in all_rules())
+    if not unknown or ignored_rule_has_no_effect.code in codes:
+        return []
+    message = f"--ignore lists {show(unknown)}, but no rule has such a code"
+    hint = "Remove the code from --ignore; `moeconf rule` lists the codes."
+    return [ignored_rule_has_no_effect.diagnostic(message, hint=hint)]
 
 
 REFUSED_BY_SUBCLASS = reported(

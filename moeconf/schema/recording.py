@@ -105,7 +105,7 @@ class _File:
             except Unknown as unknown:
                 self._written[index] = unknown
         if isinstance(written := self._written[index], Unknown):
-            raise Unknown(written.name)
+            raise type(written)(written.name)
         return written
 
 

@@ -91,7 +91,6 @@ def test_exit_status(run, content, command, status):
         "--set x",
         "--var =1",
         "--version-of torch=new",
-        "--ignore NO1",
         "--nope",
     ],
 )
@@ -284,3 +283,13 @@ def test_a_full_disk_gives_one_line():
     with open("/dev/full", "w") as full:
         result = subprocess.run(command, cwd=ROOT, stdout=full, stderr=subprocess.PIPE, text=True)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+
+
+@pytest.mark.parametrize("code", ["NO1", "CTX012"])
+def test_an_unknown_code_in_ignore_is_a_warning(run, code):
+    status, text, *_ = run(DENSE, f"validate config.yaml --ignore {code}")
+    assert status == 0
+    assert "warning CFG009" in text
+    assert code in text
+    assert run(DENSE, f"validate config.yaml --ignore {code} --strict")[0] == 1
+    assert run(DENSE, f"validate config.yaml --ignore {code},CFG009 --strict")[0] == 0

@@ -81,7 +81,7 @@ def test_what_an_earlier_megatron_refused_is_an_error_there_alone(judged):
     lifted = [(case, report) for case, report in judged if case.get("snapshot_verdict") == "reject"]
     assert lifted
     for case, report in lifted:
-        assert not {"CTX012", "RES007", "VAR022"} & {found.code for found in report.warnings}
+        assert report.ok
         earlier = check(case, moeconf.Environment(versions={"megatron-core": "0.19"}))
         assert any("came in 0.20" in found.message for found in earlier.errors)
 

@@ -9,7 +9,7 @@ from moeconf import MLATransformerConfig, MoEConfig, validate
 from moeconf.config.catalog import JOB_SETTINGS, catalog_of, declared, off_values
 from moeconf.config.derive import DERIVED
 from moeconf.config.typecheck import Mismatch
-from moeconf.environment import DEVICE_TYPES
+from moeconf.devices import DEVICE_TYPES
 from tests.config.corpus import BASE, FIELDS
 
 EXTENSIONS = JOB_SETTINGS | {

@@ -18,7 +18,8 @@ from packaging.version import Version
 
 from moeconf import Environment
 from moeconf.config.plain import plain
-from moeconf.environment import find_device, parse_version
+from moeconf.devices import find_device
+from moeconf.environment import parse_version
 from moeconf.formats.reading import FIELDS
 
 TARGET = Environment(

@@ -18,5 +18,5 @@ def test_every_rule_that_a_reader_sets_aside_exists():
 def test_every_finding_of_the_readers_is_expected_by_some_test():
     prefixes = ("FIL", "HFC", "LLF", "BRG", "ARG00")
     declared = {code for code in all_rules() if code.startswith(prefixes)}
-    unexpected = {"ARG008", "FIL008"}  # one has an example, and the other is retired
+    unexpected = {"ARG008"}  # it has an example
     assert declared - codes_in("tests/formats", "tests/cli") <= unexpected

@@ -6,7 +6,7 @@ import pytest
 
 from moeconf import Environment, validate
 from moeconf.config.subject import Subject
-from moeconf.model.attention import attention_kernels
+from moeconf.model.kernel_limits import attention_kernels
 from moeconf.rules.declare import EXAMPLE_BASE
 from moeconf.rules.edits import CP
 from moeconf.rules.launch.examples import BF16, DSA, FP8, MLA

@@ -7,10 +7,9 @@ import sys
 import pytest
 
 from moeconf import Environment, validate
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.model import memory
-from moeconf.model.attention import attention_kernels
+from moeconf.model.kernel_limits import attention_kernels
 from moeconf.model.memory.schedule import moments
 from moeconf.model.parameters import Model
 from scripts import published_memory
@@ -43,7 +42,7 @@ FP8 = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
 def subject(env=None, **changes):
     report = validate(JOB | changes)
     assert report.errors == []
-    return Subject(completed(report.config.to_dict()), env or Environment())
+    return Subject.resolved(report.config.to_dict(), env or Environment())
 
 
 def stage(gpus=4, index=0, **changes):

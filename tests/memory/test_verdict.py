@@ -10,7 +10,6 @@ import yaml
 
 from moeconf import ConfigError, Environment, MoEConfig, explain, validate
 from moeconf.cli import main
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.engine import Job, Target, evaluate
 from moeconf.model.memory import PARTS, estimate
@@ -107,7 +106,7 @@ def test_advice_for_a_pipe_is_in_its_own_words(monkeypatch, capsys):
 
 def test_imbalance_is_the_last_load_that_fits():
     found = memory({})
-    job = Subject(completed(validate(MIXTRAL).config.to_dict()), H100S)
+    job = Subject.resolved(validate(MIXTRAL).config.to_dict(), H100S)
     most = found["imbalance"]["fits_up_to"]
     assert 1 < most < found["imbalance"]["worst"] == 4
     fitting, overflowing = (estimate(job, 32, load).needed for load in (most, most + 0.01))

@@ -8,7 +8,7 @@ import yaml
 from moeconf import ConfigError, Environment, load, plan, validate
 from moeconf.checking import check
 from moeconf.cli import main
-from moeconf.config.catalog import ARCHITECTURE, completed
+from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import Subject
 from moeconf.devices import DEVICES
 from moeconf.flags.writing import as_flags
@@ -52,7 +52,7 @@ def test_every_layout_starts_and_fits_and_keeps_the_job(release):
         report = validate(QWEN3_MOE, env=env, overrides=layout["overrides"])
         assert report.errors == []
         assert "MEM501" not in [warning.code for warning in report.warnings]
-        assert layout["peak"] == estimate(Subject(completed(report.values), env), env.gpus).peak
+        assert layout["peak"] == estimate(Subject.resolved(report.values, env), env.gpus).peak
         for name in {*ARCHITECTURE, *JOB, "params_dtype", "fp8"} & before.keys():
             assert report.values[name] == before[name], name
 

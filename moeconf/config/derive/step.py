@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
-from moeconf.config.subject import Scope, Subject, Unknown
+from moeconf.config.subject import Need, Scope, Subject, Unknown
 from moeconf.config.versions import Minor, Span
 
 Derivation = Callable[[Subject], None]
@@ -31,9 +31,9 @@ def derives(
     return lambda run: Step(run, writes, scope, Span(since, until))
 
 
-def derive(subject: Subject, steps: Iterable[Step], scopes: Container[str]) -> dict[str, str]:
+def derive(subject: Subject, steps: Iterable[Step], scopes: Container[str]) -> dict[str, Need]:
     """Run the steps on `subject`. Return, for each field that became unknown, the first cause."""
-    causes: dict[str, str] = {}
+    causes: dict[str, Need] = {}
     for run, writes, scope, _ in steps:
         if scope in scopes:
             try:
@@ -41,5 +41,5 @@ def derive(subject: Subject, steps: Iterable[Step], scopes: Container[str]) -> d
             except Unknown as unknown:
                 for name in writes:
                     vars(subject).pop(name, None)
-                    causes.setdefault(name, causes.get(unknown.name, unknown.name))
+                    causes.setdefault(name, causes.get(unknown.name, unknown.need))
     return causes

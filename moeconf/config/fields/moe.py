@@ -20,7 +20,7 @@ from moeconf.config.declare import (
     Until,
     topic,
 )
-from moeconf.environment import DeviceType
+from moeconf.devices import DeviceType
 
 Backend = Literal["auto", "triton", "torch"]
 WireDType = Annotated[Literal["bf16", "mxfp8", "nvfp4"], Only(("nvfp4",), since="0.21")]

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject, Unknown, UnknownVariable
 from moeconf.config.versions import Minor
 from moeconf.diagnostics import Edit, Origin, Severity
 from moeconf.flags.arguments import Arguments
@@ -44,7 +44,7 @@ def flag_rule(
                 a.missed.add(unknown.name)
                 waiting = a.unreadable.get(unknown.name)
                 if waiting and isinstance(waiting.cause, str):
-                    raise Unknown(f"variable {waiting.cause}") from None
+                    raise UnknownVariable(waiting.cause) from None
                 raise
 
         about = (code, run.__name__, origin, severity, run.__doc__ or "", hint)

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
-from moeconf.model.attention import ALLOWED
+from moeconf.model.attention import ALLOWED, BACKEND
 from moeconf.model.kernel_limits import FLASH, Choice, choices, versions
 from moeconf.rules.declare import Problem, Problems
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.context import COMM, exchange_by, narrower_all_to_all
 from moeconf.rules.launch.examples import BF16
-from moeconf.rules.launch.kernels import BACKEND
 
 _WAYS_OUT: dict[str, Edit] = {
     "flash_attention_version": {"flash_attention_version": None},

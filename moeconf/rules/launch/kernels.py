@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
-from moeconf.model.attention import ALLOWED
+from moeconf.model.attention import ALLOWED, BACKEND
 from moeconf.rules.declare import Problem, Problems, launch_warning, stack_error
 from moeconf.rules.edits import CP
 from moeconf.rules.launch.examples import BF16, MLA
 from moeconf.rules.launch.experts import trains
 
-BACKEND = "attention_backend"
 _SWITCHES = {"flash": "NVTE_FLASH_ATTN", "fused": "NVTE_FUSED_ATTN", "unfused": "NVTE_UNFUSED_ATTN"}
 
 

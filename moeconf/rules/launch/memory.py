@@ -22,15 +22,6 @@ _MINOR = (
 """Where a file leaves these to its trainer, their defaults give a lower bound or nearly one."""
 
 
-def _with_defaults(c: Subject) -> Subject:
-    """The job as `moeconf explain` sees it."""
-    job = Subject({})
-    vars(job).update(vars(vars(c).get("_subject", c)))  # a failed rule runs again on a Recorder
-    for name in _MINOR:
-        vars(job).setdefault(name, declared(name).default)
-    return job
-
-
 @launch_warning(
     "MEM501",
     hint="`moeconf explain` shows what takes the memory, and the changes that free the most.",
@@ -50,7 +41,7 @@ def model_does_not_fit(c: Subject) -> Problems:
     from moeconf.model.memory import GIB, estimate
     from moeconf.model.parameters import why_uncountable
 
-    job = _with_defaults(c)
+    job = c.assuming({name: declared(name).default for name in _MINOR})
     if why_uncountable(job) or (found := estimate(job, c.env.gpus)).unmodelled:
         return
     if found.needed > capacity * GIB:

@@ -1,6 +1,6 @@
 """What the layers' implementation, Transformer Engine's or Megatron's own, cannot provide."""
 
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.subject import Subject, UnknownVariable
 from moeconf.model.attention import uses_engine_attention
 from moeconf.rules.declare import (
     Problem,
@@ -53,7 +53,7 @@ def local_layers_lack_a_feature(c: Subject) -> Problems:
 def _known_variable(c: Subject, name: str) -> str:
     # A launcher may set what the file does not, so only a value that was given counts.
     if (value := c.variable(name)) is None:
-        raise Unknown(f"variable {name}")
+        raise UnknownVariable(name)
     return str(value)
 
 

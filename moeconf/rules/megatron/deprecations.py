@@ -23,7 +23,6 @@ from moeconf.rules.declare import (
     launch_error,
     megatron_error,
     megatron_warning,
-    reported,
 )
 from moeconf.rules.megatron.examples import (
     EP2,
@@ -243,22 +242,3 @@ class _Resolved(Subject):
 
 def _problems(rule: Rule, c: Subject) -> list[Problem]:
     return list(rule.problems(c)) if rule.scope != "mla" or c.mla else []
-
-
-_LIFTED = [
-    reported(
-        code,
-        name,
-        f"Releases before 0.20 lack {feature}, and say so for the field itself. Every later one "
-        f"allows {combination}, so this code is accepted but no longer reported.",
-        "Use release 0.20 or later.",
-        "launch",
-        "warning",
-        until="0.19",
-    )
-    for code, name, feature, combination in (
-        ("CTX012", "packing_with_flex_is_new", "sequence packing", "it with the flex dispatcher"),
-        ("RES007", "mhc_with_pipelines_is_new", "hyper-connections", "them in a pipeline"),
-        ("VAR022", "dsv4_with_context_parallelism_is_new", "dsv4_hybrid", "it under CP"),
-    )
-]
