@@ -17,10 +17,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from moeconf.flags.stored import stored_tables
-from moeconf.formats.megatron.words import Expander, uses_in_mapping
-from moeconf.formats.parsing import parse_document
-from moeconf.formats.source import read_source
+from moeconf.readers.megatron.words import Expander, uses_in_mapping
 from moeconf.releases import release
+from moeconf.syntax.loader import Loader
+from moeconf.syntax.parsing import parse_document
 from scripts.generate_flag_table import build_table, imported_release
 from tests.formats import verdicts
 from tests.formats.mutations import BASES, EXAMPLES, Case, disagreement, judged, random_case
@@ -28,7 +28,7 @@ from tests.formats.oracle import ask_megatron
 
 
 def flags_of(path: str, minor: str) -> str:
-    document, table = parse_document(read_source(path)), release(minor).flags
+    document, table = parse_document(Loader().read(path)), release(minor).flags
     uses = uses_in_mapping(document, document.root["MODEL_ARGS"], Expander(os.environ.get), table)
     given = ([use.name, *use.words] for use in uses if use.words is not None)
     return " ".join(map(shlex.join, given))

@@ -23,8 +23,8 @@ import transformers
 
 from moeconf import validate
 from moeconf.config.subject import Subject
-from moeconf.formats.huggingface.families import FAMILIES
 from moeconf.model.parameters import Model
+from moeconf.readers.huggingface.families import FAMILIES
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.experts import why_not_fused
 from moeconf_kernels.hf import register_transformers

@@ -5,12 +5,12 @@ import sys
 
 import pytest
 
-from moeconf import Environment, MoEConfig, TransformerConfig, checking, validate
+from moeconf import Environment, MoEConfig, TransformerConfig, jobs, validate
 from moeconf.config.catalog import JOB_SETTINGS, declared
 from moeconf.config.subject import Subject, Unknown
 from moeconf.engine import Job, Target, evaluate, judge
-from moeconf.formats.reading import Reading
 from moeconf.model.summary import summarize
+from moeconf.readers.reading import Reading
 from moeconf.releases import DEFAULT
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from tests.config.corpus import BASE
@@ -91,7 +91,7 @@ def test_every_job_of_a_file_is_checked_and_the_first_that_trains_is_reported(mo
             reading.name, reading.values = name, values | file.overrides
         return readings
 
-    monkeypatch.setattr(checking, "reader_for", lambda document: read)
+    monkeypatch.setattr(jobs, "read_mapping", read)
     reference = MOE | {"forward_only": True, "num_layers": 4}
     assert validate({"reference": reference, "actor": MOE}).config.num_layers == 8
     report = validate({"reference": reference | {"moe_router_topk": 9}, "actor": MOE})

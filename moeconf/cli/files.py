@@ -13,10 +13,10 @@ from moeconf.cli.releases import MEGATRON_HELP, megatron_version
 from moeconf.config.suggestions import misspelt_package
 from moeconf.devices import find_device
 from moeconf.environment import Environment, parse_version
-from moeconf.formats.limits import Refusal
-from moeconf.formats.parsing import parse_document
-from moeconf.formats.reading import ListedVariables
-from moeconf.formats.source import Source
+from moeconf.readers.reading import ListedVariables
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.parsing import parse_document
+from moeconf.syntax.source import Source
 
 FILE_HELP = "a config in any readable format; - is standard input"
 

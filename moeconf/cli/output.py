@@ -10,7 +10,7 @@ from moeconf.checking import Checked
 from moeconf.config.subject import Need
 from moeconf.config.versions import USUAL
 from moeconf.diagnostics import Diagnostic, Edit, Location
-from moeconf.formats.source import STANDARD_INPUT
+from moeconf.syntax.loader import STANDARD_INPUT
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "place": "1", "faint": "2"}
 _EXCERPT_WIDTH = 100

@@ -13,7 +13,7 @@ from moeconf.checking import Checked
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file, environment, positive
 from moeconf.diagnostics import ConfigError, Report
-from moeconf.formats.spelling import as_option, as_override
+from moeconf.readers.spelling import as_option, as_override
 from moeconf.releases import release
 
 if TYPE_CHECKING:

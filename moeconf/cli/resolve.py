@@ -10,7 +10,7 @@ from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file
 from moeconf.config.catalog import ARCHITECTURE, declared
 from moeconf.config.versions import USUAL
-from moeconf.formats.spelling import as_override
+from moeconf.readers.spelling import as_override
 from moeconf.releases import release
 
 

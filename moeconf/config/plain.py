@@ -74,6 +74,11 @@ def show(value: Any) -> str:
     return " ".join(_SHORT.repr(value).splitlines())
 
 
+def shorten(text: str, most: int = 100) -> str:
+    """Cut a user's text for a message, and show that it was cut."""
+    return text if len(text) <= most else f"{text[: most - 3]}..."
+
+
 def differs(value: Any, other: Any) -> bool:
     """Unlike `!=`, this has an answer for arrays and tensors."""
     try:

@@ -8,10 +8,10 @@ from moeconf.checking import Checked
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit, Report
 from moeconf.environment import Environment
-from moeconf.formats.spelling import as_yaml
 from moeconf.model.grids import fewest_gpus
 from moeconf.model.memory import estimate
 from moeconf.model.summary import Section, summarize
+from moeconf.readers.spelling import as_yaml
 from moeconf.rules.launch.memory import model_does_not_fit
 from moeconf.rules.launch.savings import COSTS, Saving, savings
 

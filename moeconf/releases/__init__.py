@@ -8,7 +8,7 @@ from moeconf.config.catalog import Catalog, catalog_of
 from moeconf.config.derive import STEPS
 from moeconf.config.versions import RELEASES, USUAL, Minor, minor_of
 from moeconf.environment import Environment
-from moeconf.rules import GROUPS, rules_in
+from moeconf.rules import groups, rules_in
 from moeconf.rules.declare import Rule
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Release:
 
     def _rules(self, scopes: frozenset[str]) -> list[Rule]:
         """The rules that check a job with these scopes, in the order in which they run."""
-        rules = (rule for group in GROUPS if group in scopes for rule in rules_in(group))
+        rules = (rule for group in groups() if group in scopes for rule in rules_in(group))
         return [r for r in rules if r.check and r.scope in scopes and self.minor in r.span]
 
     @functools.cached_property

@@ -6,9 +6,7 @@ from moeconf.config.declare import declarations
 from moeconf.rules.declare import Rule
 
 CONFIG = "config"
-TRAINERS = ("llamafactory", "swift", "slime", "hydra", "nemo_rl", "verl")
 GROUPS = {
-    **{trainer: f"trainers.{trainer}" for trainer in TRAINERS},
     "flags": """
         command_line.parser command_line.foreign command_line.model command_line.parallelism
         command_line.fsdp command_line.optimizer command_line.determinism command_line.training
@@ -29,17 +27,30 @@ GROUPS = {
         backend""",
     "files": "files",
     "scripts": "scripts",
+    "hydra": "hydra",
 }
 """The modules that declare rules, in the order in which the rules run. Every job gets the rules on
 its config, and the other groups by the views that it has."""
+TRAINERS: dict[str, tuple[str, str]] = {}
+"""The groups that trainers add, each with its package and its modules. They run first."""
+
+
+def add_group(group: str, package: str, modules: str) -> None:
+    TRAINERS[group] = package, modules
+    all_rules.cache_clear()
+
+
+def groups() -> list[str]:
+    return [*TRAINERS, *GROUPS]
 
 
 @functools.cache
 def rules_in(group: str) -> list[Rule]:
-    return declarations(Rule, __name__, GROUPS[group])
+    package, modules = TRAINERS.get(group) or (__name__, GROUPS[group])
+    return declarations(Rule, package, modules)
 
 
 @functools.cache
 def all_rules() -> dict[str, Rule]:
     """Every rule, by its code."""
-    return {rule.code: rule for group in GROUPS for rule in rules_in(group)}
+    return {rule.code: rule for group in groups() for rule in rules_in(group)}

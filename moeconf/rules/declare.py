@@ -17,7 +17,7 @@ the finding's `fields`.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Literal, NamedTuple, Protocol, TypedDict, Unpack
+from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
 
 from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import FACTS, Recorder, Scope, Subject, Unknown
@@ -27,8 +27,9 @@ from moeconf.diagnostics import Diagnostic, Edit, Location, Origin, Severity
 EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
 """The config that a rule's examples are edits of."""
 
-RuleScope = Scope | Literal["flags", "llamafactory", "swift", "slime", "nemo_rl", "verl", "layer"]
-"""A rule applies to a kind of config, or to a job that has the view of this name."""
+RuleScope = Scope | str
+"""A rule applies to a kind of config, or to a job that has the view of this name: `flags`, `layer`,
+or the name of a trainer's package."""
 
 MEGATRON_STACK = "megatron-stack"
 """The tag of rules about Megatron's own transports and kernels, which moeconf's layer lacks."""

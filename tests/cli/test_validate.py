@@ -210,7 +210,7 @@ def test_validate_imports_only_what_it_needs():
         "torch",
         "omegaconf",
         "difflib",
-        "moeconf.formats.megatron",
+        "moeconf.readers.megatron",
         "moeconf.cli.run",
         "moeconf.schema",
     }

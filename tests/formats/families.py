@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from moeconf.formats.huggingface import experts
-from moeconf.formats.huggingface.families import FAMILIES
+from moeconf.readers.huggingface import experts
+from moeconf.readers.huggingface.families import FAMILIES
 
 SIZES = {
     "num_hidden_layers": 8,

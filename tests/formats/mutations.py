@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from moeconf import validate
 from moeconf.config.versions import MINORS
 from moeconf.flags.table import RENAMED
-from moeconf.formats.reading import FIELDS
+from moeconf.readers.values import FIELDS
 from moeconf.releases import release
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from tests.formats.helpers import FLAG_RULES

@@ -20,7 +20,7 @@ from moeconf import Environment
 from moeconf.config.plain import plain
 from moeconf.devices import find_device
 from moeconf.environment import parse_version
-from moeconf.formats.reading import FIELDS
+from moeconf.readers.values import FIELDS
 
 TARGET = Environment(
     gpus=8,

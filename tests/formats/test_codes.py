@@ -12,7 +12,10 @@ def codes_in(*folders):
 
 
 def test_every_rule_that_a_reader_sets_aside_exists():
-    assert codes_in("moeconf/formats", "moeconf/rules/command_line") <= all_rules().keys()
+    assert (
+        codes_in("moeconf/readers", "moeconf/trainers", "moeconf/rules/command_line")
+        <= all_rules().keys()
+    )
 
 
 def test_every_finding_of_the_readers_is_expected_by_some_test():

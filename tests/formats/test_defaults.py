@@ -3,7 +3,7 @@
 import pytest
 
 from moeconf import validate
-from moeconf.formats.hydra.overrides import parse_value
+from moeconf.syntax.hydra.overrides import parse_value
 from tests.formats.helpers import DENSE, MOE, assert_values, check, codes, only_error, write
 
 TP, EP = "tensor_model_parallel_size", "expert_model_parallel_size"

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from moeconf import validate
-from moeconf.formats.huggingface import experts
-from moeconf.formats.huggingface.families import FAMILIES
+from moeconf.readers.huggingface import experts
+from moeconf.readers.huggingface.families import FAMILIES
 from tests.formats.families import IN_TRANSFORMERS, sizes_alone, transformers_config
 
 WITH_EXPERTS = [name for name in IN_TRANSFORMERS if experts.sizes in FAMILIES[name].parts]

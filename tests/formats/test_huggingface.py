@@ -4,7 +4,7 @@ import pytest
 
 from moeconf import validate
 from moeconf.config.catalog import ARCHITECTURE, off_values
-from moeconf.formats.huggingface.families import FAMILIES
+from moeconf.readers.huggingface.families import FAMILIES
 from tests.formats.families import IN_TRANSFORMERS, sizes_alone, transformers_config
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
 

@@ -7,8 +7,8 @@ from moeconf import validate
 from moeconf.checking import check as check_fully
 from moeconf.cli import main
 from moeconf.cli.output import spelt
-from moeconf.formats.nemo_rl.names import REQUIRED
 from moeconf.rules import rules_in
+from moeconf.trainers.nemo_rl.names import REQUIRED
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))

@@ -11,13 +11,14 @@ from moeconf.config.versions import MINORS
 from moeconf.diagnostics import Location
 from moeconf.flags.stored import stored_tables
 from moeconf.flags.table import releases_with
-from moeconf.formats.megatron import read_flags
-from moeconf.formats.megatron.words import uses_in_words
-from moeconf.formats.opening import open_file
-from moeconf.formats.reading import Pin, Reading
+from moeconf.jobs import open_file
+from moeconf.readers.megatron import read_flags
+from moeconf.readers.megatron.words import uses_in_words
+from moeconf.readers.reading import Pin, Reading
 from moeconf.releases import release
 from moeconf.rules.command_line import foreign
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
+from moeconf.syntax.loader import Loader
 from scripts import generate_flag_table
 from tests.formats import verdicts
 from tests.formats.helpers import FLAG_RULES, assert_values, check, codes, only_error
@@ -126,7 +127,7 @@ def test_a_trainer_brings_its_words_defaults_flags_and_release():
     reading.pin = Pin("trainer", "0.16.0rc0")
     read_flags(
         uses_in_words(placed, release("0.16").flags),
-        open_file({"num_layers": 1}, Environment(), {}, {}),
+        open_file({"num_layers": 1}, Environment(), {}, Loader()),
         reading,
         defaults={"bf16": True},
         is_own=lambda name: name.startswith("--rollout"),

@@ -4,8 +4,8 @@ import pytest
 
 from moeconf import validate
 from moeconf.checking import check as check_fully
-from moeconf.formats.verl import names
 from moeconf.rules import rules_in
+from moeconf.trainers.verl import names
 from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))

@@ -11,7 +11,7 @@ from moeconf.cli import main
 from moeconf.config.patterns import parse_pattern
 from moeconf.config.versions import MINORS
 from moeconf.flags.writing import as_flags
-from moeconf.formats.huggingface.families import FAMILIES
+from moeconf.readers.huggingface.families import FAMILIES
 from moeconf.releases import release
 from tests.formats.families import sizes_alone
 from tests.formats.helpers import FILES, MOE, write

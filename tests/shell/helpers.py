@@ -1,8 +1,6 @@
-from moeconf.environment import Environment
-from moeconf.formats.document import Document
-from moeconf.formats.reading import File
-from moeconf.formats.shell import commands
-from moeconf.formats.source import Source
+from moeconf.syntax.loader import Loader
+from moeconf.syntax.shell.script import follow
+from moeconf.trainers import executables
 
 MODEL = (
     "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 128 "
@@ -11,11 +9,9 @@ MODEL = (
 
 
 def started(text, *arguments, path="job.sh", **variables):
-    source = Source(str(path), text)
-    env, sources = Environment(variables=variables), {source.path: source}
-    return commands(
-        source, File(Document(source), source.path, env, {}, None, sources, arguments, {})
-    )
+    loader = Loader({str(path): text})
+    script = follow(loader.read(str(path)), loader, variables, arguments, executables())
+    return [each.command for each in script.started]
 
 
 def words(text, *arguments, **options):

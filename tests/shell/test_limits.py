@@ -6,8 +6,8 @@ import random
 
 import pytest
 
-from moeconf.formats.limits import Refusal
-from moeconf.formats.shell import state
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.shell import state
 from tests.formats.helpers import check, only_error, write
 from tests.shell.generate import script
 from tests.shell.helpers import started

@@ -1,0 +1,79 @@
+"""What keeps a check from being complete, and what would settle it.
+
+Code asks a gap for its `kind`. Only `described` and `remedy` turn one into words.
+"""
+
+import enum
+from collections.abc import Iterable
+from typing import NamedTuple
+
+_MOST_UNKNOWN_WORDS = 3
+_MOST_VARIABLES = 8
+
+
+class Missing(enum.Enum):
+    """The kinds of gap: each with a noun phrase, and the remedy where no variable would do."""
+
+    FILE = "the file", "a readable one"
+    ARCHITECTURE = "the architecture", "--model"
+    GPU_COUNT = "the GPU count", "--gpus"
+    VALUE = "the value of {}", "--set"
+    KEY = "{}", "--set"
+    FLAGS = "the flags in {}", "--set"
+    WORDS = "the words {}", "--set"
+    MALFORMED = "{}, which is neither a JSON object nor a file", "a corrected value"
+    ABSENT_KEYS = "the keys that it lacks", "a `defaults:` line"
+    CONFIG_NAME = "the config {}", "--set"
+    CONFIG_FILE = "the config {}", "a run from the folder that the launch runs in"
+    PROGRAM_CONFIG = "the config of {}", "--config-name in the command"
+    SOURCED_FILE = "what {} sets", "that file in its place"
+    SETTINGS_FILE = "the settings in {}", "that file in place"
+    LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
+
+
+class Inputs(NamedTuple):
+    """What a launch is given from outside, and the user can give moeconf too."""
+
+    variables: tuple[str, ...] = ()
+    arguments: bool = False
+    """Those of a shell script."""
+
+    def options(self) -> str:
+        options = [f"--var {name}=..." for name in self.variables]
+        if self.arguments:
+            options.append("the script's arguments after --")
+        return " ".join(options)
+
+
+class Gap(NamedTuple):
+    """Something that bears on the verdict and could not be read."""
+
+    kind: Missing
+    name: str = ""
+    """The flag, key or file, as the user wrote it."""
+    depends_on: Inputs = Inputs()
+
+    @property
+    def what(self) -> str:
+        return self.kind.value[0].format(self.name)
+
+    @property
+    def remedy(self) -> str:
+        usual, options = self.kind.value[1], self.depends_on.options()
+        if options and self.kind is Missing.GPU_COUNT:
+            return f"{usual} or {options}"
+        return options or usual
+
+
+def described(gaps: Iterable[Gap]) -> dict[str, str]:
+    """Each gap in words, with its remedy, as `Report.missing` has them."""
+    distinct = list(dict.fromkeys(gaps))
+    words = [gap for gap in distinct if gap.kind in (Missing.VALUE, Missing.FLAGS)]
+    if len(words) <= _MOST_UNKNOWN_WORDS:
+        return {gap.what: gap.remedy for gap in distinct}
+    # A script that takes everything from its arguments must not fill the verdict with flags.
+    variables = dict.fromkeys(name for gap in words for name in gap.depends_on.variables)
+    arguments = any(gap.depends_on.arguments for gap in words)
+    together = Gap(Missing.WORDS, "", Inputs(tuple(variables)[:_MOST_VARIABLES], arguments))
+    others = {gap.what: gap.remedy for gap in distinct if gap not in words}
+    return others | {f"{len(words)} unknown words": together.remedy}

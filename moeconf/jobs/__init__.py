@@ -1,0 +1,35 @@
+"""Find the jobs in a file: choose its reader, or follow its script to the launches."""
+
+import argparse
+from typing import Any
+
+from moeconf.jobs.job import FileJob, finished
+from moeconf.jobs.mappings import read_mapping
+from moeconf.jobs.opening import LogText, open_file
+from moeconf.readers.reading import File, Reading
+from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.syntax.limits import MOST_FINDINGS, Refusal
+from moeconf.syntax.source import Source
+
+__all__ = ["FileJob", "open_file", "read_jobs"]
+
+
+def read_jobs(file: File, cls: Any = None) -> list[FileJob]:
+    """Raises `Refusal` for a file that holds none. Without `cls`, the values choose it."""
+    readings = _read(file)
+    if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
+        raise Refusal(NOT_A_CONFIG, f"the file has {keys:,} keys, and few of them are fields")
+    return [finished(reading, file, cls) for reading in readings]
+
+
+def _read(file: File) -> list[Reading]:
+    root = file.document.root
+    if isinstance(root, LogText | argparse.Namespace):
+        from moeconf.readers import logs
+
+        return logs.read(file)
+    if isinstance(root, Source):
+        from moeconf.jobs.scripts import read_script
+
+        return read_script(root, file)
+    return read_mapping(file)

@@ -1,0 +1,90 @@
+"""A job once it has been read. Nothing changes it after that."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from moeconf.classes import MoEConfig, class_for
+from moeconf.config.catalog import catalog_of
+from moeconf.config.versions import is_known
+from moeconf.engine import Job
+from moeconf.environment import Environment
+from moeconf.gaps import Gap, Missing
+from moeconf.readers.reading import File, Reading
+from moeconf.readers.values import Place
+from moeconf.releases import release, stated_version
+
+REQUIRED = frozenset(catalog_of(MoEConfig).required)
+
+
+class FileJob(NamedTuple):
+    name: str | None
+    """What to call it, in a file that holds several."""
+    job: Job
+    """What the engine judges."""
+    env: Environment
+    """The caller's target, with the GPUs and the variables that the file gives."""
+    assumed: Mapping[str, Any]
+    """The flat values, with what its trainer is taken to fill in."""
+    given: frozenset[str]
+    """The fields whose values are not the format's defaults."""
+    places: Mapping[Any, Place]
+    gaps: tuple[Gap, ...]
+    notes: tuple[str, ...]
+    spell: Callable[[str, Any], str]
+    """How its file writes a field's value."""
+
+
+def finished(reading: Reading, file: File, cls: Any) -> FileJob:
+    _settle_release(reading, file.env)
+    variables = file.env.variables if reading.variables is None else reading.variables
+    env = dataclasses.replace(file.env, gpus=file.env.gpus or reading.gpus, variables=variables)
+    filled_in = {name: value for name, value in reading.open.items() if value is not ...}
+    return FileJob(
+        name=reading.name,
+        job=_for_the_engine(reading, cls),
+        env=env,
+        assumed=filled_in | reading.values,
+        given=frozenset(reading.values.keys() - reading.defaulted()),
+        places=reading.places,
+        gaps=_gaps(reading, env),
+        notes=tuple(reading.notes),
+        spell=reading.spell,
+    )
+
+
+def _settle_release(reading: Reading, env: Environment) -> None:
+    """Take the trainer's release unless one is named."""
+    if reading.pin and stated_version(reading.values, env) is None:
+        trainer, version = reading.pin
+        reading.set("megatron_version", minor := release(version).minor)
+        nearest = "" if is_known(version) else ", the nearest that moeconf knows"
+        judged = f"{trainer} pins Megatron {version}, so this was judged as {minor}{nearest}"
+        reading.notes.append(f"{judged}; --megatron names another release")
+    reading.adapt_to(release(stated_version(reading.values, env)).minor)
+
+
+def _for_the_engine(reading: Reading, cls: Any) -> Job:
+    unknown = (reading.open.keys() | reading.spoiled) - reading.values.keys()
+    cls = cls or (MoEConfig if "num_moe_experts" in unknown else class_for(reading.values))
+    fields, defaulted = catalog_of(cls).fields, reading.defaulted()
+    unknown &= fields.keys() - {"megatron_version"}
+    unused = (reading.implied & defaulted) - fields.keys()
+    return Job(
+        cls,
+        {key: value for key, value in reading.values.items() if key not in unused},
+        open=frozenset(unknown - reading.spoiled),
+        spoiled=frozenset(unknown & reading.spoiled),
+        defaulted=defaulted,
+        views=reading.views,
+        findings=tuple(reading.findings),
+    )
+
+
+def _gaps(reading: Reading, env: Environment) -> tuple[Gap, ...]:
+    gaps = []
+    if reading.open.keys() & (REQUIRED - reading.values.keys()):
+        gaps.append(Gap(Missing.ARCHITECTURE))
+    if env.gpus is None:
+        gaps.append(Gap(Missing.GPU_COUNT))
+    return (*gaps, *reading.gaps)

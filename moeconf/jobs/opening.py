@@ -1,0 +1,66 @@
+"""Tell what kind of thing a path holds, or a Python caller passes."""
+
+import argparse
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from moeconf.environment import Environment
+from moeconf.readers.opening import document_of, mapping_in, read_path
+from moeconf.readers.reading import File
+from moeconf.syntax.commands import has_command_line, is_mapping, is_pasted, is_script
+from moeconf.syntax.document import Document
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.loader import Loader
+from moeconf.syntax.source import Source
+from moeconf.trainers import executables
+
+_TABLE_ROW = r"(?m)^[^#\n]{0,120}?_\w++ \.{4,}+ "
+
+
+class LogText(Source):
+    """Text that holds Megatron's table of arguments."""
+
+
+def open_file(
+    given: Any,
+    env: Environment,
+    overrides: Mapping[str, Any],
+    loader: Loader,
+    model: Any = None,
+    script_args: Sequence[str] = (),
+) -> File:
+    """The root of the result's document is a mapping, a `Namespace`, a log or a script."""
+    path = None
+    if isinstance(given, str | os.PathLike):
+        source = read_path(given, loader)
+        document, path = _document_in(source), source.path
+    elif isinstance(given, argparse.Namespace):
+        document = Document(given)
+    elif isinstance(given, list | tuple) and any(str(word).startswith("--") for word in given):
+        document = Document(Source("<arguments>", shlex.join(map(str, given))))
+    else:
+        document = document_of(given)
+    file = File(document, path, env, overrides, loader, {}, script_args=tuple(script_args))
+    if model is None:
+        return file
+    from moeconf.readers.models import read_model
+
+    return file._replace(model=read_model(model, file))
+
+
+def _document_in(source: Source) -> Document:
+    if " ...." in source.text and len(re.findall(_TABLE_ROW, source.text)) > 2:
+        return Document(LogText(*source))
+    if is_script(source) or (not is_mapping(source) and is_pasted(source, executables())):
+        return Document(source)
+    try:
+        return mapping_in(source)
+    except Refusal:
+        has_keys = re.search(r"(?m)^[\w\"]++: ", source.text)
+        is_data = has_keys and source.path.endswith((".yaml", ".yml", ".json"))
+        if not is_data and has_command_line(source, executables()):
+            return Document(source)
+        raise

@@ -1,0 +1,173 @@
+"""Hand each launch of a script to its reader, and add what the script itself says."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+from typing import cast
+
+from moeconf.config.plain import shorten
+from moeconf.diagnostics import Location
+from moeconf.gaps import Gap, Missing
+from moeconf.readers import megatron
+from moeconf.readers.reading import File, ListedVariables, Reading
+from moeconf.readers.values import Place
+from moeconf.rules.files import PAST_A_LIMIT, SHELL_SCRIPT
+from moeconf.syntax.commands import Command, inputs_among
+from moeconf.syntax.limits import OtherEngine, Refusal
+from moeconf.syntax.shell.cuts import odd_spaces
+from moeconf.syntax.shell.interpreter import Started, Unread
+from moeconf.syntax.shell.script import Script, follow
+from moeconf.syntax.source import Source
+from moeconf.trainers import executables, trainers
+
+MAX_JOBS = 32
+_MOST_NAMES = 8
+# Files that prepare an interpreter or a driver, and say nothing about a job.
+_SETS_UP = re.compile(r"activate|\.\w+rc$|profile|conda|set_?env|setvars|modules?\b")
+_PROBE = "model-file"
+
+_ReadCommand = Callable[[Command, File], list[Reading]]
+
+
+def reader_of(command: Command) -> _ReadCommand | None:
+    """None for a command that trains nothing with Megatron.
+
+    Trainers pass Megatron's flags on, so a command is Megatron's own only if no trainer claims it.
+    """
+    for trainer in trainers():
+        if trainer.commands and trainer.commands.runs(command):
+            return trainer.commands.read
+        if trainer.commands and trainer.commands.is_tool(command):
+            return None
+    return megatron.read_command if megatron.runs(command) else None
+
+
+def read_script(source: Source, file: File) -> list[Reading]:
+    if jobs := _read_flag_file(source, file):
+        return jobs
+    script = _followed(source, file)
+    launches = _launches(script)
+    if not launches:
+        raise _no_launch(script, source)
+    readings, others = [], []
+    for number, (started, read) in enumerate(launches, 1):
+        line = _line(started.command.location, source)
+        try:
+            jobs = read(started.command, file)
+        except OtherEngine as other:
+            others.append((line, other))
+            continue
+        for reading in jobs:
+            _add_launch(reading, started, file)
+            _add_script(reading, script, source)
+            if len(launches) > 1:
+                name = f"launch {number} ({line})"
+                reading.name = f"{name} {reading.name}" if reading.name else name
+            readings.append(reading)
+    if not readings:
+        raise others[0][1]
+    readings[0].notes += [f"{line}: {other.diagnostic.message}" for line, other in others]
+    return readings
+
+
+def _followed(source: Source, file: File) -> Script:
+    if (key := (__name__, source)) not in file.cache:
+        variables = {name: str(value) for name, value in (file.env.variables or {}).items()}
+        file.cache[key] = follow(source, file.loader, variables, file.script_args, executables())
+    return cast(Script, file.cache[key])
+
+
+def _read_flag_file(source: Source, file: File) -> list[Reading]:
+    """The job of a script that fills a trainer's array and starts nothing. Of any other, none."""
+    for array, read in (each.flag_files for each in trainers() if each.flag_files):
+        if array not in source.text:
+            continue
+        code = re.sub(r"(?m)(^|\s)#.*", "", source.text)
+        if re.search(rf"\$\{{?{array}\b|\b(python[\d.]*|torchrun)\s", code):
+            continue
+        # The script is only followed, so one more line of it shows what the array holds.
+        probed = source._replace(text=f'{source.text}\n\n{_PROBE} "${{{array}[@]}}"\n')
+        commands = [started.command for started in _followed(probed, file).started]
+        if not commands or commands[-1].program != _PROBE or any(map(reader_of, commands[:-1])):
+            continue
+        if any(word.text.startswith("--") for word in commands[-1].words):
+            return read(commands[-1], file)
+    return []
+
+
+def _launches(script: Script) -> list[tuple[Started, _ReadCommand]]:
+    """The commands that a reader takes. One that a loop repeats stands once."""
+    launches: dict[object, tuple[Started, _ReadCommand]] = {}
+    for started in script.started:
+        command = started.command
+        words = tuple(word.text for word in command.words)
+        key = (command.program, words, command.gpus, tuple(command.variables.items()))
+        if key not in launches and (read := reader_of(command)):
+            launches[key] = started, read
+        if len(launches) > MAX_JOBS:
+            message = f"the script starts more than the limit of {MAX_JOBS} different jobs"
+            raise Refusal(PAST_A_LIMIT, message, command.location, "Check one of them at a time.")
+    return list(launches.values())
+
+
+def _add_launch(reading: Reading, started: Started, file: File) -> None:
+    command = started.command
+    reading.findings[:0] = started.findings + odd_spaces(command.words)
+    if reading.variables is None:
+        reading.variables = ListedVariables({**(file.env.variables or {}), **command.variables})
+    counted = reading.gpus or any(gap.kind is Missing.GPU_COUNT for gap in reading.gaps)
+    if counted or file.env.gpus or command.gpus is None:
+        return
+    if command.gpus.unknown:
+        reading.gaps.append(Gap(Missing.GPU_COUNT, "", inputs_among(command.gpus.unknown)))
+    else:
+        reading.gpus = int(command.gpus.text)
+        reading.places["gpus"] = Place(command.gpus.location)
+
+
+def _add_script(reading: Reading, script: Script, source: Source) -> None:
+    if names := [name if name.isidentifier() else f"${name}" for name in script.assumed]:
+        reading.notes.append(f"taken as unset, unless --var gives them: {_listed(names, 40)}")
+    for unread in list(dict.fromkeys(script.not_followed))[:_MOST_NAMES]:
+        reading.notes.append(_not_read(unread, source))
+        if unread.sourced and not _SETS_UP.search(unread.what):
+            reading.gaps.append(Gap(Missing.SOURCED_FILE, unread.what, inputs_among(unread.causes)))
+
+
+def _not_read(unread: Unread, source: Source) -> str:
+    why = "cannot be worked out" if unread.causes else "was not found"
+    return f"{unread.what} ({_line(unread.location, source)}) {why}, so it was not read"
+
+
+def _no_launch(script: Script, source: Source) -> Refusal:
+    for started in script.started:
+        for found in started.findings + odd_spaces(started.command.words):
+            return Refusal.of(found)
+    commands = sorted((started.command for started in script.started), key=lambda c: -len(c.words))
+    clauses = [f"it starts {_listed(map(_name, commands)) or 'no program'}"]
+    clauses += [_not_read(unread, source) for unread in script.not_followed[:2]]
+    causes = [cause for unread in script.not_followed for cause in unread.causes]
+    causes += [c for command in commands for w in command.words if w.splits for c in w.unknown]
+    if script.stop:
+        clauses.append(f"it exits at {_line(script.stop, source)}")
+        causes = ["@", *script.assumed[-2:]]
+    options = inputs_among(list(dict.fromkeys(causes))[:3]).options()
+    hint = f"If the launch depends on them, give {options}." if options else None
+    message = f"no Megatron launch was found in {source.path}: {'; '.join(clauses)}"
+    return Refusal(SHELL_SCRIPT, message, script.stop, hint)
+
+
+def _name(command: Command) -> str:
+    return shorten(os.path.basename(command.program), 60)
+
+
+def _line(location: Location | None, source: Source) -> str:
+    if location is None or location.path == source.path:
+        return f"line {location.line if location else 1}"
+    return f"{location.path}:{location.line}"
+
+
+def _listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
+    distinct = list(dict.fromkeys(names))
+    more = f" and {len(distinct) - most} more" if distinct[most:] else ""
+    return ", ".join(distinct[:most]) + more

@@ -1,0 +1,101 @@
+"""Flat YAML or JSON, whose keys are the fields themselves."""
+
+import re
+from typing import Any
+
+from moeconf.config.plain import show
+from moeconf.config.suggestions import suggest
+from moeconf.readers.reading import File, Reading
+from moeconf.readers.values import FIELDS, Place
+from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SURPRISING_NUMBER
+from moeconf.syntax.document import Document, Entry
+from moeconf.syntax.interpolation import Resolver
+from moeconf.syntax.limits import MOST_FINDINGS, Refusal
+
+_MOST_GUESSES = 10
+
+
+def recognises(document: Document) -> bool:
+    """Only a file of nothing but fields. Others come here when no other reader takes them."""
+    root = document.root
+    return isinstance(root, dict) and "num_layers" in root and root.keys() <= {*FIELDS, "$schema"}
+
+
+def read(file: File) -> list[Reading]:
+    reading, document = Reading(), file.document
+    reading.report_duplicates(document)
+    used = set()
+    for key, value in document.root.items():
+        entry = document.entry(key)
+        reading.set(key, value, entry and Place(entry.location))
+        if entry and entry.anchor in document.aliased:
+            used.add(key)
+        if entry and key not in file.overrides:
+            _check_number(reading, entry, value)
+    reading.values.pop("$schema", None)
+    reading.override(file.overrides)
+    reading.fill_from(file.model)
+    used |= _interpolate(reading, file)
+    for key in list(used - FIELDS.keys())[:MOST_FINDINGS]:
+        if key in reading.values and _is_helper(key, reading.values):
+            del reading.values[key]
+    if file.path and not (file.overrides or file.model or reading.findings):
+        _refuse_another_kind_of_file(document)
+    return [reading]
+
+
+def _check_number(reading: Reading, entry: Entry, value: Any) -> None:
+    text = entry.text or ""
+    if type(value) in (int, float) and re.fullmatch(r"0+[1-7][0-7]+|.*:.*", text):
+        message = f"{entry.key} is written {text}, which YAML reads as {value}"
+        reading.report(SURPRISING_NUMBER, message, entry.location, [str(entry.key)])
+
+
+def _interpolate(reading: Reading, file: File) -> set[Any]:
+    """Resolve every value, and return the keys that others refer to."""
+    values = dict(reading.values)
+    resolver = Resolver(
+        values,
+        file.variable,
+        lambda *path: None if path and path[0] in file.overrides else file.document.location(*path),
+    )
+    for key, value in values.items():
+        if file.path is None and not _holds_interpolation(value):
+            continue
+        try:
+            reading.values[key] = resolver.resolve(value, (key,))
+        except Refusal as refusal:
+            too_many = len(reading.spoiled) >= MOST_FINDINGS
+            if refusal.diagnostic.code != BAD_INTERPOLATION.code or too_many:
+                raise
+            reading.refuse(refusal, str(key))
+    return resolver.referenced
+
+
+def _holds_interpolation(value: Any) -> bool:
+    """A caller's containers may be anything, even circular, so only their entries are looked at."""
+    entries = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return any(isinstance(entry, str) and "${" in entry for entry in entries)
+
+
+def _refuse_another_kind_of_file(document: Document) -> None:
+    """One finding in place of one for each key, where no key is even like a field."""
+    keys = list(document.root)
+    if any(key in FIELDS for key in keys):
+        return
+    for key, section in document.root.items():
+        if isinstance(section, dict) and len(section.keys() & FIELDS.keys()) > 1:
+            message = f"the fields stand below {show(key)}, where they are not read"
+            hint = "Move them to the top level of the file."
+            raise Refusal(NOT_A_CONFIG, message, document.location(key), hint)
+    if not any(suggest(str(key), FIELDS) for key in keys[:_MOST_GUESSES]):
+        message = f"none of the {len(keys):,} keys is a field, and no other format fits the file"
+        raise Refusal(NOT_A_CONFIG, message)
+
+
+def _is_helper(key: Any, values: dict[Any, Any]) -> bool:
+    """Whether a key that others draw on is there for that alone, and is no misspelt field."""
+    if isinstance(values[key], dict) or str(key).startswith(("_", ".", "x-")):
+        return True
+    meant = suggest(str(key), FIELDS)
+    return meant is None or meant in values

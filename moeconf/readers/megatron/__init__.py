@@ -1,0 +1,214 @@
+"""Megatron's command line, as `MODEL_ARGS` YAML or as the words of a launch.
+
+words.py groups it, and parsing.py fills the `Arguments`, from which the fields are worked out.
+A reader that comes upon flags elsewhere calls `words.uses_in_words` and then `read_flags`.
+"""
+
+import dataclasses
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any
+
+from moeconf.classes import MoEConfig
+from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, Field
+from moeconf.config.subject import Unknown
+from moeconf.flags.arguments import Arguments
+from moeconf.flags.fields import computed
+from moeconf.readers.megatron import comparison, launch, words
+from moeconf.readers.megatron.parsing import Parser
+from moeconf.readers.reading import File, ListedVariables, Reading
+from moeconf.readers.spelling import as_override
+from moeconf.readers.values import LATENT_FIELDS, PRECISION, Place
+from moeconf.releases import release
+from moeconf.rules.command_line import parser as rules
+from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.syntax.commands import Command
+from moeconf.syntax.document import Document
+from moeconf.syntax.limits import Refusal
+
+# No verdict depends on these, so they keep their default where their flag cannot be read.
+_INCIDENTAL = ("inference_sampling_seed", "config_logger_dir")
+_OPTIONAL = JOB_SETTINGS | {"rotary_base", "rotary_percent"}
+_NOT_OPENED = {
+    "heterogeneous_layers_config_path": "the layers of --heterogeneous-layers-config-path",
+    "te_precision_config_file": "the recipe of --te-precision-config-file",
+}
+
+
+def recognises(document: Document) -> bool:
+    root = document.root
+    if "MODEL_ARGS" in root:
+        return True
+    return bool(root) and all(str(key).startswith("--") for key in root)
+
+
+def read(file: File) -> list[Reading]:
+    reading = Reading()
+    uses, listed = _flags_and_variables(file, reading)
+    reading.variables = ListedVariables({**listed, **(file.env.variables or {})})
+    # Megatron-LM's own tests mark with MODE the files that go to an inference script.
+    inference = isinstance(root := file.document.root, dict) and root.get("MODE") == "inference"
+    return [read_flags(uses, file, reading, settings={"forward_only": True} if inference else {})]
+
+
+def runs(command: Command) -> bool:
+    return launch.is_megatron(command)
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    reading, table = Reading(), file.release.flags
+    reading.variables = ListedVariables({**(file.env.variables or {}), **command.variables})
+    uses = words.uses_in_words(launch.words_of(command), table)
+    own = launch.own_flags(command, uses, reading, table)
+    settings = {} if launch.trains(command) else {"forward_only": True}
+    return [read_flags(uses, file, reading, is_own=own.__contains__, settings=settings)]
+
+
+def read_flags(
+    uses: Iterable[words.Use],
+    file: File,
+    reading: Reading | None = None,
+    *,
+    defaults: Mapping[str, Any] = {},
+    is_own: Callable[[str], bool] = lambda name: False,
+    settings: Mapping[str, Any] = {},
+) -> Reading:
+    """The job that some flags describe, with the overrides and the model of `file`.
+
+    `reading` may come with findings, the variables of the job, and a trainer's pin. `defaults`
+    replaces the parser's, by destination. `is_own` picks out the flags that the training script
+    adds, which are passed over. `settings` are fields that it sets after parsing.
+    """
+    reading = reading or Reading()
+    version = file.version or (reading.pin and reading.pin.version)
+    target = release(version)
+    if reading.variables is None:
+        reading.variables = ListedVariables(file.env.variables or {})
+    env = dataclasses.replace(file.env, variables=reading.variables)
+    arguments = Arguments(target.flags, env, defaults)
+    arguments.release_is_known = version is not None
+    reading.views["flags"], reading.spell = arguments, target.flags.spell
+
+    parser = Parser(arguments, reading)
+    parser.take_flags(uses, is_own)
+    overrides = parser.take_overrides(file.overrides)
+    compared = file.model if comparison.states_a_model(arguments, parser.unsettled) else None
+    if file.model and not compared:
+        parser.take_model(file.model)
+    _note_other_sources(arguments, reading, has_model=file.model is not None)
+    _set_fields(parser, target.catalog(MoEConfig).fields)
+    for name, value in settings.items():
+        reading.set(name, value)
+    reading.override(overrides)
+    if compared:
+        comparison.compare(reading, compared, target.catalog(MoEConfig).fields)
+    else:
+        _prefer_model_to_defaults(reading, file.model)
+    return reading
+
+
+def _flags_and_variables(
+    file: File, reading: Reading
+) -> tuple[Iterable[words.Use], dict[str, str]]:
+    document, root = file.document, file.document.root
+    listed: dict[str, str] = {}
+    expand = words.Expander(
+        lambda name: listed.get(name) if (value := file.variable(name)) is None else value
+    )
+    block, variables = root.get("MODEL_ARGS", root), root.get("ENV_VARS") or {}
+    for key, section in (("MODEL_ARGS", block), ("ENV_VARS", variables)):
+        if not isinstance(section, dict):
+            hint = "Write one `NAME: value` a line below it, indented."
+            raise Refusal(NOT_A_CONFIG, f"{key} is no mapping", document.location(key), hint)
+    for name, value in variables.items():
+        text = words.as_text(value, document.entry("ENV_VARS", name))
+        text = expand(text, document.location("ENV_VARS", name))
+        if not words.unset_variables([text]):
+            listed[str(name)] = text
+    if later := [str(key) for key in root if str(key).startswith("MODEL_ARGS_")]:
+        reading.notes.append(f"only MODEL_ARGS was checked, not {', '.join(later[:10])}")
+    if block is not root:
+        for key in root:
+            if str(key).startswith("--"):
+                message = f"{key} stands outside MODEL_ARGS, so it never reaches Megatron"
+                reading.report(rules.STRAY_FLAG, message, document.location(key), [key])
+    return words.uses_in_mapping(document, block, expand, file.release.flags), listed
+
+
+def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool) -> None:
+    """Deal with the flags that point Megatron to settings in other files."""
+    written = arguments.written
+    if "yaml_cfg" in written:
+        message = "--yaml-cfg replaces the whole command line with a file that is not read"
+        raise Refusal(NOT_A_CONFIG, message, written["yaml_cfg"].location, "Use flags instead.")
+    reading.notes += [
+        f"{what} went unchecked" for dest, what in _NOT_OPENED.items() if dest in written
+    ]
+    if spec := written.get("spec"):
+        reading.notes.append(
+            f"{spec.spelling} builds the layers, so they and the counts may differ"
+        )
+        module = " ".join(arguments.values.get("spec") or ())
+        if module != "local" and not module.startswith("megatron."):
+            reading.set("custom_layer_spec", True, Place(*spec))
+    if "use_checkpoint_args" in written and not has_model:
+        reading.notes.append("--use-checkpoint-args takes the architecture from the checkpoint")
+        reading.leave_open(ARCHITECTURE)
+        from_checkpoint = {"max_position_embeddings", "position_embedding_type", "swiglu"}
+        from_checkpoint.update(filter(None, map(arguments.table.dest_of, ARCHITECTURE)))
+        for dest in from_checkpoint - written.keys():
+            arguments.values.pop(dest, None)
+
+
+def _set_fields(parser: Parser, fields: dict[str, Field]) -> None:
+    arguments, reading, refused = parser.arguments, parser.reading, parser.check_types()
+    from_checkpoint = bool(reading.open)
+    formulas, left_out = computed(arguments.table), _fields_left_out(arguments)
+    for name, field in fields.items():
+        dest, compute = arguments.table.dest_of(name), formulas.get(name)
+        if name in left_out or not (dest or compute):
+            continue
+        arguments.reads = {dest: None} if dest else {}
+        try:
+            value = compute(arguments) if compute else getattr(arguments, dest or name)
+        except Unknown as unknown:
+            value = None
+            if name not in refused:
+                if unknown.name in parser.unsettled and name not in _INCIDENTAL:
+                    reading.leave_open([name])
+                    gap = parser.unsettled[unknown.name]
+                    reading.gaps += [gap] if gap and gap not in reading.gaps else []
+                elif name in _OPTIONAL:
+                    reading.leave_open([name])
+                elif name not in _INCIDENTAL:
+                    arguments.needed.add(unknown.name)
+                    reading.leave_open([name]) if from_checkpoint else reading.spoil(name)
+                continue
+        _set_field(reading, arguments, field, refused.get(name, value))
+
+
+def _set_field(reading: Reading, arguments: Arguments, field: Field, value: Any) -> None:
+    name = field.name
+    sources = [arguments.written[dest] for dest in arguments.reads if dest in arguments.written]
+    if value is None and field.required:
+        reading.places[name] = Place(None, arguments.table.names_of(name)[0])
+    elif sources and name != "hash_moe_vocab_size":  # which merely echoes --vocab-size
+        reading.set(name, value, Place(*sources[0]))
+    # The default of normalization depends on the class, and the command line's does not.
+    elif value != field.default or name == "normalization":
+        reading.set(name, value, Place(None, f"by default {as_override(name, value)}", True))
+
+
+def _fields_left_out(arguments: Arguments) -> Container[str]:
+    """Only a model with latent attention is given the MLA fields."""
+    try:
+        return () if arguments.latent_attention else LATENT_FIELDS
+    except Unknown:
+        return LATENT_FIELDS
+
+
+def _prefer_model_to_defaults(reading: Reading, model: Reading | None) -> None:
+    if model is None:
+        return
+    for name in (model.values.keys() & reading.defaulted()) - PRECISION:
+        del reading.values[name]
+    reading.fill_from(model)

@@ -1,0 +1,197 @@
+"""Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
+
+import difflib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from moeconf.config.plain import show
+from moeconf.config.suggestions import known_as
+from moeconf.config.typecheck import Mismatch
+from moeconf.flags.arguments import Arguments, Stranger, Unreadable, Written
+from moeconf.flags.table import RENAMED, BadValue, convert, releases_with
+from moeconf.gaps import Gap, Missing
+from moeconf.readers.megatron.words import Use, as_text, has_surplus, unset_variables, use_of
+from moeconf.readers.reading import Reading
+from moeconf.readers.spelling import as_override
+from moeconf.readers.values import FIELDS
+from moeconf.rules.command_line import parser as rules
+from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.syntax.commands import Word, inputs_among
+from moeconf.syntax.limits import MOST_FINDINGS, Refusal
+
+_MOST_GUESSES = 20
+# Their flags count only beside another, so the field is set after the flags are worked through.
+_SET_LAST = ("num_query_groups",)
+# Rare flags that change what the others mean. Were they unknown too, nothing could be checked.
+_STRUCTURAL = frozenset(
+    {"hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern"}
+    | {"encoder_num_layers", "encoder_seq_length", "skip_train"}
+)
+
+
+class Parser:
+    def __init__(self, arguments: Arguments, reading: Reading) -> None:
+        self.arguments, self.reading = arguments, reading
+        self.table = arguments.table
+        self._last: dict[str, Use] = {}
+        self.unsettled: dict[str, Gap | None] = {}
+        """The destinations that an unknown word may set, each with what would settle it."""
+
+    def take_flags(self, uses: Iterable[Use], is_own: Callable[[str], bool]) -> None:
+        strangers: list[Use] = []
+        repeats = 0
+        for use in uses:
+            if not use.name and use.unknown:
+                self._take_unknown_flags(use, use.unknown)
+            elif use.name in self.table.flags:
+                repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
+                self._last[self.table.flags[use.name].dest] = use
+            elif use.words is not None and not is_own(use.name):
+                strangers.append(use._replace(location=use.name_at or use.location))
+                if len(strangers) > MOST_FINDINGS:
+                    message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
+                    raise Refusal(NOT_A_CONFIG, message, use.location)
+        for index, use in enumerate(strangers):
+            self._report_stranger(use, reach=100 if index < _MOST_GUESSES else 2)
+        for use in self._last.values():
+            self._take(use)
+
+    def _take_unknown_flags(self, use: Use, word: Word) -> None:
+        """Flags that are written are believed. Any other may be in the word."""
+        if word.among is None:
+            self.reading.gaps.append(Gap(Missing.FLAGS, word.text, inputs_among(word.unknown)))
+            for dest in self.table.defaults.keys() - _STRUCTURAL:
+                self.arguments.values.pop(dest, None)
+                self.unsettled[dest] = None
+        for name in self.table.flags.keys() & (word.among or ()):
+            self._last[self.table.flags[name].dest] = use._replace(name=name)
+
+    def _warn_of_repeat(self, use: Use) -> bool:
+        earlier = self._last.get(dest := self.table.flags[use.name].dest)
+        if earlier is None or earlier.unknown or use.unknown:
+            return False
+        if self._meaning(earlier) == self._meaning(use):
+            return False
+        where = f" on line {earlier.location.line}" if earlier.location else ""
+        message = f"{use} replaces {earlier}{where}"
+        self.reading.report(rules.REPEATED_FLAG, message, use.location, [RENAMED.get(dest, dest)])
+        return True
+
+    def _report_stranger(self, use: Use, reach: int) -> None:
+        meant = None if releases_with(use.name) else self._flag_meant(use.name, reach)
+        if meant is None:
+            self.arguments.strangers.setdefault(use.name, Stranger(use.words or [], use.location))
+            return
+        message = f"{show(use.name)} is no flag of megatron-core {self.table.version}"
+        self.reading.report(
+            rules.MISSPELT_FLAG, message, use.location, [use.name], f"Did you mean {meant}?"
+        )
+        self.arguments.values.pop(self.table.flags[meant].dest, None)
+
+    def _take(self, use: Use) -> None:
+        flag, arguments = self.table.flags[use.name], self.arguments
+        arguments.unreadable.pop(flag.dest, None)
+        self.unsettled.pop(flag.dest, None)
+        if use.words is None:
+            arguments.values[flag.dest] = arguments.defaults[flag.dest]
+            arguments.written.pop(flag.dest, None)
+            return
+        arguments.written[flag.dest] = Written(use.location, str(use))
+        arguments.values.pop(flag.dest, None)
+        if word := use.unknown:
+            self.unsettled[flag.dest] = Gap(Missing.VALUE, use.name, inputs_among(word.unknown))
+            return
+        if unset := unset_variables(use.words):
+            arguments.unreadable[flag.dest] = Unreadable(use.name, unset[0], has_surplus(use, flag))
+            return
+        try:
+            arguments.values[flag.dest] = convert(flag, use.words)
+        except BadValue as error:
+            arguments.unreadable[flag.dest] = Unreadable(use.name, error, has_surplus(use, flag))
+
+    def take_overrides(self, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Apply those that stand for a flag, so that what follows from them is worked out again.
+
+        Returns the others.
+        """
+        rest = {}
+        for key, value in overrides.items():
+            name = "--" + str(key).lstrip("-").replace("_", "-")
+            if key not in FIELDS and name in self.table.flags:
+                text = "false" if value is None else as_text(value)
+                self._take(use_of(name, text, None, self.table))
+            elif key not in FIELDS and releases_with(name):
+                use = use_of(name, "false" if value is None else as_text(value), None, self.table)
+                self.arguments.strangers.pop(name, None)
+                if use.words is not None:
+                    self.arguments.strangers[name] = Stranger(use.words, None)
+            elif key in FIELDS and key not in _SET_LAST and (dest := self.table.dest_of(key)):
+                self._take(Use(self.table.names_of(dest)[0], None, None))
+                self.arguments.values[dest] = value
+                self.arguments.written[dest] = Written(
+                    None, f"overridden: {as_override(key, value)}"
+                )
+                if key == "virtual_pipeline_model_parallel_size":
+                    self._take(Use("--num-layers-per-virtual-pipeline-stage", None, None))
+            else:
+                rest[key] = value
+        return rest
+
+    def take_model(self, model: Reading) -> None:
+        """Let a config.json stand in for the flags that are not given."""
+        values, written = self.arguments.values, self.arguments.written
+        implied = {
+            dest: value
+            for field, value in model.values.items()
+            if field not in _SET_LAST and (dest := self.table.dest_of(field))
+        }
+        if written.keys() & {"bf16", "fp16"}:
+            implied = {dest: implied[dest] for dest in implied.keys() - {"bf16", "fp16"}}
+        if not written.keys() & {"swiglu", "quick_geglu", "squared_relu"}:
+            gate = (
+                "quick_geglu" if model.values.get("activation_func") == "quick_gelu" else "swiglu"
+            )
+            values[gate] = True
+        values.update({dest: value for dest, value in implied.items() if dest not in written})
+        if "max_position_embeddings" not in written:
+            values.pop("max_position_embeddings", None)
+
+    def check_types(self) -> dict[str, Any]:
+        """Withhold values that their field refuses. Return them by field, for the type check."""
+        values, refused = self.arguments.values, {}
+        if values.get("num_experts") == 0:
+            values["num_experts"] = None
+        for dest, value in list(values.items()):
+            field = FIELDS.get(RENAMED.get(dest, dest))
+            if field and (dest in self.arguments.written or value is not self.table.off[dest]):
+                try:
+                    values[dest] = field.shape.check(value)
+                except Mismatch:
+                    refused[field.name] = values.pop(dest)
+        return refused
+
+    def _meaning(self, use: Use) -> Any:
+        try:
+            return None if use.words is None else convert(self.table.flags[use.name], use.words)
+        except BadValue:
+            return use.words
+
+    def _flag_meant(self, name: str, reach: int) -> str | None:
+        """`reach` bounds the difference in length, which keeps many guesses quick."""
+        dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
+        if dashed in self.table.flags:
+            return dashed
+        if releases_with(dashed):
+            return None
+        if (field := dashed[2:].replace("-", "_")) in FIELDS and (
+            dest := self.table.dest_of(field)
+        ):
+            return self.table.names_of(dest)[0]
+        # A flag that stands beside this one is not what this one was meant to be.
+        absent = [name for name, flag in self.table.flags.items() if flag.dest not in self._last]
+        absent = [name for name in absent if abs(len(name) - len(dashed)) <= reach]
+        close: list[str] = difflib.get_close_matches(dashed, absent, n=1, cutoff=0.85)
+        if close:
+            return close[0]
+        dest = self.table.dest_of(known_as(field, FIELDS) or "")
+        return self.table.names_of(dest)[0] if dest else None

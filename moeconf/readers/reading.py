@@ -1,0 +1,118 @@
+"""What every reader is given, and what it fills in."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from moeconf.config.subject import UnknownVariable
+from moeconf.environment import Environment
+from moeconf.readers.spelling import as_yaml
+from moeconf.readers.values import PRECISION, FieldValues
+from moeconf.releases import Release, release, stated_version
+from moeconf.syntax.document import Document
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.loader import Loader
+from moeconf.syntax.remarks import Remarks
+
+
+class ListedVariables(dict[str, str]):
+    """Some of the target's variables. One that is not listed is unknown, not absent."""
+
+    def __missing__(self, name: str) -> str:
+        raise UnknownVariable(name)
+
+
+class Pin(NamedTuple):
+    """The version of Megatron that a trainer installs."""
+
+    trainer: str
+    version: str
+
+
+class File(NamedTuple):
+    """A document, and what the caller said beside it."""
+
+    document: Document
+    path: str | None
+    env: Environment
+    overrides: Mapping[Any, Any]
+    loader: Loader
+    cache: dict[Any, Any]
+    """For work that no override changes. The search for fixes reads a file many times."""
+    model: "Reading | None" = None
+    script_args: tuple[str, ...] = ()
+    """What a shell script gets as `$1`, `$2` and so on."""
+
+    @property
+    def version(self) -> Any:
+        """The version of Megatron that the caller names, if any."""
+        return stated_version(self.overrides, self.env)
+
+    @property
+    def release(self) -> Release:
+        return release(self.version)
+
+    def variable(self, name: str) -> str | None:
+        """The value for `${name}`: the target's, or else this process's."""
+        for variables in (self.env.variables or {}, os.environ):
+            if name in variables:
+                return str(variables[name])
+        return None
+
+    def find(self, name: object, *inside: str) -> str | None:
+        """A file that this one names, from the working directory or else from beside this one."""
+        if not isinstance(name, str) or "\0" in name:
+            return None
+        folders = ["", os.path.dirname(self.path or "")]
+        paths = (os.path.join(folder, os.path.expanduser(name), *inside) for folder in folders)
+        return next(filter(self.loader.is_file, paths), None)
+
+
+class Reading(FieldValues, Remarks):
+    """One job of a file, while a reader fills it in."""
+
+    def __init__(self) -> None:
+        FieldValues.__init__(self)
+        Remarks.__init__(self)
+        self.name: str | None = None
+        """What to call the job, in a file that holds several."""
+        self.pin: Pin | None = None
+        self.gpus: int | None = None
+        """The job's GPUs, where the file gives them. Their place is that of the name `gpus`."""
+        self.variables: Mapping[str, str] | None = None
+        """Replaces the target's variables, for a format that sets some."""
+        self.views: dict[str, Any] = {}
+        """What rules read beside the fields, by the scope of those rules."""
+        self.spell: Callable[[str, Any], str] = as_yaml
+        """How to write a field's value in this format."""
+
+    def refuse(self, refusal: Refusal, field: str) -> None:
+        """Note that a field is unreadable. Fields that share a cause share its finding."""
+        self.spoil(field)
+        for index, found in enumerate(self.findings):
+            if dataclasses.replace(found, fields=()) == refusal.diagnostic:
+                self.findings[index] = dataclasses.replace(found, fields=(*found.fields, field))
+                return
+        self.findings.append(dataclasses.replace(refusal.diagnostic, fields=(field,)))
+
+    def fill_from(self, model: "Reading | None") -> None:
+        """Take from the model's config.json whatever this file does not say itself."""
+        if model is None:
+            return
+        stated = dict(self.values)
+        for field, value in model.values.items():
+            if field not in stated and field not in self.spoiled:
+                self.set(field, value, model.places.get(field))
+                self.implied.add(field)
+        self.settle_precision(stated)
+        self.spoiled |= model.spoiled - self.values.keys()
+        self.findings += model.findings
+        self.notes += model.notes
+        differing = [
+            field
+            for field, value in model.values.items()
+            if value is not None and field not in PRECISION and stated.get(field, value) != value
+        ]
+        if differing:
+            self.notes.append(f"the model's config.json is overridden for {', '.join(differing)}")

@@ -1,0 +1,1 @@
+"""From text to values that remember where they stood. It knows no trainer and no Megatron."""

@@ -1,0 +1,98 @@
+"""A launch: the program that trains, with its words, behind whatever started it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from moeconf.diagnostics import Location
+from moeconf.gaps import Inputs
+from moeconf.syntax.source import Source
+
+SCRIPT_SUFFIXES = (".sh", ".bash", ".zsh", ".slurm", ".sbatch", ".sub")
+_PREAMBLE = r"(?:\s++|#[^\n]*+|\\\n)*+"
+_FLAG_FIRST = rf"""{_PREAMBLE}["']?--[A-Za-z][\w-]*+(?!["']?[ ]*:(?:\s|$))"""
+_BEFORE_PROGRAM = (
+    rf"{_PREAMBLE}(?:\w[\w./-]*+(?:=\S*+)?[ ]++(?:[\w./=-]++[ ]++){{0,30}}?)?"
+    r"(?:[\w./-]*/)?"
+)
+# `$ `, `(env) me@host:~/work# `, `[me@host work]$ `, the `+ ` of `set -x`, and Markdown's fences.
+_PROMPT = (
+    r"(?m)^[ ]{0,8}+(?:(?:\([\w.-]++\) )?(?:\[?[\w.-]++@[^$#%\n]{1,200}+[$#%]|[$%\u276f]|\++) "
+    r"|```\w*+$)|(?<=\\\n)> (?=\s*+(?:-|[\w.+]++=|[\w/]++\.py))"
+)
+
+
+class Word(NamedTuple):
+    """One argument, as the program receives it."""
+
+    text: str
+    """Where a part is unknown, it stands here as it was written."""
+    location: Location | None = None
+    """Where the value was written, which may be an assignment in another file."""
+    unknown: tuple[str, ...] = ()
+    """Why it is not known: variables, numbers of arguments, or a command's text."""
+    splits: bool = False
+    """It is unknown, and may stand for any number of words."""
+    among: tuple[str, ...] | None = None
+    """The flags that those words may hold, where the script limits them to a few."""
+
+
+class Command(NamedTuple):
+    program: str
+    """A script's path, a module's name or an executable: `train.py`, `package.main`.
+    It is empty for a bare list of flags."""
+    words: list[Word]
+    location: Location | None = None
+    variables: Mapping[str, str] = {}
+    """The known variables that are exported to it."""
+    gpus: Word | None = None
+    """The GPU count that the launcher or the scheduler gives, as a number or as unknown."""
+    folder: str | None = None
+    """The working directory, where a script has changed it."""
+
+
+def inputs_among(unknown: Iterable[str]) -> Inputs:
+    """What the user could supply of the causes in a word's `unknown`."""
+    causes = list(unknown)
+    return Inputs(
+        variables=tuple(cause for cause in causes if cause.isidentifier()),
+        arguments=any(cause == "@" or cause.isdigit() for cause in causes),
+    )
+
+
+def is_script(source: Source) -> bool:
+    return source.path.endswith(SCRIPT_SUFFIXES) or source.text.startswith("#!")
+
+
+def is_flag_list(source: Source) -> bool:
+    return re.match(_FLAG_FIRST, source.text) is not None
+
+
+def is_mapping(source: Source) -> bool:
+    """Whether the text starts as YAML or JSON with keys does."""
+    return re.match(rf"{_PREAMBLE}(?:[\w-]++:\s|\{{)", source.text) is not None
+
+
+def is_pasted(source: Source, executables: Iterable[str]) -> bool:
+    """Whether the text starts with flags, or with a command that takes some."""
+    source = without_prompts(source)
+    program = _any_of(r"torchrun|python[0-9.]*|[\w-]+\.py", executables)
+    return is_flag_list(source) or bool(re.match(rf"{_BEFORE_PROGRAM}{program}\s", source.text))
+
+
+def has_command_line(source: Source, executables: Iterable[str]) -> bool:
+    """Whether some line is plainly a script's."""
+    command = _any_of(
+        "export|source|cd|srun|sbatch|torchrun|python[0-9.]*|bash|ray|uv", executables
+    )
+    line = rf"(?m)^[ \t]*+({command} |set -|[A-Z_][A-Z_0-9]*+=|[\w./-]++ .*\\$)"
+    return re.search(line, without_prompts(source).text) is not None
+
+
+def _any_of(pattern: str, names: Iterable[str]) -> str:
+    return f"(?:{'|'.join([pattern, *map(re.escape, names)])})"
+
+
+def without_prompts(source: Source) -> Source:
+    """What a terminal adds to a command becomes spaces, so that columns stay as they are."""
+    return source._replace(text=re.sub(_PROMPT, lambda found: " " * len(found[0]), source.text))

@@ -1,0 +1,1 @@
+"""Hydra's `defaults:` lists and overrides, and the tree that they make."""

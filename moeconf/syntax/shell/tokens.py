@@ -1,0 +1,322 @@
+"""Cut a script into words and operators, and each word into the parts that bash expands.
+
+tree-sitter-bash gets words wrong where launch scripts are delicate: it splits a word at a line
+continuation, drops a backslash before a space, and fails on defaults such as `${X:-[1,2]}`.
+"""
+
+import dataclasses
+import re
+from typing import Any, NamedTuple
+
+from moeconf.diagnostics import Location
+from moeconf.rules.files import BAD_SYNTAX
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.shell.state import Steps
+from moeconf.syntax.shell.values import Piece, Text, Value, text_of, unknown
+
+
+class Parameter(NamedTuple):
+    """`$name`, or `${<prefix>name[index]<operator>operand/replacement}`."""
+
+    name: str
+    prefix: str = ""
+    subscript: "Parts | None" = None
+    operator: str = ""
+    operand: "Parts" = ()
+    replacement: "Parts" = ()
+
+
+class Substitution(NamedTuple):
+    tokens: "list[Token]"
+
+
+class Arithmetic(NamedTuple):
+    parts: "Parts"
+
+
+class Expansion(NamedTuple):
+    what: Parameter | Substitution | Arithmetic
+    quoted: bool
+    text: str
+    location: Location | None
+
+
+Parts = tuple[Piece | Expansion, ...]
+
+
+@dataclasses.dataclass(slots=True)
+class Token:
+    kind: str
+    """An operator, or `word`, `redirect`, `input` (a here-document), `[[` or `((`."""
+    text: str
+    location: Location | None
+    gap: str = ""
+    """The blanks, comments and line breaks since the last word."""
+    parts: Parts = ()
+    inner: "list[Token] | None" = None
+    """The elements of an array, or the words of a test."""
+
+
+_BLANK = re.compile(r"(?:[ \t]++|\\\n|\\\Z|#[^\n]*+)*+")
+_OPERATOR = re.compile(r";;&|;;|;&|&&|\|\||\|&|[;&|()\n]")
+_REDIRECT = re.compile(r"\d*+(<<<|<<-?|<[&>]?|>[>&|]?)(?!\()|&>>?")
+# What a template leaves to be filled in: <path to the data>.
+_PLACEHOLDER = re.compile(r"<[A-Za-z/][^<>\n|&;$]{0,100}(?<!\s)(?<!\s\d)>(?![>&\w])")
+_PARAMETER = re.compile(r"([#!](?=[\w@*]))?([A-Za-z_]\w*+|\d++|[-@*#?$!])", re.A)
+_SHORT_PARAMETER = re.compile(r"[A-Za-z_]\w*+|[-\d@*#?$!]", re.A)
+_MODIFIER = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@*]|")
+_ARRAY_START = re.compile(r"[A-Za-z_]\w*+\+?=", re.A)
+_PLAIN = re.compile(r"""[^\s\\'"$`;&|()<>\[\]{}/]++|.""", re.S)
+_ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*+)'", re.S)
+_BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*+)`", re.S)
+# `ps` and logs print these flags' values without the quotes that bash would need.
+_PATTERN_FLAG = r"--[a-z-]*(layout|freq|pattern|window-size)"
+_WORD_END = " \t\n;&|()<>"
+_CLOSERS = {"(": ")", "[": "]"}
+_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\x1b", "\\": "\\", "'": "'", '"': '"'}
+
+
+def unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
+
+
+class Scanner:
+    def __init__(self, source: Text, steps: Steps, pasted: bool = False) -> None:
+        self.source, self.text, self.steps, self.at = source, source.text, steps, 0
+        self.pasted = pasted
+        self._documents: list[tuple[Token, bool]] = []
+
+    def tokens(self, opened: int | None = None) -> list[Token]:
+        """Up to the end, or to the parenthesis that closes the one at `opened`."""
+        tokens: list[Token] = []
+        depth = cases = 0
+        last_word = self.at
+        while self._take(_BLANK) and self.at < len(self.text):
+            start, first = self.at, not tokens or tokens[-1].kind != "word"
+            first = first or tokens[-1].text in ("if", "elif", "while", "until", "!", "{")
+            first = first or tokens[-1].text in ("then", "else", "do")
+            token = self._token(first)
+            if token.kind == ")" and opened is not None and not depth and not cases:
+                return tokens
+            depth = max(0, depth + (token.kind == "(") - (token.kind == ")"))
+            cases = max(0, cases + first * ((token.text == "case") - (token.text == "esac")))
+            if token.kind != "\n":
+                token.gap, last_word = self.text[last_word:start], self.at
+            tokens.append(token)
+        if opened is not None:
+            raise self._unclosed("a parenthesis", opened)
+        return tokens
+
+    def _token(self, first: bool) -> Token:
+        start, location = self.at, self.source.locate(self.at)
+        self.steps.scan(location)
+        if self.pasted and self._at_bare_pattern():
+            return self._word(" \t\n")
+        if self.text.startswith("((", start) and (parts := self._arithmetic(start + 2)) is not None:
+            return Token("((", self.text[start : self.at], location, parts=parts)
+        if first and re.match(r"\[\[\s", self.text[start : start + 3]):
+            words = self._test()
+            return Token("[[", self.text[start : self.at], location, inner=words)
+        if not _PLACEHOLDER.match(self.text, start) and (redirect := self._take(_REDIRECT)):
+            return self._redirect(redirect[1], redirect[0], location)
+        if operator := self._take(_OPERATOR):
+            if operator[0] == "\n":
+                self._here_documents()
+            return Token(operator[0], operator[0], location)
+        token = self._word()
+        if self.text.startswith("(", self.at) and _ARRAY_START.fullmatch(token.text):
+            self.at += 1
+            token.inner = [word for word in self.tokens(self.at - 1) if word.kind != "\n"]
+            if stray := next((word for word in token.inner if word.kind != "word"), None):
+                raise Refusal(
+                    BAD_SYNTAX, f"an array cannot hold a bare {stray.text}", stray.location
+                )
+        return token
+
+    def _at_bare_pattern(self) -> bool:
+        before, ahead = self.text[max(0, self.at - 80) : self.at], self.text[self.at : self.at + 80]
+        follows = re.search(rf"{_PATTERN_FLAG}[\s\\]+\Z", before) and ahead[0] not in "\n|;&"
+        return bool(follows or re.match(f"{_PATTERN_FLAG}=", ahead))
+
+    def _word(self, ends: str = _WORD_END) -> Token:
+        start = self.at
+        parts = self.parts(ends)
+        return Token("word", self.text[start : self.at], self.source.locate(start), parts=parts)
+
+    def _redirect(self, operator: str | None, written: str, location: Location | None) -> Token:
+        self._take(_BLANK)
+        token = self._word()
+        if not token.text:
+            raise Refusal(BAD_SYNTAX, f"no file follows {written}", location)
+        if operator in ("<<", "<<-"):
+            self._documents.append((token, operator == "<<-"))
+        elif operator == "<<<":
+            token.parts += (Piece("\n"),)
+        token.kind = "input" if operator in ("<<", "<<-", "<<<") else "redirect"
+        if token.kind == "redirect":
+            token.text = f"{written}{token.text}"
+        return token
+
+    def _here_documents(self) -> None:
+        for token, indented in self._documents:
+            name = re.sub(r"""['"\\]""", "", token.text)
+            last_line = re.compile(rf"^\t{{0,{99 * indented}}}{re.escape(name)}$|\Z", re.M)
+            end = last_line.search(self.text, self.at)
+            assert end
+            body = self.source.slice(self.at, end.start())
+            expands = name == token.text
+            token.parts = Scanner(Text(body), self.steps).parts("", True) if expands else body
+            self.at = end.end()
+        self._documents = []
+
+    def _test(self) -> list[Token]:
+        opened, words = self.at, list[Token]()
+        self.at += 2
+        while self._take(_BLANK) and self.at < len(self.text):
+            if words and words[-1].text == "=~":
+                words.append(self._word(" \t\n"))
+            elif operator := self._take(re.compile(r"&&|\|\||[;&|()<>\n]")):
+                if operator[0] != "\n":
+                    words.append(Token("word", operator[0], None, parts=(Piece(operator[0]),)))
+            elif (word := self._word()).text == "]]":
+                return words
+            else:
+                words.append(word)
+        raise self._unclosed("a [[", opened)
+
+    def parts(self, ends: str, quoted: bool = False, nests: str = "") -> Parts:
+        """Up to one of `ends` that no quote hides, and that no bracket of `nests` has opened."""
+        parts: list[Piece | Expansion] = []
+        text, depth, run = self.text, 0, self.at
+
+        def flush() -> None:
+            parts.extend(self._literal(run, self.at, quoted))
+
+        while self.at < len(text):
+            character = text[self.at]
+            special = character in '\\$`"' or (character == "'" and not quoted)
+            if character in "<>" and ends == _WORD_END:
+                special = text.startswith("(", self.at + 1) or bool(
+                    _PLACEHOLDER.match(text, self.at)
+                )
+            if (
+                character == "("
+                and ends == _WORD_END
+                and self.at > run
+                and text[self.at - 1] in "@!+"
+            ):
+                special = True
+            if character in ends and not depth and (character == '"' or not special):
+                break
+            if special and not (character == '"' and not ends):
+                flush()
+                self.steps.scan(None)
+                parts += self._special(character, quoted, ends)
+                run = self.at
+            else:
+                depth += (character == nests) - (character == _CLOSERS.get(nests))
+                self._take(_PLAIN)
+        flush()
+        return tuple(parts)
+
+    def _special(self, character: str, quoted: bool, ends: str) -> Parts:
+        start = self.at
+        self.at += 1
+        if character == "\\":
+            following = self.text[self.at : self.at + 1]
+            if quoted and following not in "\\$`\n" + ('"' + ends if ends else ""):
+                return self._literal(start, self.at, True)
+            self.at += len(following)
+            return () if following == "\n" else self._literal(start + 1, self.at, True)
+        if character == "'":
+            self.at = self.text.find("'", self.at) + 1
+            if not self.at:
+                raise self._unclosed("a quote", start)
+            return self._literal(start + 1, self.at - 1, True) or (self._empty(start),)
+        if character == '"':
+            return self._closed('"', start, "a quote", True) or (self._empty(start),)
+        if character in "<>(":  # a placeholder, a process substitution or an extended pattern
+            if character == "(" or self.text.startswith("(", self.at):
+                self.at += character != "("
+                self.tokens(start)
+            else:
+                self.at = self.text.index(">", start) + 1
+            piece = unknown(self.text[start : self.at], self.source.locate(start))[0]
+            return (piece._replace(splits="never"),)
+        if not quoted and (ansi := _ANSI.match(self.text, start)):
+            self.at = ansi.end()
+            return (Piece(unescaped(ansi[1]), self.source.locate(start), mode="quoted"),)
+        what = self._backticks(start) if character == "`" else self._dollar(start, quoted)
+        if what is None:
+            translated = not quoted and self.text.startswith('"', self.at)
+            return () if translated else self._literal(start, self.at, quoted)
+        written = self.source.slice(start, min(self.at, start + 100))
+        return (Expansion(what, quoted, text_of(written), self.source.locate(start)),)
+
+    def _backticks(self, start: int) -> Substitution:
+        if not (match := _BACKTICKS.match(self.text, start)):
+            raise self._unclosed("a backtick", start)
+        self.at = match.end()
+        body = self.source.slice(start + 1, self.at - 1)
+        body = tuple(p._replace(text=re.sub(r"\\([\\`$])", r"\1", p.text)) for p in body)
+        return Substitution(Scanner(Text(body), self.steps).tokens())
+
+    def _dollar(self, start: int, quoted: bool) -> Parameter | Substitution | Arithmetic | None:
+        if (
+            self.text.startswith("((", self.at)
+            and (parts := self._arithmetic(start + 3)) is not None
+        ):
+            return Arithmetic(parts)
+        if name := self._take(_SHORT_PARAMETER):
+            return Parameter(name[0])
+        if self._skip("("):
+            return Substitution(self.tokens(start))
+        if self._skip("["):
+            return Arithmetic(self._closed("]", start, "a bracket", True, "["))
+        if not self._skip("{"):
+            return None
+        prefix, name = match.groups("") if (match := self._take(_PARAMETER)) else ("", "")
+        subscript = self._closed("]", start, "a bracket", False, "[") if self._skip("[") else None
+        operator = self._take(_MODIFIER)[0]
+        quoted = quoted and operator[-1:] in ("-", "=", "+", "?")
+        operand = self.parts("/}", False) if operator.startswith("/") else ()
+        self._skip("/" * operator.startswith("/"))
+        rest = self._closed("}", start, "a brace", quoted)
+        operands = (operand, rest) if operator.startswith("/") else (rest, ())
+        return Parameter(name, prefix, subscript, operator or "@" * bool(rest), *operands)
+
+    def _arithmetic(self, inside: int) -> Parts | None:
+        """None where the two parentheses open two subshells."""
+        start, self.at = self.at, inside
+        parts = self.parts(")", True, "(")
+        if self._skip("))"):
+            return parts
+        self.steps.spend((self.at - start) // 16, self.source.locate(start))
+        self.at = start
+        return None
+
+    def _closed(self, closer: str, opened: int, what: str, quoted: bool, nests: str = "") -> Parts:
+        parts = self.parts(closer, quoted, nests)
+        if not self._skip(closer):
+            raise self._unclosed(what, opened)
+        return parts
+
+    def _literal(self, start: int, end: int, quoted: bool) -> Value:
+        mode: Any = "quoted" if quoted else "plain"
+        return tuple([Piece(*piece[:-1], mode) for piece in self.source.slice(start, end)])
+
+    def _empty(self, offset: int) -> Piece:
+        return Piece("", self.source.locate(offset), mode="quoted")
+
+    def _skip(self, text: str) -> bool:
+        found = self.text.startswith(text, self.at)
+        self.at += found * len(text)
+        return found
+
+    def _take(self, pattern: re.Pattern[str]) -> Any:
+        if match := pattern.match(self.text, self.at):
+            self.at = match.end()
+        return match
+
+    def _unclosed(self, what: str, offset: int) -> Refusal:
+        return Refusal(BAD_SYNTAX, f"{what} is never closed", self.source.locate(offset))

@@ -1,0 +1,284 @@
+"""One job's view of a trainer's tree: typed values, and the fields that they become."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import os
+import pathlib
+import shlex
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from moeconf.config.catalog import ARCHITECTURE
+from moeconf.config.subject import Unknown
+from moeconf.config.typecheck import Mismatch, shape_of
+from moeconf.gaps import Gap, Missing
+from moeconf.readers.reading import File, Reading
+from moeconf.readers.spelling import as_option, as_override, as_yaml
+from moeconf.readers.values import FIELDS, Place
+from moeconf.rules.files import MISPLACED_SETTING
+from moeconf.rules.hydra import BAD_VALUE
+from moeconf.syntax.commands import Command, inputs_among
+from moeconf.syntax.document import Path
+from moeconf.syntax.hydra.tree import ABSENT, Tree, Unsettled, dotted, path_of
+from moeconf.syntax.interpolation import Resolver
+from moeconf.syntax.limits import MOST_FINDINGS, Refusal
+from moeconf.syntax.remarks import Remarks
+from moeconf.trainers.common.settings import Settings
+from moeconf.trainers.common.view import TrainerSettings
+
+Edits = dict[str, Any]
+"""Values by the trainer's dotted keys."""
+
+_shape = functools.cache(shape_of)
+
+
+class HydraLaunch(NamedTuple):
+    """A trainer's config once it is composed, before the caller's overrides."""
+
+    tree: Tree
+    remarks: Remarks
+    """The findings and gaps that composing it gave."""
+    command: Command | None = None
+    unread: Gap | None = None
+    """A config that was not found, which may set any key that the tree lacks."""
+
+
+class _Resolver(Resolver):
+    """What a flat file would be refused for, the launch may well supply."""
+
+    def resolve(self, value: Any, path: Path) -> Any:
+        if isinstance(value, Unsettled):
+            raise Unsettled(*value.variables)
+        if value == "???":
+            raise Unsettled
+        return super().resolve(value, path)
+
+    def unset(self, variable: str) -> Exception:
+        return Unsettled(variable)
+
+
+class Keys(Settings):
+    """Reading a value that is not to be had raises `Unknown`, once a finding or a gap says why."""
+
+    def __init__(
+        self,
+        file: File,
+        launch: HydraLaunch,
+        translate: Callable[[str, Any], Edits],
+        edits: Edits,
+        functions: Mapping[str, Callable[[Any, Any], Any]] = {},
+    ) -> None:
+        """`edits` are the caller's overrides, and `translate` puts a field in this job's keys."""
+        self.launch, self.tree, self.edits = launch, edited(launch.tree, edits), edits
+        if launch.command:
+            variables = {**(file.env.variables or {}), **launch.command.variables}
+            file = file._replace(env=dataclasses.replace(file.env, variables=variables))
+        super().__init__(file._replace(document=self.tree))
+        self._resolver = _Resolver(self.tree.root, file.variable, self.tree.location, functions)
+        self.translate = translate
+        self.unknown: set[str] = set()
+        """Fields that the config states in a way that could not be read."""
+        self.idle: list[tuple[Path, str]] = []
+        """Places where a field is written and not read, with the field."""
+        self.reading.spell = self._spell
+        self.reading.findings += launch.remarks.findings
+        self.reading.gaps += launch.remarks.gaps
+        if launch.unread:
+            self.reading.gaps.append(launch.unread)
+
+    def written(self, key: str) -> Any:
+        return self.tree.at(self.tree.origin(path_of(key)))
+
+    def has(self, key: str) -> bool:
+        return self.written(key) is not ABSENT
+
+    def section(self, key: str) -> dict[Any, Any]:
+        """The entries of a mapping, unresolved."""
+        if isinstance(section := self.written(key), dict):
+            return section
+        with contextlib.suppress(Unknown):
+            if section is not ABSENT and self.get(key) is not None:
+                self._report_value(key, "is no mapping")
+        return {}
+
+    def get(self, key: str, kind: Any = object, default: Any = ..., quiet: bool = False) -> Any:
+        """With `quiet`, the caller can do without the value, so its lack is no gap."""
+        path = self.tree.origin(path_of(key))
+        try:
+            if (written := self.tree.at(path)) is not ABSENT:
+                value = self._resolver.resolve(written, path)
+                return value if kind is object else _shape(kind).check(value)
+            if default is not ... and not self.launch.unread:
+                return default
+            if not (quiet or self.launch.unread):
+                self.reading.gaps.append(Gap(Missing.ABSENT_KEYS))
+        except Unsettled as unsettled:
+            if not quiet:
+                self.reading.gaps.append(
+                    Gap(Missing.KEY, dotted(path), inputs_among(unsettled.variables))
+                )
+        except Refusal as refusal:
+            if refusal.diagnostic not in self.reading.findings:
+                self.reading.findings.append(refusal.diagnostic)
+        except Mismatch as mismatch:
+            self._report_value(dotted(path), mismatch.message)
+        raise Unknown(key)
+
+    def maybe(self, key: str, kind: Any = object, default: Any = None) -> Any:
+        """For a value that only chooses a path through the reader."""
+        try:
+            return self.get(key, kind, default, quiet=True)
+        except Unknown:
+            return default
+
+    def _report_value(self, key: str, fault: str) -> None:
+        found = BAD_VALUE.diagnostic(f"{key} {fault}", [key], None, self.place_of(key).location)
+        if found not in self.reading.findings:
+            self.reading.findings.append(found)
+
+    def place_of(self, key: str, field: str = "", value: Any = ...) -> Place:
+        path = self.tree.origin(path_of(key))
+        name, written = dotted(path), self.tree.at(path)
+        spelling = as_override(name, written if value is ... else value)
+        if name in self.edits:
+            return Place(None, f"overridden: {spelling}")
+        location = self.tree.written_at(path)
+        if location is None and self.file.path:
+            return Place(None, by_default=True)
+        return Place(location, None if path[-1:] == (field,) else spelling)
+
+    @contextlib.contextmanager
+    def making(self, *fields: str) -> Iterator[None]:
+        """Leave the fields open if the block meets a value that is unknown."""
+        try:
+            yield
+        except Unknown:
+            self.unknown.update(fields)
+            self.reading.leave_open(field for field in fields if field in FIELDS)
+
+    def set(self, field: str, value: Any, key: str | None = None) -> None:
+        """Set a field because of `key`, or else as the trainer always does."""
+        self.unknown.discard(field)
+        place = self.place_of(key, field) if key else Place(None, by_default=True)
+        self.reading.set(field, value, place)
+
+    def copy(self, field: str, key: str, optional: bool = False) -> None:
+        with self.making(field):
+            if (value := self.get(key, default=ABSENT if optional else ...)) is not ABSENT:
+                self.unknown.discard(field)
+                self.reading.set(field, value, self.place_of(key, field, value))
+
+    def model_name(self, key: str) -> Any:
+        try:
+            name = self.get(key, str | None, None, quiet=self.file.model is not None)
+        except Unknown:
+            return None
+        folder = name and self.launch.command and self.launch.command.folder
+        return (
+            inside
+            if folder and self.file.loader.is_folder(inside := os.path.join(folder, name))
+            else name
+        )
+
+    def view(self, kinds: Mapping[str, tuple[str, Any, Any]], **facts: Any) -> TrainerSettings:
+        """For the trainer's rules: by a short name, a key, its type and its default."""
+        values, locations = facts, {}
+        for name, (key, kind, default) in kinds.items():
+            with contextlib.suppress(Unknown):
+                values[name] = self.get(key, kind, default, quiet=True)
+            locations[name] = self.place_of(key).location
+        return TrainerSettings(values, locations)
+
+    def strays(self, section: str, read: Collection[str] = ()) -> Iterator[tuple[Path, str]]:
+        """The keys of a section that name a field, though it is not `read` there, with the field.
+
+        A near miss of a name that is read there is reported.
+        """
+        path = self.tree.origin(path_of(section))
+        entries = self.tree.at(path)
+        for name in list(entries)[: 5 * MOST_FINDINGS] if isinstance(entries, dict) else ():
+            if name in read:
+                continue
+            if (field := str(name).rpartition(".")[2]) in FIELDS:
+                yield (*path, name), field
+            elif read:
+                self.report_if_misspelt(name, read, Place(self.tree.written_at((*path, name))))
+
+    def report_if_idle(self, path: Path, field: str, hint: str | None = None) -> None:
+        """Report a field that nothing reads at `path`, unless the job has that value anyway."""
+        key, written = dotted(path), self.tree.at(path)
+        value = written if "." in str(path[-1]) else self.maybe(key, default=written)
+        if value is None or value == self.reading.values.get(field, FIELDS[field].default):
+            return
+        if value is True and field in ARCHITECTURE and field in self.reading.open:
+            return  # such a switch is mostly there to repeat what the model has
+        if "." in str(path[-1]):
+            hint = "Nest the keys instead of joining them with dots."
+        elif hint is None and (proper := self.translate(field, value)):
+            hint = f"Move it to {list(proper)[-1]}."
+        hint = hint or "Remove it: the trainer has no such setting."
+        location = self.tree.written_at(path)
+        message = f"{key} has no effect there"
+        self.reading.report(MISPLACED_SETTING, message, location, [field], hint)
+
+    def finish(self) -> Reading:
+        """Apply the overrides that have no key in the trainer's config, and report idle keys."""
+        reading = self.reading
+        for field in self.unknown:
+            reading.values.pop(field, None)
+        for name, value in self.file.overrides.items():
+            if not (is_key(name) or (name in FIELDS and self.translate(name, value))):
+                reading.override({name: value})
+        for path, field in self.idle[:MOST_FINDINGS]:
+            self.report_if_idle(path, field)
+        return reading
+
+    def _spell(self, field: str, value: Any) -> str:
+        edits = {field: value} if is_key(field) else self.translate(field, value)
+        if not edits:
+            return as_option(field, value)
+        # Of the switches that go with a value, only those that differ need writing.
+        needed = {k: v for k, v in edits.items() if self.maybe(k, default=ABSENT) != v} or edits
+        if self.launch.command is None:
+            return "\n".join(k + as_yaml(field, v)[len(field) :] for k, v in needed.items())
+        tree = self.launch.tree
+        signs = {
+            k: "++" if k in tree.added else "+" * (tree.at(path_of(k)) is ABSENT) for k in needed
+        }
+        return " ".join(shlex.quote(f"{signs[k]}{k}={_as_word(v)}") for k, v in needed.items())
+
+
+def is_key(name: Any) -> bool:
+    return isinstance(name, str) and "." in name.strip(".")
+
+
+def edited(tree: Tree, edits: Edits) -> Tree:
+    tree = Tree.of(tree)
+    for key, value in edits.items():
+        tree.put(path_of(key), value)
+    return tree
+
+
+def edits_for(file: File, translators: Iterable[Callable[[str, Any], Edits]]) -> Edits:
+    """The caller's overrides in the trainer's keys. A field's name goes for every job."""
+    edits = {name: value for name, value in file.overrides.items() if is_key(name)}
+    for translate in translators:
+        for name in file.overrides.keys() & FIELDS.keys():
+            edits |= translate(name, file.overrides[name])
+    return edits
+
+
+def _as_word(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{','.join(map(_as_word, value))}]"
+    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value)
+
+
+def find_config(file: File, command: Command, names: Iterable[str]) -> str | None:
+    """A file that a command names. Scripts are started from a folder above them, as a rule."""
+    script = pathlib.Path(command.location.path if command.location else file.path or "")
+    folders = [command.folder or "", *map(str, [*script.parents, *script.absolute().parents])]
+    paths = (os.path.normpath(os.path.join(top, name)) for name in names for top in folders)
+    return next(filter(file.loader.is_file, paths), None)

@@ -1,0 +1,45 @@
+"""All that the rest of moeconf knows about a trainer."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
+
+from moeconf.readers.reading import File, Reading
+from moeconf.syntax.commands import Command
+from moeconf.syntax.document import Document
+
+
+class ConfigFiles(NamedTuple):
+    """The YAML or JSON files of a trainer."""
+
+    recognises: Callable[[Document], bool]
+    read: Callable[[File], list[Reading]]
+    sections: Collection[str] = ()
+    """Top-level keys that mark a file as a job's even while its `defaults:` cannot be found."""
+    built_in: Collection[str] = ()
+    """The trainer's own Hydra configs, which a `defaults:` list may name without their files."""
+
+
+class Commands(NamedTuple):
+    """The launches of a trainer, as they stand in scripts."""
+
+    runs: Callable[[Command], bool]
+    read: Callable[[Command, File], list[Reading]]
+    is_tool: Callable[[Command], bool] = lambda command: False
+    """Picks out the trainer's programs that take a job's flags and train nothing."""
+    executables: Mapping[str, Collection[str]] = {}
+    """The programs that the trainer installs, each with its subcommands."""
+
+
+class FlagFiles(NamedTuple):
+    """Scripts that only fill an array with flags, for the trainer's launch scripts to source."""
+
+    array: str
+    read: Callable[[Command, File], list[Reading]]
+
+
+class Trainer(NamedTuple):
+    name: str
+    """As its makers write it."""
+    files: ConfigFiles | None = None
+    commands: Commands | None = None
+    flag_files: FlagFiles | None = None

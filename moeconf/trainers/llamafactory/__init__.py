@@ -1,0 +1,18 @@
+"""LlamaFactory's training YAML, for its Megatron Bridge and mcore_adapter back ends."""
+
+from moeconf.readers.reading import File, Reading
+from moeconf.syntax.document import Document
+from moeconf.trainers.common.record import ConfigFiles, Trainer
+
+
+def recognises(document: Document) -> bool:
+    return "model_name_or_path" in document.root
+
+
+def read(file: File) -> list[Reading]:
+    from moeconf.trainers.llamafactory import job
+
+    return job.read(file)
+
+
+TRAINER = Trainer("LlamaFactory", ConfigFiles(recognises, read))

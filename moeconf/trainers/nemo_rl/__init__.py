@@ -1,0 +1,48 @@
+"""NeMo-RL: its YAML, and `examples/run_*.py --config FILE key=value`."""
+
+import re
+
+from moeconf.readers.reading import File, Reading
+from moeconf.syntax.commands import Command
+from moeconf.syntax.document import Document
+from moeconf.syntax.remarks import Remarks
+from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+
+_PROGRAM = r"(?:^|[/.])run_(\w*(?:grpo|ppo|dpo|sft|rm|distillation)\w*)(?:\.py)?$"
+
+
+def recognises(document: Document) -> bool:
+    return document.has_section("policy") and "num_layers" not in document.root
+
+
+def read(file: File) -> list[Reading]:
+    from moeconf.syntax.hydra.tree import Tree
+    from moeconf.trainers.common.keys import HydraLaunch
+    from moeconf.trainers.nemo_rl.jobs import read_jobs
+
+    return read_jobs(file, HydraLaunch(Tree.of(file.document), Remarks()))
+
+
+def runs(command: Command) -> bool:
+    """Other projects have a run_sft.py too, but give it flags."""
+    texts = [word.text for word in command.words]
+    if any(re.match(r"\+*policy\.megatron_cfg\.", text) for text in texts):
+        return True
+    flags = {text.partition("=")[0] for text in texts if text.startswith("-")}
+    has_config = flags == {"--config"} or (not flags and "examples" in command.program)
+    return has_config and bool(re.search(_PROGRAM, command.program))
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    from moeconf.trainers.nemo_rl.command import launch_of
+    from moeconf.trainers.nemo_rl.jobs import read_jobs
+
+    entry = (__name__, repr(command))
+    if entry not in file.cache:
+        file.cache[entry] = launch_of(command, file)
+    return read_jobs(file, file.cache[entry])
+
+
+TRAINER = Trainer(
+    "NeMo-RL", ConfigFiles(recognises, read, ("policy", "cluster")), Commands(runs, read_command)
+)

@@ -1,0 +1,238 @@
+"""NeMo-RL's policy, value model and teacher, as `models/megatron/setup.py` builds them."""
+
+import functools
+import math
+import operator
+from typing import Any, Literal
+
+from moeconf.config.declare import PositiveInt
+from moeconf.readers.misplaced import is_unmistakable
+from moeconf.readers.reading import File, ListedVariables, Pin, Reading
+from moeconf.readers.values import precision_fields
+from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
+from moeconf.syntax.hydra.tree import ABSENT, Tree
+from moeconf.syntax.limits import OtherEngine, Refusal
+from moeconf.trainers.bridge import job as bridge
+from moeconf.trainers.bridge.providers import add_provider, read_model_fields
+from moeconf.trainers.common.keys import HydraLaunch, Keys, edited, edits_for
+from moeconf.trainers.nemo_rl import names
+from moeconf.trainers.nemo_rl.cluster import read_gpus
+from moeconf.trainers.nemo_rl.rules import REPEATED_OVERRIDE
+
+_ROLES = ("policy", "value", "teacher")
+_FUNCTIONS: dict[str, Any] = {
+    "add": operator.add,
+    "mul": operator.mul,
+    "div": operator.truediv,
+    "max": max,
+}
+_RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
+_FP8_ALIGNMENT = {"blockwise": 128, "mxfp8": 32}
+
+
+def read_jobs(file: File, launch: HydraLaunch) -> list[Reading]:
+    tree = edited(launch.tree, edits_for(file, []))
+    roles = [role for role in _ROLES if _uses_megatron(tree, role)]
+    if not roles:
+        raise _refusal(tree, launch)
+    translators = [functools.partial(names.translate, role) for role in roles]
+    edits = edits_for(file, translators)
+    readings = []
+    for role, translate in zip(roles, translators, strict=True):
+        keys = Keys(file, launch, translate, edits, _FUNCTIONS)
+        _read_job(keys, role, roles[0])
+        readings.append(keys.finish())
+        bridge.finalize(readings[-1])
+    return readings
+
+
+def _uses_megatron(tree: Tree, role: str) -> bool:
+    """A section without its switch is part of a config, and is there to be used."""
+    section = tree.at(tree.origin((role, "megatron_cfg")))
+    enabled = tree.at(tree.origin((role, "megatron_cfg", "enabled")))
+    return section not in (ABSENT, None, {}) and enabled not in (False, None)
+
+
+def _refusal(tree: Tree, launch: HydraLaunch) -> Refusal:
+    if launch.unread and launch.command and tree.at(("policy", "megatron_cfg")) is ABSENT:
+        message = f"{launch.unread.what} could not be opened, and the command sets no Megatron key"
+        hint = f"Supply it with {launch.unread.remedy}."
+        return Refusal(UNREADABLE, message, launch.command.location, hint)
+    return OtherEngine(
+        NOT_A_CONFIG,
+        "this NeMo-RL config is no Megatron job: policy.megatron_cfg.enabled is not true, so "
+        "DTensor trains it",
+        tree.location("policy", "megatron_cfg", "enabled"),
+        "To train with Megatron, enable policy.megatron_cfg and disable policy.dtensor_cfg.",
+    )
+
+
+def _read_job(keys: Keys, role: str, main: str) -> None:
+    reading, cfg = keys.reading, f"{role}.megatron_cfg"
+    reading.name, reading.pin = role, Pin("NeMo-RL", "0.20")
+    keys.section(cfg)
+    keys.idle += keys.strays(cfg, names.MEGATRON_CFG)
+    _read_model_overrides(keys, cfg)
+    _read_fields(keys, cfg)
+    _read_switched_fields(keys, cfg)
+    with keys.making("bf16", "fp16", "params_dtype"):
+        dtype = keys.get(f"{role}.precision", Literal["bfloat16", "float16", "float32"])
+        for field, value in precision_fields(dtype).items():
+            if field != "pipeline_dtype":
+                keys.set(field, value, f"{role}.precision")
+    if keys.maybe(f"{role}.router_replay.enabled") is True:
+        keys.set("moe_enable_routing_replay", True, f"{role}.router_replay.enabled")
+    _read_batches(keys, role)
+    if role == "teacher":
+        keys.set("forward_only", True)
+    else:
+        _read_optimizer(keys, cfg)
+    read_gpus(keys)
+    _read_variables(keys, f"{cfg}.env_vars")
+
+    name = keys.model_name(f"{role}.model_name")
+    is_main = role == main or name == keys.maybe(f"{main}.model_name")
+    add_provider(keys, name, f"{role}.hf_config_overrides", is_main)
+    for section in ("", role, f"{role}.dtensor_cfg"):
+        keys.idle += [stray for stray in keys.strays(section) if is_unmistakable(stray[1])]
+    if keys.maybe(f"{role}.generation.backend") == "megatron" and role == "policy":
+        reading.notes.append("Megatron also generates, and mcore_generation_config went unchecked")
+    _add_view(keys, role)
+
+
+def _read_model_overrides(keys: Keys, cfg: str) -> None:
+    section = f"{cfg}.model_overrides"
+    repeated = keys.section(section).keys() & {*names.MEGATRON_CFG, *keys.section(cfg)}
+    for name in sorted(repeated, key=str):
+        location = keys.place_of(f"{section}.{name}").location
+        message = f"{section} sets {name}, which is a key of megatron_cfg"
+        keys.reading.report(REPEATED_OVERRIDE, message, location, [str(name)])
+    read_model_fields(keys, section, skipped=repeated)
+
+
+def _read_fields(keys: Keys, cfg: str) -> None:
+    reading = keys.reading
+    for field in (*names.REQUIRED, *names.OPTIONAL):
+        if field not in reading.spoiled:
+            keys.copy(field, f"{cfg}.{field}", optional=field in names.OPTIONAL)
+    keys.copy("moe_flex_dispatcher_num_sms", f"{cfg}.moe_hybridep_num_sms", optional=True)
+    if keys.written(f"{cfg}.attention_backend") is not None:
+        keys.copy("attention_backend", f"{cfg}.attention_backend", optional=True)
+    if keys.has(f"{cfg}.cuda_graph_impl"):
+        keys.copy("inference_cuda_graph_scope", f"{cfg}.inference_cuda_graph_scope", optional=True)
+    # Every config has to carry these, whether its model has a use for them or not.
+    for field, usual in (names.REQUIRED | {"mtp_loss_scaling_factor": 0.0}).items():
+        if field in reading.places and reading.values.get(field) == usual:
+            reading.places[field] = reading.places[field]._replace(by_default=True)
+    for field, value in names.FORCED.items():
+        keys.set(field, value)
+    if reading.values.get("cuda_graph_impl", "none") != "none":
+        keys.set("use_te_rng_tracker", True)
+
+
+def _read_switched_fields(keys: Keys, cfg: str) -> None:
+    with keys.making(*_RECOMPUTE):
+        switch, key = f"{cfg}.activation_checkpointing", f"{cfg}.recompute_granularity"
+        if keys.get(switch, bool):
+            granularity = keys.get(key, Literal["full", "selective"], "full")
+            keys.set("recompute_granularity", granularity, key if keys.has(key) else switch)
+            if granularity == "full":
+                keys.set("recompute_method", "uniform")
+                keys.set("recompute_num_layers", 1)
+            elif keys.written(f"{cfg}.recompute_modules") is not None:
+                keys.copy("recompute_modules", f"{cfg}.recompute_modules", optional=True)
+    with keys.making(*names.FP8):
+        if keys.get(f"{cfg}.fp8_cfg.enabled", bool, False):
+            for field in names.FP8:
+                keys.copy(field, f"{cfg}.fp8_cfg.{field}")
+    with keys.making(switch := "fine_grained_activation_offloading", "offload_modules"):
+        if keys.get(f"{cfg}.{switch}", bool | None, None):
+            keys.set(switch, True, f"{cfg}.{switch}")
+            keys.copy("offload_modules", f"{cfg}.offload_modules", optional=True)
+
+
+def _read_batches(keys: Keys, role: str) -> None:
+    keys.copy("global_batch_size", f"{role}.train_global_batch_size")
+    with keys.making("micro_batch_size", "max_tokens_per_gpu"):
+        modes = [f"{role}.dynamic_batching", f"{role}.sequence_packing"]
+        if mode := next((m for m in modes if keys.get(f"{m}.enabled", bool, False)), None):
+            keys.set("micro_batch_size", 1)
+            key = f"{mode}.train_mb_tokens"
+            ranks = keys.get(f"{role}.megatron_cfg.context_parallel_size", quiet=True)
+            if keys.has(key) and type(ranks) is int and ranks > 0:
+                keys.set("max_tokens_per_gpu", -(-keys.get(key, PositiveInt) // ranks), key)
+        else:
+            keys.copy("micro_batch_size", f"{role}.train_micro_batch_size")
+    with keys.making("seq_length"):
+        key = f"{role}.max_total_sequence_length"
+        length, unit = keys.get(key, PositiveInt), _padding(keys.reading)
+        keys.set("seq_length", -(-length // unit) * unit, key)
+
+
+def _padding(reading: Reading) -> int:
+    """Batches are padded for the ranks and kernels, so the stated length need not suit them."""
+    values = reading.values
+    tensor, context = (values.get(f"{axis}_parallel_size") for axis in ("tensor_model", "context"))
+    factors = [
+        tensor if values.get("sequence_parallel") else 1,
+        context,
+        1 + (context != 1),
+        _FP8_ALIGNMENT.get(str(values.get("fp8_recipe")), 16) if values.get("fp8") else 1,
+    ]
+    return math.prod(factor for factor in factors if type(factor) is int and factor > 0)
+
+
+def _read_optimizer(keys: Keys, cfg: str) -> None:
+    reading, ddp = keys.reading, f"{cfg}.distributed_data_parallel_config"
+    for field in names.OPTIMIZER:
+        keys.copy(field, f"{cfg}.optimizer.{field}", optional=True)
+        if field.endswith("_dtype") and field in reading.values:
+            bridge.set_field(reading, field, reading.values[field], reading.places[field])
+    if not reading.values.get("optimizer_cpu_offload"):
+        reading.values.pop("optimizer_offload_fraction", None)
+    for field in names.DDP:
+        keys.copy(field, f"{ddp}.{field}", optional=True)
+    with keys.making("grad_reduce_in_bf16"):
+        key = f"{ddp}.grad_reduce_in_fp32"
+        in_bf16 = not keys.get(key, bool) and reading.values.get("bf16") is True
+        keys.set("grad_reduce_in_bf16", in_bf16, key)
+    with keys.making("finetuning_type", "lora_rank"):
+        has_adapters = keys.get(f"{cfg}.peft.enabled", bool, False)
+        keys.set("finetuning_type", "lora" if has_adapters else "full")
+        if has_adapters:
+            keys.copy("lora_rank", f"{cfg}.peft.dim")
+
+
+def _read_variables(keys: Keys, section: str) -> None:
+    stated = {str(name): keys.maybe(f"{section}.{name}") for name in keys.section(section)}
+    if stated := {name: str(value) for name, value in stated.items() if value is not None}:
+        keys.reading.variables = ListedVariables({**(keys.file.env.variables or {}), **stated})
+
+
+def _add_view(keys: Keys, role: str) -> None:
+    cfg = f"{role}.megatron_cfg"
+    switches = {
+        "dtensor": f"{role}.dtensor_cfg.enabled",
+        "dynamic_batching": f"{role}.dynamic_batching.enabled",
+        "draft": f"{role}.draft.enabled",
+        "use_fused_linear_logprobs": f"{cfg}.use_fused_linear_logprobs",
+        "force_on_policy_ratio": "loss_fn.force_on_policy_ratio",
+        "overlap_cpu_optimizer_d2h_h2d": f"{cfg}.optimizer.overlap_cpu_optimizer_d2h_h2d",
+    }
+    kinds = {name: (key, bool | None, False) for name, key in switches.items()}
+    others = {
+        "sequence_packing": (f"{role}.sequence_packing.enabled", bool, ...),
+        "defer_fp32_logits": (f"{cfg}.defer_fp32_logits", bool | None, ...),
+        "logprob_chunk_size": (f"{role}.logprob_chunk_size", int | None, None),
+        "logprob_batch_size": (f"{role}.logprob_batch_size", int | None, None),
+        "train_micro_batch_size": (f"{role}.train_micro_batch_size", PositiveInt, ...),
+        "padding": (f"{role}.make_sequence_length_divisible_by", PositiveInt, ...),
+        "optimizer.bf16": (f"{cfg}.optimizer.bf16", bool, ...),
+        "optimizer.fp16": (f"{cfg}.optimizer.fp16", bool, ...),
+    }
+    keys.reading.views["nemo_rl"] = keys.view(
+        kinds | others,
+        role=role,
+        is_dpo=keys.has("dpo"),
+        accepts_variance=bool(keys.file.variable("NRL_IGNORE_TP_ACCURACY_CHECK")),
+    )

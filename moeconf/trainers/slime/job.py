@@ -1,0 +1,185 @@
+"""What slime sets before and after Megatron's own checks of the flags."""
+
+import math
+import os
+from typing import Any
+
+from moeconf.flags.table import FlagTable
+from moeconf.gaps import Gap, Missing
+from moeconf.readers.megatron import read_flags
+from moeconf.readers.megatron.words import Use, uses_in_words
+from moeconf.readers.opening import mapping_in
+from moeconf.readers.reading import File, ListedVariables, Pin, Reading
+from moeconf.readers.values import FIELDS, Place
+from moeconf.releases import release
+from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.syntax.commands import Command, inputs_among
+from moeconf.syntax.limits import OtherEngine
+from moeconf.trainers.common.settings import find_architecture
+from moeconf.trainers.common.view import TrainerSettings
+from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_strangers
+from moeconf.trainers.slime.rules import NO_EFFECT
+
+_PIN = Pin("slime", "0.16")
+_DISPATCHER = "moe_token_dispatcher_type"
+_PLACEHOLDER_LENGTH = 4096
+
+
+def read_job(command: Command, file: File) -> Reading:
+    reading, table = Reading(), release(file.version or _PIN.version).flags
+    reading.pin = _PIN
+    reading.variables = ListedVariables({**command.variables, **(file.env.variables or {})})
+    uses = uses_in_words(command.words, table)
+    given = {use.name: use for use in uses}
+    _refuse_other_back_ends(given)
+    own = OwnFlags(uses, reading)
+    report_strangers(uses, table, reading)
+    if "--fp16" in given:
+        uses = [use for use in uses if use.name != "--bf16"]
+
+    # The flags are the architecture. A config.json stands in only where there are none.
+    model = _checkpoint(own, reading, file)
+    from_files = _settings_in_files(own, reading, command, file, table)
+    file = file._replace(
+        model=None if "--num-layers" in given else model,
+        overrides={key: value for key, (value, _) in from_files.items()} | dict(file.overrides),
+    )
+    read_flags(
+        (use for use in uses if not _is_overridden_on_purpose(use, given[use.name])),
+        file,
+        reading,
+        defaults=_defaults(given, own),
+        is_own=lambda name: is_passed_over(name, table.minor),
+    )
+    for key, (value, place) in from_files.items():
+        if key in FIELDS and reading.values.get(key) == value:
+            reading.places[key] = place
+    _after_validation(reading, own, given, file)
+
+    locations = {name: place.location for name, place in own.places.items()}
+    checkpoint = {"checkpoint": model.values} if model else {}
+    reading.views["slime"] = TrainerSettings(own.values | checkpoint, locations)
+    return reading
+
+
+def _refuse_other_back_ends(given: dict[str, Use]) -> None:
+    use = given.get("--train-backend")
+    if use is None or use.words != ["fsdp"]:
+        use = given.get("--debug-rollout-only")
+    if use is not None:
+        message = f"with {use}, slime starts no Megatron job"
+        raise OtherEngine(NOT_A_CONFIG, message, use.location, "Give a script that trains with it.")
+
+
+def _is_overridden_on_purpose(use: Use, last: Use) -> bool:
+    """A launch script repeats a flag of the model file that it sources, to change it."""
+    paths = {each.location and each.location.path for each in (use, last)}
+    return bool(use.name) and len(paths) > 1
+
+
+def _defaults(given: dict[str, Use], own: OwnFlags) -> dict[str, Any]:
+    defaults = {
+        "use_distributed_optimizer": True,
+        "bf16": "--fp16" not in given,
+        "micro_batch_size": 1,
+        "mtp_loss_scaling_factor": 0.2,
+        "lr": 1e-6,
+        "seq_length": _PLACEHOLDER_LENGTH,
+        "max_position_embeddings": 2**31,  # it follows the sequence length
+        "tokenizer_type": "HuggingFaceTokenizer",
+        "tokenizer_model": own.values.get("hf_checkpoint") or "",
+    }
+    if sizes := own.get("rollout_batch_size", "n_samples_per_prompt", "num_steps_per_rollout"):
+        prompts, samples, steps = sizes
+        defaults["global_batch_size"] = prompts * samples // steps
+    return defaults
+
+
+def _checkpoint(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
+    search = Reading()
+    model = find_architecture(search, file, own.values.get("hf_checkpoint"))
+    if model is None and search.notes:
+        reading.notes.append(f"{search.notes[0]}, so the flags were not compared with it")
+    return model
+
+
+def _settings_in_files(
+    own: OwnFlags, reading: Reading, command: Command, file: File, table: FlagTable
+) -> dict[str, tuple[Any, Place]]:
+    """Megatron's arguments in the two YAML files whose entries replace the flags."""
+    settings = {}
+    for option in ("custom_config_path", "megatron_config_path"):
+        if not (name := own.values.get(option)):
+            continue
+        if (path := file.find(os.path.join(command.folder or "", name))) is None:
+            reading.gaps.append(Gap(Missing.SETTINGS_FILE, name))
+            continue
+        document = mapping_in(file.loader.read(path))
+        section = document.root
+        if option == "megatron_config_path":
+            section = _actor_overrides(section.get("megatron"), reading)
+        for key, entry in document.entries.get(id(section), {}).items():
+            if key in table.defaults and (key in FIELDS or table.names_of(key)):
+                settings[key] = (section[key], Place(entry.location))
+    return settings
+
+
+def _actor_overrides(roles: Any, reading: Reading) -> Any:
+    entries = [role for role in roles if isinstance(role, dict)] if isinstance(roles, list) else []
+    overrides = {str(e.get("role")): e.get("overrides") or e.get("args") for e in entries}
+    if overrides.get("critic"):
+        reading.notes.append("the critic's overrides in --megatron-config-path went unchecked")
+    return overrides.get("actor")
+
+
+def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], file: File) -> None:
+    def settle(field: str, value: Any, place: Place | None = None) -> None:
+        if field not in file.overrides:
+            reading.set(field, value, place or Place(None, by_default=True))
+
+    settle("variable_seq_lengths", True)
+    if given.keys() & {"--spec", "--custom-model-provider-path"}:
+        settle("custom_layer_spec", True)
+    settle("use_distributed_optimizer", True)
+    is_read = _DISPATCHER not in reading.spoiled
+    if _DISPATCHER in reading.open.keys() - reading.values.keys():
+        reading.open[_DISPATCHER] = "alltoall"
+    elif reading.values.get(_DISPATCHER, "allgather") == "allgather" and is_read:
+        if use := given.get("--moe-token-dispatcher-type"):
+            message = "slime replaces the allgather dispatcher with alltoall"
+            reading.report(NO_EFFECT, message, use.location, [_DISPATCHER])
+        reading.set(_DISPATCHER, "alltoall", Place(None, by_default=True))
+
+    if own.get("use_dynamic_batch_size", "max_tokens_per_gpu"):
+        tokens = "max_tokens_per_gpu"
+        settle(tokens, own.values[tokens], own.places[tokens])
+    if "--seq-length" not in given and (longest := _longest_sample(own)):
+        settle("seq_length", *longest)
+    elif "--seq-length" not in given and own.causes("rollout_max_"):
+        reading.values.pop("seq_length", None)
+        reading.leave_open(["seq_length"])
+    if own.get("lora_rank"):
+        settle("lora_rank", own.values["lora_rank"], own.places["lora_rank"])
+    settle("finetuning_type", "lora" if own.get("lora_rank") else own.trained_weights)
+
+    if sizes := own.get("actor_num_nodes", "actor_num_gpus_per_node"):
+        places = [own.places[name] for name in own.places if name.startswith("actor_")]
+        spelling = ", ".join(str(place.spelling) for place in places) or None
+        reading.gpus = math.prod(sizes)
+        reading.places["gpus"] = Place(None, spelling)
+    elif file.env.gpus is None and (causes := own.causes("actor_")):
+        reading.gaps.append(Gap(Missing.GPU_COUNT, "", inputs_among(causes)))
+
+    spell = reading.spell
+    reading.spell = lambda field, value: (
+        f"--max-tokens-per-gpu {value}" if field == "max_tokens_per_gpu" else spell(field, value)
+    )
+
+
+def _longest_sample(own: OwnFlags) -> tuple[int, Place] | None:
+    """Megatron's sequence length is a placeholder to slime. The rollouts' limits are the truth."""
+    for names in (["context"], ["response", "prompt"], ["response"]):
+        keys = [f"rollout_max_{name}_len" for name in names]
+        if lengths := own.get(*keys):
+            return sum(lengths), own.places[keys[0]]
+    return None

@@ -1,0 +1,36 @@
+"""ms-swift's `megatron sft|pt|rlhf|export`, as a command or as the YAML that the command takes."""
+
+from moeconf.readers.reading import File, Reading
+from moeconf.syntax.commands import Command
+from moeconf.syntax.document import Document
+from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.swift.stages import STAGES, stage_of
+
+
+def recognises(document: Document) -> bool:
+    root = document.root
+    names_model = isinstance(root.get("model"), str) and "num_layers" not in root
+    return names_model or not root.keys().isdisjoint(("mcore_model", "tuner_type", "rlhf_type"))
+
+
+def read(file: File) -> list[Reading]:
+    from moeconf.trainers.swift import launch
+
+    return launch.read(file)
+
+
+def runs(command: Command) -> bool:
+    return stage_of(command) is not None
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    from moeconf.trainers.swift import launch
+
+    return launch.read_command(command, file)
+
+
+TRAINER = Trainer(
+    "ms-swift",
+    ConfigFiles(recognises, read),
+    Commands(runs, read_command, executables={"megatron": STAGES}),
+)

@@ -1,0 +1,55 @@
+"""verl: Hydra overrides on one of its trainers' commands, and its YAML."""
+
+import re
+
+from moeconf.readers.reading import File, Reading
+from moeconf.syntax.commands import Command
+from moeconf.syntax.document import Document
+from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.verl.configs import CONFIG_NAMES
+
+_OWN_KEY = r"\+*actor_rollout_ref\.(actor|ref)\.|(model_)?engine=megatron$"
+
+
+def recognises(document: Document) -> bool:
+    if "num_layers" in document.root:
+        return False
+    engine = document.root.get("engine")
+    return bool(
+        document.has_section("actor_rollout_ref", "override_transformer_config")
+        or document.is_made_by("verl.")
+        or CONFIG_NAMES.intersection(getattr(document, "built_in", ()))
+        or (isinstance(engine, dict) and recognises(Document({**engine, "engine": None})))
+    )
+
+
+def read(file: File) -> list[Reading]:
+    from moeconf.trainers.verl.jobs import read_jobs
+    from moeconf.trainers.verl.launch import launch_of_file
+
+    return read_jobs(file, *launch_of_file(file))
+
+
+def runs(command: Command) -> bool:
+    """A recipe has a program of its own, and is known by its keys."""
+    program = command.program.replace("/", ".")
+    if re.search(r"\bverl\.trainer\.(main_ppo|\w*sft_trainer)", program):
+        return True
+    return any(re.match(_OWN_KEY, word.text) for word in command.words)
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    from moeconf.trainers.verl.jobs import read_jobs
+    from moeconf.trainers.verl.launch import launch_of_command
+
+    entry = (__name__, repr(command))
+    if entry not in file.cache:
+        file.cache[entry] = launch_of_command(command, file)
+    return read_jobs(file, *file.cache[entry])
+
+
+TRAINER = Trainer(
+    "verl",
+    ConfigFiles(recognises, read, ("actor_rollout_ref", "engine", "trainer"), CONFIG_NAMES),
+    Commands(runs, read_command),
+)
