@@ -30,6 +30,9 @@ class Missing(enum.Enum):
     SETTINGS_FILE = "the settings in {}", "that file in place"
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
 
+    def __init__(self, phrase: str, usual_remedy: str) -> None:
+        self.phrase, self.usual_remedy = phrase, usual_remedy
+
 
 class Inputs(NamedTuple):
     """What a launch is given from outside, and the user can give moeconf too."""
@@ -55,11 +58,11 @@ class Gap(NamedTuple):
 
     @property
     def what(self) -> str:
-        return self.kind.value[0].format(self.name)
+        return self.kind.phrase.format(self.name)
 
     @property
     def remedy(self) -> str:
-        usual, options = self.kind.value[1], self.depends_on.options()
+        usual, options = self.kind.usual_remedy, self.depends_on.options()
         if options and self.kind is Missing.GPU_COUNT:
             return f"{usual} or {options}"
         return options or usual

@@ -22,9 +22,9 @@ from moeconf.releases import release
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_document
 from scripts.generate_flag_table import build_table, imported_release
-from tests.formats import verdicts
-from tests.formats.mutations import BASES, EXAMPLES, Case, disagreement, judged, random_case
-from tests.formats.oracle import ask_megatron
+from tests.readers import verdicts
+from tests.readers.mutations import BASES, EXAMPLES, Case, disagreement, judged, random_case
+from tests.readers.oracle import ask_megatron
 
 
 def flags_of(path: str, minor: str) -> str:

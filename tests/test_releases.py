@@ -16,7 +16,7 @@ from moeconf.config.versions import MINORS
 from moeconf.rules import all_rules
 from moeconf.rules.reference import examples
 from scripts.diff_releases import differences
-from tests.formats.helpers import QWEN3_MOE
+from tests.readers.helpers import QWEN3_MOE
 
 BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16, "num_moe_experts": 8}
 BASE |= {"moe_ffn_hidden_size": 512, "add_bias_linear": False}

@@ -10,7 +10,7 @@ import yaml
 from moeconf import validate
 from moeconf.cli import COMMANDS, main
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import DENSE, MOE, QWEN3_MOE, write
+from tests.readers.helpers import DENSE, MOE, QWEN3_MOE, write
 
 ROOT = Path(__file__).parents[2]
 BAD = MOE + "moe_token_dispatcher_type: a2a\n"

@@ -21,9 +21,9 @@ from moeconf.planning.space import Space
 from moeconf.planning.step_time import StepTime
 from moeconf.releases import DEFAULT
 from scripts.compare_throughput import estimated
-from tests.formats.helpers import QWEN3_MOE, write
-from tests.formats.oracle import TARGET
-from tests.formats.test_writing_flags import round_trip
+from tests.readers.helpers import QWEN3_MOE, write
+from tests.readers.oracle import TARGET
+from tests.readers.test_writing_flags import round_trip
 
 JOB = {"seq_length": 2048, "global_batch_size": 48}
 EP, PP = "expert_model_parallel_size", "pipeline_model_parallel_size"

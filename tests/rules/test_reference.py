@@ -26,12 +26,10 @@ def test_the_written_pages_cite_real_rules(page):
 
 
 def test_the_registry_lists_every_rule_once():
-    modules = pkgutil.walk_packages(moeconf.rules.__path__, "moeconf.rules.")
-    names = " ".join(module.name.removeprefix("moeconf.rules.") for module in modules)
+    modules = (module.name for module in pkgutil.walk_packages(moeconf.__path__, "moeconf."))
+    names = " ".join(name.removeprefix("moeconf.") for name in modules if ".rules" in name)
     # A rule that one module imported from another would come twice, and out of its turn.
-    assert sorted(rule.code for rule in declarations(Rule, "moeconf.rules", names)) == sorted(
-        all_rules()
-    )
+    assert sorted(rule.code for rule in declarations(Rule, "moeconf", names)) == sorted(all_rules())
 
 
 def test_rule_lists_every_rule_or_those_of_a_topic(capsys):

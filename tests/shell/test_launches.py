@@ -8,7 +8,7 @@ import pytest
 
 from moeconf import Environment
 from moeconf.checking import check as checked
-from tests.formats.helpers import QWEN3_MOE, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, check, codes, only_error, write
 from tests.shell.helpers import MODEL, started
 
 TP, PP, EP = (f"{axis}_model_parallel_size" for axis in ("tensor", "pipeline", "expert"))

@@ -8,7 +8,7 @@ import pytest
 
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.shell import state
-from tests.formats.helpers import check, only_error, write
+from tests.readers.helpers import check, only_error, write
 from tests.shell.generate import script
 from tests.shell.helpers import started
 

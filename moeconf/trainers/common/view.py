@@ -1,8 +1,9 @@
-"""What trainers check of their own settings as they start."""
+"""A trainer's own settings, as its rules read them."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from moeconf.config.subject import Unknown
+from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit, Location
 from moeconf.rules.declare import Problem
 
@@ -17,6 +18,41 @@ class TrainerSettings:
         if key not in self._values:
             raise Unknown(key)
         return self._values[key]
+
+    def problem(
+        self, message: str, *keys: str, hint: str | None = None, fix: Edit | None = None
+    ) -> Problem:
+        """A problem at the first of `keys` that the file states."""
+        location = next(filter(None, map(self._locations.get, keys)), None)
+        return Problem(message, keys, hint, [fix] if fix else [], location)
+
+
+class View:
+    """A subclass declares each setting as an annotated attribute.
+
+    Reading one that could not be read raises `Unknown`, which skips the rule. A misspelt name is
+    an error for mypy, and an AttributeError.
+    """
+
+    scope: ClassVar[str]
+    """That of the rules which read this view."""
+
+    def __init__(
+        self, values: Mapping[str, Any], locations: Mapping[str, Location | None] = {}
+    ) -> None:
+        declared = type(self).__annotations__
+        vars(self).update((name, values[name]) for name in declared if name in values)
+        self._locations = locations
+
+    @classmethod
+    def of(cls, subject: Subject) -> Self:
+        view: Self = subject.views[cls.scope]
+        return view
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            raise Unknown(name) if name in type(self).__annotations__ else AttributeError(name)
 
     def problem(
         self, message: str, *keys: str, hint: str | None = None, fix: Edit | None = None

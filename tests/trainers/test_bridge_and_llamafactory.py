@@ -3,7 +3,7 @@
 import pytest
 
 from moeconf import ConfigError, load, validate
-from tests.formats.helpers import (
+from tests.readers.helpers import (
     ANSWERS,
     FILES,
     QWEN3_MOE,

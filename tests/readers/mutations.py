@@ -13,8 +13,8 @@ from moeconf.flags.table import RENAMED
 from moeconf.readers.values import FIELDS
 from moeconf.releases import release
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import FLAG_RULES
-from tests.formats.oracle import TARGET, differences
+from tests.readers.helpers import FLAG_RULES
+from tests.readers.oracle import TARGET, differences
 
 _MOE = "--num-experts 8 --bf16 --swiglu --disable-bias-linear"
 BASES = {
@@ -29,7 +29,7 @@ BASES = {
 _PACKAGE = Path(__file__).parents[2] / "moeconf"
 _SOURCE = "".join(
     path.read_text()
-    for folder in ("formats/megatron", "flags", "rules/command_line")
+    for folder in ("readers/megatron", "flags", "rules/command_line")
     for path in sorted((_PACKAGE / folder).glob("*.py"))
 )
 _CONSULTED = set(re.findall(r'(?:\ba\.|\bself\.|")(\w+)', _SOURCE))

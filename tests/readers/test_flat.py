@@ -6,7 +6,7 @@ import yaml
 from omegaconf import OmegaConf
 
 from moeconf import ConfigError, ConfigWarning, MoEConfig, TransformerConfig, load, validate
-from tests.formats.helpers import (
+from tests.readers.helpers import (
     DENSE,
     MOE,
     QWEN3_MOE,

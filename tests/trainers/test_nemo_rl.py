@@ -9,7 +9,7 @@ from moeconf.cli import main
 from moeconf.cli.output import spelt
 from moeconf.rules import rules_in
 from moeconf.trainers.nemo_rl.names import REQUIRED
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))
 FIELDS = "".join(f"    {key}: {json.dumps(value)}\n" for key, value in REQUIRED.items())

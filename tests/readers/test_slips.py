@@ -4,7 +4,7 @@ import pytest
 
 from moeconf import Environment, MoEConfig, load, validate
 from moeconf.rules.declare import EXAMPLE_BASE
-from tests.formats.helpers import DENSE, check, codes, only_error
+from tests.readers.helpers import DENSE, check, codes, only_error
 
 
 @pytest.mark.parametrize(

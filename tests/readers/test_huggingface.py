@@ -5,8 +5,8 @@ import pytest
 from moeconf import validate
 from moeconf.config.catalog import ARCHITECTURE, off_values
 from moeconf.readers.huggingface.families import FAMILIES
-from tests.formats.families import IN_TRANSFORMERS, sizes_alone, transformers_config
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
+from tests.readers.families import IN_TRANSFORMERS, sizes_alone, transformers_config
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
 
 
 def resaved(values):

@@ -13,9 +13,9 @@ from moeconf.config.versions import USUAL
 from moeconf.flags.stored import stored_tables
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from scripts import generate_flag_table
-from tests.formats.helpers import FLAG_RULES, files
-from tests.formats.mutations import disagreement, judged, random_case
-from tests.formats.oracle import TARGET, ask_megatron, differences
+from tests.readers.helpers import FLAG_RULES, files
+from tests.readers.mutations import disagreement, judged, random_case
+from tests.readers.oracle import TARGET, ask_megatron, differences
 
 pytestmark = pytest.mark.usefixtures("megatron")
 

@@ -13,9 +13,9 @@ from moeconf.config.versions import MINORS
 from moeconf.flags.writing import as_flags
 from moeconf.readers.huggingface.families import FAMILIES
 from moeconf.releases import release
-from tests.formats.families import sizes_alone
-from tests.formats.helpers import FILES, MOE, write
-from tests.formats.oracle import TARGET, ask_megatron, differences
+from tests.readers.families import sizes_alone
+from tests.readers.helpers import FILES, MOE, write
+from tests.readers.oracle import TARGET, ask_megatron, differences
 
 CONFIGS = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 MODELS = sorted((FILES / "huggingface").iterdir())

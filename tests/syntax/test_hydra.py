@@ -4,7 +4,7 @@ import pytest
 
 from moeconf import validate
 from moeconf.syntax.hydra.overrides import parse_value
-from tests.formats.helpers import DENSE, MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import DENSE, MOE, assert_values, check, codes, only_error, write
 
 TP, EP = "tensor_model_parallel_size", "expert_model_parallel_size"
 GLOBAL = "# @package _global_\n"

@@ -6,7 +6,7 @@ import pytest
 from moeconf import validate
 from moeconf.config.versions import USUAL, closest
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
-from tests.formats.helpers import (
+from tests.readers.helpers import (
     FLAG_RULES,
     QWEN3_MOE,
     assert_values,
@@ -15,7 +15,7 @@ from tests.formats.helpers import (
     files,
     only_error,
 )
-from tests.formats.oracle import TARGET
+from tests.readers.oracle import TARGET
 
 MODEL_ARGS = "MODEL_ARGS:\n" + "".join(
     f"  --{flag.strip().replace(' ', ': ')}\n" for flag in EXAMPLE_FLAGS.split("--")[1:]

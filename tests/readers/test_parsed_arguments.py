@@ -5,8 +5,8 @@ import argparse
 import pytest
 
 from moeconf import Environment, validate
-from tests.formats.helpers import check, codes, only_error
-from tests.formats.oracle import TARGET, parsed_by_megatron
+from tests.readers.helpers import check, codes, only_error
+from tests.readers.oracle import TARGET, parsed_by_megatron
 
 FLAGS = """
 --num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 2048 --micro-batch-size 1

@@ -8,7 +8,7 @@ import torch
 from moeconf import validate
 from moeconf.readers.huggingface import experts
 from moeconf.readers.huggingface.families import FAMILIES
-from tests.formats.families import IN_TRANSFORMERS, sizes_alone, transformers_config
+from tests.readers.families import IN_TRANSFORMERS, sizes_alone, transformers_config
 
 WITH_EXPERTS = [name for name in IN_TRANSFORMERS if experts.sizes in FAMILIES[name].parts]
 MORE_IN_TRANSFORMERS = {

@@ -8,7 +8,7 @@ base holds all of them, and the others only those that differ from it.
 import json
 from pathlib import Path
 
-from tests.formats.mutations import Case
+from tests.readers.mutations import Case
 
 FOLDER = Path(__file__).parent / "verdicts"
 

@@ -12,9 +12,9 @@ from moeconf.releases import release
 from moeconf.rules.command_line import checkpoints, gradients, schedule
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from moeconf.rules.declare import EXAMPLE_BASE
-from tests.formats.helpers import FLAG_RULES, check, codes
-from tests.formats.oracle import TARGET
-from tests.formats.startup import refusal
+from tests.readers.helpers import FLAG_RULES, check, codes
+from tests.readers.oracle import TARGET
+from tests.readers.startup import refusal
 
 MOE = "--num-experts 8 --disable-bias-linear --swiglu"
 SHARDED, INSTANCES = "--use-distributed-optimizer", "--num-distributed-optimizer-instances"

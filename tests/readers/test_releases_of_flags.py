@@ -20,9 +20,9 @@ from moeconf.rules.command_line import foreign
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from moeconf.syntax.loader import Loader
 from scripts import generate_flag_table
-from tests.formats import verdicts
-from tests.formats.helpers import FLAG_RULES, assert_values, check, codes, only_error
-from tests.formats.mutations import disagreement, judged
+from tests.readers import verdicts
+from tests.readers.helpers import FLAG_RULES, assert_values, check, codes, only_error
+from tests.readers.mutations import disagreement, judged
 
 MOE = "--num-experts 8 --disable-bias-linear"
 

@@ -6,7 +6,8 @@ import pytest
 
 from moeconf.checking import check as checked
 from moeconf.rules import rules_in
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.shell.helpers import MODEL as FLAGS
 
 MODEL = """\
 MODEL_ARGS=(
@@ -162,3 +163,14 @@ def test_a_pasted_command_reads_alike(tmp_path, start):
     flags = " ".join(MODEL.split()[1:-1]) + " --rollout-batch-size 32 --actor-num-nodes 1"
     report = check(tmp_path, start + flags, "pasted.txt")
     assert (report.diagnostics, report.complete) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("program", "is_read"),
+    [("pretrain_gpt.py", True), ("my_pretrain.py", True), ("tools/convert_hf.py", False)],
+)
+def test_hf_checkpoint_alone_leaves_a_launch_to_megatrons_reader(tmp_path, program, is_read):
+    (path := tmp_path / "job.sh").write_text(f"python {program} {FLAGS} --hf-checkpoint /m\n")
+    report = checked(path).report
+    assert report.values.get("num_layers") == (8 if is_read else None)
+    assert ("FIL007" in [found.code for found in report.errors]) != is_read

@@ -6,7 +6,7 @@ import pytest
 
 from moeconf.checking import check as checked
 from moeconf.rules import rules_in
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 JOB = "model: Qwen/Qwen3-30B-A3B\nmicro_batch_size: 1\nrecompute_granularity: none\n"
 DENSE = {key: value for key, value in QWEN3_MOE.items() if "expert" not in key} | {

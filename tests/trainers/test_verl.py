@@ -6,7 +6,7 @@ from moeconf import validate
 from moeconf.checking import check as check_fully
 from moeconf.rules import rules_in
 from moeconf.trainers.verl import names
-from tests.formats.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))
 ACTOR, REF, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "model"))

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from packaging.version import Version
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from tests.formats.oracle import TARGET, _parser, _pretend
+from tests.readers.oracle import TARGET, _parser, _pretend
 
 
 class _FusedAdam(torch.optim.AdamW):

@@ -5,7 +5,7 @@ import pytest
 from moeconf import validate
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from moeconf.syntax.limits import MAX_BYTES, MAX_DEPTH, MAX_NODES
-from tests.formats.helpers import DENSE, MOE, QWEN3_MOE, check, only_error, write
+from tests.readers.helpers import DENSE, MOE, QWEN3_MOE, check, only_error, write
 
 
 def doubling(first, step):
