@@ -10,12 +10,13 @@ ROOT = Path(__file__).parents[2]
 
 def codes_in(folder):
     paths = [path for path in (ROOT / folder).rglob("*.py") if path != Path(__file__)]
-    return {code for path in paths for code in re.findall(r"\b[A-Z]{3}\d{3}\b", path.read_text())}
+    text = "".join(path.read_text() for path in paths)
+    return set(re.findall(r"(?<!noqa: )\b[A-Z]{3}\d{3}\b", text))
 
 
 def test_every_code_that_the_readers_and_rules_name_exists():
     named = set().union(*(codes_in(f"moeconf/{part}") for part in ("readers", "trainers", "rules")))
-    assert {code for code in named if not code.startswith("SIM")} <= all_rules().keys()
+    assert named <= all_rules().keys()
 
 
 def test_every_finding_that_a_reader_makes_is_expected_by_some_test():
