@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from moeconf.pickling import missing_fields
+
 Severity = Literal["error", "warning"]
 Origin = Literal["schema", "megatron", "launch"]
 Edit = Mapping[str, Any]
@@ -55,6 +57,9 @@ class Report:
     """For each fact or field that was not given, the codes of the rules that needed it."""
     missing: dict[str, str] = field(default_factory=dict)
     """What kept the check from being complete, each with the option that would supply it."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state | missing_fields(type(self), state))
 
     @property
     def complete(self) -> bool:

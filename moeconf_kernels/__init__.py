@@ -1,5 +1,6 @@
 """The MoE layer that a moeconf config describes, and the fused Triton experts behind it."""
 
+from moeconf import pickling
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import fused_experts, quantize_experts
 from moeconf_kernels.hf import register_transformers
@@ -24,3 +25,5 @@ __all__ = [
     "register_megatron",
     "register_transformers",
 ]
+
+pickling.publish(__name__)

@@ -7,7 +7,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from types import NoneType
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from moeconf.classes.export import (
     build_megatron,
@@ -16,13 +16,14 @@ from moeconf.classes.export import (
     megatron_values,
     plain_values,
 )
-from moeconf.config.catalog import OWNERS, Catalog, catalog_of
+from moeconf.config.catalog import OWNERS, Catalog, builtin_class, catalog_of
 from moeconf.config.init_methods import NormalInit
 from moeconf.config.plain import differs
 from moeconf.config.subject import Scope
 from moeconf.config.typecheck import Mismatch
 from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Edit, Report
 from moeconf.engine import Job, Target, judge
+from moeconf.pickling import missing_fields
 from moeconf.releases import release, stated_version
 from moeconf.rules.values import REFUSED_BY_SUBCLASS
 
@@ -42,6 +43,13 @@ class _Signature:
                 for name, field in catalog_of(cls).fields.items()
             ]
         )
+
+
+class _Reporting(NamedTuple):
+    """Carries a job through a subclass's own constructor, and the report back out."""
+
+    job: Job
+    reports: list[Report]
 
 
 class SelfChecking:
@@ -72,38 +80,58 @@ class SelfChecking:
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        state, catalog = self._state(), catalog_of(type(self))
-        # Read the attributes, not the keywords: a subclass may have edited them by now.
-        given = {name: state[name] for name in self._passed if name in catalog.defaults}
-        for name, default in catalog.defaults.items():
-            if state[name] is not default and name not in given and differs(state[name], default):
-                given[name] = state[name]
-        given |= vars(self).pop("_stray", {})
-        if reporting := vars(self).pop("_reporting", None):
-            job, reports = reporting
-            reports.append(report := _judge(_as_edited(job, given), self._target))
+        given = self._given_to_constructor() | vars(self).pop("_stray", {})
+        reporting: _Reporting | None = vars(self).pop("_reporting", None)
+        if reporting:
+            report = _judge(_as_edited(reporting.job, given), self._target)
+            reporting.reports.append(report)
         else:
             report = _judge(Job(type(self), given), self._target, _is_error)
-        if not report.ok or len(report.values) < len(catalog.defaults):
+        if not _can_build(type(self), report):
             raise ConfigError(report.errors)
-        self._assign(report.values)
-        own = {
-            field.name: state[field.name]
-            for field in (
-                dataclasses.fields(self)
-                if len(self.__dataclass_fields__) > len(catalog.defaults)
-                else ()
-            )
-            if field.init and field.name in state and field.name not in catalog.defaults
-        }
-        resolved = report.values | own
+        self._take_resolved(report.values)
+        if not reporting:
+            for found in report.warnings:
+                warnings.warn(ConfigWarning(found), stacklevel=3)
+
+    def _given_to_constructor(self) -> dict[str, Any]:
+        """Read from the attributes, not the keywords: a subclass may have edited them by now."""
+        state, defaults = self._state(), catalog_of(type(self)).defaults
+        given = {name: state[name] for name in self._passed if name in defaults}
+        for name, default in defaults.items():
+            if state[name] is not default and name not in given and differs(state[name], default):
+                given[name] = state[name]
+        return given
+
+    def _take_resolved(self, values: dict[str, Any]) -> None:
+        """Assign the engine's values, and remember them beside a subclass's own fields."""
+        self._assign(values)
+        catalog, resolved = catalog_of(type(self)), dict(values)
+        if len(self.__dataclass_fields__) > len(catalog.defaults):
+            state = self._state()
+            for field in dataclasses.fields(self):
+                if field.init and field.name in state and field.name not in catalog.defaults:
+                    resolved[field.name] = state[field.name]
         self._resolved = resolved | {
             name: value.copy() for name, value in resolved.items() if type(value) in (list, dict)
         }
         self._passed = _unshared(self._passed, catalog)
-        if not reporting:
-            for found in report.warnings:
-                warnings.warn(ConfigWarning(found), stacklevel=3)
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = _with_slots(super().__getstate__())
+        if "_target" in state:  # a pickle names no private class
+            state["_target"] = (self._target.env, self._target.ignore)
+        return state
+
+    def __setstate__(self, stored: Any) -> None:
+        """Fields that the pickle's release did not have take their defaults."""
+        state = _with_slots(stored)
+        if target := state.pop("_target", None) or state.pop("_request", None):  # 0.1.0's name
+            state["_target"] = Target(*target[:2])
+        self._assign(state | missing_fields(type(self), state))
+        if new := catalog_of(type(self)).defaults.keys() - state.keys():
+            defaults = {name: copy.copy(getattr(self, name)) for name in new}
+            self._resolved = {**defaults, **self._resolved}
 
     def _state(self) -> dict[str, Any]:
         """The attributes, with those that a subclass keeps in slots."""
@@ -129,11 +157,7 @@ class SelfChecking:
         if not isinstance(config, SelfChecking):
             return cls(**megatron_values(config, catalog_of(cls)))
         clone = cls.__new__(cls)
-        for field in dataclasses.fields(cls):
-            if field.default_factory is not dataclasses.MISSING:
-                setattr(clone, field.name, field.default_factory())
-            elif field.default is not dataclasses.MISSING and hasattr(cls, "__slots__"):
-                setattr(clone, field.name, field.default)
+        clone._assign(missing_fields(cls, present=()))
         clone._assign(copy.deepcopy(config._state(), {id(config): clone}))
         return clone
 
@@ -224,14 +248,26 @@ class SelfChecking:
 
 
 def construct(job: Job, target: Target) -> Report:
-    """Run the constructor for a target, and report instead of raising or warning."""
+    """Judge a job for a target and build its config. Report, instead of raising or warning."""
+    if job.cls is not builtin_class(job.cls):
+        return _construct_subclass(job, target)
+    report, config = _judge(job, target), None
+    if _can_build(job.cls, report):
+        config = SelfChecking.__new__(job.cls, **job.values)
+        config._target = target
+        config._take_resolved(report.values)
+    return dataclasses.replace(report, config=config, values=plain_values(report.values))
+
+
+def _construct_subclass(job: Job, target: Target) -> Report:
+    """Run a user's own constructor, which may edit the values, and may raise."""
     cls, values = job.cls, job.values
     stray = _stray_keys(cls, values)
     accepted = {key: values[key] for key in values if key not in stray}
     reports: list[Report] = []
     config = cls.__new__(cls, **accepted)
     unknown = {key: values[key] for key in values if key in stray}
-    vars(config).update(_target=target, _reporting=(job, reports), _stray=unknown)
+    vars(config).update(_target=target, _reporting=_Reporting(job, reports), _stray=unknown)
     raised: list[Diagnostic] = []
     try:
         config.__init__(**accepted)
@@ -240,8 +276,6 @@ def construct(job: Job, target: Target) -> Report:
     except ConfigError as error:
         config, raised = None, error.diagnostics
     except Exception as error:
-        if cls.__module__.startswith("moeconf."):
-            raise
         message = f"{cls.__name__} raised {type(error).__name__}: {error}"
         config, raised = None, [REFUSED_BY_SUBCLASS.diagnostic(message)]
     if not reports:  # a subclass stopped before the shared checks ran
@@ -250,7 +284,8 @@ def construct(job: Job, target: Target) -> Report:
         reports.append(_judge(job, target))
     report = reports[0]
     diagnostics = report.diagnostics + [d for d in raised if d not in report.diagnostics]
-    return Report(diagnostics, config, plain_values(report.values), report.unchecked)
+    values = plain_values(report.values)
+    return dataclasses.replace(report, diagnostics=diagnostics, config=config, values=values)
 
 
 def config_or_raise(report: Report) -> Any:
@@ -264,6 +299,17 @@ def config_or_raise(report: Report) -> Any:
 
 def _judge(job: Job, target: Target, *needs_fix: Callable[[Diagnostic], bool]) -> Report:
     return judge(job, release(stated_version(job.values, target.env)), target, *needs_fix)
+
+
+def _can_build(cls: type, report: Report) -> bool:
+    """Whether the job is valid, and has no field that is left open."""
+    return report.ok and len(report.values) >= len(catalog_of(cls).defaults)
+
+
+def _with_slots(state: Any) -> dict[str, Any]:
+    """One new dict from pickle's state, which is a pair if a subclass has slots."""
+    attributes, slots = state if isinstance(state, tuple) else (state, {})
+    return {**(attributes or {}), **slots}
 
 
 def _divides(part: Any, whole: Any) -> bool:

@@ -24,6 +24,7 @@ from moeconf.config.typecheck import Shape, shape_of
 from moeconf.config.versions import Minor, Span, minor_of
 
 Marker = TypeVar("Marker")
+_TOPICS = "moeconf.config.fields"
 
 _DECLARED = [
     (field, owner)
@@ -117,7 +118,8 @@ class Field:
     @property
     def doc(self) -> str:
         """The docstring below the field. Reads source, so it is for schema, docs and help only."""
-        docs = (_docstrings(base).get(self.name) for base in _own_classes(self.owner))
+        topics = (base for base in self.owner.__mro__ if base.__module__.startswith(_TOPICS))
+        docs = (_docstrings(topic).get(self.name) for topic in topics)
         return next(filter(None, docs), "")
 
 
@@ -138,7 +140,7 @@ class Catalog:
 
 def _catalog_of(cls: type, minor: Minor | None = None) -> Catalog:
     if minor is None:
-        builtin = _own_classes(cls)[0]
+        builtin = builtin_class(cls)
         return Catalog({f.name: Field(builtin, f) for f in dataclasses.fields(builtin)}, {})
     fields, lacking = dict(catalog_of(cls).fields), off_values(minor)
     for name in _VARYING.intersection(fields).difference(lacking):
@@ -180,8 +182,9 @@ def declared(name: str) -> Field:
     return catalog_of(OWNERS[name]).fields[name]
 
 
-def _own_classes(cls: type) -> list[type]:
-    return [base for base in cls.__mro__ if base.__module__.startswith("moeconf.")]
+def builtin_class(cls: type) -> type:
+    """The class itself, or for a user's subclass the class of moeconf's that it extends."""
+    return next(base for base in cls.__mro__ if base.__module__.partition(".")[0] == "moeconf")
 
 
 @functools.cache

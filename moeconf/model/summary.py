@@ -11,8 +11,9 @@ from moeconf.environment import Environment
 from moeconf.model import grids, layers, memory
 from moeconf.model.backend import choose_backend, has_our_experts, named_backend
 from moeconf.model.blocks import Kind
+from moeconf.model.blocks.sheet import ways
 from moeconf.model.dtype import working_dtype
-from moeconf.model.memory import floor, limits
+from moeconf.model.memory import limits
 from moeconf.model.parameters import Model, why_uncountable
 from moeconf.model.support import refusals
 
@@ -116,18 +117,14 @@ def _parameters(c: Subject) -> Section:
 
 
 def _memory(c: Subject, gpus: int, env: Environment) -> Section:
-    def lowest(stages: list[floor.Footprint]) -> Section:
-        fullest = floor.fullest(stages)
-        return fullest._asdict() | {"total": fullest.total}
-
-    plain = floor.footprints(c, 1)
+    model, shards = Model(c), ways(c)
+    held = [model.held(chunks) for chunks in model.stages()]
     capacity = env.accelerator and env.accelerator.memory_gib
     return {
         "dtype": working_dtype(c),
-        "leaves_out": ["activations"] + ["embeddings"] * (c.vocab_size is None),
-        "plain_optimizer": lowest(plain),
-        "distributed_optimizer": lowest(floor.footprints(c, gpus)),
-        "parameters_per_gpu": [stage.parameters for stage in plain],
+        "parameters_per_gpu": [
+            sum(count // shards[term.split] for term, count in counts.items()) for counts in held
+        ],
         "device": env.device,
         "device_bytes": capacity and int(capacity * memory.GIB),
     } | _peaks(c, gpus, capacity and capacity * memory.GIB)

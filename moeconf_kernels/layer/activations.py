@@ -16,7 +16,7 @@ def activation_of(config: TransformerConfig) -> Callable[[Tensor], Tensor]:
     clamp = config.activation_func_clamp_value if gated else None
     offset = config.glu_linear_offset if gated else 0.0
     if not isinstance(function, str):
-        return _OwnActivation(function, gated, clamp, offset, tanh_clamp)
+        return OwnActivation(function, gated, clamp, offset, tanh_clamp)
     if config.use_te_activation_func:  # TE has no clamp or offset, and approximates GELU
         return Activation("gelu_tanh" if function == "gelu" else function, gated)
     return Activation(
@@ -30,7 +30,9 @@ def activation_of(config: TransformerConfig) -> Callable[[Tensor], Tensor]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _OwnActivation:
+class OwnActivation:
+    """The config's own function, with the gate and the clamps around it."""
+
     function: Callable[[Tensor], Tensor]
     gated: bool
     clamp: float | None

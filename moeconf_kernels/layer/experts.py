@@ -59,6 +59,14 @@ class Experts(nn.Module):
             check_sharding(self.share.groups, value)
         super().__setattr__(name, value)
 
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        return state | {"_cache": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.drop_quantized()  # only the kernels that quantized the weights know their layout
+
     def initialize(self, initializer: Initializer) -> None:
         self.drop_quantized()
         share = self.share

@@ -14,7 +14,7 @@ class LatentProjections(nn.Module):
         super().__init__()
         hidden, bias, dtype = config.hidden_size, config.add_bias_linear, params_dtype(config)
         self.down = nn.Linear(hidden, latent, bias, dtype=dtype)
-        self.norm = _Norm(config, latent) if config.moe_use_norm_before_up_proj else None
+        self.norm = LatentNorm(config, latent) if config.moe_use_norm_before_up_proj else None
         self.up = nn.Linear(latent, hidden, bias, dtype=dtype)
 
     def initialize(self, initializer: Initializer) -> None:
@@ -36,7 +36,7 @@ class LatentProjections(nn.Module):
         return hidden
 
 
-class _Norm(nn.Module):
+class LatentNorm(nn.Module):
     """LayerNorm or RMSNorm, whose gain may be stored less one."""
 
     def __init__(self, config: TransformerConfig, size: int) -> None:

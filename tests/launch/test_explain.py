@@ -41,27 +41,33 @@ def test_a_deep_stage_is_drawn_in_runs(explain):
     assert "E M*200 L" in explain(TINY, form="text", num_layers=200)
 
 
+def state_bytes(summary):
+    stage = summary["memory"]["stages"][0]
+    return stage["weights"] + stage["gradients"] + stage["optimizer"]
+
+
 @pytest.mark.parametrize(
     ("precision", "plain", "shared"),
     [
         ({}, 18, 12),
-        ({"bf16": False, "fp16": True, "params_dtype": "float16"}, 20, 16),
+        ({"bf16": False, "fp16": True, "params_dtype": "float16"}, 16, 12),
         ({"bf16": False, "params_dtype": "float32"}, 16, 8),
-        ({"fp8": "hybrid", "fp8_param": True}, 17, 12),
+        ({"fp8": "hybrid", "fp8_param": True}, 18, 12),  # one byte, and its transpose
     ],
 )
 def test_bytes_for_each_parameter(explain, precision, plain, shared):
     summary = explain(TINY, "--gpus", "4", **precision)
-    count, memory = summary["parameters"]["total"], summary["memory"]
-    assert memory["plain_optimizer"]["total"] == plain * count
-    assert memory["distributed_optimizer"]["total"] == (plain - shared + shared / 4) * count
+    count = summary["parameters"]["total"]
+    assert state_bytes(summary) == (plain - shared + shared / 4) * count
+    summary = explain(TINY, "--gpus", "4", use_distributed_optimizer=False, **precision)
+    assert state_bytes(summary) == plain * count
 
 
 def test_expert_state_is_shared_only_among_copies_of_the_expert(explain):
     summary = explain(TINY, "--gpus", "8", expert_model_parallel_size=4)
     experts = summary["parameters"]["terms"]["routed experts"]
     rest = summary["parameters"]["total"] - experts
-    optimizer = summary["memory"]["distributed_optimizer"]["optimizer"]
+    optimizer = summary["memory"]["stages"][0]["optimizer"]
     assert optimizer == 12 * (experts / 4 / 2 + rest / 8)
 
 

@@ -15,11 +15,13 @@ from moeconf.cli import main
 HERE = Path(__file__).parent
 PACKAGES = ("moeconf", "moeconf_kernels", "moeconf_kernels.layer")
 CONFIG_CLASSES = ("ModelParallelConfig", "TransformerConfig", "MLATransformerConfig", "MoEConfig")
-COMMANDS = ("validate", "resolve", "explain", "rule", "schema", "run")
+COMMANDS = ("validate", "resolve", "explain", "plan", "rule", "schema", "run")
 # Between them, these print every key of every JSON output. File names are relative to HERE.
 JSON_COMMANDS = (
     "validate model.yaml --format json --set moe_token_dispatcher_type=altoall",
     "validate model.yaml --format json --set expert_model_parallel_size=3",
+    "validate model.yaml --format json --megatron 0.18 --megatron 0.21",
+    "validate model.yaml unrelated.yaml --format json --skip-unrelated",
     "resolve model.yaml --format json",
     "resolve model.yaml --format json --set num_moe_experts=null",
     "resolve model.yaml --format json --set multi_latent_attention=true",
@@ -29,7 +31,12 @@ JSON_COMMANDS = (
     "explain model.yaml --format json --set vocab_size=null --set global_batch_size=null",
     "explain model.yaml --format json --set num_moe_experts=null",
     "explain model.yaml --format json --set is_hybrid_model=true",
+    "explain model.yaml --format json --gpus 8 --device h100 --set expert_model_parallel_size=2",
+    "explain model.yaml --format json --gpus 8 --device h100 --device-memory 1",
+    "plan model.yaml --format json --gpus 8 --device h100 --top 1",
 )
+# The keys of these are results, which a corrected rule or a better plan may change.
+KEYED_BY_RESULTS = ("unchecked", "missing", "fix", "overrides", "rejected", "values")
 
 
 def run(*words):
@@ -78,7 +85,7 @@ def flags(command):
     """The usage line's flags: `--strict`, `--gpus VALUE`, and `--format json` for each choice."""
     usage = run(*command.split(), "--help")[1].partition("\n\n")[0]
     found = []
-    for flag, value in re.findall(r"\[(--?[\w-]+)\s*([^\]]*)\]", usage):
+    for flag, value in re.findall(r"(?<![\w-])(--?[a-z][\w-]*)\s*([\w{][^\s\]]*)?", usage):
         values = value.strip("{}").split(",") if value.startswith("{") else [value and "VALUE"]
         found += [f"{flag} {value}".strip() for value in values]
     return found
@@ -91,8 +98,7 @@ def json_keys(command):
         if isinstance(value, list):
             for item in value:
                 yield from paths(item, f"{path}[]")
-        # The keys of `unchecked` and `fix` are findings, which a corrected rule may change.
-        elif isinstance(value, dict) and not path.endswith((".unchecked", ".fix")):
+        elif isinstance(value, dict) and path.rpartition(".")[2] not in KEYED_BY_RESULTS:
             for key, item in value.items():
                 yield f"{path}.{key}".lstrip(".")
                 yield from paths(item, f"{path}.{key}")
@@ -102,7 +108,7 @@ def json_keys(command):
 
 def rule_names():
     """The name of each rule, by its code."""
-    return {words[0]: words[-1] for words in map(str.split, run("rule")[1].splitlines())}
+    return {words[0]: words[3] for words in map(str.split, run("rule")[1].splitlines())}
 
 
 def schema_codes():

@@ -1,8 +1,5 @@
 """Small layers whose weights, input and output were stored by the release."""
 
-import io
-import pickle
-
 import torch
 
 from moeconf import ConfigError, ConfigWarning, MoEConfig
@@ -34,25 +31,25 @@ VARIANTS = {
         "recompute_modules": ["moe_act"],
     },
 }
+# Only a pickle of the whole layer tells these from the variants above.
+PICKLED_ONLY = {
+    "own_activation": {"activation_func": torch.tanh},
+    "triton": GATED | {"moe_grouped_gemm": True, "moe_backend": "triton"},
+}
+CACHED_FP8 = PICKLED_ONLY["triton"] | {
+    "fp8": "e4m3",
+    "fp8_recipe": "blockwise",
+    "bf16": True,
+    "params_dtype": "bfloat16",
+    "hidden_size": 128,
+    "moe_ffn_hidden_size": 128,
+    "num_moe_experts": 2,
+    "gated_linear_unit": False,
+}
 
 
 def build(values):
     return build_moe_layer(MoEConfig(**values), "cpu")
-
-
-def pickled(layer):
-    """The whole module but for its config, which is stored as plain values."""
-    file = io.BytesIO()
-    pickler = pickle.Pickler(file)
-    pickler.persistent_id = lambda value: "config" if value is layer.config else None
-    pickler.dump(layer)
-    return file.getvalue()
-
-
-def unpickled(data, config):
-    unpickler = pickle.Unpickler(io.BytesIO(data))
-    unpickler.persistent_load = lambda _: config
-    return unpickler.load()
 
 
 def documented_objects():

@@ -1,0 +1,2 @@
+# A file that --skip-unrelated passes over.
+name: something else
