@@ -9,13 +9,13 @@ from moeconf.config.plain import show
 from moeconf.config.versions import Minor
 from moeconf.readers.misplaced import is_unmistakable, report_misplaced
 from moeconf.readers.reading import File, Reading
-from moeconf.readers.spelling import as_yaml
 from moeconf.readers.values import FIELDS, LATENT_FIELDS, PRECISION, Place, takes
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Refusal
 from moeconf.trainers.bridge.precision import QUANTIZATION, apply_recipe
 from moeconf.trainers.bridge.rules import BAD_BRIDGE_SECTION
+from moeconf.trainers.bridge.writing import set_writer
 from moeconf.trainers.common.settings import Settings, add_model
 
 _SET_BY_RECIPES = (
@@ -66,7 +66,7 @@ class _Opaque(Exception):
 def read(file: File) -> list[Reading]:
     settings, root = Settings(file), file.document.root
     reading = settings.reading
-    reading.spell = lambda field, value: f"{section_of(field)}.{as_yaml(field, value)}"
+    set_writer(reading, file, section_of)
     model = _section(settings, "model")
     is_dump = "_target_" in model
     _read_model_section(settings, model, is_dump)

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import functools
-import json
 import os
 import pathlib
-import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +13,7 @@ from moeconf.config.subject import Unknown
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File, Reading
-from moeconf.readers.spelling import as_option, as_override, as_yaml
+from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.rules.hydra import BAD_VALUE
@@ -27,6 +25,7 @@ from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.settings import Settings
 from moeconf.trainers.common.view import TrainerSettings
+from moeconf.trainers.common.writing import set_writer
 
 Edits = dict[str, Any]
 """Values by the trainer's dotted keys."""
@@ -82,7 +81,7 @@ class Keys(Settings):
         """Fields that the config states in a way that could not be read."""
         self.idle: list[tuple[Path, str]] = []
         """Places where a field is written and not read, with the field."""
-        self.reading.spell = self._spell
+        set_writer(self)
         self.reading.findings += launch.remarks.findings
         self.reading.gaps += launch.remarks.gaps
         if launch.unread:
@@ -235,20 +234,6 @@ class Keys(Settings):
             self.report_if_idle(path, field)
         return reading
 
-    def _spell(self, field: str, value: Any) -> str:
-        edits = {field: value} if is_key(field) else self.translate(field, value)
-        if not edits:
-            return as_option(field, value)
-        # Of the switches that go with a value, only those that differ need writing.
-        needed = {k: v for k, v in edits.items() if self.maybe(k, default=ABSENT) != v} or edits
-        if self.launch.command is None:
-            return "\n".join(k + as_yaml(field, v)[len(field) :] for k, v in needed.items())
-        tree = self.launch.tree
-        signs = {
-            k: "++" if k in tree.added else "+" * (tree.at(path_of(k)) is ABSENT) for k in needed
-        }
-        return " ".join(shlex.quote(f"{signs[k]}{k}={_as_word(v)}") for k, v in needed.items())
-
 
 def is_key(name: Any) -> bool:
     return isinstance(name, str) and "." in name.strip(".")
@@ -268,12 +253,6 @@ def edits_for(file: File, translators: Iterable[Callable[[str, Any], Edits]]) ->
         for name in file.overrides.keys() & FIELDS.keys():
             edits |= translate(name, file.overrides[name])
     return edits
-
-
-def _as_word(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_as_word, value))}]"
-    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value)
 
 
 def find_config(file: File, command: Command, names: Iterable[str]) -> str | None:

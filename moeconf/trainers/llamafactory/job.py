@@ -1,6 +1,5 @@
 """The job in a file of LlamaFactory's."""
 
-import functools
 import json
 from typing import Any
 
@@ -11,7 +10,7 @@ from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.readers.misplaced import is_unmistakable, report_misplaced
 from moeconf.readers.opening import mapping_in
 from moeconf.readers.reading import File, Pin, Reading
-from moeconf.readers.spelling import as_override, as_yaml
+from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, PRECISION, Place
 from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Refusal
@@ -22,6 +21,7 @@ from moeconf.trainers.bridge.precision import apply_recipe
 from moeconf.trainers.common.settings import Settings, add_model
 from moeconf.trainers.common.view import TrainerSettings
 from moeconf.trainers.llamafactory.rules import BAD_EXTRA_CONFIG, bad_llamafactory_setting
+from moeconf.trainers.llamafactory.writing import set_writer
 
 # MegatronBridgeArguments: the fields that it hands to the model, and its own settings.
 _BRIDGE_FIELDS = frozenset(
@@ -75,7 +75,7 @@ def read(file: File) -> list[Reading]:
     reading = settings.reading
     keys = {**file.document.root, **file.overrides}
     back_end = _back_end(file, keys)
-    reading.spell = functools.partial(_spell, back_end)
+    set_writer(reading, file, _RENAMED, _BRIDGE_KEYS if back_end == "bridge" else None)
     reading.pin = Pin("mcore_adapter", "0.13") if back_end == "mca" else Pin("LlamaFactory", "0.18")
     own = _read_keys(settings, keys, back_end)
     for size in (*_SIZES, "expert_model_parallel_size"):
@@ -122,13 +122,6 @@ def _back_end(file: File, keys: dict[Any, Any]) -> str | None:
         if (file.variable(variable) or "").lower() in ("1", "y", "true"):
             return back_end
     return "bridge" if keys.keys() & _BRIDGE_ONLY.keys() else None
-
-
-def _spell(back_end: str | None, field: str, value: Any) -> str:
-    key = next((key for key in _RENAMED if _RENAMED[key] == field), field)
-    if back_end == "bridge" and key not in _BRIDGE_KEYS:
-        return f'"{bridge.section_of(field)}.{field}": {json.dumps(value)} in extra_config'
-    return as_yaml(key, value)
 
 
 def _read_keys(settings: Settings, keys: dict[Any, Any], back_end: str | None) -> dict[str, Any]:

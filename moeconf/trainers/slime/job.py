@@ -19,6 +19,7 @@ from moeconf.trainers.common.settings import find_architecture
 from moeconf.trainers.common.view import TrainerSettings
 from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_strangers
 from moeconf.trainers.slime.rules import NO_EFFECT
+from moeconf.trainers.slime.writing import set_writer
 
 _PIN = Pin("slime", "0.16")
 _DISPATCHER = "moe_token_dispatcher_type"
@@ -55,6 +56,7 @@ def read_job(command: Command, file: File) -> Reading:
         if key in FIELDS and reading.values.get(key) == value:
             reading.places[key] = place
     _after_validation(reading, own, given, file)
+    set_writer(reading, uses, from_files)
 
     locations = {name: place.location for name, place in own.places.items()}
     checkpoint = {"checkpoint": model.values} if model else {}
@@ -169,11 +171,6 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
         reading.places["gpus"] = Place(None, spelling)
     elif file.env.gpus is None and (causes := own.causes("actor_")):
         reading.gaps.append(Gap(Missing.GPU_COUNT, "", inputs_among(causes)))
-
-    spell = reading.spell
-    reading.spell = lambda field, value: (
-        f"--max-tokens-per-gpu {value}" if field == "max_tokens_per_gpu" else spell(field, value)
-    )
 
 
 def _longest_sample(own: OwnFlags) -> tuple[int, Place] | None:

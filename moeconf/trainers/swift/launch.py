@@ -1,19 +1,14 @@
 """Gather the options and the variables of an ms-swift launch, from its command and its YAML."""
 
-import functools
-import json
 import math
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from moeconf.config.catalog import JOB_SETTINGS
 from moeconf.readers.misplaced import is_unmistakable, report_misplaced
 from moeconf.readers.opening import mapping_in
 from moeconf.readers.reading import File, ListedVariables, Reading
-from moeconf.readers.spelling import as_option, as_yaml
 from moeconf.readers.values import Place
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.commands import Command, Word
@@ -24,6 +19,7 @@ from moeconf.trainers.swift import table
 from moeconf.trainers.swift.job import fill
 from moeconf.trainers.swift.options import Option, Parsed, options_in_mapping, options_in_words
 from moeconf.trainers.swift.stages import STAGES, is_front_end, stage_of
+from moeconf.trainers.swift.writing import set_writer
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
@@ -89,8 +85,7 @@ def _read(
         _set_gpus(reading, [document.root["train"].get("gpus")], place)
     else:
         _count_processes(reading, file, command, variables)
-    lengths = "packing_length" if "packing_length" in parsed.places else "max_length"
-    reading.spell = functools.partial(_spell, bool(document.root), lengths)
+    set_writer(reading, document, command, options)
     report_misplaced(reading, document, _is_idle)
     if stage == "export":
         reading.set("forward_only", True)
@@ -127,19 +122,3 @@ def _is_assigned(variable: str, file: File) -> bool:
 def _set_gpus(reading: Reading, factors: list[Any], place: Place) -> None:
     if all(re.fullmatch("[1-9][0-9]{0,6}", str(factor)) for factor in factors):
         reading.gpus, reading.places["gpus"] = math.prod(map(int, factors)), place
-
-
-def _spell(in_yaml: bool, lengths: str, field: str, value: Any) -> str:
-    name = {**table.OPTION_OF, "seq_length": lengths}.get(field, field)
-    if name not in table.OPTIONS:
-        if field in JOB_SETTINGS:
-            return as_option(field, value)
-        return f'"{field}": {json.dumps(value)} in megatron_extra_kwargs'
-    if value is None and field not in ("recompute_granularity", "moe_router_dtype"):
-        return f"remove {name if in_yaml else f'--{name}'}"
-    value = "none" if value is None else value
-    if in_yaml:
-        return as_yaml(name, value)
-    entries = value if isinstance(value, list) else [value]
-    words = (str(entry).lower() if type(entry) is bool else str(entry) for entry in entries)
-    return f"--{name} {shlex.join(words)}"
