@@ -11,7 +11,8 @@ demo: $(VENV)/with-kernels
 	$(BIN)/moeconf validate configs/deepseek-v3.yaml
 	$(BIN)/moeconf run configs/tiny.yaml
 
-test: $(VENV)/with-dev $(VENV)/with-megatron $(if $(shell command -v npm),tests/schema/node_modules)
+test: $(VENV)/with-dev $(VENV)/with-megatron $(VENV)/with-hydra \
+		$(if $(shell command -v npm),tests/schema/node_modules)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-gpu: $(VENV)/with-dev $(VENV)/with-megatron
@@ -44,6 +45,11 @@ $(VENV)/with-megatron: | $(VENV)/with-dev
 		--python-version 3.12 --platform manylinux_2_28_x86_64 \
 		--target "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')" \
 		megatron-core==0.20.1
+	touch $@
+
+# Hydra needs an older OmegaConf than the other tests use. See scripts/real_hydra.py.
+$(VENV)/with-hydra: | $(BIN)/python
+	$(INSTALL) --upgrade --target $(VENV)/hydra hydra-core==1.3.8
 	touch $@
 
 tests/schema/node_modules: tests/schema/package-lock.json
