@@ -24,7 +24,7 @@ from moeconf.syntax.interpolation import Resolver
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.settings import Settings
-from moeconf.trainers.common.view import TrainerSettings
+from moeconf.trainers.common.view import Setting, TrainerSettings, View
 from moeconf.trainers.common.writing import set_writer
 
 Edits = dict[str, Any]
@@ -189,6 +189,18 @@ class Keys(Settings):
                 values[name] = self.get(key, kind, default, quiet=True)
             locations[name] = self.place_of(key).location
         return TrainerSettings(values, locations)
+
+    def read_view(self, kind: type[View], **facts: Any) -> None:
+        """Give the trainer's rules their view: the `facts`, and each `setting` that can be read."""
+        keys = kind(facts)
+        values, locations = dict(facts), {}
+        for name, declared in vars(kind).items():
+            if isinstance(declared, Setting) and (key := keys.key(name)):
+                annotation = kind.__annotations__[name]
+                with contextlib.suppress(Unknown):
+                    values[name] = self.get(key, annotation, declared.default, quiet=True)
+                locations[name] = self.place_of(key).location
+        self.reading.views[kind.scope] = kind(values, locations)
 
     def strays(self, section: str, read: Collection[str] = ()) -> Iterator[tuple[Path, str]]:
         """The keys of a section that name a field, though it is not `read` there, with the field.

@@ -27,6 +27,26 @@ class TrainerSettings:
         return Problem(message, keys, hint, [fix] if fix else [], location)
 
 
+class Setting:
+    """Stands in a view's class. A value that was read stands in the instance, and hides it."""
+
+    def __init__(self, key: str, default: Any) -> None:
+        self.key, self.default = key, default
+
+    def __get__(self, view: object, owner: type) -> Self:
+        if view is None:
+            return self
+        raise Unknown(self.key)
+
+
+def setting(key: str, default: Any = ...) -> Any:
+    """Declare the key from which `Keys.read_view` reads an attribute, as the annotated type.
+
+    The key is a template for the view's other attributes, as in "{role}.batch_size".
+    """
+    return Setting(key, default)
+
+
 class View:
     """A subclass declares each setting as an annotated attribute.
 
@@ -48,6 +68,11 @@ class View:
     def of(cls, subject: Subject) -> Self:
         view: Self = subject.views[cls.scope]
         return view
+
+    def key(self, name: str) -> str:
+        """The trainer's key behind an attribute that is a `setting`."""
+        declared: Setting = getattr(type(self), name)
+        return declared.key.format_map(vars(self)).lstrip(".")
 
     if not TYPE_CHECKING:
 
