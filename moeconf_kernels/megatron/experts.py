@@ -18,8 +18,11 @@ from moeconf_kernels.fused.fp8.operands import QuantizedExperts
 from moeconf_kernels.megatron import installed_release
 from moeconf_kernels.megatron.activation import activation_of
 from moeconf_kernels.megatron.linear import GroupedLinear, Parameters
+from moeconf_kernels.megatron.optimizer_state import guard_optimizers
 
 _SEQUENTIAL_KEY = re.compile(r"local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias|_extra_state))")
+
+guard_optimizers()  # also for a spec that names `FusedExperts`, with no registration
 
 
 def obstacle_to(config: Any) -> str | None:

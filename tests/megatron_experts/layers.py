@@ -1,6 +1,7 @@
 """Megatron's `MoELayer` with its own experts and with ours, on the GPU or on a CPU."""
 
 import contextlib
+import functools
 import re
 import types
 import typing
@@ -108,6 +109,12 @@ def moe_spec():
     from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 
     return get_moe_module_spec(use_te=False, num_experts=4, moe_grouped_gemm=False)
+
+
+def layer_with(experts):
+    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+
+    return functools.partial(MoELayer, submodules=MoESubmodules(experts=experts))
 
 
 def build(config, fused, seed=0, spec=None, number=1):

@@ -12,12 +12,14 @@ from tests.megatron_experts.layers import (
     build,
     gradients,
     in_ddp,
+    layer_with,
     megatron_config,
     megatron_state,
     pair,
     parameters_of,
     step,
 )
+from tests.megatron_experts.training import BF16, Run, assert_equal
 
 EP = {"expert_model_parallel_size": 2}
 ETP = {"expert_tensor_parallel_size": 2}
@@ -86,6 +88,22 @@ def checkpoint_moves(saved_by_ours, saved_with, loaded_with):
         assert_same(step(layer), expected)
 
 
+def optimizer_state_changes_order(sizes):
+    """The ranks' shares of the bucket end in the middle of an expert's weight."""
+    from moeconf_kernels.megatron import FusedExperts
+
+    with megatron_state(**sizes):
+        config = megatron_config(**sizes, **BF16)
+        grouped = Run(build(config, False, seed=0, spec=layer_with(FusedExperts)))
+        sequential, again = (Run(build(config, False, seed)) for seed in (1, 2))
+        grouped.train()
+        grouped.save(f"buckets-{len(sizes)}")
+        grouped.save(f"named-{len(sizes)}", "fully_reshardable")
+        sequential.resume(f"buckets-{len(sizes)}")
+        again.resume(f"named-{len(sizes)}", "fully_reshardable")
+        assert_equal(sequential.optimizer_state(), again.optimizer_state())
+
+
 SCENARIOS = {
     "data parallel": functools.partial(trains_alike, {}),
     "EP 2": functools.partial(trains_alike, EP, add_bias_linear=True),
@@ -93,6 +111,8 @@ SCENARIOS = {
     "keys and shards": shards_alike,
     "ours at EP 2 to Megatron's at EP 1": functools.partial(checkpoint_moves, True, EP, {}),
     "Megatron's at ETP 2 to ours at EP 2": functools.partial(checkpoint_moves, False, ETP, EP),
+    "optimizer state, reordered": functools.partial(optimizer_state_changes_order, {}),
+    "optimizer state, reordered at EP 2": functools.partial(optimizer_state_changes_order, EP),
 }
 
 

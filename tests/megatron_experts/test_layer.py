@@ -1,6 +1,5 @@
 """One rank of Megatron's MoE layer computes the same with our experts as with its own."""
 
-import functools
 import runpy
 import sys
 import warnings
@@ -23,6 +22,7 @@ from tests.megatron_experts.layers import (
     build,
     gradients,
     in_ddp,
+    layer_with,
     megatron_config,
     moe_spec,
     one_rank,
@@ -221,12 +221,6 @@ def test_the_memory_estimate_counts_what_autograd_keeps(gated):
     sheet = Sheet(Subject(completed(config.to_dict())), Load(tokens=8))
     moe(sheet)
     assert sheet.kept[ROUTED.name] == sum(each.nbytes for each in kept) - probs.nbytes
-
-
-def layer_with(experts):
-    from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
-
-    return functools.partial(MoELayer, submodules=MoESubmodules(experts=experts))
 
 
 def test_the_class_can_stand_in_a_spec_without_registration():

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from tests.megatron_experts.layers import (
-    DEVICE,
     assert_same,
     in_ddp,
     one_rank,
@@ -12,23 +11,10 @@ from tests.megatron_experts.layers import (
     parameters_of,
     step,
 )
+from tests.megatron_experts.training import BF16, AsIfOnCuda
 
 pytestmark = pytest.mark.triton
-BF16 = {"bf16": True, "params_dtype": torch.bfloat16}
 SIZES = {"hidden_size": 64, "moe_ffn_hidden_size": 64}
-
-
-class AsIfOnCuda(torch.overrides.TorchFunctionMode):
-    """The optimizers name the device of their own scalars, and accept only its tensor types."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        if kwargs.get("device") == "cuda":
-            kwargs |= {"device": DEVICE}
-        result = function(*args, **kwargs)
-        if function is torch.Tensor.type and isinstance(result, str):
-            return f"torch.cuda.{result.rpartition('.')[2]}"
-        return result
 
 
 def weights_moved_by_training(layer, distributed):
