@@ -138,9 +138,10 @@ def _gather(optimizer: Any, stretch: _Stretch, shares: dict[Tensor, Tensor], ste
 
 def _order_of(masters: Tensor, weights: Tensor) -> Literal["own", "other"] | None:
     """None if the master weights are not the model's in either order."""
-    is_loaded = masters != 0  # what lay in the padding is not
-    own, other = ((weights - masters) * is_loaded).norm(dim=1).tolist()
-    if not min(own, other) <= _TOLERANCE * masters.norm().item():
+    is_value = (weights != 0).all(dim=0)  # either order's padding is not, and is saved as garbage
+    masters, weights = masters[is_value], weights[:, is_value]
+    own, other = (weights - masters).norm(dim=1).tolist()
+    if not min(own, other) < _TOLERANCE * weights[0].norm().item():
         return None
     return "own" if own <= other else "other"
 
