@@ -59,6 +59,11 @@ class Checked(NamedTuple):
         """With more overrides, or on other GPUs. The file is not opened again: it may be a pipe."""
         return self.opened.edited(edit, gpus).check() if self.opened else self
 
+    def jobs_with(self, edit: Edit, gpus: int | None = None) -> list[FileJob]:
+        """The jobs that `again` would judge. Raises `Refusal`."""
+        assert self.opened, "the file could not be read"
+        return read_jobs(self.opened.edited(edit, gpus).file, self.opened.cls)
+
     @property
     def megatron(self) -> Minor:
         """The release by which the file was judged."""

@@ -104,13 +104,11 @@ def _table(plan: "Plan") -> Iterator[str]:
     rows = [["", *heads, "recomputed"]]
     for name, ranked in named:
         (tp, cp, pp, ep, etp), split, micro_batch, recompute, offloaded = ranked.layout
-        remarks = [
-            str(recompute),
-            *[f"{offloaded:.0%} of the optimizer offloaded"] * (offloaded > 0),
-        ]
-        remarks += ["does not fit"] * any(
-            d.code == "MEM501" for d in ranked.checked.report.warnings
-        )
+        remarks = [str(recompute)]
+        if offloaded:
+            remarks.append(f"{offloaded:.0%} of the optimizer offloaded")
+        if any(found.code == "MEM501" for found in ranked.checked.report.warnings):
+            remarks.append("does not fit")
         figures = [f"{ranked.memory.peak / GIB:.1f} GiB", f"{ranked.seconds:.3g} s"]
         speed = f"{plan.layouts[0].seconds / ranked.seconds:.2f}"
         sizes = map(str, (tp, cp, pp, split.vpp, ep, etp, micro_batch))

@@ -44,7 +44,7 @@ def _gib(size: int) -> str:
 
 
 def _grids(summary: Section) -> Iterator[str]:
-    gpus = f"{summary['gpus']} GPU{'s' * (summary['gpus'] > 1)}"
+    gpus = "1 GPU" if summary["gpus"] == 1 else f"{summary['gpus']} GPUs"
     rows = [
         (name, " x ".join(f"{axis} {size}" for axis, size in grid.items()), f"= {gpus}")
         for name, grid in summary["grids"].items()

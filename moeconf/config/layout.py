@@ -19,7 +19,7 @@ class LayoutError(ValueError):
     """The value is not written in the layout language, or is too large."""
 
 
-class Layout(NamedTuple):
+class PipelineLayout(NamedTuple):
     """What each stage holds, as a string of `LETTERS`, in the order in which tokens pass.
 
     Stages go round the ranks: stage `i` is virtual stage `i // pp` of pipeline rank `i % pp`.
@@ -37,11 +37,11 @@ class Layout(NamedTuple):
         return self.stages[rank::pp]
 
 
-def parse_layout(layout: str | list[list[str]]) -> Layout:
+def parse_layout(layout: str | list[list[str]]) -> PipelineLayout:
     """Read either form. Whether it suits a model is for the rules to say."""
     if isinstance(layout, str):
         return _from_text(layout)
-    return Layout(tuple("".join(map(_letter, stage)) for stage in layout))
+    return PipelineLayout(tuple("".join(map(_letter, stage)) for stage in layout))
 
 
 def _letter(name: str) -> str:
@@ -52,7 +52,7 @@ def _letter(name: str) -> str:
 
 
 @functools.lru_cache(maxsize=8)
-def _from_text(text: str) -> Layout:
+def _from_text(text: str) -> PipelineLayout:
     text = text.replace(",", "")
     for pattern in _REPEATS:
         growth = sum(len(part) * int(n) - len(part) for part, n in re.findall(pattern, text))
@@ -63,4 +63,4 @@ def _from_text(text: str) -> Layout:
         if stray[0] in "()":
             raise LayoutError("parentheses must be followed by *count, and cannot be nested")
         raise LayoutError(f"{show(stray[0])} is none of E, t, m, L and |")
-    return Layout(tuple(text.split("|")))
+    return PipelineLayout(tuple(text.split("|")))

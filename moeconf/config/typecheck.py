@@ -98,7 +98,7 @@ class Instance(Shape):
         return value
 
 
-class Release(Shape):
+class VersionText(Shape):
     def describe(self) -> str:
         return f"a version, such as {MINORS[-1]}"
 
@@ -108,7 +108,7 @@ class Release(Shape):
         return version_text(value)
 
 
-class Flag(Shape):
+class Boolean(Shape):
     def describe(self) -> str:
         return "true or false"
 
@@ -323,9 +323,9 @@ def shape_of(annotation: Any, markers: tuple[Any, ...] = (), lacking: Sequence[A
     if origin is Literal:
         return Choice(tuple(choice for choice in args if choice not in lacking))
     if origin is str and Version in markers:
-        return Release()
+        return VersionText()
     if origin is bool:
-        return Flag()
+        return Boolean()
     if origin in (int, float):
         return Number(origin is int, next((m for m in markers if isinstance(m, Range)), Range()))
     if origin in (str, NoneType, collections.abc.Callable):

@@ -209,7 +209,7 @@ LIMITS = (
 # fmt: on
 
 
-class Choice(NamedTuple):
+class KernelChoice(NamedTuple):
     """The outcome of one call in one version."""
 
     call: Call
@@ -238,7 +238,7 @@ def versions(c: Subject) -> range:
     return VERSIONS
 
 
-def choices(c: Subject) -> Iterator[Choice]:
+def choices(c: Subject) -> Iterator[KernelChoice]:
     """One for each kind of layer, on each GPU and in each version that the target may have."""
     gpus: tuple[Capability, ...] = GENERATIONS
     with contextlib.suppress(Unknown):
@@ -250,7 +250,9 @@ def choices(c: Subject) -> Iterator[Choice]:
             met = [limit for limit in reversed(LIMITS) if limit.applies(call)]
             for minor in minors:
                 current = (limit for limit in met if limit.since <= minor <= limit.until)
-                yield Choice(call, minor, {k: limit for limit in current for k in limit.kernels})
+                yield KernelChoice(
+                    call, minor, {k: limit for limit in current for k in limit.kernels}
+                )
 
 
 def attention_kernels(c: Subject) -> set[Kernel]:

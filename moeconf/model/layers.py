@@ -112,7 +112,7 @@ def _letters(c: Subject) -> tuple[str, ...] | list[str]:
     return letters
 
 
-class Split(NamedTuple):
+class StageShares(NamedTuple):
     """How Megatron deals out the layers where there is no layout."""
 
     edges: dict[str, int]
@@ -124,11 +124,11 @@ class Split(NamedTuple):
     stages: int
 
 
-def layer_split(c: Subject) -> Split:
+def layer_split(c: Subject) -> StageShares:
     edges = {name: size for name in EDGES if (size := getattr(c, name))}
     counted = [] if edges else [name for name in COUNTED if getattr(c, name)]  # never both
     layers = c.num_layers - sum(edges.values()) + len(counted)
-    return Split(edges, counted, layers, c.pipeline_model_parallel_size - len(edges))
+    return StageShares(edges, counted, layers, c.pipeline_model_parallel_size - len(edges))
 
 
 def _stage_depths(c: Subject) -> list[int]:

@@ -117,7 +117,10 @@ class Model:
         """A chunk's copies of the embedding and of the output layer."""
         embeds = held.embedding or held.mtp_layers
         tied = held.embedding and self._c.share_embeddings_and_output_weights
-        return [EMBEDDING] * bool(embeds) + [OUTPUT] * (held.loss and not tied)
+        tables = [EMBEDDING] if embeds else []
+        if held.loss and not tied:
+            tables.append(OUTPUT)
+        return tables
 
     def backbone(self) -> Counts:
         """One copy of everything but the MTP layers."""

@@ -84,12 +84,13 @@ def _pipeline(c: Subject) -> Section:
 
     def describe(chunk: layers.Chunk) -> Section:
         kinds = "".join(map(_letter, model.contents(chunk).layers))
+        embedding, loss = "E" if chunk.embedding else "", "L" if chunk.loss else ""
         return {
             "first_layer": chunk.layers.start + 1 if chunk.layers else None,
             "dense_layers": kinds.count("D"),
             "moe_layers": kinds.count("M"),
             "mtp_layers": chunk.mtp_layers,
-            "picture": "E" * chunk.embedding + kinds + "P" * chunk.mtp_layers + "L" * chunk.loss,
+            "picture": embedding + kinds + "P" * chunk.mtp_layers + loss,
         }
 
     return {"stages": [list(map(describe, chunks)) for chunks in model.stages()]}

@@ -260,24 +260,26 @@ SUPPORT = (
 )
 
 
-class Refusal(NamedTuple):
+class Unsupported(NamedTuple):
     message: str
     fields: tuple[str, ...]
     edit: dict[str, Any]
 
 
-def refusals(config: Any, env: Environment) -> Iterator[Refusal]:
+def refusals(config: Any, env: Environment) -> Iterator[Unsupported]:
     """Each thing that the config asks for and the layer lacks, anywhere or on `env`'s device."""
     obstacle = fp8.why_not_on(config, device_of(env).capability)
     if obstacle and choose_backend(config, env).name == "triton":
-        yield Refusal(obstacle, ("fp8", "device"), {"fp8": None})
+        yield Unsupported(obstacle, ("fp8", "device"), {"fp8": None})
     defaults = _defaults(config)
     for row, fields in _rows_for(config, "refused"):
         message = (
             f"{fields[0]} is {show(getattr(config, fields[0]))}, but the layer lacks {row.note}"
         )
         edit = row.edit or {field: defaults[field] for field in fields}
-        yield Refusal(message, fields, {k: v for k, v in edit.items() if getattr(config, k) != v})
+        yield Unsupported(
+            message, fields, {k: v for k, v in edit.items() if getattr(config, k) != v}
+        )
 
 
 def notes_on(config: Any) -> Iterator[str]:

@@ -21,7 +21,7 @@ _LEAST_SAVING = 0.01
 """A change that saves a smaller share of the peak is not worth naming."""
 
 
-class _Outcome(NamedTuple):
+class _TriedSaving(NamedTuple):
     saving: Saving
     job: Subject
     peak: int
@@ -33,8 +33,8 @@ def explanation(checked: Checked) -> Section:
     summary = summarize(checked.report.config.to_dict(), checked.env)
     memory = summary["memory"]
     if "unavailable" not in memory:
-        tight = memory["fits"] is not None
-        tight = tight and memory["needed"] > NEARLY_FULL * memory["device_bytes"]
+        has_verdict = memory["fits"] is not None
+        tight = has_verdict and memory["needed"] > NEARLY_FULL * memory["device_bytes"]
         memory["advice"] = _advice(checked, summary["gpus"], memory) if tight else []
     return summary | {"notes": checked.notes}
 
@@ -44,7 +44,7 @@ def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
     known, capacity = _codes(checked.report), memory["device_bytes"]
     spell = checked.spell.get(checked.job, as_yaml)
 
-    def attempt(saving: Saving, peak: int) -> _Outcome | None:
+    def attempt(saving: Saving, peak: int) -> _TriedSaving | None:
         after = checked.again(saving.edit).report
         if after.config is None or not _codes(after) <= known:
             return None
@@ -56,9 +56,9 @@ def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
         except Unknown:
             return None
         helps = found.peak < peak - _LEAST_SAVING * memory["peak"]
-        return _Outcome(saving, job, found.peak, found.needed) if helps else None
+        return _TriedSaving(saving, job, found.peak, found.needed) if helps else None
 
-    def cheapest_first(job: Subject, earlier: Edit, peak: int) -> list[_Outcome]:
+    def cheapest_first(job: Subject, earlier: Edit, peak: int) -> list[_TriedSaving]:
         tried = (attempt(Saving(cost, {**earlier, **edit}), peak) for cost, edit in savings(job))
         return sorted(filter(None, tried), key=lambda o: (_price(o), o.peak))
 
@@ -82,8 +82,8 @@ def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
 
 
 def _combined(
-    best: _Outcome, options: Callable[[Subject, Edit, int], list[_Outcome]], capacity: int
-) -> _Outcome | None:
+    best: _TriedSaving, options: Callable[[Subject, Edit, int], list[_TriedSaving]], capacity: int
+) -> _TriedSaving | None:
     """Add the cheapest change that is left, until the job fits."""
     while best.needed > capacity:
         if not (further := options(best.job, best.saving.edit, best.peak)):
@@ -93,7 +93,7 @@ def _combined(
     return best
 
 
-def _price(outcome: _Outcome) -> int:
+def _price(outcome: _TriedSaving) -> int:
     return COSTS.index(outcome.saving.cost)
 
 

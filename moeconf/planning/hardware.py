@@ -19,7 +19,16 @@ class Rates(NamedTuple):
     """The GPUs that `node_link` joins: a server's, or the part of a rack that jobs use."""
 
 
-# Names: TFLOP/s, TB/s of memory, GB/s inside and between nodes, and GPUs in a node
+class DataSheet(NamedTuple):
+    """`Rates` in the units in which makers give them."""
+
+    tflops: float
+    memory_tb_s: float
+    node_link_gb_s: float
+    network_link_gb_s: float
+    gpus_per_node: int
+
+
 _SHEETS = {
     "v100 v100s": (125, 0.9, 150, 12.5, 8),
     "t4": (65, 0.3, 16, 6, 4),
@@ -53,13 +62,18 @@ _SHEETS = {
     "mi355x": (2500, 8.0, 538, 50, 8),
     "910b 910b1 910b2 910b3 910b4 910c": (313, 1.6, 196, 25, 8),
 }
-SHEETS = {name: sheet for names, sheet in _SHEETS.items() for name in names.split()}
+SHEETS = {name: DataSheet(*sheet) for names, sheet in _SHEETS.items() for name in names.split()}
 
 
 def rates_of(env: Environment) -> Rates | None:
     """None unless the target names a model of device. What it says of its links counts."""
     if env.accelerator is None or env.accelerator.name not in SHEETS:
         return None
-    flops, memory, inside, between, node = SHEETS[env.accelerator.name]
-    links = (env.node_link or inside) * _GIGA, (env.network_link or between) * _GIGA
-    return Rates(flops * _TERA, memory * _TERA, *links, env.gpus_per_node or node)
+    sheet = SHEETS[env.accelerator.name]
+    return Rates(
+        flops=sheet.tflops * _TERA,
+        memory=sheet.memory_tb_s * _TERA,
+        node_link=(env.node_link or sheet.node_link_gb_s) * _GIGA,
+        network_link=(env.network_link or sheet.network_link_gb_s) * _GIGA,
+        gpus_per_node=env.gpus_per_node or sheet.gpus_per_node,
+    )

@@ -11,6 +11,8 @@ from moeconf.config.fields import TransformerFields
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import ConfigError, Diagnostic
 from moeconf.engine import Job, Target, evaluate
+from moeconf.environment import Environment
+from moeconf.jobs import FileJob
 from moeconf.model.dtype import working_dtype
 from moeconf.model.layers import Chunk
 from moeconf.model.parameters import why_uncountable
@@ -18,15 +20,17 @@ from moeconf.planning.layouts import (
     MICRO,
     OFFLOAD_FIELDS,
     SIZE_FIELDS,
+    LayerSplit,
     Layout,
     Sizes,
-    Split,
     offloaded_share,
 )
-from moeconf.releases import release
+from moeconf.releases import release, stated_version
+from moeconf.rules import TRAINERS
 from moeconf.rules.edits import EP, ETP
 from moeconf.rules.files import CANNOT_PLAN
 from moeconf.rules.launch.memory import model_does_not_fit
+from moeconf.syntax.limits import Refusal
 
 SOUND_FOR_ALL = {
     "use_distributed_optimizer": True,
@@ -41,8 +45,10 @@ SOUND_FOR_EXPERTS = {
     "moe_token_dispatcher_type": "alltoall",
     "moe_router_dtype": "fp32",
 }
-_ONE_GPU = Layout(Sizes(), Split(((Chunk(range(0)),),)))
+_ONE_GPU = Layout(Sizes(), LayerSplit(((Chunk(range(0)),),)))
 SEARCHED = frozenset([*_ONE_GPU.fields(), *OFFLOAD_FIELDS])
+_UNCHANGED = ("seq_length", "global_batch_size")
+"""A trainer may work these out from the layout, so a plan may have to state them."""
 _NEEDED = ("seq_length", "global_batch_size", "vocab_size")
 
 
@@ -51,7 +57,16 @@ class Judged(NamedTuple):
     errors: list[Diagnostic]
 
 
-class Planned:
+class Launched(NamedTuple):
+    """A layout as the file's own trainer would start it."""
+
+    overrides: dict[str, Any]
+    errors: list[Diagnostic]
+    c: Subject | None
+    """The main job. None if there are errors."""
+
+
+class PlannedJob:
     """A file's main job."""
 
     def __init__(self, checked: Checked, kept: Collection[str], ignore: frozenset[str]) -> None:
@@ -60,27 +75,16 @@ class Planned:
         self.stated = dict(checked.stated)
         if malformed := [found for found in checked.report.errors if found.origin == "schema"]:
             raise ConfigError(malformed)
-        if absent := [
-            name
-            for name in (*catalog_of(TransformerFields).required, *_NEEDED)
-            if not self.stated.get(name)
-        ]:
+        needed = (*catalog_of(TransformerFields).required, *_NEEDED)
+        if absent := [name for name in needed if not self.stated.get(name)]:
             hint = "Give the architecture with --model, and the rest with --set KEY=VALUE."
             raise refusal(f"planning needs {', '.join(absent)}", absent, hint)
+        views = {name for each in checked.jobs_with({}) for name in each.job.views}
+        self.has_trainer = not views.isdisjoint(TRAINERS)
         self._cls, self._release = class_for(self.stated), release(checked.megatron)
         self._defaults = self._release.catalog(self._cls).defaults
-        sound = SOUND_FOR_ALL | (SOUND_FOR_EXPERTS if self.stated.get("num_moe_experts") else {})
-        if self.stated.get("position_embedding_type") not in (None, "rope"):
-            del sound["apply_rope_fusion"]  # the command line turns it off again
-        self.sound: dict[str, Any] = {}
-        errors = self.judge(_ONE_GPU.fields(), None).errors
-        for name, value in sound.items():
-            if name in kept or (name in checked.given and self.stated[name] is not None):
-                continue
-            after = self.judge(self.sound | {name: value} | _ONE_GPU.fields(), None).errors
-            if {found.code for found in after} <= {found.code for found in errors}:
-                self.sound[name], errors = value, after
-        self.alone = self.judge(self.sound | _ONE_GPU.fields(), None).c
+        self.sound = self._sound_settings()
+        self.alone, errors = self._on_one_gpu(self.sound)
         """The job on one GPU."""
         if lasting := [found for found in errors if SEARCHED.isdisjoint(found.fields)]:
             codes = {found.code for found in lasting}
@@ -88,20 +92,69 @@ class Planned:
         if obstacle := why_uncountable(self.alone):
             raise refusal(f"the memory cannot be estimated: {obstacle}")
 
-    def judge(self, overrides: Mapping[str, Any], gpus: int | None, rules: bool = True) -> Judged:
-        """The job with these values, on so many GPUs. Memory is left to the caller."""
+    def _sound_settings(self) -> dict[str, Any]:
+        """Those that the file leaves open, and that add no error."""
+        wanted = SOUND_FOR_ALL | (SOUND_FOR_EXPERTS if self.stated.get("num_moe_experts") else {})
+        if self.stated.get("position_embedding_type") not in (None, "rope"):
+            del wanted["apply_rope_fusion"]  # the command line turns it off again
+        sound: dict[str, Any] = {}
+        codes = {found.code for found in self._on_one_gpu({}).errors}
+        for name, value in wanted.items():
+            if name in self.kept or (name in self.checked.given and self.stated[name] is not None):
+                continue
+            after = {found.code for found in self._on_one_gpu(sound | {name: value}).errors}
+            if after <= codes:
+                sound[name], codes = value, after
+        return sound
+
+    def _on_one_gpu(self, settings: dict[str, Any]) -> Judged:
+        env = dataclasses.replace(self.checked.env, gpus=None)
+        return self._judge(Job(self._cls, self.stated | settings | _ONE_GPU.fields()), env)
+
+    def resolved(self, overrides: Mapping[str, Any], gpus: int | None) -> Subject:
+        """The job with these values. This is quick: it reads no file, and runs no rule."""
         env = dataclasses.replace(self.checked.env, gpus=gpus)
         job = Job(self._cls, self.stated | dict(overrides))
-        findings, values, _ = evaluate(job, self._release, Target(env, self._ignore), rules=rules)
-        errors = [found for found, _ in findings if found.severity == "error"]
-        return Judged(Subject.resolved(values, env), errors)
+        values = evaluate(job, self._release, Target(env), rules=False).values
+        return Subject.resolved(values, env)
+
+    def launched(self, layout: Layout, gpus: int) -> Launched:
+        """Read the file with a layout, and run every rule that `validate` would but for memory."""
+        overrides = self.overrides(layout)
+        try:
+            main, others = self._read(overrides, gpus)
+            drifted = [name for name in _UNCHANGED if main.assumed.get(name) != self.stated[name]]
+            if drifted:
+                overrides |= {name: self.stated[name] for name in drifted}
+                main, others = self._read(overrides, gpus)
+        except Refusal as refused:
+            return Launched(overrides, [refused.diagnostic], None)
+        c, errors = self._judge(main.job, main.env)
+        for other in others:
+            errors += self._judge(other.job, other.env).errors
+        if not errors and not _is_complete(c, main.job):
+            c, errors = self._judge(Job(self._cls, main.assumed), main.env)
+        return Launched(overrides, errors, None if errors else c)
+
+    def _read(self, overrides: dict[str, Any], gpus: int) -> tuple[FileJob, list[FileJob]]:
+        """The main job, and those beside it, such as a reference model."""
+        jobs = self.checked.jobs_with(overrides, gpus)
+        main = next(job for job in jobs if job.name == self.checked.job)
+        return main, [job for job in jobs if job is not main]
+
+    def _judge(self, job: Job, env: Environment) -> Judged:
+        targeted = release(stated_version(job.values, env))
+        evaluation = evaluate(job, targeted, Target(env, self._ignore))
+        found = (finding.diagnostic for finding in evaluation.findings)
+        errors = [each for each in found if each.severity == "error"]
+        return Judged(Subject.resolved(evaluation.values, env), errors)
 
     def overrides(self, layout: Layout) -> dict[str, Any]:
         """What turns the file's job into this layout."""
         wanted = self.sound | layout.fields() | self._along_with(layout)
-        always = {*SIZE_FIELDS, MICRO} - (
-            set() if self.stated.get("num_moe_experts") else {EP, ETP}
-        )
+        always = {*SIZE_FIELDS, MICRO}
+        if not self.stated.get("num_moe_experts"):
+            always -= {EP, ETP}
         return {
             name: value
             for name, value in wanted.items()
@@ -111,25 +164,29 @@ class Planned:
 
     def _along_with(self, layout: Layout) -> dict[str, Any]:
         """The other settings that must suit a layout."""
-        c, (tp, cp, pp, *_) = self.alone, layout.sizes
+        c, sizes = self.alone, layout.sizes
         interleaved = layout.split.vpp > 1
         found: dict[str, Any] = {
             "overlap_p2p_comm": interleaved,
             "batch_p2p_comm": not interleaved,
             "microbatch_group_size_per_vp_stage": None,
         }
-        if pp > 1 and c.pipeline_dtype is None:
+        if sizes.pp > 1 and c.pipeline_dtype is None:
             found["pipeline_dtype"] = working_dtype(c)
-        if tp == 1:
+        if sizes.tp == 1:
             found["tp_comm_overlap"] = False
         if c.distribute_saved_activations:  # it goes with neither sequence parallelism nor TP 1
             found["distribute_saved_activations"] = False
-        if cp > 1 and (c.softmax_type != "vanilla" or c.window_size):  # a ring has neither
+        if sizes.cp > 1 and (c.softmax_type != "vanilla" or c.window_size):  # a ring has neither
             found["cp_comm_type"] = "a2a"
         if layout.offloaded != offloaded_share(c):
             found |= dict(zip(OFFLOAD_FIELDS, (True, layout.offloaded), strict=True))
             found["use_precision_aware_optimizer"] = True  # Megatron offloads only this one
         return found
+
+
+def _is_complete(c: Subject, job: Job) -> bool:
+    return c.known_fields().keys() >= catalog_of(job.cls).fields.keys()
 
 
 def refusal(message: str, fields: Collection[str] = (), hint: str | None = None) -> ConfigError:

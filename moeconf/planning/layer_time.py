@@ -12,17 +12,17 @@ from moeconf.planning.hardware import Rates
 from moeconf.planning.layouts import Recompute, Sizes
 
 GEMM_SHARE = 0.75
-"""Of the peak rate, for a GEMM so large that moving its operands takes no time."""
+"""The share of the peak rate for a GEMM so large that moving its operands takes no time."""
 ATTENTION_SHARE = 0.48
 NODE_LINK_SHARE, NETWORK_SHARE = 0.7, 0.9
 HIDDEN_SHARE = 0.5
-"""Of communication that overlaps with computation, which it slows down."""
+"""The share of overlapped communication that is hidden. The rest slows the computation down."""
 HOST_SECONDS = {"mixer": 2e-3, "dense": 1e-3, "moe": 5e-3}
 """What the host needs to launch each half of a layer, forward and backward."""
 SORTING_SECONDS = 3e-3
-"""What it needs on top for a dispatcher that sorts and counts tokens in torch."""
+"""The host's extra time for a dispatcher that sorts and counts tokens in torch."""
 GRAPHED_SHARE = 0.4
-"""Of the host's time, under CUDA graphs."""
+"""The share of the host's time that remains with CUDA graphs."""
 
 LOSS = "loss"
 GEMM, ATTENTION, OTHER, LAUNCH = "GEMMs", "attention", "other kernels", "waiting for the host"
@@ -63,7 +63,7 @@ class Links:
         return max(inside / self._inside, between / self._between)
 
 
-class Work:
+class BlockTime:
     """A block's seconds by part, and those of its forward pass by what would recompute them."""
 
     def __init__(self, trains: bool) -> None:
@@ -72,7 +72,7 @@ class Work:
         self.forward: dict[tuple[str, ...], float] = {}
 
     def add(self, part: str, forward: float, backward: float, *modules: str) -> None:
-        seconds = forward + backward * self._trains
+        seconds = forward + backward if self._trains else forward
         self.seconds += seconds
         self.parts[part] += seconds
         self.forward[modules] = self.forward.get(modules, 0) + forward
@@ -85,7 +85,7 @@ class Work:
         self.parts[LAUNCH], self.seconds = total - self.seconds, total
 
 
-class Blocks:
+class BlockTimes:
     """Each kind of layer that a model has, and then its output layer with the loss."""
 
     def __init__(self, c: Subject, model: Model, rates: Rates) -> None:
@@ -98,10 +98,11 @@ class Blocks:
         layers = [model.layer(kind) for kind in self._kinds]
         routed = [sum(n for term, n in layer.items() if "ep" in term.split) for layer in layers]
         dense = [layer.total() - count for layer, count in zip(layers, routed, strict=True)]
-        self.parameters = [*dense, c.hidden_size * self._vocabulary], [*routed, 0]
-        """Of each block: those that TP splits, and those that EP does."""
+        self.dense_parameters = [*dense, c.hidden_size * self._vocabulary]
+        self.routed_parameters = [*routed, 0]
+        """For each block, the parameters that TP splits, and those that EP does."""
         self._flops = rates.flops * (0.5 if working_dtype(c) == "float32" else 1)
-        self._quantized = 4 if c.fp4 else 2 if c.fp8 else 1
+        self._quantized = _quantized_speedup(c)
         self._launch = GRAPHED_SHARE if c.cuda_graph_impl != "none" else 1
         self._work = functools.cache(self._work_of_all)
         self.recomputation = functools.cache(self._recomputation)
@@ -109,12 +110,12 @@ class Blocks:
     def tokens(self, sizes: Sizes, micro_batch: int) -> float:
         return self._c.max_tokens_per_gpu or (self._c.seq_length or 0) * micro_batch / sizes.cp
 
-    def work(self, sizes: Sizes, micro_batch: int) -> list[Work]:
+    def work(self, sizes: Sizes, micro_batch: int) -> list[BlockTime]:
         return self._work(sizes._replace(pp=1), micro_batch)
 
     def _recomputation(self, sizes: Sizes, micro_batch: int, recompute: Recompute) -> list[float]:
         *layers, _ = self.work(sizes, micro_batch)
-        share = float(not self._c.forward_only)
+        share = 0.0 if self._c.forward_only else 1.0
         if recompute.method == "block":
             share *= min(1, (recompute.layers or 0) * sizes.pp / self._c.num_layers)
         full, chosen = recompute.granularity == "full", set(recompute.modules)
@@ -124,9 +125,9 @@ class Blocks:
         )
         return [*(share * seconds for seconds in again), 0.0]
 
-    def _work_of_all(self, sizes: Sizes, micro_batch: int) -> list[Work]:
+    def _work_of_all(self, sizes: Sizes, micro_batch: int) -> list[BlockTime]:
         c, tokens = self._c, self.tokens(sizes, micro_batch)
-        *layers, loss = found = [Work(not c.forward_only) for _ in self.names]
+        *layers, loss = found = [BlockTime(not c.forward_only) for _ in self.names]
         for kind, work in zip(self._kinds, layers, strict=True):
             for matrix in self._matrices[kind]:
                 self._gemm(work, matrix, sizes, tokens, self._quantized)
@@ -138,12 +139,14 @@ class Blocks:
             if kind.mlp == "moe":
                 self._experts(work, sizes, tokens)
             work.wait_for_host(self._launch)
-        self._gemm(loss, self._output, sizes, tokens, 1)
+        self._gemm(loss, self._output, sizes, tokens, speed=1)
         # The cross entropy goes over float32 logits about three times in each direction.
         self._traffic(loss, 3 * 2 * tokens * self._vocabulary / sizes.tp, backward=1)
         return found
 
-    def _gemm(self, work: Work, matrix: Matrix, sizes: Sizes, tokens: float, speed: int) -> None:
+    def _gemm(
+        self, work: BlockTime, matrix: Matrix, sizes: Sizes, tokens: float, speed: int
+    ) -> None:
         """The operations at their best rate, and then the operands through memory once. That
         makes a small or narrow GEMM less efficient."""
         c, (term, inputs, outputs, copies) = self._c, matrix
@@ -162,13 +165,14 @@ class Blocks:
         wgrad = forward + 8 * weights * copies / self._rates.memory
         latent = c.multi_latent_attention and inputs in (c.q_lora_rank, c.kv_lora_rank)
         modules = _MODULES_OF_WEIGHTS.get(term.name, ("mla_up_proj",) if latent else ())
-        work.add(GEMM, forward, forward + wgrad * (c.finetuning_type != "lora"), *modules)
+        backward = forward if c.finetuning_type == "lora" else forward + wgrad
+        work.add(GEMM, forward, backward, *modules)
 
-    def _traffic(self, work: Work, values: float, *modules: str, backward: float = 2) -> None:
+    def _traffic(self, work: BlockTime, values: float, *modules: str, backward: float = 2) -> None:
         seconds = values * _ITEM / self._rates.memory
         work.add(OTHER, seconds, backward * seconds, *modules)
 
-    def _sublayer(self, work: Work, name: str, sizes: Sizes, tokens: float) -> None:
+    def _sublayer(self, work: BlockTime, name: str, sizes: Sizes, tokens: float) -> None:
         """What each half of a layer has: a norm, a residual sum, launches, and TP's collectives."""
         c = self._c
         modules = {"mixer": (), "dense": ("mlp",), "moe": ("moe",)}[name]
@@ -180,10 +184,11 @@ class Blocks:
         if width := widths.get(name, c.hidden_size):
             self._traffic(work, 3 * tokens * width / sizes.tp, *modules)
             once = self.links.gather(tokens * c.hidden_size * _ITEM, sizes.tp)
-            once *= 1 - HIDDEN_SHARE * c.tp_comm_overlap
+            if c.tp_comm_overlap:
+                once *= 1 - HIDDEN_SHARE
             work.add(TP_LINK, 2 * once, 3 * once, *modules)
 
-    def _attention(self, work: Work, kind: Kind, sizes: Sizes, tokens: float) -> None:
+    def _attention(self, work: BlockTime, kind: Kind, sizes: Sizes, tokens: float) -> None:
         c, heads = self._c, self._c.num_attention_heads / sizes.tp
         if kind.mixer in ("linear", "mamba"):  # a scan, which memory bounds
             self._traffic(work, 16 * tokens * c.hidden_size / sizes.tp)
@@ -208,11 +213,10 @@ class Blocks:
             return min(causal, c.csa_window_size + (causal / kind.ratio if kind.ratio else 0))
         if not c.window_size or c.window_size[0] < 0:
             return causal
-        skip = c.window_attn_skip_freq
-        share = sum(skip) / len(skip) if isinstance(skip, list) else 1 - 1 / skip if skip else 1
+        share = _windowed_share(c)
         return share * min(causal, c.window_size[0]) + (1 - share) * causal
 
-    def _experts(self, work: Work, sizes: Sizes, tokens: float) -> None:
+    def _experts(self, work: BlockTime, sizes: Sizes, tokens: float) -> None:
         c, own = self._c, tokens / sizes.tp
         rows, width = own * c.moe_router_topk * sizes.etp, c.moe_latent_size or c.hidden_size
         self._traffic(work, 3 * rows * (c.moe_ffn_hidden_size or 0) / sizes.etp, "moe_act", "moe")
@@ -247,5 +251,20 @@ class Blocks:
         return self.links.exchange(inside, size * _distinct(reached, topk) * (1 - 1 / nodes))
 
 
+def _quantized_speedup(c: Subject) -> int:
+    if c.fp4:
+        return 4
+    return 2 if c.fp8 else 1
+
+
+def _windowed_share(c: Subject) -> float:
+    """The share of the layers whose attention has a window."""
+    skip = c.window_attn_skip_freq
+    if isinstance(skip, list):
+        return sum(skip) / len(skip)
+    return 1 - 1 / skip if skip else 1
+
+
 def _distinct(places: int, draws: int) -> float:
+    """How many different places so many random draws reach, on average."""
     return places * (1 - (1 - 1 / places) ** draws)

@@ -1,6 +1,7 @@
 """A layout, and the fields that spell it."""
 
 import itertools
+import math
 from typing import Any, NamedTuple
 
 from moeconf.config.subject import Subject
@@ -41,7 +42,7 @@ class Recompute(NamedTuple):
 FULL = Recompute("full", (), "uniform", 1)
 
 
-class Split(NamedTuple):
+class LayerSplit(NamedTuple):
     """How the layers are dealt to the pipeline."""
 
     ranks: tuple[tuple[Chunk, ...], ...]
@@ -54,7 +55,7 @@ class Split(NamedTuple):
 
 class Layout(NamedTuple):
     sizes: Sizes
-    split: Split
+    split: LayerSplit
     micro_batch: int = 1
     recompute: Recompute = Recompute()
     offloaded: float = 0.0
@@ -79,7 +80,9 @@ def layout_of(c: Subject, stated: dict[str, Any]) -> Layout:
     """The layout of a resolved config. `stated` is what it was made from."""
     recompute = recompute_of(c)
     ranks = tuple(map(tuple, Model(c).stages()))
-    split = Split(ranks, tuple((name, stated[name]) for name in SPLIT_FIELDS if stated.get(name)))
+    split = LayerSplit(
+        ranks, tuple((name, stated[name]) for name in SPLIT_FIELDS if stated.get(name))
+    )
     return Layout(sizes_of(c), split, c.micro_batch_size or 1, recompute, offloaded_share(c))
 
 
@@ -93,8 +96,10 @@ def recompute_of(c: Subject) -> Recompute:
 
 
 def offloaded_share(c: Subject) -> float:
+    if not c.optimizer_cpu_offload:
+        return 0.0
     share = c.optimizer_offload_fraction
-    return 0.0 if not c.optimizer_cpu_offload else 1.0 if share is None else share
+    return 1.0 if share is None else share
 
 
 def balanced_depths(layers: int, ranks: int, tail: float) -> list[int]:
@@ -103,14 +108,14 @@ def balanced_depths(layers: int, ranks: int, tail: float) -> list[int]:
         return [layers]
 
     def slowest(last: int) -> tuple[float, int]:
-        return max(-(-(layers - last) // (ranks - 1)), last + tail), -last
+        return max(math.ceil((layers - last) / (ranks - 1)), last + tail), -last
 
     last = min(range(1, layers // ranks + 1), key=slowest)
     # Early ranks hold the most micro-batches, so they get the smaller shares.
     return [*_shares(layers - last, ranks - 1), last]
 
 
-def split_into(depths: list[int], vpp: int, mtp_layers: int) -> Split:
+def split_into(depths: list[int], vpp: int, mtp_layers: int) -> LayerSplit:
     """Cut each rank's layers into `vpp` chunks, and spell that in the simplest way."""
     *others, last = (_shares(depth, vpp) for depth in depths)
     counts = [n for turn in zip(*others, last[::-1], strict=True) for n in turn]
@@ -120,13 +125,13 @@ def split_into(depths: list[int], vpp: int, mtp_layers: int) -> Split:
     chunks[-1] = chunks[-1]._replace(mtp_layers=mtp_layers, loss=True)
     ranks = tuple(tuple(chunks[rank :: len(depths)]) for rank in range(len(depths)))
     if len(set(counts)) == 1:
-        return Split(ranks, ((VPP, vpp),) if vpp > 1 else ())
+        return LayerSplit(ranks, ((VPP, vpp),) if vpp > 1 else ())
     if vpp == 1 and len(set(depths[1:-1])) <= 1:
         edges = zip(EDGES, (depths[0], depths[-1]), strict=True)
-        return Split(
+        return LayerSplit(
             ranks, tuple((name, n) for name, n in edges if n != depths[1] or len(depths) == 2)
         )
-    return Split(ranks, ((LAYOUT, layout_text(counts, mtp_layers)),))
+    return LayerSplit(ranks, ((LAYOUT, layout_text(counts, mtp_layers)),))
 
 
 def _shares(total: int, parts: int) -> list[int]:

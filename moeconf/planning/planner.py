@@ -9,28 +9,30 @@ from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import Subject, Unknown
 from moeconf.config.suggestions import suggest
 from moeconf.diagnostics import ConfigError
+from moeconf.model.layers import EDGES
 from moeconf.model.memory import GIB, Estimate, estimate
 from moeconf.planning.hardware import rates_of
-from moeconf.planning.job import SEARCHED, Planned, refusal
+from moeconf.planning.job import SEARCHED, PlannedJob, refusal
 from moeconf.planning.layouts import (
     OFFLOAD_FIELDS,
     SIZE_FIELDS,
     SPLIT_FIELDS,
+    LayerSplit,
     Layout,
-    Split,
     layout_of,
     offloaded_share,
     recompute_of,
     sizes_of,
 )
-from moeconf.planning.search import TOO_LARGE, Search, family
-from moeconf.planning.space import Space
+from moeconf.planning.reasons import BrokenRule, Misfit
+from moeconf.planning.search import Search, family
+from moeconf.planning.space import SearchSpace
 from moeconf.planning.step_time import StepTime
+from moeconf.rules.edits import LAYOUT, VPP
 
 OFFLOADED_SHARES = (0.25, 0.5, 0.75, 1.0)
 MOST_GPUS = 16_384
 """Where the search for a larger job ends."""
-_UNCHANGED = ("seq_length", "global_batch_size")
 _MAY_FOLLOW = ("batch_p2p_comm", "overlap_p2p_comm", "recompute_method", "recompute_num_layers")
 """Some trainers work these out, and have no key for them."""
 
@@ -79,7 +81,7 @@ def make_plan(
     planner = _Planner(checked, keep, ignore, progress)
     gpus = checked.env.gpus or 0
     layouts, search = planner.best(gpus, top)
-    rejected = dict(search.rejected.most_common())
+    rejected = {str(reason): count for reason, count in search.rejected.most_common()}
     own, notes = planner.own(gpus), list(checked.notes)
     if errors := [found.code for found in checked.report.errors]:
         notes.append(f"the file's own layout does not start: {', '.join(dict.fromkeys(errors))}")
@@ -107,15 +109,15 @@ class _Planner:
             hint = "Give them as in --gpus 64 --device h100."
             raise refusal("planning needs the GPU count and the model of the GPU", hint=hint)
         self._rates, self._progress = rates, progress
-        self._job = job = Planned(checked, keep, ignore)
-        self._space = Space(job.alone, self._stated_layout(), keep, rates.gpus_per_node)
+        self._job = job = PlannedJob(checked, keep, ignore)
+        self._space = SearchSpace(job.alone, self._stated_layout(), keep, rates.gpus_per_node)
         stated = offloaded_share(job.alone)
         more = [] if {*OFFLOAD_FIELDS} & {*keep} else [n for n in OFFLOADED_SHARES if n > stated]
         self._shares = [stated, *more]
 
     def _stated_layout(self) -> Layout:
         """The file's own, as far as it can be worked out."""
-        c = self._job.judge({}, None).c
+        c = self._job.resolved({}, None)
         try:
             return layout_of(c, self._job.stated)
         except Unknown:
@@ -123,9 +125,9 @@ class _Planner:
                 raise refusal(
                     "the file's split of the layers is invalid, so it cannot be kept"
                 ) from None
-            plain = self._job.judge(dict.fromkeys(SPLIT_FIELDS[:4]), None).c
+            plain = self._job.resolved(dict.fromkeys((VPP, LAYOUT, *EDGES)), None)
             return Layout(
-                sizes_of(plain), Split(((),)), c.micro_batch_size or 1, recompute_of(plain)
+                sizes_of(plain), LayerSplit(((),)), c.micro_batch_size or 1, recompute_of(plain)
             )
 
     def best(self, gpus: int, top: int) -> tuple[list[Ranked], Search]:
@@ -134,44 +136,37 @@ class _Planner:
         found, search = self._first(gpus, stated, top)
         if found or not more:
             return found, search
-        most = self._first(gpus, more[-1], top)
-        less = (self._first(gpus, share, top) for share in more[:-1] if most[0])
-        return next((outcome for outcome in less if outcome[0]), most)
+        at_most, widest_search = self._first(gpus, more[-1], top)
+        if at_most:
+            for share in more[:-1]:
+                found, search = self._first(gpus, share, top)
+                if found:
+                    return found, search
+        return at_most, widest_search
 
     def _first(self, gpus: int, offloaded: float, top: int) -> tuple[list[Ranked], Search]:
         search = Search(self._job, self._space, self._rates, gpus, offloaded)
         return list(itertools.islice(self._confirmed(search), top)), search
 
     def _confirmed(self, search: Search) -> Iterator[Ranked]:
-        """The best of each family that the file's own trainer takes too."""
+        """The best layout of each family, with its report and without needless overrides."""
         job = self._job
-        for found in search.best_first(
-            lambda: self._progress(f"{search.checks:,} layouts checked")
-        ):
-            overrides = job.overrides(found.layout)
+
+        def tick() -> None:
+            self._progress(f"{search.checks:,} layouts checked")
+
+        for layout, overrides, memory in search.best_first(tick):
+            search.settled.add(family(layout.sizes))
             checked = job.checked.again(overrides, search.gpus)
-            # A trainer may work these out from the layout.
-            drifted = {
-                n: job.stated[n]
-                for n in _UNCHANGED
-                if checked.report.values.get(n) != job.stated[n]
-            }
-            if drifted:
-                overrides |= drifted
-                checked = job.checked.again(overrides, search.gpus)
-            if (config := checked.report.config) is None:
-                search.refuse(found.layout, checked.report.errors or checked.report.warnings)
+            if (config := checked.report.config) is None:  # more is left open than a layout sets
+                search.rejected[BrokenRule(checked.complete().report.errors[0].code)] += 1
                 continue
-            memory = estimate(Subject.resolved(config.to_dict(), checked.env), search.gpus)
-            if memory.needed > search.capacity:
-                search.rejected[TOO_LARGE] += 1
-                continue
-            search.settled.add(family(found.layout.sizes))
-            for name in filter(overrides.__contains__, _MAY_FOLLOW):
-                fewer = {key: value for key, value in overrides.items() if key != name}
-                if job.checked.again(fewer, search.gpus).report.config == config:
-                    overrides = fewer
-            yield Ranked(found.layout, overrides, memory, search.time.parts(found.layout), checked)
+            for name in _MAY_FOLLOW:
+                if name in overrides:
+                    fewer = {key: value for key, value in overrides.items() if key != name}
+                    if job.checked.again(fewer, search.gpus).report.config == config:
+                        overrides = fewer
+            yield Ranked(layout, overrides, memory, search.time.parts(layout), checked)
 
     def own(self, gpus: int) -> Ranked | None:
         checked = self._job.checked
@@ -199,22 +194,24 @@ class _Planner:
             return None
         node = min(self._rates.gpus_per_node, 8)
         step = 1 if enough <= node else max(node, enough // 32)
-        return next(filter(works, range(step * (enough // 2 // step + 1), enough, step)), enough)
+        above_half = step * (enough // 2 // step + 1)
+        return next(filter(works, range(above_half, enough, step)), enough)
 
 
 def _obstacle(search: Search) -> str:
     """Why a search found nothing."""
     capacity = f"the device has {search.capacity / GIB:g} GiB"
-    refusals = [reason for reason, _ in search.rejected.most_common() if reason[:3].isupper()]
-    if refusals:
-        return f"the layouts that would fit do not start: {', '.join(refusals[:3])}"
+    rules = [str(why) for why, _ in search.rejected.most_common() if isinstance(why, BrokenRule)]
+    if rules:
+        return f"the layouts that would fit do not start: {', '.join(rules[:3])}"
     if nearest := search.nearest:
-        (part, name), size = next(iter(nearest.memory.fullest.terms.items()))
+        (part, name), size = next(iter(nearest.fullest.terms.items()))
         largest = f"{name} ({part}) take {size / GIB:,.1f} GiB"
-        needed = f"{nearest.memory.needed / GIB:,.1f} GiB"
+        needed = f"{nearest.needed / GIB:,.1f} GiB"
         return f"the most frugal layout needs {needed}, but {capacity}; {largest}"
-    if search.rejected[TOO_LARGE]:
+    if search.rejected[Misfit.MEMORY]:
         return f"the weights and gradients alone take more than a GPU holds: {capacity}"
-    return max(
-        search.rejected, key=lambda reason: "batch" in reason, default="no size divides the model"
-    )
+    for misfit in Misfit.BATCH, Misfit.SCHEDULE, Misfit.GPUS:
+        if search.rejected[misfit]:
+            return str(misfit)
+    return "no size divides the model"

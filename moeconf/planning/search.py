@@ -12,87 +12,89 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from moeconf.config.subject import Subject, Unknown
+from moeconf.config.catalog import OWNERS
+from moeconf.config.subject import FACTS, Subject, Unknown
 from moeconf.diagnostics import Diagnostic
 from moeconf.model.memory import GIB, Estimate, estimate
 from moeconf.planning.hardware import Rates
-from moeconf.planning.job import SEARCHED, Judged, Planned
-from moeconf.planning.layouts import Layout, Sizes, Split
-from moeconf.planning.space import Space
+from moeconf.planning.job import SEARCHED, PlannedJob
+from moeconf.planning.layouts import SPLIT_FIELDS, LayerSplit, Layout, Sizes
+from moeconf.planning.reasons import BrokenRule, Misfit, Reason
+from moeconf.planning.space import SearchSpace
 from moeconf.planning.step_time import StepTime
 from moeconf.rules import TRAINERS, all_rules
-from moeconf.rules.edits import LAYOUT, VPP
-from moeconf.rules.reference import title
-
-TOO_LARGE = "does not fit in memory"
 
 
-class Found(NamedTuple):
+class Candidate(NamedTuple):
+    """A layout that starts and fits."""
+
     layout: Layout
-    seconds: float
-    c: Subject
+    overrides: dict[str, Any]
     memory: Estimate
+
+
+class _Failure(NamedTuple):
+    """An error that every layout with these values and the same sizes would get."""
+
+    values: dict[str, Any]
+    code: str
 
 
 class Search:
     def __init__(
-        self, job: Planned, space: Space, rates: Rates, gpus: int, offloaded: float
+        self, job: PlannedJob, space: SearchSpace, rates: Rates, gpus: int, offloaded: float
     ) -> None:
         self._job, self._space, self.gpus, self._offloaded = job, space, gpus, offloaded
         self.time = StepTime(job.alone, rates, gpus)
         self.capacity = (job.alone.device.memory_gib or 0) * GIB
-        self.rejected = Counter[str]()
-        self.nearest: Found | None = None
+        self.rejected = Counter[Reason]()
+        self.nearest: Estimate | None = None
         """Of the layouts that were checked and do not fit, the smallest."""
         self.checks = 0
         self.settled: set[tuple[int, ...]] = set()
         """Families of which the caller wants no more."""
-        self._no_interleaving: str | None = None
-        """Why the trainer takes no virtual stages at all."""
-        self._refused: dict[Sizes, list[tuple[dict[str, Any], str]]] = {}
+        self._failures: dict[Sizes, list[_Failure]] = {}
         self._may_fit = functools.cache(self._may_fit_uncached)
+        self._objection_to = functools.cache(self._trainers_objection_to)
 
-    def best_first(self, tick: Callable[[], None] = lambda: None) -> Iterator[Found]:
-        """Every layout that starts and fits, the quickest first."""
+    def best_first(self, tick: Callable[[], None] = lambda: None) -> Iterator[Candidate]:
+        """Every layout that starts and fits, the quickest first.
+
+        Sizes wait in the queue at the least time that they could take, and then give way to their
+        layouts.
+        """
         order = itertools.count()
-        heap: list[tuple[float, int, Sizes | Layout]] = [
-            (
-                min(
-                    self.time.at_least(sizes, n)
-                    for n in self._space.micro_batches(sizes, self.gpus)
-                ),
-                next(order),
-                sizes,
-            )
-            for sizes in self.all_sizes()
+        queue: list[tuple[float, int, Sizes | Layout]] = [
+            (self._least_time(sizes), next(order), sizes) for sizes in self.all_sizes()
         ]
-        heapq.heapify(heap)
-        while heap:
-            seconds, _, item = heapq.heappop(heap)
+        heapq.heapify(queue)
+        while queue:
+            _, _, item = heapq.heappop(queue)
             if family(item if isinstance(item, Sizes) else item.sizes) in self.settled:
                 continue
             tick()
             if isinstance(item, Layout):
-                if found := self._check(item, seconds):
-                    yield found
+                outcome = self._check(item)
+                if isinstance(outcome, Candidate):
+                    yield outcome
+                else:
+                    self.rejected[outcome] += 1
             elif (frugal := self.most_frugal(item)) and not self._may_fit(frugal):
-                self.rejected[TOO_LARGE] += 1
+                self.rejected[Misfit.MEMORY] += 1
             else:
                 for layout in self.layouts(item):
-                    heapq.heappush(heap, (self.time.seconds(layout), next(order), layout))
+                    heapq.heappush(queue, (self.time.seconds(layout), next(order), layout))
 
     def may_hold_the_job(self) -> bool:
-        """A quick test, which takes it that larger sizes never need more memory."""
+        """A quick test, which assumes that larger sizes never need more memory."""
         too_small: list[Sizes] = []
         for sizes in sorted(self.all_sizes(), key=math.prod, reverse=True):
-            if any(
-                all(map(operator.le, sizes, other)) and sizes.etp == other.etp
-                for other in too_small
-            ):
+            if any(_is_no_larger(sizes, other) for other in too_small):
                 continue
-            if (frugal := self.most_frugal(sizes)) and self._may_fit(frugal):
-                return True
-            too_small += [sizes] if frugal else []
+            if frugal := self.most_frugal(sizes):
+                if self._may_fit(frugal):
+                    return True
+                too_small.append(sizes)
         return False
 
     def all_sizes(self) -> Iterator[Sizes]:
@@ -102,102 +104,119 @@ class Search:
             if self.time.parameters(sizes) * per_parameter < self.capacity:
                 yield sizes
             else:
-                self.rejected[TOO_LARGE] += 1
+                self.rejected[Misfit.MEMORY] += 1
 
     def layouts(self, sizes: Sizes) -> Iterator[Layout]:
         space = self._space
         choices = self._splits(sizes), space.micro_batches(sizes, self.gpus), space.recomputes
         for split, micro_batch, recompute in itertools.product(*choices):
-            if (
-                split.vpp > 1
-                and not self._job.alone.max_tokens_per_gpu
-                and self.time.micro_batches(sizes, micro_batch) % sizes.pp
-            ):
-                self.rejected["the micro-batches do not fill the interleaved schedule"] += 1
+            if split.vpp > 1 and not self._fills_interleaving(sizes, micro_batch):
+                self.rejected[Misfit.SCHEDULE] += 1
             else:
                 yield Layout(sizes, split, micro_batch, recompute, self._offloaded)
 
     def most_frugal(self, sizes: Sizes) -> Layout | None:
-        smallest, recompute = (
-            self._space.micro_batches(sizes, self.gpus)[0],
-            self._space.recomputes[-1],
-        )
-        splits = self._splits(sizes)
-        return Layout(sizes, splits[0], smallest, recompute, self._offloaded) if splits else None
+        if not (splits := self._splits(sizes)):
+            return None
+        recompute = self._space.recomputes[-1]
+        return Layout(sizes, splits[0], self._smallest_batch(sizes), recompute, self._offloaded)
 
-    def _splits(self, sizes: Sizes) -> list[Split]:
+    def _least_time(self, sizes: Sizes) -> float:
+        micro_batches = self._space.micro_batches(sizes, self.gpus)
+        return min(self.time.at_least(sizes, size) for size in micro_batches)
+
+    def _fills_interleaving(self, sizes: Sizes, micro_batch: int) -> bool:
+        if self._job.alone.max_tokens_per_gpu:  # the trainer then chooses the count
+            return True
+        return self.time.micro_batches(sizes, micro_batch) % sizes.pp == 0
+
+    def _smallest_batch(self, sizes: Sizes) -> int:
+        return self._space.micro_batches(sizes, self.gpus)[0]
+
+    def _splits(self, sizes: Sizes) -> list[LayerSplit]:
         return self._space.splits(sizes.pp, self.time.tail)
 
-    def _check(self, layout: Layout, seconds: float) -> Found | None:
-        if self._no_interleaving and layout.split.vpp > 1:
-            self.rejected[self._no_interleaving] += 1
-            return None
-        if refused := self._refused.get(layout.sizes):
-            overrides = self._job.overrides(layout)
-            for values, reason in refused:
-                if all(overrides.get(name) == value for name, value in values.items()):
-                    self.rejected[reason] += 1
-                    return None
+    def _check(self, layout: Layout) -> Candidate | Reason:
+        """The cheapest tests come first."""
+        if code := self._objection_to(layout.split) or self._known_failure(layout):
+            return BrokenRule(code)
         # Neither virtual stages nor a larger micro-batch saves memory, and many share these two.
         plain = layout._replace(split=self._splits(layout.sizes)[0])
-        smallest = plain._replace(micro_batch=self._space.micro_batches(layout.sizes, self.gpus)[0])
-        if not (self._may_fit(smallest) and self._may_fit(plain)):
-            self.rejected[TOO_LARGE] += 1
+        smallest = plain._replace(micro_batch=self._smallest_batch(layout.sizes))
+        if not all(map(self._may_fit, (smallest, plain, layout))):
+            return Misfit.MEMORY
+        self.checks += 1
+        overrides, errors, c = self._job.launched(layout, self.gpus)
+        if c is None:
+            self._record_failures(layout, errors)
+            return BrokenRule(errors[0].code)
+        memory = estimate(c, self.gpus)
+        return Candidate(layout, overrides, memory) if self._fits(memory) else Misfit.MEMORY
+
+    def _trainers_objection_to(self, split: LayerSplit) -> str | None:
+        """The code of a trainer's rule that refuses this split, whatever the other sizes are."""
+        if split.vpp == 1 or not self._job.has_trainer:
             return None
-        c, errors = self._judge(layout)
-        if errors:
-            self.refuse(layout, errors)
-            return None
-        found = Found(layout, seconds, c, estimate(c, self.gpus))
-        if self._fits(found):
-            return found
-        self.rejected[TOO_LARGE] += 1
+        self.checks += 1
+        layout = Layout(Sizes(pp=len(split.ranks)), split)
+        for error in self._job.launched(layout, self.gpus).errors:
+            about_split = error.fields and set(error.fields) <= set(SPLIT_FIELDS)
+            if about_split and all_rules()[error.code].scope in TRAINERS:
+                return error.code
         return None
 
-    def refuse(self, layout: Layout, errors: list[Diagnostic]) -> None:
-        """Count a layout that does not start, and spare its like the check."""
+    def _record_failures(self, layout: Layout, errors: list[Diagnostic]) -> None:
+        """Record a rejected layout, so as to skip others with the same failing values."""
         overrides = self._job.overrides(layout)
-        reasons = [f"{error.code} {title(all_rules()[error.code])}" for error in errors]
-        self.rejected.update(reasons[:1])
-        for error, reason in zip(errors, reasons, strict=True):
-            values = {name: overrides.get(name) for name in SEARCHED.intersection(error.fields)}
-            if values.keys() == {VPP, LAYOUT} and all_rules()[error.code].scope in TRAINERS:
-                self._no_interleaving = reason
-            self._refused.setdefault(layout.sizes, []).append((values, reason))
+        for error in errors:
+            # A trainer's own key may stand for any of the searched fields.
+            if error.fields and all(name in OWNERS or name in FACTS for name in error.fields):
+                values = {name: overrides.get(name) for name in SEARCHED.intersection(error.fields)}
+                self._failures.setdefault(layout.sizes, []).append(_Failure(values, error.code))
+
+    def _known_failure(self, layout: Layout) -> str | None:
+        if failures := self._failures.get(layout.sizes):
+            overrides = self._job.overrides(layout)
+            for values, code in failures:
+                if all(overrides.get(name) == value for name, value in values.items()):
+                    return code
+        return None
 
     def _may_fit_uncached(self, layout: Layout) -> bool:
+        self.checks += 1
         try:
-            c = self._judge(layout, rules=False).c
-            return self._fits(Found(layout, 0, c, estimate(c, self.gpus)))
+            c = self._job.resolved(self._job.overrides(layout), self.gpus)
+            return self._fits(estimate(c, self.gpus))
         except Unknown:  # it is invalid, as its own check will find
             return True
 
-    def _fits(self, found: Found) -> bool:
-        if found.memory.needed <= self.capacity:
+    def _fits(self, memory: Estimate) -> bool:
+        if memory.needed <= self.capacity:
             return True
-        if self.nearest is None or found.memory.peak < self.nearest.memory.peak:
-            self.nearest = found
+        if self.nearest is None or memory.peak < self.nearest.peak:
+            self.nearest = memory
         return False
 
-    def _judge(self, layout: Layout, rules: bool = True) -> Judged:
-        self.checks += 1
-        return self._job.judge(self._job.overrides(layout), self.gpus, rules)
+
+def _is_no_larger(sizes: Sizes, other: Sizes) -> bool:
+    return all(map(operator.le, sizes, other)) and sizes.etp == other.etp
 
 
 def family(sizes: Sizes) -> tuple[int, ...]:
     """Layouts count as really different if these differ."""
-    return sizes[:4]
+    return sizes.tp, sizes.cp, sizes.pp, sizes.ep
 
 
 def least_bytes(c: Subject) -> float:
     """What a parameter's weight and gradient take on the GPU that holds it."""
-    if (
-        c.use_megatron_fsdp
-        or c.use_torch_fsdp2
-        or c.gtp_weight_remat_size * c.expert_gtp_weight_remat_size > 1
-    ):
+    gathered = c.gtp_weight_remat_size * c.expert_gtp_weight_remat_size > 1
+    if c.use_megatron_fsdp or c.use_torch_fsdp2 or gathered:
         return 0
-    weight = 0.5 if c.fp4_param else 1 if c.fp8_param else 2
+    weight = 2.0
+    if c.fp4_param:
+        weight = 0.5
+    elif c.fp8_param:
+        weight = 1
     if c.forward_only or c.finetuning_type not in (None, "full"):
         return weight
     return weight + (2 if c.grad_reduce_in_bf16 or c.fp16 or c.use_precision_aware_optimizer else 4)

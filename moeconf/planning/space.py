@@ -14,13 +14,14 @@ from moeconf.planning.layouts import (
     RECOMPUTE_FIELDS,
     SIZE_FIELDS,
     SPLIT_FIELDS,
+    LayerSplit,
     Layout,
     Recompute,
     Sizes,
-    Split,
     balanced_depths,
     split_into,
 )
+from moeconf.planning.reasons import Misfit, Reason
 from moeconf.rules.edits import CP, PP, VPP
 
 MOST_VIRTUAL_STAGES = 16
@@ -29,10 +30,11 @@ MOST_TOKENS = 32_768
 FEWEST_TOKENS = 1024
 """Of a sequence, on a context-parallel rank."""
 LARGEST_MICRO_BATCH = 64
+LARGEST_ETP = 8
 _MODULES_BY_COST = (("moe_act", "layernorm", "mla_up_proj"), ("mlp", "shared_experts"), ("moe",))
 
 
-class Space:
+class SearchSpace:
     """`c` is the job on one GPU, and `own` the layout whose `kept` fields must stay."""
 
     def __init__(self, c: Subject, own: Layout, kept: Collection[str], node: int) -> None:
@@ -44,25 +46,17 @@ class Space:
         """From the quickest to the most frugal."""
         self.splits = functools.cache(self._splits)
 
-    def sizes(self, gpus: int, rejected: Counter[str]) -> Iterator[Sizes]:
+    def sizes(self, gpus: int, rejected: Counter[Reason]) -> Iterator[Sizes]:
         """Those that tile the GPUs and divide the model and the batch."""
         c, experts = self._c, self._c.num_moe_experts if has_experts(self._c) else 0
         divisors, length = _divisors(gpus), c.seq_length or 0
-        choices = (
-            [n for n in divisors if n <= self._node and c.num_attention_heads % n == 0],
-            [
-                n
-                for n in divisors
-                if n == 1 or (length % (2 * n) == 0 and length >= n * FEWEST_TOKENS)
-            ],
-            [n for n in divisors if n <= c.num_layers],
-            [n for n in divisors if (experts or 1) % n == 0],
-            [
-                n
-                for n in divisors
-                if n <= min(self._node, 8) and ((experts and c.moe_ffn_hidden_size) or 1) % n == 0
-            ],
-        )
+        width = (c.moe_ffn_hidden_size or 1) if experts else 1
+        tp = [n for n in divisors if n <= self._node and c.num_attention_heads % n == 0]
+        cp = [n for n in divisors if n == 1 or _splits_sequence(length, n)]
+        pp = [n for n in divisors if n <= c.num_layers]
+        ep = [n for n in divisors if (experts or 1) % n == 0]
+        etp = [n for n in divisors if n <= min(self._node, LARGEST_ETP) and width % n == 0]
+        choices = tp, cp, pp, ep, etp
         choices_or_kept = (
             [own] if name in self._kept else free
             for name, own, free in zip(SIZE_FIELDS, self._own.sizes, choices, strict=True)
@@ -70,9 +64,9 @@ class Space:
         for sizes in itertools.starmap(Sizes, itertools.product(*choices_or_kept)):
             dense = sizes.tp * sizes.cp * sizes.pp
             if gpus % dense or gpus % (sizes.ep * sizes.etp * sizes.pp):
-                rejected["the sizes do not tile the GPUs"] += 1
+                rejected[Misfit.GPUS] += 1
             elif not self.micro_batches(sizes, gpus):
-                rejected["the global batch does not split over the data-parallel ranks"] += 1
+                rejected[Misfit.BATCH] += 1
             else:
                 yield sizes
 
@@ -84,11 +78,11 @@ class Space:
         if not (MICRO in self._kept or c.max_tokens_per_gpu):
             most = MOST_TOKENS * sizes.cp // (c.seq_length or 1)
             choices = range(1, max(1, min(most, LARGEST_MICRO_BATCH)) + 1)
-            if CP not in self._kept:  # two halves of sequences cost more than one whole
+            if CP not in self._kept:  # a rank runs one whole sequence faster than two halves
                 choices = [size for size in choices if math.gcd(size, sizes.cp) == 1]
         return [] if left_over else [size for size in choices if share % size == 0]
 
-    def _splits(self, ranks: int, tail: float) -> list[Split]:
+    def _splits(self, ranks: int, tail: float) -> list[LayerSplit]:
         """The ways to deal out the layers, with the fewest virtual stages first."""
         c = self._c
         if self._keeps_split:
@@ -97,7 +91,9 @@ class Space:
         # Every chunk gets a layer, except perhaps the one with the loss.
         deepest = min([*depths[:-1], depths[-1] + 1, MOST_VIRTUAL_STAGES]) if ranks > 1 else 1
         if c.is_hybrid_model:  # only its pattern could spell another split
-            depths, deepest = [c.num_layers // ranks] * ranks, int(c.num_layers % ranks == 0)
+            if c.num_layers % ranks:
+                return []
+            depths, deepest = [c.num_layers // ranks] * ranks, 1
         counts = [
             n for n in range(1, deepest + 1) if VPP not in self._kept or n == self._own.split.vpp
         ]
@@ -129,6 +125,11 @@ class Space:
                 modules = [name for name in modules if name not in inside_moe] + added
                 yield Recompute("selective", tuple(modules))
         yield FULL
+
+
+def _splits_sequence(length: int, ranks: int) -> bool:
+    """Each context-parallel rank takes two equal pieces."""
+    return length % (2 * ranks) == 0 and length >= ranks * FEWEST_TOKENS
 
 
 def _divisors(number: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""An estimate of a step's time, for ranking layouts. docs/plan.md gives its errors."""
+"""An estimate of a step's time, for ranking layouts. docs/evidence.md gives its errors."""
 
 import functools
 import math
@@ -11,8 +11,8 @@ from moeconf.config.subject import Subject
 from moeconf.model.layers import Chunk
 from moeconf.model.parameters import Model
 from moeconf.planning.hardware import Rates
-from moeconf.planning.layer_time import ATTENTION, GEMM, LOSS, PARTS, Blocks, Work, exposed
-from moeconf.planning.layouts import Layout, Sizes, Split
+from moeconf.planning.layer_time import ATTENTION, GEMM, LOSS, PARTS, BlockTime, BlockTimes, exposed
+from moeconf.planning.layouts import LayerSplit, Layout, Sizes
 
 OPTIMIZER_BYTES = 32
 """What Adam reads and writes for a parameter."""
@@ -22,7 +22,7 @@ OFFLOADED_SECONDS = 1e-9
 
 class _Rank(NamedTuple):
     blocks: tuple[int, ...]
-    """How many of each of `Blocks.names` it runs."""
+    """How many of each of `BlockTimes.names` it runs."""
     dense: int
     routed: int
     """Its parameters, before TP and EP split them."""
@@ -34,7 +34,7 @@ class StepTime:
     def __init__(self, c: Subject, rates: Rates, gpus: int) -> None:
         self._c, self._rates, self._gpus = c, rates, gpus
         self._model = Model(c)
-        self.blocks = Blocks(c, self._model, rates)
+        self.blocks = BlockTimes(c, self._model, rates)
         self._dealt = functools.cache(self._deal)
         self._whole = self._rank_of([chunk for rank in self._model.stages() for chunk in rank])
         spread = Sizes(ep=c.num_moe_experts or 1)
@@ -63,7 +63,8 @@ class StepTime:
 
     def parts(self, layout: Layout, itemised: bool = True) -> dict[str, float]:
         """Where a step's seconds go on the average GPU."""
-        c, (sizes, split, micro_batch, recompute, offloaded) = self._c, layout
+        c = self._c
+        sizes, split, micro_batch, recompute, offloaded = layout
         count, work = self.micro_batches(sizes, micro_batch), self.blocks.work(sizes, micro_batch)
         again = self.blocks.recomputation(sizes, micro_batch, recompute)
         each = [block.seconds + extra for block, extra in zip(work, again, strict=True)]
@@ -82,7 +83,9 @@ class StepTime:
             found |= self._between_steps(fullest, sizes, count, slowest, offloaded)
         return found
 
-    def _itemised(self, work: list[Work], again: list[float], times: float) -> dict[str, float]:
+    def _itemised(
+        self, work: list[BlockTime], again: list[float], times: float
+    ) -> dict[str, float]:
         held = self._whole.blocks
         columns = {part: [block.parts[part] for block in work] for part in PARTS}
         columns["recomputation"] = again
@@ -101,6 +104,7 @@ class StepTime:
     ) -> dict[str, float]:
         c, per_stage = self._c, self._gpus // sizes.pp
         sharded = c.use_megatron_fsdp or c.use_torch_fsdp2
+        distributed = sharded or c.use_distributed_optimizer is not False
         gradient = 2 if c.grad_reduce_in_bf16 else 4
         once = stepped = 0.0  # the seconds to move one byte of each parameter
         for held, stride in zip(
@@ -108,9 +112,7 @@ class StepTime:
         ):
             copies = per_stage // stride
             once += self.blocks.links.gather(held, copies, stride)
-            stepped += held / (
-                1 if c.use_distributed_optimizer is False and not sharded else copies
-            )
+            stepped += held / copies if distributed else held
         if sharded:  # beside each micro-batch, weights are gathered twice and gradients scattered
             moving = count * max(0, once * (2 + 2 + gradient) - busy)
         else:
@@ -122,7 +124,7 @@ class StepTime:
     def _shards(self, rank: _Rank, sizes: Sizes) -> tuple[float, float]:
         return rank.dense / sizes.tp, rank.routed / (sizes.ep * sizes.etp)
 
-    def _deal(self, split: Split) -> tuple[set[_Rank], float]:
+    def _deal(self, split: LayerSplit) -> tuple[set[_Rank], float]:
         """The kinds of rank, and the largest chunk as a share of the average rank's layers."""
         deepest = max(len(chunk.layers) for rank in split.ranks for chunk in rank)
         return set(map(self._rank_of, split.ranks)), deepest * len(split.ranks) / self._c.num_layers
@@ -132,7 +134,9 @@ class StepTime:
         for chunk in chunks:
             blocks.update(model.kinds[chunk.layers.start : chunk.layers.stop])
             blocks.update(model.mtp_kinds * chunk.mtp_layers)
-            blocks[LOSS] += chunk.loss * (1 + (self._c.mtp_num_layers or 0))
+            if chunk.loss:
+                blocks[LOSS] += 1 + (self._c.mtp_num_layers or 0)
         counts = tuple(blocks[name] for name in self.blocks.names)
-        dense, routed = (sum(map(operator.mul, counts, each)) for each in self.blocks.parameters)
+        dense = sum(map(operator.mul, counts, self.blocks.dense_parameters))
+        routed = sum(map(operator.mul, counts, self.blocks.routed_parameters))
         return _Rank(counts, dense, routed)

@@ -9,16 +9,16 @@ from moeconf.config.typecheck import (
     VERSION_TEXT,
     AnyOf,
     Anything,
+    Boolean,
     Choice,
-    Flag,
     Instance,
     ListOf,
     MappingOf,
     Number,
     Record,
-    Release,
     Shape,
     TupleOf,
+    VersionText,
 )
 
 Schema = dict[str, Any]
@@ -64,10 +64,10 @@ def _value_schema(shape: Shape) -> Schema:
                 texts += [f"^{choice}$" for choice in option.choices if type(choice) is int]
             case Instance():
                 types.append("string" if option.kind is str else "null")
-            case Release():
+            case VersionText():
                 types.append("number")
                 texts.append(f"^{VERSION_TEXT}$")
-            case Flag():
+            case Boolean():
                 types.append("boolean")
             case Number():
                 types.append("integer" if option.whole else "number")

@@ -4,7 +4,7 @@ import functools
 from typing import Any
 
 from moeconf.classes import MLATransformerConfig, MoEConfig
-from moeconf.config.typecheck import Choice, Flag, Instance, Shape, admits
+from moeconf.config.typecheck import Boolean, Choice, Instance, Shape, admits
 from moeconf.releases import Release
 from moeconf.schema.fields import options
 
@@ -28,7 +28,7 @@ class Kinds:
         for option in options(self.fields[name].shape):
             if isinstance(option, Choice):
                 kinds += option.choices
-            elif isinstance(option, Flag):
+            elif isinstance(option, Boolean):
                 kinds += [False, True]
             elif isinstance(option, Instance) and option.kind is not str:
                 kinds.append(None)

@@ -14,10 +14,10 @@ from moeconf.devices import DEVICES
 from moeconf.flags.writing import as_flags
 from moeconf.model.memory import GIB, estimate
 from moeconf.planning.hardware import SHEETS, rates_of
-from moeconf.planning.job import Planned
+from moeconf.planning.job import PlannedJob
 from moeconf.planning.layouts import Layout, layout_of
 from moeconf.planning.search import family
-from moeconf.planning.space import Space
+from moeconf.planning.space import SearchSpace
 from moeconf.planning.step_time import StepTime
 from moeconf.releases import DEFAULT
 from scripts.compare_throughput import estimated
@@ -63,8 +63,8 @@ def test_every_layout_starts_and_fits_and_keeps_the_job(release):
 )
 def test_pruning_loses_nothing(memory_gib, edit):
     env = small(memory_gib)
-    job = Planned(check(QWEN3_MOE, None, env, JOB | edit), (), frozenset())
-    space = Space(job.alone, layout_of(job.alone, {}), (), 8)
+    job = PlannedJob(check(QWEN3_MOE, None, env, JOB | edit), (), frozenset())
+    space = SearchSpace(job.alone, layout_of(job.alone, {}), (), 8)
     time, best = StepTime(job.alone, rates_of(env), env.gpus), {}
     for sizes in space.sizes(env.gpus, Counter()):
         for split in space.splits(sizes.pp, time.tail):
@@ -73,7 +73,7 @@ def test_pruning_loses_nothing(memory_gib, edit):
                     layout = Layout(sizes, split, micro_batch, recompute)
                     seconds = time.seconds(layout)
                     if seconds < best.get(family(sizes), 1e9):
-                        c, errors = job.judge(job.overrides(layout), env.gpus)
+                        _, errors, c = job.launched(layout, env.gpus)
                         if not errors and estimate(c, env.gpus).needed <= memory_gib * GIB:
                             best[family(sizes)] = seconds
     found = plan(QWEN3_MOE, env, JOB | edit, top=1000)["layouts"]

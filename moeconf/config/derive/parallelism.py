@@ -1,7 +1,7 @@
 """Parallel sizes and pipeline settings."""
 
 from moeconf.config.derive.step import derives
-from moeconf.config.layout import Layout, LayoutError, parse_layout
+from moeconf.config.layout import LayoutError, PipelineLayout, parse_layout
 from moeconf.config.subject import Subject, Unknown
 
 
@@ -81,7 +81,7 @@ def mtp_place_from_layout(c: Subject) -> None:
         c.mtp_standalone = "m" in "".join(layout.stages[:-1])
 
 
-def layout_of(c: Subject) -> Layout | None:
+def layout_of(c: Subject) -> PipelineLayout | None:
     """The parsed pipeline layout, if there is one. One that cannot be read is `Unknown`."""
     if c.pipeline_model_parallel_layout is None:
         return None

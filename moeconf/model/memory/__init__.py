@@ -8,9 +8,9 @@ from moeconf.model import grids
 from moeconf.model.blocks.sheet import Load
 from moeconf.model.dtype import working_dtype
 from moeconf.model.memory import limits
-from moeconf.model.memory.activations import Pass
+from moeconf.model.memory.activations import ChunkPass
 from moeconf.model.memory.schedule import moments
-from moeconf.model.memory.state import Ledger, State, Terms
+from moeconf.model.memory.state import StateBytes, StateMemory, Terms
 from moeconf.model.memory.workspaces import deferred_logits, workspaces
 from moeconf.model.parameters import Contents, Model
 
@@ -33,11 +33,14 @@ class Stage(NamedTuple):
     optimizer: int
     activations: int
     transient: int
-    peak: int
-    state: State
-    in_flight: tuple[tuple[int, Pass], ...]
+    state: StateBytes
+    in_flight: tuple[tuple[int, ChunkPass], ...]
     """For each chunk, how many micro-batches it holds, and what each has left there."""
     temporary: Terms
+
+    @property
+    def peak(self) -> int:
+        return self.weights + self.gradients + self.optimizer + self.activations + self.transient
 
     @property
     def terms(self) -> dict[tuple[Part, str], int]:
@@ -46,7 +49,9 @@ class Stage(NamedTuple):
         for count, one in self.in_flight:
             for name, size in one.kept.items():
                 kept[name] = kept.get(name, 0) + count * size
-        parts = zip(PARTS, (*self.state[:3], kept, self.temporary), strict=True)
+        state = self.state
+        each = (state.weights, state.gradients, state.optimizer, kept, self.temporary)
+        parts = zip(PARTS, each, strict=True)
         found = {(part, name): int(size) for part, terms in parts for name, size in terms.items()}
         return {key: found[key] for key in sorted(found, key=lambda k: -found[k]) if found[key] > 0}
 
@@ -69,25 +74,21 @@ def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
     rank's experts over the average. Raises `Unknown` if the layers do not split into stages.
     """
     model = Model(c, _load(c, imbalance))
-    ledger = Ledger(c, model, gpus)
+    state_memory = StateMemory(c, model, gpus)
     ranks = [tuple(map(model.contents, chunks)) for chunks in model.stages()]
     group = c.microbatch_group_size_per_vp_stage or len(ranks)
     micro_batches = _micro_batches(c, gpus, group)
     # The schedule repeats itself once the pipeline is full.
     simulated = min(micro_batches, 4 * group + micro_batches % group)
     fixed = workspaces(c, model)
-    passes: dict[Contents, Pass] = {}
-    states: dict[tuple[Contents, ...], tuple[State, list[int], list[Pass]]] = {}
+    passes: dict[Contents, ChunkPass] = {}
+    states: dict[tuple[Contents, ...], StateBytes] = {}
     stages = []
     for rank, chunks in enumerate(ranks):
         if chunks not in states:
-            for held in chunks:
-                if held not in passes:
-                    passes[held] = Pass(c, model, held)
-            state = ledger.state(chunks)
-            sizes = [int(sum(terms.values())) for terms in state[:3]]
-            states[chunks] = state, sizes, [passes[held] for held in chunks]
-        state, sizes, each = states[chunks]
+            states[chunks] = state_memory.state(chunks)
+            passes |= {held: ChunkPass(c, model, held) for held in set(chunks) - passes.keys()}
+        state, each = states[chunks], [passes[held] for held in chunks]
         kept, in_flight, busiest = _fullest_moment(each, len(ranks) - 1 - rank, group, simulated)
         temporary = {busiest.cause: busiest.excess, "gathered by FSDP": state.gathered}
         if chunks[-1].loss:
@@ -95,24 +96,34 @@ def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
         if state.step > kept + sum(temporary.values()):
             kept, in_flight, temporary = 0, (), {"float32 copies for the step": state.step}
         temporary |= fixed
-        parts = (*sizes, int(kept), int(sum(temporary.values())))
-        held_now = tuple(zip(in_flight, each, strict=False))
-        stages.append(Stage._make((rank, *parts, sum(parts), state, held_now, temporary)))
+        stage = Stage(
+            stage=rank,
+            weights=int(sum(state.weights.values())),
+            gradients=int(sum(state.gradients.values())),
+            optimizer=int(sum(state.optimizer.values())),
+            activations=int(kept),
+            transient=int(sum(temporary.values())),
+            state=state,
+            in_flight=tuple(zip(in_flight, each, strict=False)),
+            temporary=temporary,
+        )
+        stages.append(stage)
     return Estimate(stages, limits.unmodelled(c))
 
 
 def _fullest_moment(
-    passes: list[Pass], later_ranks: int, group: int, micro_batches: int
-) -> tuple[float, tuple[int, ...], Pass]:
+    passes: list[ChunkPass], later_ranks: int, group: int, micro_batches: int
+) -> tuple[float, tuple[int, ...], ChunkPass]:
     """The activations, the micro-batches in each chunk, and the pass at work."""
     totals = [one.total for one in passes]
-    best: tuple[float, float, tuple[int, ...], Pass] = (-1, 0, (), passes[0])
+    highest = -1.0
+    fullest: tuple[float, tuple[int, ...], ChunkPass] = (0, (), passes[0])
     for in_flight, (forward, backward) in moments(later_ranks, len(passes), group, micro_batches):
         kept = sum(map(operator.mul, in_flight, totals))
         busiest = passes[forward if passes[forward].excess > passes[backward].excess else backward]
-        if kept + busiest.excess > best[0]:
-            best = kept + busiest.excess, kept, in_flight, busiest
-    return best[1:]
+        if kept + busiest.excess > highest:
+            highest, fullest = kept + busiest.excess, (kept, in_flight, busiest)
+    return fullest
 
 
 def _load(c: Subject, imbalance: float) -> Load:

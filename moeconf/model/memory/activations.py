@@ -2,18 +2,28 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.model.blocks import Kind, ends
 from moeconf.model.blocks.sheet import Sheet
 from moeconf.model.parameters import Block, Contents, Model
 
-_Run = tuple[dict[str, float], float, str, int]
-"""Blocks that follow one another and are alike: what each keeps, the most that it holds and why,
-and how many there are."""
+
+class _Run(NamedTuple):
+    """Blocks that follow one another and are alike."""
+
+    kept: dict[str, float]
+    """What each one keeps for the backward pass."""
+    top: float
+    cause: str
+    """The most that one holds at once, and the step at which it does."""
+    times: int = 1
 
 
-class Pass:
+class ChunkPass:
+    """One micro-batch's way through one chunk, forward and backward."""
+
     def __init__(self, c: Subject, model: Model, held: Contents) -> None:
         kept: dict[str, float] = {}
         total, top, cause = 0.0, 0.0, ""
@@ -38,7 +48,7 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         top = sheet.top + sheet.offloaded  # the next layer's tensors are on their way back
         if c.overlap_moe_expert_parallel_comm and isinstance(block, Kind):
             top += sum(sheet.kept.values())  # another micro-batch goes forward meanwhile
-        return (sheet.kept, top, sheet.top_name, times)
+        return _Run(sheet.kept, top, sheet.top_name, times)
 
     if held.embedding:
         yield plain(ends.embedding)
@@ -52,7 +62,7 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         layers = layers[covered:]
     elif c.cpu_offloading and c.cpu_offloading_activations:
         parked: tuple[Kind, ...] = layers[: c.cpu_offloading_num_layers]
-        yield from (({}, *plain(kind)[1:]) for kind in set(parked))
+        yield from (plain(kind)._replace(kept={}) for kind in set(parked))
         layers = layers[len(parked) :]
     for kind, same in itertools.groupby(layers):
         yield plain(kind, len(list(same)))
@@ -61,14 +71,14 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
     depth: list[Block] = [ends.mtp_projection, *model.mtp_kinds]
     for _ in range(held.mtp_layers):
         if full and uniform:
-            yield _checkpoint(c, [model.sheet(block) for block in depth], 1, inputs=2)
+            yield _checkpoint(c, [model.sheet(block) for block in depth], times=1, inputs=2)
         else:
             yield from map(plain, depth)
     if held.loss:
         yield plain(ends.loss)
     elif not c.deallocate_pipeline_outputs:
         output = model.sheet(ends.final_norm).residual
-        yield ({"stage outputs": output}, output, "stage outputs", 1)
+        yield _Run({"stage outputs": output}, output, "stage outputs")
 
 
 def _checkpoint(c: Subject, sheets: list[Sheet], times: int, inputs: int = 1) -> _Run:
@@ -80,4 +90,4 @@ def _checkpoint(c: Subject, sheets: list[Sheet], times: int, inputs: int = 1) ->
     size = inputs * sheets[0].residual / (sheets[0].tp if c.distribute_saved_activations else 1)
     if c.enable_mhc_connections:
         size *= c.mhc_num_residual_streams
-    return ({"layer inputs": size}, top, "layers being recomputed", times)
+    return _Run({"layer inputs": size}, top, "layers being recomputed", times)

@@ -15,7 +15,7 @@ _MUON = ("muon", "dist_muon")
 ASSUMED_LORA_RANK = 8
 
 
-class State(NamedTuple):
+class StateBytes(NamedTuple):
     weights: Terms
     gradients: Terms
     optimizer: Terms
@@ -25,10 +25,23 @@ class State(NamedTuple):
     """Float32 copies of narrower gradients and state, which live while the optimizer steps."""
 
 
-_Share = tuple[float, ...]
-"""Numbers of values on one GPU: of the routed experts, of the other layers, and of the matrices
-among both; those that train; those whose optimizer state is here, and the matrices among them; and
-those that stay here where FSDP shards the weights."""
+class _Counts(NamedTuple):
+    """Numbers of parameters on one GPU."""
+
+    experts: float = 0
+    others: float = 0
+    """Those of the routed experts, and of the other layers."""
+    matrices: float = 0
+    """Those of both that are in linear layers."""
+    trained: float = 0
+    stepped: float = 0
+    """Those whose optimizer state is on this GPU."""
+    stepped_matrices: float = 0
+    resident: float = 0
+    """Those that stay on this GPU where FSDP shards the weights."""
+
+    def plus(self, other: "_Counts", times: int) -> "_Counts":
+        return _Counts._make(a + b * times for a, b in zip(self, other, strict=True))
 
 
 def is_distributed(c: Subject) -> bool:
@@ -37,17 +50,19 @@ def is_distributed(c: Subject) -> bool:
     return bool(stated) or c.use_distributed_optimizer is not False
 
 
-class Ledger:
-    """Prices the weights of a job's stages. Without `gpus`, whatever is sharded vanishes."""
+class StateMemory:
+    """Works out each stage's `StateBytes`. Without `gpus`, whatever is sharded counts as 0."""
 
     def __init__(self, c: Subject, model: Model, gpus: int | None) -> None:
         self._c, self._model, self._ways = c, model, ways(c)
-        self._shares: dict[Block, _Share] = {}
+        self._counts: dict[Block, _Counts] = {}
+        self._table = padded_vocabulary(c) * c.hidden_size / self._ways["tp"]
+        """A GPU's parameters of one embedding or output layer."""
         self._item = FLOAT32 if working_dtype(c) == "float32" else 2
         self._trains = not c.forward_only and c.transformer_impl != "inference_optimized"
-        self._whole = self._trains and c.finetuning_type in (None, "full")
+        self._trains_all = self._trains and c.finetuning_type in (None, "full")
         lora = self._trains and c.finetuning_type == "lora"
-        self._rank = (c.lora_rank or ASSUMED_LORA_RANK) if lora else 0
+        self._lora_rank = (c.lora_rank or ASSUMED_LORA_RANK) if lora else 0
         copies = c.pipeline_model_parallel_size * (c.num_distributed_optimizer_instances or 1)
 
         def part(shards: int) -> float:
@@ -62,84 +77,112 @@ class Ledger:
             "ep": expert,
             "ep+etp": expert,
         }
+        """The part of a GPU's parameters for which it holds the optimizer's state."""
         strategy = c.data_parallel_sharding_strategy or "optim_grads_params"
         strategy = strategy if c.use_megatron_fsdp else "optim"
         self._shards_weights = c.use_torch_fsdp2 or strategy == "optim_grads_params"
         self._shards_gradients = self._shards_weights or strategy == "optim_grads"
 
-    def state(self, chunks: tuple[Contents, ...]) -> State:
-        c, model, item = self._c, self._model, self._item
-        table = padded_vocabulary(c) * c.hidden_size / self._ways["tp"]
-        tables = [term for held in chunks for term in model.tables(held)]
-        rows = table * len(tables)
+    def state(self, chunks: tuple[Contents, ...]) -> StateBytes:
+        c, model = self._c, self._model
+        embeddings = self._table * sum(len(model.tables(held)) for held in chunks)
         if c.position_embedding_type == "learned_absolute" and chunks[0].embedding:
-            rows += (c.max_position_embeddings or 0) * c.hidden_size
-        trained, part = rows * self._whole, self._part["tp"]
-        totals, blocks = [0, 0, 0, trained, trained * part, 0, rows * part], set()
+            embeddings += (c.max_position_embeddings or 0) * c.hidden_size
+        shard = embeddings * self._part["tp"]
+        counts, blocks = _Counts(resident=shard), set()
+        if self._trains_all:
+            counts = counts._replace(trained=embeddings, stepped=shard)
         for held in chunks:
             for block, times in model.blocks(held).items():
-                totals = [a + b * times for a, b in zip(totals, self._share(block), strict=True)]
+                counts = counts.plus(self._counts_of(block), times)
                 blocks.add(block)
-        experts, others, matrices, trained, stepped, stepped_matrices, resident = totals
+        return StateBytes(
+            weights=self._weights(counts, embeddings),
+            gradients=self._gradients(counts, blocks, any(held.loss for held in chunks)),
+            optimizer=self._optimizer(counts.stepped, counts.stepped_matrices),
+            gathered=self._gathered(blocks, embeddings),
+            step=counts.stepped * FLOAT32 * self._copies_for_step(),
+        )
 
-        weights = {
-            "routed experts": experts,
-            "other layers": others,
-            "embeddings": rows,
+    def _weights(self, counts: _Counts, embeddings: float) -> Terms:
+        parameters = {
+            "routed experts": counts.experts,
+            "other layers": counts.others,
+            "embeddings": embeddings,
         }
-        values = sum(weights.values())
-        stays = resident / values if self._shards_weights and values else 1
-        weights = {name: count * item * stays for name, count in weights.items()}
-        if self._rank:
-            weights["LoRA adapters"] = trained * item
-        if c.fp8 or c.fp4:
-            self._quantize(weights, experts, matrices, stays)
-        gradient = self._gradient_bytes()
-        held_gradients = stepped if self._shards_gradients else trained
-        gradients = {"gradient buffers": held_gradients * gradient}
-        if c.gradient_accumulation_fusion and self._whole and c.transformer_impl != "local":
-            # Transformer Engine hands autograd a dummy gradient, and keeps one of each shape.
-            shapes = {m[1:3]: m[0] for block in blocks for m in model.sheet(block).matrices}
-            dummies = sum(self._one(term.split) * i * o for (i, o), term in shapes.items())
-            output = table * any(held.loss for held in chunks)
-            gradients["dummy gradients"] = (dummies + output) * item
-        gathered = 0.0
-        if self._shards_gradients:
-            # One layer works while the next is fetched, or the last one's gradients are reduced.
-            layer = max((sum(self._share(block)[:2]) for block in blocks), default=0)
-            weight, summed = item * self._shards_weights, gradient * self._whole
-            gathered = rows * weight + max(2 * layer * (weight + summed), table * summed)
-        step = stepped * FLOAT32 * self._copies_for_step()
-        return State(weights, gradients, self._optimizer(stepped, stepped_matrices), gathered, step)
+        total = sum(parameters.values())
+        stays = counts.resident / total if self._shards_weights and total else 1
+        weights = {name: count * self._item * stays for name, count in parameters.items()}
+        if self._lora_rank:
+            weights["LoRA adapters"] = counts.trained * self._item
+        if self._c.fp8 or self._c.fp4:
+            self._quantize(weights, counts.experts, counts.matrices, stays)
+        return weights
 
-    def _one(self, split: Split) -> float:
-        """The part of one matrix that a GPU has."""
+    def _gradients(self, counts: _Counts, blocks: set[Block], has_loss: bool) -> Terms:
+        c = self._c
+        held = counts.stepped if self._shards_gradients else counts.trained
+        gradients = {"gradient buffers": held * self._gradient_bytes()}
+        if c.gradient_accumulation_fusion and self._trains_all and c.transformer_impl != "local":
+            # Transformer Engine hands autograd a dummy gradient, and keeps one of each shape.
+            shapes = {
+                (inputs, outputs): term.split
+                for block in blocks
+                for term, inputs, outputs, _ in self._model.sheet(block).matrices
+            }
+            dummies = sum(
+                self._part_of_matrix(split) * inputs * outputs
+                for (inputs, outputs), split in shapes.items()
+            )
+            if has_loss:
+                dummies += self._table
+            gradients["dummy gradients"] = dummies * self._item
+        return gradients
+
+    def _gathered(self, blocks: set[Block], embeddings: float) -> float:
+        """One layer works while the next is fetched, or the last one's gradients are reduced."""
+        if not self._shards_gradients:
+            return 0.0
+        each = map(self._counts_of, blocks)
+        layer = max((counts.experts + counts.others for counts in each), default=0)
+        weight = self._item if self._shards_weights else 0
+        gradient = self._gradient_bytes() if self._trains_all else 0
+        return embeddings * weight + max(2 * layer * (weight + gradient), self._table * gradient)
+
+    def _part_of_matrix(self, split: Split) -> float:
+        """EP deals out whole matrices, so it does not make one smaller."""
         return (self._ways["ep"] if split.startswith("ep") else 1) / self._ways[split]
 
-    def _share(self, block: Block) -> _Share:
-        if block not in self._shares:
-            self._shares[block] = self._count(self._model.sheet(block))
-        return self._shares[block]
+    def _counts_of(self, block: Block) -> _Counts:
+        if block not in self._counts:
+            self._counts[block] = self._count(self._model.sheet(block))
+        return self._counts[block]
 
-    def _count(self, sheet: Sheet) -> _Share:
-        experts = others = resident = matrices = stepped_matrices = adapters = stepped = 0.0
-        for (_, split), count in sheet.weights.items():
-            local = count / self._ways[split]
-            if split.startswith("ep"):
+    def _count(self, sheet: Sheet) -> _Counts:
+        experts = others = resident = 0.0
+        for term, count in sheet.weights.items():
+            local = count / self._ways[term.split]
+            if term.split.startswith("ep"):
                 experts += local
             else:
                 others += local
-            resident += local * self._part[split]
-        for (_, split), inputs, outputs, copies in sheet.matrices:
-            local = copies / self._ways[split]
+            resident += local * self._part[term.split]
+        matrices = stepped_matrices = adapters = stepped_adapters = 0.0
+        for term, inputs, outputs, copies in sheet.matrices:
+            local, part = copies / self._ways[term.split], self._part[term.split]
             matrices += local * inputs * outputs
-            stepped_matrices += local * inputs * outputs * self._part[split]
-            adapters += (adapter := local * (inputs + outputs) * self._rank)
-            stepped += adapter * self._part[split]
-        if self._whole:
-            trained = (experts + others, resident, stepped_matrices)
-            return (experts, others, matrices, *trained, resident)
-        return (experts, others, matrices, adapters, stepped, stepped, resident)
+            stepped_matrices += local * inputs * outputs * part
+            adapter = local * (inputs + outputs) * self._lora_rank
+            adapters += adapter
+            stepped_adapters += adapter * part
+        held = _Counts(experts=experts, others=others, matrices=matrices, resident=resident)
+        if self._trains_all:
+            return held._replace(
+                trained=experts + others, stepped=resident, stepped_matrices=stepped_matrices
+            )
+        return held._replace(
+            trained=adapters, stepped=stepped_adapters, stepped_matrices=stepped_adapters
+        )
 
     def _quantize(self, weights: Terms, experts: float, matrices: float, stays: float) -> None:
         """A quantized matrix is kept once by rows and, for the backward pass, once by columns."""
@@ -165,7 +208,8 @@ class Ledger:
 
     def _copies_for_step(self) -> int:
         c = self._c
-        copies = int(self._gradient_bytes() < FLOAT32 and not _optimizer_owns_main_weights(c))
+        widens_gradients = self._gradient_bytes() < FLOAT32 and not _optimizer_owns_main_weights(c)
+        copies = 1 if widens_gradients else 0
         if c.use_precision_aware_optimizer and not c.optimizer_cpu_offload:
             moments = [c.exp_avg_dtype, c.exp_avg_sq_dtype]
             # Transformer Engine's Adam works in place only on two bf16 moments.

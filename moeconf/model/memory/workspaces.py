@@ -28,7 +28,8 @@ def workspaces(c: Subject, model: Model) -> dict[str, float]:
         # Megatron leaves the last tensors of each module on the GPU, since they are needed first.
         found["never offloaded"] = max(model.sheet(kind).offloaded for kind in set(model.kinds))
     # The gradient that flows along the residual stream, and the one that the next stage sent.
-    found["hidden states in transit"] = s.residual * (1 + (c.pipeline_model_parallel_size > 1))
+    in_transit = 2 if c.pipeline_model_parallel_size > 1 else 1
+    found["hidden states in transit"] = s.residual * in_transit
     return found
 
 

@@ -46,7 +46,7 @@ def sequence_does_not_split(c: Subject) -> Problems:
         yield Problem(
             f"sequence parallelism cannot split {positions} positions "
             f"over TP {c.tensor_model_parallel_size}",
-            ("seq_length", TP, *[CP] * (ranks > 1), "sequence_parallel"),
+            ("seq_length", TP, *([CP] if ranks > 1 else []), "sequence_parallel"),
             fixes=sequence_lengths(c, length),
         )
 

@@ -85,7 +85,7 @@ def levels_do_not_multiply_to_cp(c: Subject) -> Problems:
     # Levels of 2 or more pass any CP within as many steps as it has bits.
     larger = (size for size in levels or () if size > 1)
     if levels and math.prod(itertools.islice(larger, ranks.bit_length() + 1)) != ranks:
-        shown = " x ".join(map(str, levels[:8])) + " x ..." * (len(levels) > 8)
+        shown = " x ".join(map(str, levels[:8])) + (" x ..." if len(levels) > 8 else "")
         fixes = _two_levels(c, levels[0]) if ranks > 1 else [{LEVELS: None}]
         yield Problem(f"{LEVELS} multiply as {shown}, not to CP {ranks}", (LEVELS, CP), fixes=fixes)
 

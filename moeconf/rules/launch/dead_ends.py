@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
 from moeconf.model.attention import ALLOWED, BACKEND
-from moeconf.model.kernel_limits import FLASH, Choice, choices, versions
+from moeconf.model.kernel_limits import FLASH, KernelChoice, choices, versions
 from moeconf.rules.declare import Problem, Problems
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.context import COMM, exchange_by, narrower_all_to_all
@@ -51,7 +51,7 @@ def _listed(minors: list[int]) -> str:
     return " and ".join(f"2.{a}" if a == b else f"2.{a} to 2.{b}" for a, b in runs)
 
 
-def _causes(c: Subject, choice: Choice) -> tuple[str, tuple[str, ...]]:
+def _causes(c: Subject, choice: KernelChoice) -> tuple[str, tuple[str, ...]]:
     """What ruled out each kernel, and the fields to blame."""
     backend, fields = c.attention_backend, []
     by_cause: dict[str, list[str]] = {}

@@ -1,0 +1,31 @@
+"""The search runs a trainer's own rules."""
+
+import pytest
+
+from moeconf import Environment, plan
+from moeconf.checking import Checked
+from tests.readers.helpers import QWEN3_MOE, write
+from tests.trainers.test_nemo_rl import BASE
+
+
+@pytest.fixture
+def reports(monkeypatch):
+    """The full checks that the planner asks for, which are slow since they search for fixes."""
+    made, again = [], Checked.again
+
+    def noted(*arguments):
+        checked = again(*arguments)
+        made.append(checked.report)
+        return checked
+
+    monkeypatch.setattr(Checked, "again", noted)
+    return made
+
+
+def test_a_layout_that_the_trainer_refuses_is_rejected_in_the_search(tmp_path, reports):
+    path = write(tmp_path, BASE)
+    found = plan(path, Environment(16, "h100"), model=QWEN3_MOE, top=20)
+    assert len(found["layouts"]) == 20
+    assert found["rejected"]["NRL013 virtual-stages"] > 0
+    assert reports
+    assert "NRL013" not in {error.code for report in reports for error in report.errors}
