@@ -1,25 +1,29 @@
-"""Compare predicted with measured peak memory, and draw the chart of docs/memory.md.
+"""Compare predicted with measured peak memory, and draw the chart of docs/evidence.md.
 
     python -m scripts.compare_memory
-    python -m scripts.compare_memory --nvidia RUNS.jsonl --checkout MEGATRON_LM --chart FILE.png
+    python -m scripts.compare_memory --checkout ../Megatron-LM --chart docs/memory.png
 
-A line of RUNS.jsonl has the `path` of a functional test's model_config.yaml in the checkout, its
-`device`, `gpus` and `vocab_size`, and the `allocated_bytes` and `peak_bytes` of its golden values.
+NVIDIA's runs need a checkout of NVIDIA/Megatron-LM at d98e8a6, which has their configs.
 """
 
 import argparse
-import json
+import itertools
 import shlex
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import moeconf
 from moeconf.model.memory import GIB
+from scripts.evidence import EVIDENCE, rows_of
 
-MEASURED = Path(__file__).parents[1] / "tests" / "memory"
-SMALL_ERROR = 200 * 2**20
+OWN_RUNS = {
+    "One H100, first set": ("measured.jsonl", "h100", None),
+    "One H100, held out": ("measured-afterwards.jsonl", "h100", None),
+    "One H200 with Transformer Engine, held out": ("measured-te.jsonl", "h200", "2.21"),
+}
+"""Each set's file, its GPU, and its version of Transformer Engine."""
 
 
 class Run(NamedTuple):
@@ -32,19 +36,17 @@ class Run(NamedTuple):
         return self.predicted / self.measured - 1
 
 
-def rows_of(path: Path) -> list[dict[str, Any]]:
-    return list(map(json.loads, path.read_text(encoding="utf-8").splitlines()))
+def own_runs(label: str) -> Iterator[Run]:
+    name, device, engine = OWN_RUNS[label]
+    for row in rows_of(EVIDENCE / name):
+        env = moeconf.Environment(row["gpus"], device, engine and {"transformer_engine": engine})
+        overrides = {"moe_backend": "triton"} if row.get("fused") else {}
+        summary = moeconf.explain(shlex.split(row["flags"]), env=env, overrides=overrides)
+        yield Run(row["id"], summary["memory"]["stages"][row["stage"]]["peak"], row["peak_bytes"])
 
 
-def own_runs(name: str) -> Iterator[Run]:
-    for row in rows_of(MEASURED / name):
-        env = moeconf.Environment(row["gpus"], "h100")
-        stages = moeconf.explain(shlex.split(row["flags"]), env=env)["memory"]["stages"]
-        yield Run(row["id"], stages[row["stage"]]["peak"], row["peak_bytes"])
-
-
-def nvidia_runs(runs: Path, checkout: Path) -> Iterator[Run]:
-    for row in rows_of(runs):
+def nvidia_runs(checkout: Path) -> Iterator[Run]:
+    for row in rows_of(EVIDENCE / "nvidia.jsonl"):
         env, path = moeconf.Environment(row["gpus"], row["device"]), checkout / row["path"]
         summary = moeconf.explain(path, env=env, overrides={"vocab_size": row["vocab_size"]})
         last, name = summary["memory"]["stages"][-1], f"{path.parent.name} on {row['device']}"
@@ -55,12 +57,19 @@ def nvidia_runs(runs: Path, checkout: Path) -> Iterator[Run]:
             yield Run(name, last["peak"], row["peak_bytes"])
 
 
+def table_row(label: str, runs: list[Run]) -> str:
+    median = statistics.median(abs(run.error) for run in runs)
+    close = sum(abs(run.error) <= 0.05 for run in runs)
+    worst = max(runs, key=lambda run: abs(run.error))
+    return f"| {label} | {len(runs)} | {median:.1%} | {close} | {worst.error:+.1%} |"
+
+
 def draw(sets: dict[str, list[Run]], path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     sizes, errors = figure.subplots(1, 2)
-    for (label, runs), marker in zip(sets.items(), "s^o", strict=False):
+    for (label, runs), marker in zip(sets.items(), "s^Do", strict=False):
         measured = [run.measured / GIB for run in runs]
         style = {"s": 22, "marker": marker, "alpha": 0.7}
         sizes.scatter(measured, [run.predicted / GIB for run in runs], label=label, **style)
@@ -82,24 +91,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--nvidia", type=Path, metavar="RUNS.jsonl")
-    parser.add_argument("--checkout", type=Path, default=Path(), help="of NVIDIA/Megatron-LM")
+    parser.add_argument("--checkout", type=Path, help="of NVIDIA/Megatron-LM")
     parser.add_argument("--chart", metavar="FILE.png")
     args = parser.parse_args()
-    sets = {
-        "one H100": list(own_runs("measured.jsonl")),
-        "one H100, measured afterwards": list(own_runs("measured_afterwards.jsonl")),
-    }
-    if args.nvidia:
-        sets["NVIDIA's functional tests"] = list(nvidia_runs(args.nvidia, args.checkout))
+    if args.checkout and not (args.checkout / "tests/functional_tests").is_dir():
+        parser.error(f"{args.checkout} is no checkout of NVIDIA/Megatron-LM")
+    sets = {label: list(own_runs(label)) for label in OWN_RUNS}
+    if args.checkout:
+        sets["NVIDIA's functional tests"] = list(nvidia_runs(args.checkout))
+    print("| Runs | Count | Median error | Within 5% | Largest error |\n|---|--:|--:|--:|--:|")
     for label, runs in sets.items():
-        median = statistics.median(abs(run.error) for run in runs)
-        close = [abs(r.error) <= 0.1 or abs(r.predicted - r.measured) <= SMALL_ERROR for r in runs]
-        print(f"{label}: median error {median:.1%}")
-        print(f"  {sum(abs(run.error) <= 0.05 for run in runs)} of {len(runs)} within 5%")
-        print(f"  {sum(close)} of {len(runs)} within 10% or 200 MiB")
-        for run in sorted(runs, key=lambda run: -abs(run.error))[:3]:
-            print(f"  {run.error:+.1%} {run.name}")
+        print(table_row(label, runs))
+    print("\nThe largest errors:")
+    for run in sorted(itertools.chain(*sets.values()), key=lambda run: -abs(run.error))[:5]:
+        print(f"  {run.error:+.1%} {run.name}")
+    if not args.checkout:
+        print("\nNVIDIA's runs were left out. Give --checkout for them.")
     if args.chart:
         draw(sets, args.chart)
 

@@ -1,12 +1,12 @@
 """Compare the planner's estimate of step time with published throughputs.
 
-python -m scripts.compare_throughput LAYOUTS.jsonl
+python -m scripts.compare_throughput [LAYOUTS.jsonl]
 
-Each line of the file has a model of configs/, its hardware, layout and TFLOP/s per GPU.
+Each line of the file has a model, its hardware, layout and TFLOP/s per GPU. The default is
+evidence/layouts.jsonl.
 """
 
 import argparse
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ from moeconf.planning.hardware import rates_of
 from moeconf.planning.job import SEARCHED
 from moeconf.planning.layouts import FULL, Layout, Recompute, Sizes, balanced_depths, split_into
 from moeconf.planning.step_time import StepTime
+from scripts.evidence import EVIDENCE, rows_of
 
 CONFIGS = Path(__file__).parents[1] / "configs"
+LAYOUTS = EVIDENCE / "layouts.jsonl"
 MODELS = {
     "DeepSeek-V3": ("deepseek-v3", {}),
     "Qwen3-235B-A22B": ("qwen3-235b-a22b", {}),
@@ -72,7 +74,8 @@ def job_of(row: dict[str, Any]) -> dict[str, Any]:
     launched = LAUNCHED_WITH.get((row["model"], row["gpu"], length, row["precision"]))
     words = f"{row['precision']} {row['dispatcher']} {row['notes']} {launched}"
     for word, settings in SETTINGS.items():
-        values |= settings if word in words else {}
+        if word in words:
+            values |= settings
     return values | {"seq_length": length, "global_batch_size": row["gbs"]}
 
 
@@ -102,30 +105,44 @@ def estimated(row: dict[str, Any]) -> tuple[float, float]:
     return seconds, step_flops(c) / seconds / row["gpus"] / 1e12
 
 
+def cells_of(row: dict[str, Any]) -> list[str]:
+    """A line of the table, less its last column, which needs a search."""
+    published, (_, tflops) = row["tflops_per_gpu"], estimated(row)
+    return [
+        row["model"],
+        f"{row['gpus']} {row['gpu']}",
+        str(row["seq_len"] or USUAL_LENGTH),
+        row["precision"],
+        ", ".join(str(row[key]) for key in ("tp", "cp", "pp", "vpp", "ep")),
+        row["kind"],
+        f"{published:.0f}",
+        f"{tflops:.0f}",
+        f"{tflops / published - 1:+z.0%}",
+    ]
+
+
+def behind_our_first(row: dict[str, Any]) -> str:
+    if row["kind"] != "best":
+        return ""
+    found = plan(job_of(row), Environment(row["gpus"], row["gpu"]), top=1)["layouts"]
+    return f"{1 - found[0]['step_seconds'] / estimated(row)[0]:+z.0%}" if found else "none fits"
+
+
 def lines(rows: list[dict[str, Any]]) -> Iterator[str]:
     heads = "Model|GPUs|Tokens|Precision|TP, CP, PP, VPP, EP|Kind|Published|Estimate|Error"
     yield f"| {heads.replace('|', ' | ')} | Slower than our first |"
     yield "|---|---|--:|---|---|---|--:|--:|--:|--:|"
     for row in rows:
-        seconds, tflops = estimated(row)
-        behind = ""
-        if row["kind"] == "best":
-            found = plan(job_of(row), Environment(row["gpus"], row["gpu"]), top=1)["layouts"]
-            behind = f"{1 - found[0]['step_seconds'] / seconds:+.0%}" if found else "none fits"
-        sizes = ", ".join(str(row[key]) for key in ("tp", "cp", "pp", "vpp", "ep"))
-        cells = [row["model"], f"{row['gpus']} {row['gpu']}", row["seq_len"] or USUAL_LENGTH]
-        cells += [row["precision"], sizes, row["kind"], f"{row['tflops_per_gpu']:.0f}"]
-        cells += [f"{tflops:.0f}", f"{tflops / row['tflops_per_gpu'] - 1:+.0%}", behind]
-        yield f"| {' | '.join(map(str, cells))} |"
+        yield f"| {' | '.join(cells_of(row))} | {behind_our_first(row)} |"
 
 
-def comparable_rows(path: Path) -> list[dict[str, Any]]:
-    rows = map(json.loads, path.read_text(encoding="utf-8").splitlines())
+def comparable_rows(path: Path = LAYOUTS) -> list[dict[str, Any]]:
+    rows = rows_of(path)
     return [row for row in rows if row["recompute"] is not None and row["model"] in MODELS]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layouts", type=Path)
+    parser.add_argument("layouts", type=Path, nargs="?", default=LAYOUTS)
     for line in lines(comparable_rows(parser.parse_args().layouts)):
         print(line, flush=True)

@@ -1,13 +1,11 @@
 """Compare the memory estimate with figures and layouts that others have published.
 
-    python -m scripts.published_memory [LAYOUTS.jsonl]
+    python -m scripts.published_memory
 
 The sources give only part of each job. The rest is taken from the recipes that they name.
 """
 
 import itertools
-import json
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ import yaml
 
 import moeconf
 from moeconf.model.memory import GIB
+from scripts.evidence import EVIDENCE, rows_of
 
 GB = 10**9
 TUNED = {
@@ -131,26 +130,31 @@ def memory(job: dict[str, Any], gpus: int, device: str) -> dict[str, Any]:
     return found
 
 
-def main() -> None:
-    print("| Run | Published (GiB) | Predicted (GiB) | Error |\n|---|--:|--:|--:|")
+def figure_rows() -> Iterator[str]:
     for name, job, gpus, device, published in figures():
         peak = memory(job, gpus, device)["peak"]
-        print(
-            f"| {name} | {published / GIB:.1f} | {peak / GIB:.1f} | {peak / published - 1:+.1%} |"
-        )
-    for path in sys.argv[1:]:
-        for row in map(json.loads, Path(path).read_text(encoding="utf-8").splitlines()):
-            if row["recompute"] is None:
-                continue
-            sizes = " ".join(f"{key} {row[key]}" for key in ("gpus", "tp", "pp", "vpp", "ep", "cp"))
-            try:
-                found = memory(layout(row), row["gpus"], row["gpu"])
-            except moeconf.ConfigError as error:
-                print(f"refused: {row['model']} {sizes}: {error.diagnostics[0].message}")
-                continue
-            verdict = "fits" if found["fits"] else "DOES NOT FIT"
-            sizes += f": peak {found['peak'] / GIB:.1f}, needs {found['needed'] / GIB:.1f} GiB"
-            print(f"{verdict}: {row['model']} {row['precision']} on {row['gpu']}, {sizes}")
+        sizes = f"{published / GIB:.1f} | {peak / GIB:.1f}"
+        yield f"| {name} | {sizes} | {peak / published - 1:+.1%} |"
+
+
+def layouts() -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each published layout that states its recomputation, and its memory."""
+    for row in rows_of(EVIDENCE / "layouts.jsonl"):
+        if row["recompute"] is not None:
+            sizes = ", ".join(
+                f"{key.upper()} {row[key]}" for key in ("tp", "pp", "vpp", "ep", "cp")
+            )
+            name = f"{row['model']} {row['precision']} on {row['gpus']} {row['gpu']}, {sizes}"
+            yield name, memory(layout(row), row["gpus"], row["gpu"])
+
+
+def main() -> None:
+    print("| Run | Published (GiB) | Predicted (GiB) | Error |\n|---|--:|--:|--:|")
+    print("\n".join(figure_rows()), end="\n\n")
+    for name, found in layouts():
+        verdict = "fits" if found["fits"] else "DOES NOT FIT"
+        sizes = f"peak {found['peak'] / GIB:.1f}, needs {found['needed'] / GIB:.1f} GiB"
+        print(f"{verdict}: {name}: {sizes}")
 
 
 if __name__ == "__main__":

@@ -1,14 +1,13 @@
 """Check every Megatron recipe in checkouts of the trainers' repositories. None is ever run.
 
-python -m scripts.sweep_recipes ../slime ../verl --expected expected.jsonl --models configs/
+python -m scripts.sweep_recipes ../slime ../verl
 
 Prints each error, and then a row of counts for each repository. Exits with 1 if a recipe misses
-an expected value.
+a value of evidence/recipes.jsonl, which holds for the commits that docs/evidence.md names.
 """
 
 import argparse
 import contextlib
-import json
 import re
 import sys
 from collections import Counter
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from moeconf.checking import Checked, check
+from scripts.evidence import EVIDENCE, rows_of
 
 
 class Repository(NamedTuple):
@@ -95,12 +95,16 @@ def sweep(
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("checkouts", nargs="+", type=Path)
-    parser.add_argument("--expected", type=Path, help="JSON lines with repo, path and fields")
+    parser.add_argument(
+        "--expected",
+        type=Path,
+        default=EVIDENCE / "recipes.jsonl",
+        help="JSON lines with repo, path and fields",
+    )
     parser.add_argument("--models", type=Path, help="a folder of files such as Qwen3-8B.json")
     parser.add_argument("--warnings", action="store_true", help="print warnings as well")
     args = parser.parse_args()
-    lines = args.expected.read_text("utf-8-sig").splitlines() if args.expected else []
-    rows = [json.loads(line) for line in lines if line.strip()]
+    rows = rows_of(args.expected)
     models = sorted(args.models.resolve().glob("*.json")) if args.models else []
 
     table = {}

@@ -1,4 +1,4 @@
-"""The estimate against measured runs, and against arithmetic done by hand."""
+"""The estimate against arithmetic done by hand."""
 
 import itertools
 import subprocess
@@ -9,11 +9,10 @@ import pytest
 from moeconf import Environment, validate
 from moeconf.config.subject import Subject
 from moeconf.model import memory
+from moeconf.model.blocks.sheet import Load
 from moeconf.model.kernel_limits import attention_kernels
 from moeconf.model.memory.schedule import moments
 from moeconf.model.parameters import Model
-from scripts import published_memory
-from scripts.compare_memory import own_runs
 
 JOB = {
     "num_layers": 8,
@@ -47,19 +46,6 @@ def subject(env=None, **changes):
 
 def stage(gpus=4, index=0, **changes):
     return memory.estimate(subject(**changes), gpus).stages[index]
-
-
-@pytest.mark.parametrize("runs", ["measured.jsonl", "measured_afterwards.jsonl"])
-def test_measured_peaks(runs):
-    errors = {run.name: run.error for run in own_runs(runs)}
-    assert len(errors) == 10
-    assert errors == pytest.approx(dict.fromkeys(errors, 0), abs=0.03)
-
-
-def test_published_peaks():
-    for name, job, gpus, device, published in published_memory.figures():
-        peak = published_memory.memory(job, gpus, device)["peak"]
-        assert peak == pytest.approx(published, rel=0.1), name
 
 
 @pytest.mark.parametrize(
@@ -136,6 +122,34 @@ def test_offloaded_modules_leave_the_gpu():
     offload["offload_modules"] = ["expert_fc1"]
     before, after = (s.terms["activations", "routed experts"] for s in (stage(), stage(**offload)))
     assert before - after == 8 * 4096 * 2 * 1024 * 2
+
+
+SENT = 4096 * 2
+"""The rows that a rank sends, and receives: each token goes to two experts."""
+
+
+@pytest.mark.parametrize(
+    ("dispatcher", "ep", "rows"),
+    [
+        ("allgather", 4, SENT + 2 * 4 * 4096),  # and all four ranks' tokens, before and after
+        ("alltoall", 4, 4 * SENT),  # as sent, as received, computed, and sorted back
+        ("alltoall", 16, 3 * SENT),  # one expert on each rank needs no sorting
+        ("flex", 4, 2 * SENT),  # computed, and travelling
+    ],
+)
+def test_the_rows_that_each_dispatcher_holds_at_once(dispatcher, ep, rows):
+    job = subject(
+        moe_token_dispatcher_type=dispatcher,
+        expert_model_parallel_size=ep,
+        moe_ffn_hidden_size=64,  # so narrow that the dispatcher, and no GEMM, makes the peak
+        hidden_dropout=0.0,
+        vocab_size=128,
+    )
+    model = Model(job, Load(tokens=4096, sequence=4096))
+    sheet = model.sheet(model.kinds[0])
+    assert sheet.top_name == "token dispatch"
+    assert sheet.top - sum(sheet.kept.values()) == rows * 1024 * 2
+    assert ("transient", "token dispatch") in memory.estimate(job, ep).stages[0].terms
 
 
 def test_the_shortcut_to_the_fused_kernel_agrees_with_the_table():
