@@ -251,7 +251,8 @@ def construct(job: Job, target: Target) -> Report:
     """Judge a job for a target and build its config. Report, instead of raising or warning."""
     if job.cls is not builtin_class(job.cls):
         return _construct_subclass(job, target)
-    report, config = _judge(job, target), None
+    report = _judge(job, target)
+    config: SelfChecking | None = None
     if _can_build(job.cls, report):
         config = SelfChecking.__new__(job.cls, **job.values)
         config._target = target
