@@ -252,9 +252,10 @@ def construct(job: Job, target: Target) -> Report:
     if job.cls is not builtin_class(job.cls):
         return _construct_subclass(job, target)
     report = _judge(job, target)
-    config: SelfChecking | None = None
+    config = None
     if _can_build(job.cls, report):
-        config = SelfChecking.__new__(job.cls, **job.values)
+        cls: type[SelfChecking] = job.cls
+        config = cls.__new__(cls, **job.values)
         config._target = target
         config._take_resolved(report.values)
     return dataclasses.replace(report, config=config, values=plain_values(report.values))
