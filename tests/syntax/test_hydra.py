@@ -3,7 +3,7 @@
 import pytest
 
 from moeconf import validate
-from moeconf.syntax.hydra.overrides import parse_value
+from moeconf.syntax.hydra.values import parse_value
 from tests.readers.helpers import DENSE, MOE, assert_values, check, codes, only_error, write
 
 TP, EP = "tensor_model_parallel_size", "expert_model_parallel_size"
@@ -108,7 +108,6 @@ def test_another_tools_list_is_no_config(tmp_path):
         ("[]", []),
         ("{a: 1, b: {c: [x:y]}}", {"a": 1, "b": {"c": ["x:y"]}}),
         ("[${a.b},${mul:1,2}]", ["${a.b}", "${mul:1,2}"]),
-        ("[1,", "[1,"),
     ],
 )
 def test_values_of_overrides(text, value):

@@ -6,218 +6,282 @@ other is a path or a list of paths, each with its suffix, which merge at the top
 
 import os
 import re
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
-from moeconf.config.plain import show
+from moeconf.config.plain import shorten, show
 from moeconf.diagnostics import Location
 from moeconf.rules.files import PAST_A_LIMIT, UNREADABLE
 from moeconf.rules.hydra import BAD_DEFAULTS
-from moeconf.syntax.document import Document, Path
-from moeconf.syntax.hydra.tree import Tree, dotted, path_of
+from moeconf.syntax.document import Document
+from moeconf.syntax.hydra.entries import SELF, Choice, Position, package_in_header, parse_entry
+from moeconf.syntax.hydra.groups import Groups
+from moeconf.syntax.hydra.overrides import Override
+from moeconf.syntax.hydra.tree import MISSING, Mapping, Tree, dotted, find_clash
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_document
-from moeconf.syntax.source import Source
 
 MAX_INCLUDED = 32
 
 _MOST_NAMED = 10 * MAX_INCLUDED
 """An optional config that is absent is not included, but is looked for."""
 _SUFFIXES = (".yaml", ".yml", ".json")
-_GROUP = re.compile(r"((?:(?:override|optional) +)*)([^@\s]+)(?:@([\w.]*))?")
-_HEADER = re.compile(r"(?:[ \t]*+(?:#[^\n]*+)?\n)*?[ \t]*#[ \t]*@package[ \t]+([\w.]+)")
-
-
-class _Config(NamedTuple):
-    """One file on its way into the tree."""
-
-    path: str
-    group: Path
-    """The folders from the top of the search path to it."""
-    package: Path
-    """The key below which it lands."""
-
-
-class _Choice(NamedTuple):
-    """One entry of Hydra's list."""
-
-    keywords: str
-    group: Path
-    package: Path
-    is_placed: bool
-    """The entry names its package, which then wins over the file's own header."""
-    options: Any
-    name: str
-    """What an override calls it; empty for a config that is no option of a group."""
+_GROUP_REFERENCE = re.compile(r"\$\{([\w/@.-]+)\}")
 
 
 class NothingIncluded(Refusal):
     """Not one file of a `defaults:` list was found, so the list may be another tool's."""
 
 
-def compose(
-    document: Document,
-    path: str | None,
-    loader: Loader,
-    built_in: Container[str] = (),
-    options: Mapping[str, Any] = {},
-) -> Tree:
-    """The document with all that it includes.
+class _Layer(NamedTuple):
+    """One file's own keys, below its package."""
 
-    `built_in` are configs that need no file. `options` are the groups chosen on a command line.
-    """
-    composer = _Composer(loader, os.path.dirname(path or ""), built_in, options)
+    values: Mapping
+    path: str
+
+
+def compose(
+    document: Document, path: str | None, loader: Loader, built_in: Container[str] = ()
+) -> Tree:
+    """A file with all that it includes. `built_in` are configs that need no file."""
+    composer = _Composer(loader, path or "", built_in, allows_paths=True)
+    root = composer.adopt(document, path or "")
     try:
-        composed = composer.compose(composer.tree.adopt(document), _Config(path or "", (), ()))
+        tree = composer.finish(composer.layers_of(root, path or "", Position()))
     except Refusal as refusal:
         if composer.included:
             raise
         raise NothingIncluded.of(refusal.diagnostic) from None
-    composer.tree.root = composer.tree.without(composed, "hydra")
-    composer.tree.chosen = composer.options
-    return composer.tree
+    return tree
 
 
-def compose_file(
-    path: str, loader: Loader, built_in: Container[str] = (), options: Mapping[str, Any] = {}
-) -> Tree:
-    return compose(_parsed(loader.read(path)), path, loader, built_in, options)
+def compose_file(path: str, loader: Loader, built_in: Container[str] = ()) -> Tree:
+    return compose(parse_document(loader.read(path)), path, loader, built_in)
+
+
+def compose_primary(
+    path: str, loader: Loader, overrides: list[Override], built_in: Container[str] = ()
+) -> tuple[Tree, list[Override]]:
+    """The config that a Hydra program is started with, and the overrides that choose no group.
+
+    Raises `Unsettled` if the option of a group is unknown.
+    """
+    composer = _Composer(loader, path, built_in, allows_paths=False)
+    source = loader.read(path)
+    root = composer.adopt(parse_document(source), path)
+    others = []
+    for override in overrides:
+        if composer.is_group(override):
+            composer.groups.take(override)
+        else:
+            others.append(override)
+    position = Position(package=package_in_header(source.text, ()) or ())
+    appended = [parse_entry(entry, position, at) for entry, at in composer.groups.appended]
+    return composer.finish(composer.layers_of(root, path, position, appended)), others
 
 
 class _Composer:
     def __init__(
-        self, loader: Loader, folder: str, built_in: Container[str], options: Mapping[str, Any]
+        self, loader: Loader, path: str, built_in: Container[str], allows_paths: bool
     ) -> None:
-        self.loader, self.built_in = loader, built_in
-        self.tree, self.folders = Tree(), [folder]
-        self.options = dict(options)
+        self.loader, self.built_in, self.allows_paths = loader, built_in, allows_paths
+        self.tree, self.groups = Tree(), Groups()
+        self.folders = [os.path.dirname(path)]
         self.included = self.named = 0
         self.pending: list[str] = []
+        """The files that led to the one being read, and that one."""
 
-    def compose(self, root: dict[Any, Any], config: _Config) -> dict[Any, Any]:
-        tree, entries = self.tree, root.get("defaults")
-        entry = tree.entries.get(id(root), {}).get("defaults")
-        location = entry and entry.location
-        own = tree.nested(config.package, tree.without(root, "defaults"), location)
-        if not isinstance(entries, str | list):
-            return own if entries is None else tree.nested(config.package, root, location)  # type: ignore[no-any-return]
-        entries = [entries] if isinstance(entries, str) else entries
-        self.pending.append(config.path)
-        self.folders += _search_path(root)
-        if all(isinstance(name, str) and name.endswith(_SUFFIXES) for name in entries):
-            layers = [*(self._parent(name, config, location) for name in entries), own]
-        else:
-            layers = self._layers(entries, own, config, location)
-        self.pending.pop()
-        composed: dict[Any, Any] = {}
-        for layer in layers:
+    def adopt(self, document: Document, path: str, may_be_list: bool = False) -> Any:
+        root = self.tree.adopt(document)
+        if root is None:
+            return {}
+        if isinstance(root, dict):
+            self.folders += _search_path(root)
+        elif not (may_be_list and isinstance(root, list)):
+            raise Refusal(BAD_DEFAULTS, f"{path} holds no mapping", Location(path, 1, 1))
+        return root
+
+    def is_group(self, override: Override) -> bool:
+        group = override.key.partition("@")[0]
+        if isinstance(override.value, dict):
+            return False
+        return any(self.loader.is_folder(os.path.join(top, group)) for top in self.folders)
+
+    def finish(self, layers: list[_Layer]) -> Tree:
+        if not self.tree.built_in:  # or else the groups of those configs are unseen
+            self.groups.check_used(may_be_part=self.allows_paths)
+        self.tree.root = self.tree.without(self._merged(layers), "hydra")
+        self.tree.chosen = self.groups.chosen()
+        return self.tree
+
+    def _merged(self, layers: list[_Layer]) -> Mapping:
+        tree = self.tree
+        composed: Mapping = {}
+        for layer, path in layers:
             for key, section in list(layer.items()):
-                if isinstance(section, dict) and section.get("_override_") is True:
+                replaces = isinstance(section, dict) and section.get("_override_") is True
+                if replaces and self.allows_paths:
                     composed = tree.without(composed, key)
                     layer = tree.without(layer, key, "_override_")
+            if clash := find_clash(composed, layer):
+                message = f"{shorten(dotted(clash), 200)} changes between a list and a mapping"
+                hint = "Give it the same form in each file of the `defaults:` list."
+                raise Refusal(BAD_DEFAULTS, message, Location(path, 1, 1), hint)
             composed = tree.merged(composed, layer)
         return composed
 
-    def _parent(self, name: str, child: _Config, location: Location | None) -> dict[Any, Any]:
-        path = os.path.normpath(os.path.join(os.path.dirname(child.path), name))
-        if not self.loader.is_file(path):
-            return self._missing(name, path, location)
-        return self._include(child._replace(path=path), False, location)
+    def layers_of(
+        self, root: Any, path: str, position: Position, appended: list[Choice] | None = None
+    ) -> list[_Layer]:
+        """A file and all that it includes, in the order of merging."""
+        entry = self.tree.entries.get(id(root), {}).get("defaults")
+        location = entry and entry.location
+        entries = root.get("defaults", []) if isinstance(root, dict) else []
+        if self.allows_paths and isinstance(entries, str):
+            entries = [entries]
+        if isinstance(entries, list):
+            root = self.tree.without(root, "defaults")
+        elif not self.allows_paths:
+            raise Refusal(BAD_DEFAULTS, "defaults must be a list", location)
+        elif entries is None:
+            root, entries = self.tree.without(root, "defaults"), []
+        else:
+            entries = []  # a mapping of that name is there for its anchor
+        own = _Layer(self.tree.nested(position.package, root, location), path)
 
-    def _layers(
-        self, entries: list[Any], own: dict[Any, Any], config: _Config, location: Location | None
-    ) -> list[dict[Any, Any]]:
-        entries = entries if "_self_" in entries else [*entries, "_self_"]
-        choices = [None if e == "_self_" else _choice(e, config, location) for e in entries]
-        # An outer file comes here first, and its choice wins.
-        for choice in filter(None, reversed(choices)):
-            if choice.name:
-                self.options.setdefault(choice.name, choice.options)
-        layers = []
-        for choice in choices:
-            if choice is None:
-                layers.append(own)
-            elif "override" not in choice.keywords and choice.group[:1] != ("hydra",):
-                options = self.options.get(choice.name, choice.options)
-                names = options if isinstance(options, list) else [options] * (options is not None)
-                layers += [self._option(choice, str(name), location) for name in names]
+        self.pending.append(path)
+        are_paths = all(isinstance(name, str) and name.endswith(_SUFFIXES) for name in entries)
+        if entries and are_paths and self.allows_paths:
+            parents = [self._parent(name, path, position, location) for name in entries]
+            layers = [_Layer(self._merged([*parents, own]), path)]
+        else:
+            choices = self._choices(entries, position, location)
+            layers = self._chosen_layers([*choices, *(appended or [])], own)
+        self.pending.pop()
         return layers
 
-    def _option(self, choice: _Choice, name: str, location: Location | None) -> dict[Any, Any]:
+    def _parent(
+        self, name: str, child: str, position: Position, location: Location | None
+    ) -> _Layer:
+        path = os.path.normpath(os.path.join(os.path.dirname(child), name))
+        if not self.loader.is_file(path):
+            self._note_missing(name, path, location)
+            return _Layer({}, path)
+        layers = self.layers_of(self._open(path, location), path, position)
+        # A lone file keeps its `_override_` marks, for the parents before it.
+        return layers[0] if len(layers) == 1 else _Layer(self._merged(layers), path)
+
+    def _choices(
+        self, entries: list[Any], parent: Position, location: Location | None
+    ) -> list[Choice | None]:
+        """The entries that include something, with None for the file's own keys."""
+        if entries.count(SELF) > 1:
+            raise Refusal(BAD_DEFAULTS, f"defaults has {SELF} twice", location, "Keep one.")
+        choices: list[Choice | None] = []
+        first_override = None
+        for entry in entries:
+            choice = None if entry == SELF else parse_entry(entry, parent, location)
+            if choice is None:
+                choices.append(None)
+            elif "override" in choice.keywords:
+                first_override = first_override or entry
+                self.groups.override(choice, is_absolute="/" in next(iter(entry)))
+            elif choice.position.group[:1] == ("hydra",):
+                continue
+            elif first_override:
+                message = f"{show(entry)} in defaults stands after {show(first_override)}"
+                raise Refusal(BAD_DEFAULTS, message, location, "Move the overrides to the end.")
+            else:
+                choices.append(choice)
+        return choices if SELF in entries else [*choices, None]
+
+    def _chosen_layers(self, choices: list[Choice | None], own: _Layer) -> list[_Layer]:
+        """Later entries are read first, since their files may override earlier ones' options.
+
+        An option that refers to another group's waits until all the others are read.
+        """
+        found: dict[int, list[_Layer]] = {}
+        waiting = []
+        for index, choice in reversed(list(enumerate(choices))):
+            if choice is None:
+                found[index] = [own]
+                continue
+            choice = self.groups.overridden(choice)
+            if isinstance(choice.options, str) and "${" in choice.options:
+                waiting.append((index, choice))
+            else:
+                found[index] = self._options(choice)
+        known = self.groups.chosen()
+        for index, choice in waiting:
+            option = _interpolated(choice.options, known)
+            if _GROUP_REFERENCE.search(option) and not (self.allows_paths or self.tree.built_in):
+                message = f"{show(option)} in defaults refers to a group that has no option yet"
+                raise Refusal(BAD_DEFAULTS, message, choice.location, "Name the option itself.")
+            found[index] = self._options(choice, option)
+        return [layer for index in sorted(found) for layer in found[index]]
+
+    def _options(self, choice: Choice, resolved: str | None = None) -> list[_Layer]:
+        if isinstance(choice.options, list):
+            item = choice._replace(name="")
+            later_first = [self._option(item, name) for name in reversed(choice.options)]
+            return [layer for layers in reversed(later_first) for layer in layers]
+        if not self.groups.select(choice) or choice.options is None:
+            return []
+        return self._option(choice, resolved or choice.options)
+
+    def _option(self, choice: Choice, name: str) -> list[_Layer]:
+        position, location = choice.position, choice.location
         self.named += 1
         if self.named > _MOST_NAMED:
             raise Refusal(PAST_A_LIMIT, f"defaults names over {_MOST_NAMED} configs", location)
-        name = re.sub(r"\$\{([\w/@.]+)\}", lambda m: str(self.options.get(m[1], m[0]))[:200], name)
-        if name == "???":
+        if name == MISSING:
             message = f"defaults leaves the option of {choice.name} to the command line"
             raise Refusal(BAD_DEFAULTS, message, location, "Name the option in the file.")
         leaf = name if name.endswith(_SUFFIXES) else f"{name}.yaml"
-        paths = [os.path.normpath(os.path.join(top, *choice.group, leaf)) for top in self.folders]
-        if path := next(filter(self.loader.is_file, paths), None):
-            config = _Config(path, choice.group, choice.package)
-            return self._include(config, not choice.is_placed, location)
-        return {} if "optional" in choice.keywords else self._missing(name, paths[0], location)
+        paths = [os.path.normpath(os.path.join(top, *position.group, leaf)) for top in self.folders]
+        path = next(filter(self.loader.is_file, paths), None)
+        if path is None:
+            if "optional" not in choice.keywords:
+                self._note_missing(name, paths[0], location)
+            return []
+        header = package_in_header(self.loader.read(path).text, position.group)
+        if header is not None and not choice.names_package:
+            position = position._replace(package=header)
+        root = self._open(path, location, may_be_list=bool(position.package))
+        if not (isinstance(root, dict) and root.get("defaults")):
+            self.groups.count_leaf(choice)
+        return self.layers_of(root, path, position)
 
-    def _missing(self, name: str, path: str, location: Location | None) -> dict[Any, Any]:
-        if (stem := name.removesuffix(".yaml")) in self.built_in:
-            self.tree.built_in.append(stem)
-            return {}
-        message = f"defaults names {show(name)}, but there is no file {path[:300]}"
-        hint = "Check this file where it lies beside the files that it builds on."
-        raise Refusal(UNREADABLE, message, location, hint)
+    def _note_missing(self, name: str, path: str, location: Location | None) -> None:
+        stem = name.removesuffix(".yaml")
+        if stem not in self.built_in:
+            message = f"defaults names {show(name)}, but there is no file {shorten(path, 300)}"
+            hint = "Check this file where it lies beside the files that it builds on."
+            raise Refusal(UNREADABLE, message, location, hint)
+        self.tree.built_in.append(stem)
 
-    def _include(
-        self, config: _Config, heed_header: bool, location: Location | None
-    ) -> dict[Any, Any]:
-        if os.path.realpath(config.path) in map(os.path.realpath, self.pending):
-            message = f"defaults forms a cycle: {' -> '.join([*self.pending, config.path])}"
+    def _open(self, path: str, location: Location | None, may_be_list: bool = False) -> Any:
+        if os.path.realpath(path) in map(os.path.realpath, self.pending):
+            message = f"defaults forms a cycle: {' -> '.join([*self.pending, path])}"
             raise Refusal(BAD_DEFAULTS, message, location, "Take one file out of the cycle.")
         self.included += 1
         if self.included > MAX_INCLUDED:
             message = f"defaults includes more than the limit of {MAX_INCLUDED} files"
             raise Refusal(PAST_A_LIMIT, message, location)
-        source = self.loader.read(config.path)
-        if heed_header and (header := _HEADER.match(source.text)):
-            config = config._replace(package=_package(header[1], (), config.group))
-        return self.compose(self.tree.adopt(_parsed(source)), config)
+        return self.adopt(parse_document(self.loader.read(path)), path, may_be_list)
 
 
-def _parsed(source: Source) -> Document:
-    document = parse_document(source)
-    if document.root is None:
-        document.root = {}
-    if not isinstance(document.root, dict):
-        raise Refusal(BAD_DEFAULTS, f"{source.path} holds no mapping", Location(source.path, 1, 1))
-    return document
+def _interpolated(option: str, known: dict[str, Any]) -> str:
+    """The option with other groups' options in place of `${group}`."""
+
+    def replacement(match: re.Match[str]) -> str:
+        return shorten(str(known.get(match[1], match[0])), 200)
+
+    return _GROUP_REFERENCE.sub(replacement, option)
 
 
-def _choice(entry: Any, parent: _Config, location: Location | None) -> _Choice:
-    is_group = isinstance(entry, dict) and len(entry) == 1
-    key, options = next(iter(entry.items())) if is_group else (entry, None)
-    match = _GROUP.fullmatch(key) if isinstance(key, str) and "\0" not in key else None
-    if match is None or isinstance(options, dict):
-        message = f"{show(entry)} in defaults is neither a config nor `group: option`"
-        raise Refusal(BAD_DEFAULTS, message, location)
-    keywords, name, package = match.groups()
-    folders = tuple(filter(None, name.split("/")))
-    if not is_group:
-        folders, options = folders[:-1], folders[-1] if folders else name
-    group = folders if name.startswith("/") else parent.group + folders
-    below = dotted(tuple(folder for folder in folders if folder != ".."))
-    place = _package(below if package is None else package, parent.package, group)
-    called = "/".join(group) + (f"@{dotted(place)}" if place != group else "")
-    return _Choice(keywords, group, place, package is not None, options, called * is_group)
-
-
-def _package(text: str, parent: Path, group: Path) -> Path:
-    path = parent
-    for part in path_of(text):
-        path = {"_global_": (), "_here_": path, "_group_": path + group}.get(part, (*path, part))
-    return path
-
-
-def _search_path(root: dict[Any, Any]) -> Iterable[str]:
+def _search_path(root: Mapping) -> Iterator[str]:
     hydra = root.get("hydra")
     places = hydra.get("searchpath") if isinstance(hydra, dict) else None
     for place in places[:MAX_INCLUDED] if isinstance(places, list) else ():

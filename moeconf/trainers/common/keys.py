@@ -19,7 +19,7 @@ from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.rules.hydra import BAD_VALUE
 from moeconf.syntax.commands import Command, inputs_among
 from moeconf.syntax.document import Path
-from moeconf.syntax.hydra.tree import ABSENT, Tree, Unsettled, dotted, path_of
+from moeconf.syntax.hydra.tree import ABSENT, MISSING, Refused, Tree, Unsettled, dotted, path_of
 from moeconf.syntax.interpolation import Resolver
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 from moeconf.syntax.remarks import Remarks
@@ -49,8 +49,8 @@ class _Resolver(Resolver):
 
     def resolve(self, value: Any, path: Path) -> Any:
         if isinstance(value, Unsettled):
-            raise Unsettled(*value.variables)
-        if value == "???":
+            raise type(value)(*value.variables)
+        if value == MISSING:
             raise Unsettled
         return super().resolve(value, path)
 
@@ -114,7 +114,7 @@ class Keys(Settings):
             if not (quiet or self.launch.unread):
                 self.reading.gaps.append(Gap(Missing.ABSENT_KEYS))
         except Unsettled as unsettled:
-            if not quiet:
+            if not (quiet or isinstance(unsettled, Refused)):
                 self.reading.gaps.append(
                     Gap(Missing.KEY, dotted(path), inputs_among(unsettled.variables))
                 )

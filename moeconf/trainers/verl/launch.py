@@ -10,7 +10,7 @@ from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.commands import Command, Word, inputs_among
-from moeconf.syntax.hydra.defaults import compose_file
+from moeconf.syntax.hydra.defaults import compose_primary
 from moeconf.syntax.hydra.overrides import Override, apply, split_words
 from moeconf.syntax.hydra.tree import ABSENT, Tree, Unsettled, path_of
 from moeconf.syntax.limits import OtherEngine, Refusal
@@ -47,10 +47,10 @@ def launch_of_command(command: Command, file: File) -> tuple[HydraLaunch, Role]:
     remarks, command = Remarks(), _unwrapped(command)
     options, overrides = split_words(command.words, [*_OPTIONS, *_OPTIONS.values()], remarks)
     groups = {o.key: o.value for o in overrides if _chooses_a_group(o)}
-    overrides = [o for o in overrides if not _chooses_a_group(o)]
     role = SFT if "sft_trainer" in command.program or "engine" in groups else ACTOR
     config, *folders = (options.get(long) or options.get(_OPTIONS[long]) for long in _OPTIONS)
-    tree, unread = _open_config(command, file, config, folders, groups)
+    tree, unread, overrides = _open_config(command, file, config, folders, overrides)
+    overrides = [o for o in overrides if not _chooses_a_group(o)]
     tree.chosen = tree.chosen | groups
     is_addressed = any(o.key.startswith(f"{role.engine}.") for o in overrides)
     is_addressed |= tree.at(path_of(role.engine)) is not ABSENT
@@ -94,16 +94,20 @@ def _open_config(
     file: File,
     config: Word | None,
     folders: list[Word | None],
-    groups: dict[str, Any],
-) -> tuple[Tree, Gap | None]:
+    overrides: list[Override],
+) -> tuple[Tree, Gap | None, list[Override]]:
     tree = Tree()
     if config is None:
         is_verls = "verl." in command.program.replace("/", ".") or "dapo" in command.program
         inputs = inputs_among(re.findall(r"\$\{?(\w+)", command.program))
-        return tree, None if is_verls else Gap(Missing.PROGRAM_CONFIG, command.program, inputs)
+        return (
+            tree,
+            None if is_verls else Gap(Missing.PROGRAM_CONFIG, command.program, inputs),
+            overrides,
+        )
     name, shown = config.text.removesuffix(".yaml"), shorten(config.text, 200)
     if config.unknown:
-        return tree, Gap(Missing.CONFIG_NAME, shown, inputs_among(config.unknown))
+        return tree, Gap(Missing.CONFIG_NAME, shown, inputs_among(config.unknown)), overrides
     # Hydra takes --config-path from the program's folder, and --config-dir from the working one.
     program = command.program.removesuffix(".py").replace(".", "/")
     beside, (path, extra) = os.path.dirname(program), folders
@@ -114,14 +118,18 @@ def _open_config(
     if name in CONFIG_NAMES:  # only a copy outside verl's own folder can differ
         places = [p for p in places if os.path.normpath(p) != os.path.join(beside, "config")]
     if found := find_config(file, command, [os.path.join(p, f"{name}.yaml") for p in places]):
-        known = {key: option for key, option in groups.items() if isinstance(option, str)}
-        return compose_file(found, file.loader, CONFIG_NAMES, known), None
+        known = [o for o in overrides if isinstance(o.value, str) or not _chooses_a_group(o)]
+        try:
+            tree, overrides = compose_primary(found, file.loader, known, CONFIG_NAMES)
+        except Unsettled as option:
+            return tree, Gap(Missing.CONFIG_NAME, shown, inputs_among(option.variables)), overrides
+        return tree, None, overrides
     if name in CONFIG_NAMES:
         tree.built_in = [name]
-        return tree, None
+        return tree, None, overrides
     if "megatron" in name:
         tree.chosen = {"model_engine": "megatron"}
-    return tree, Gap(Missing.CONFIG_FILE, shown)
+    return tree, Gap(Missing.CONFIG_FILE, shown), overrides
 
 
 def _check_engine(
