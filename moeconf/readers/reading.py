@@ -77,6 +77,8 @@ class Reading(FieldValues, Remarks):
         Remarks.__init__(self)
         self.name: str | None = None
         """What to call the job, in a file that holds several."""
+        self.family: str | None = None
+        """The model_type, in the reading of a config.json."""
         self.pin: Pin | None = None
         self.gpus: int | None = None
         """The job's GPUs, where the file gives them. Their place is that of the name `gpus`."""

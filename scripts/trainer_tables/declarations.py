@@ -17,6 +17,7 @@ import typing_extensions
 Row = dict[str, Any]
 
 _WRAPPERS = (typing.Annotated, typing.Required, typing.NotRequired)
+_CONTAINERS = (list, tuple, set, collections.abc.Sequence, dict)
 _UNIONS = (typing.Union, types.UnionType)
 
 
@@ -52,6 +53,15 @@ def alternatives(annotation: Any) -> list[Any]:
     if origin in _UNIONS:
         return [member for argument in arguments for member in alternatives(argument)]
     return [annotation]
+
+
+def entry_classes(annotation: Any) -> list[type]:
+    """The classes with rows that a list or a dict of this type holds."""
+    classes: list[type] = []
+    for member in alternatives(annotation):
+        if typing.get_origin(member) in _CONTAINERS and typing.get_args(member):
+            classes += filter(has_rows, alternatives(typing.get_args(member)[-1]))
+    return classes
 
 
 def plain(value: Any) -> Any:
@@ -121,12 +131,12 @@ def _choices(annotation: Any) -> list[Any]:
 
 
 def _type_name(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
     if origin is typing.Literal or isinstance(annotation, enum.EnumType):
         return "choice"
-    if origin in (list, tuple, set, collections.abc.Sequence, dict):
+    if origin in _CONTAINERS:
         container = "dict" if origin is dict else "list"
-        entries = [entry for entry in alternatives((Any, *arguments)[-1]) if has_rows(entry)]
+        entries = entry_classes(annotation)
         return f"{container}[{'|'.join(map(_type_name, entries))}]" if entries else container
     if annotation is types.NoneType:
         return "null"

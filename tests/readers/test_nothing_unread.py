@@ -7,7 +7,7 @@ import yaml
 
 from moeconf import Environment, load, validate
 from moeconf.cli import main
-from moeconf.trainers.bridge.precision import RECIPES
+from moeconf.trainers.bridge.tables import RECIPES
 from tests.readers.helpers import MOE, QWEN3_MOE, check, codes, only_error, write
 
 EP = "expert_model_parallel_size"

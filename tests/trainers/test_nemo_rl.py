@@ -8,11 +8,12 @@ from moeconf.checking import check as check_fully
 from moeconf.cli import main
 from moeconf.cli.output import spelt
 from moeconf.rules import rules_in
-from moeconf.trainers.nemo_rl.names import REQUIRED
+from moeconf.trainers.nemo_rl import names, tables
 from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))
-FIELDS = "".join(f"    {key}: {json.dumps(value)}\n" for key, value in REQUIRED.items())
+REQUIRED = [key for key in names.COPIED if key in tables.REQUIRED_KEYS]
+FIELDS = "".join(f"    {key}: {json.dumps(tables.BASE_VALUES[key])}\n" for key in REQUIRED)
 BASE = f"""\
 cluster: {{num_nodes: 2, gpus_per_node: 8}}
 policy:

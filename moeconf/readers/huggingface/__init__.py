@@ -33,6 +33,7 @@ def recognises(document: Document) -> bool:
 
 def read(file: File) -> list[Reading]:
     family, reading = _family_of(file.document), Reading()
+    reading.family = file.document.root["model_type"].removesuffix("_text")
     reading.spell = as_option
     reading.report_duplicates(file.document)
     keys = Keys(file, family, reading)

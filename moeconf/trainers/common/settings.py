@@ -1,11 +1,11 @@
 """What the readers of trainers' files share. Such a file leaves the model, and more, to others."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from difflib import get_close_matches
 from typing import Any
 
 from moeconf.config.catalog import ARCHITECTURE
-from moeconf.config.plain import show
+from moeconf.config.plain import shorten, show
 from moeconf.readers.models import find_model, read_model
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.spelling import as_override
@@ -21,6 +21,8 @@ _OTHER_NAMES = {
     "pipeline_parallel_size": "pipeline_model_parallel_size",
     "expert_parallel_size": "expert_model_parallel_size",
 }
+_MOST_GUESSES = 3 * MOST_FINDINGS
+_LEAST_LIKENESS = 0.92
 
 
 class Settings:
@@ -47,22 +49,36 @@ class Settings:
     def report_if_misspelt(self, key: Any, known: Collection[str], place: Place) -> bool:
         """A trainer has keys of its own, so only one very like a known name counts as a slip."""
         self._guesses += 1
-        name = str(key)[:100]
-        if self._guesses > 3 * MOST_FINDINGS:
+        if self._guesses > _MOST_GUESSES:
             return False
-        plain = name.lower().replace("-", "_")
-        meant = _OTHER_NAMES.get(plain) or next(
-            iter(get_close_matches(plain, known, 1, 0.92)), None
-        )
-        if meant is None or meant not in known or (meant in plain and len(plain) > len(meant) + 1):
+        name = shorten(str(key))
+        meant = _meant_by(name, known)
+        if meant is None:
             return False
         message = f"{show(name)} is no setting of Megatron's"
-        self.reading.report(
-            MISSPELT_SETTING, message, place.location, [name], f"Did you mean {meant}?"
-        )
+        hint = f"Did you mean {meant}?"
+        self.reading.report(MISSPELT_SETTING, message, place.location, [name], hint)
         if meant not in self.reading.values:
             self.reading.spoil(meant)
         return True
+
+
+def _meant_by(name: str, known: Collection[str]) -> str | None:
+    plain = name.lower().replace("-", "_")
+    if plain in _OTHER_NAMES:
+        return _OTHER_NAMES[plain] if _OTHER_NAMES[plain] in known else None
+    for match in get_close_matches(plain, known, n=1, cutoff=_LEAST_LIKENESS):
+        # A known name with a word added, such as ref_NAME, is a key of the trainer's own.
+        has_an_affix = match in plain and len(plain) > len(match) + 1
+        if not has_an_affix:
+            return match
+    return None
+
+
+def first_few(names: Sequence[str], most: int) -> str:
+    """For a note, which need not list them all."""
+    listed = ", ".join(names[:most])
+    return f"{listed}, ..." if len(names) > most else listed
 
 
 def find_architecture(reading: Reading, file: File, name: Any) -> Reading | None:

@@ -6,6 +6,7 @@ from moeconf.config.plain import show
 from moeconf.config.subject import Subject
 from moeconf.rules.declare import Problems, launch_error, reported, schema_error
 from moeconf.rules.edits import CP, EP, PP, TP
+from moeconf.trainers.llamafactory.view import LlamaFactoryView
 
 
 @schema_error(
@@ -17,13 +18,14 @@ from moeconf.rules.edits import CP, EP, PP, TP
 )
 def bad_llamafactory_setting(c: Subject) -> Problems:
     """LlamaFactory checks its Megatron settings as it starts, and refuses keys that it lacks."""
-    t = c.views["llamafactory"]
-    if t["back_end"] == "mca":
+    factory = LlamaFactoryView.of(c)
+    if factory.uses_mcore_adapter:
         return
-    if t["recompute_num_layers"] == 0 and t["recompute_num_layers"] is not False:
-        yield t.problem("recompute_num_layers must be at least 1, not 0", "recompute_num_layers")
-    if t["sequence_parallel"] is True and t[TP] == 1:
-        yield t.problem(
+    if factory.recompute_num_layers == 0 and factory.recompute_num_layers is not False:
+        message = "recompute_num_layers must be at least 1, not 0"
+        yield factory.problem(message, "recompute_num_layers")
+    if factory.sequence_parallel is True and factory.tensor_model_parallel_size == 1:
+        yield factory.problem(
             f"sequence_parallel is on, which needs a {TP} above 1",
             "sequence_parallel",
             TP,
@@ -39,12 +41,6 @@ BAD_EXTRA_CONFIG = reported(
     'Write it as \'{"model.moe_router_topk": 4, "train.train_iters": 100}\'.',
 )
 _WITH_BRIDGE = "model_name_or_path: Qwen/Qwen3-8B\nmixed_precision: bf16_mixed\n"
-_TAKEN_BY_BRIDGE = {
-    "stage": ("pt", "sft"),
-    "finetuning_type": ("full", "lora"),
-    "quantization_bit": (None,),
-    "deepspeed": (None,),
-}
 
 
 @schema_error(
@@ -56,10 +52,17 @@ _TAKEN_BY_BRIDGE = {
 def not_with_the_bridge_back_end(c: Subject) -> Problems:
     """LlamaFactory's Bridge back end does pre-training and SFT, in full or with LoRA, on a model
     that is not quantized, and without DeepSpeed."""
-    t = c.views["llamafactory"]
-    for key, taken in _TAKEN_BY_BRIDGE.items() if t["back_end"] == "bridge" else ():
-        if t[key] not in taken:
-            yield t.problem(f"the Bridge back end refuses {key}: {show(t[key])}", key)
+    factory = LlamaFactoryView.of(c)
+    if not factory.uses_bridge:
+        return
+    for key, value, taken in (
+        ("stage", factory.stage, ("pt", "sft")),
+        ("finetuning_type", factory.finetuning_type, ("full", "lora")),
+        ("quantization_bit", factory.quantization_bit, (None,)),
+        ("deepspeed", factory.deepspeed, (None,)),
+    ):
+        if value not in taken:
+            yield factory.problem(f"the Bridge back end refuses {key}: {show(value)}", key)
 
 
 @launch_error(
@@ -72,11 +75,18 @@ def not_with_the_bridge_back_end(c: Subject) -> Problems:
 def sizes_multiply_under_bridge(c: Subject) -> Problems:
     """LlamaFactory wants the GPU count to be a multiple of TP x PP x CP x EP, although Megatron
     itself would lay the experts over the same ranks as TP and CP."""
-    t = c.views["llamafactory"]
-    sizes = {key: t[key] for key in (EP, TP, PP, CP)}
-    if t["back_end"] == "bridge" and all(type(n) is int and n > 0 for n in sizes.values()):
-        product = math.prod(sizes.values())
-        if c.gpus % product:
-            message = f"TP x PP x CP x EP = {product}, which does not divide the {c.gpus} GPUs"
-            smaller = [{key: n // 2} for key, n in sizes.items() if n % 2 == 0]
-            yield t.problem(message, *sizes)._replace(fixes=smaller)
+    factory = LlamaFactoryView.of(c)
+    stated = {
+        EP: factory.expert_model_parallel_size,
+        TP: factory.tensor_model_parallel_size,
+        PP: factory.pipeline_model_parallel_size,
+        CP: factory.context_parallel_size,
+    }
+    sizes = {key: size for key, size in stated.items() if type(size) is int and size > 0}
+    if not factory.uses_bridge or len(sizes) < len(stated):
+        return
+    product = math.prod(sizes.values())
+    if c.gpus % product:
+        message = f"TP x PP x CP x EP = {product}, which does not divide the {c.gpus} GPUs"
+        halved = [{key: size // 2} for key, size in sizes.items() if size % 2 == 0]
+        yield factory.problem(message, *sizes)._replace(fixes=halved)

@@ -6,7 +6,7 @@ from typing import Any
 
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.spelling import as_yaml
-from moeconf.trainers.bridge.job import section_of
+from moeconf.trainers.bridge.paths import section_of
 
 
 def set_writer(

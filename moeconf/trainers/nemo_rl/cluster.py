@@ -1,72 +1,106 @@
 """How many of the cluster's GPUs NeMo-RL leaves for training."""
 
+from typing import NamedTuple, NoReturn
+
 from moeconf.config.declare import NonNegativeInt, PositiveInt
 from moeconf.config.subject import Unknown
 from moeconf.readers.values import Place
 from moeconf.trainers.common.keys import Keys
 from moeconf.trainers.nemo_rl.rules import BAD_CLUSTER_SPLIT
+from moeconf.trainers.nemo_rl.tables import default_of
 
 _COLOCATED = "policy.generation.colocated"
-_TEACHERS = "on_policy_distillation.non_colocated_teachers"
+_DISTILLATION = "on_policy_distillation"
+_TEACHERS = f"{_DISTILLATION}.non_colocated_teachers"
+_WITHOUT_GENERATION = ("sft", "dpo", "rm")
+_NONE_LEFT = "generation, reward models and teachers leave no GPU for training"
+
+
+class _Share(NamedTuple):
+    """Some GPUs of a single node, or else whole nodes."""
+
+    nodes: int
+    gpus_per_node: int
+
+    @property
+    def gpus(self) -> int:
+        return self.nodes * self.gpus_per_node
 
 
 def read_gpus(keys: Keys) -> None:
     with keys.making():
         quiet = keys.file.env.gpus is not None or not keys.has("cluster")
-        nodes = all_nodes = keys.get("cluster.num_nodes", PositiveInt, quiet=quiet)
-        width = all_width = keys.get("cluster.gpus_per_node", PositiveInt, quiet=quiet)
-        if not any(map(keys.has, ("sft", "dpo", "rm"))):  # these generate nothing
-            nodes, width = _after_generation(keys, nodes, width)
-        keys.reading.gpus = nodes * width
-        spelling = f"cluster: {all_nodes} x {all_width} GPUs"
-        if nodes * width != all_nodes * all_width:
-            spelling += f", of which {nodes * width} train"
+        cluster = _Share(
+            keys.get("cluster.num_nodes", PositiveInt, quiet=quiet),
+            keys.get("cluster.gpus_per_node", PositiveInt, quiet=quiet),
+        )
+        generates = not any(map(keys.has, _WITHOUT_GENERATION))
+        training = _left_for_training(keys, cluster) if generates else cluster
+        keys.reading.gpus = training.gpus
+        spelling = f"cluster: {cluster.nodes} x {cluster.gpus_per_node} GPUs"
+        if training.gpus != cluster.gpus:
+            spelling += f", of which {training.gpus} train"
         keys.reading.places["gpus"] = Place(keys.place_of("cluster.num_nodes").location, spelling)
 
 
-def _after_generation(keys: Keys, nodes: int, width: int) -> tuple[int, int]:
+def _left_for_training(keys: Keys, cluster: _Share) -> _Share:
+    nodes, gpus_per_node = cluster
     if _has_reward_model(keys):
         if nodes == 1:
-            width -= keys.get("env.reward_model.resources.gpus_per_node", NonNegativeInt)
+            gpus_per_node -= keys.get("env.reward_model.resources.gpus_per_node", NonNegativeInt)
         else:
             nodes -= keys.get("env.reward_model.resources.num_nodes", NonNegativeInt)
-    nodes -= _teacher_nodes(keys)
-    key, fault = "cluster.num_nodes", None
+    left = _Share(nodes - _teacher_nodes(keys), gpus_per_node)
+    key = "cluster.num_nodes"
     if keys.has(f"{_COLOCATED}.enabled") and not keys.get(f"{_COLOCATED}.enabled", bool):
         key = f"{_COLOCATED}.resources.gpus_per_node"
-        its_width = keys.get(key, NonNegativeInt | None, None)
-        its_nodes = keys.get(f"{_COLOCATED}.resources.num_nodes", NonNegativeInt | None, None)
-        if nodes == 1:
-            if not its_width or its_nodes not in (None, 1):
-                fault = "on one node, generation needs gpus_per_node, and no num_nodes above 1"
-            width -= its_width or 0
-        else:
-            if not its_nodes or its_width != width:
-                fault = f"on several nodes, generation needs num_nodes, and gpus_per_node {width}"
-            nodes -= its_nodes or 0
-    if fault or min(nodes, width) < 1:
-        message = fault or "generation, reward models and teachers leave no GPU for training"
-        keys.reading.report(BAD_CLUSTER_SPLIT, message, keys.place_of(key).location, [key])
-        raise Unknown("gpus")
-    return nodes, width
+        left = _without_generation(keys, left)
+    if left.nodes < 1 or left.gpus_per_node < 1:
+        _refuse(keys, _NONE_LEFT, key)
+    return left
+
+
+def _without_generation(keys: Keys, share: _Share) -> _Share:
+    key = f"{_COLOCATED}.resources.gpus_per_node"
+    gpus_per_node = keys.get(key, NonNegativeInt | None, default=None)
+    nodes = keys.get(f"{_COLOCATED}.resources.num_nodes", NonNegativeInt | None, default=None)
+    if share.nodes == 1:
+        if not gpus_per_node or nodes not in (None, 1):
+            message = "on one node, generation needs gpus_per_node, and no num_nodes above 1"
+            _refuse(keys, message, key)
+        return _Share(1, share.gpus_per_node - gpus_per_node)
+    if not nodes or gpus_per_node != share.gpus_per_node:
+        needs = f"num_nodes, and gpus_per_node {share.gpus_per_node}"
+        _refuse(keys, f"on several nodes, generation needs {needs}", key)
+    return _Share(share.nodes - nodes, share.gpus_per_node)
+
+
+def _refuse(keys: Keys, message: str, key: str) -> NoReturn:
+    keys.reading.report(BAD_CLUSTER_SPLIT, message, keys.place_of(key).location, [key])
+    raise Unknown("gpus")
 
 
 def _has_reward_model(keys: Keys) -> bool:
-    parts = [keys.written(f"data.{name}") for name in ("train", "validation", "default")]
-    datasets = [entry for part in parts for entry in (part if isinstance(part, list) else [part])]
-    return any(isinstance(d, dict) and d.get("env_name") == "reward_model" for d in datasets)
+    for split in ("train", "validation", "default"):
+        given = keys.written(f"data.{split}")
+        for dataset in given if isinstance(given, list) else [given]:
+            if isinstance(dataset, dict) and dataset.get("env_name") == "reward_model":
+                return True
+    return False
 
 
 def _teacher_nodes(keys: Keys) -> int:
-    if not (keys.maybe("on_policy_distillation.enabled") and keys.maybe(f"{_TEACHERS}.enabled")):
+    if not (keys.maybe(f"{_DISTILLATION}.enabled") and keys.maybe(f"{_TEACHERS}.enabled")):
         return 0
-    is_shared = keys.maybe(
-        "on_policy_distillation.deduplicate_shared_teacher_checkpoints", bool, True
-    )
-    usual = keys.get(f"{_TEACHERS}.default_teacher_cfg.num_nodes", PositiveInt, 1)
-    nodes: dict[str, int] = {}
-    models = "on_policy_distillation.teacher_model_by_agent_name"
-    for alias in keys.section(models):
-        own = keys.get(f"{_TEACHERS}.teacher_overrides.{alias}.num_nodes", PositiveInt, usual)
-        nodes.setdefault(keys.get(f"{models}.{alias}", str) if is_shared else alias, own)
-    return sum(nodes.values())
+    sharing = f"{_DISTILLATION}.deduplicate_shared_teacher_checkpoints"
+    shares_models = keys.maybe(sharing, bool, default=default_of(sharing))
+    usual_key = f"{_TEACHERS}.default_teacher_cfg.num_nodes"
+    usual = keys.get(usual_key, PositiveInt, default=default_of(usual_key))
+    models = f"{_DISTILLATION}.teacher_model_by_agent_name"
+    nodes_by_teacher: dict[str, int] = {}
+    for agent in keys.section(models):
+        key = f"{_TEACHERS}.teacher_overrides.{agent}.num_nodes"
+        nodes = keys.get(key, PositiveInt, default=usual)
+        teacher = keys.get(f"{models}.{agent}", str) if shares_models else agent
+        nodes_by_teacher.setdefault(teacher, nodes)
+    return sum(nodes_by_teacher.values())

@@ -1,7 +1,5 @@
 """The config that one of NeMo-RL's example programs ends up with."""
 
-import os
-
 from moeconf.config.plain import shorten
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File
@@ -11,22 +9,15 @@ from moeconf.syntax.hydra.overrides import apply, split_words
 from moeconf.syntax.hydra.tree import Tree
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.keys import HydraLaunch, find_config
-
-_USUAL_CONFIGS = {
-    "run_grpo.py": "grpo_math_1B",
-    "run_ppo.py": "ppo_math_1B",
-    "run_distillation.py": "distillation_math",
-    "run_vlm_grpo.py": "vlm_grpo_3B",
-}
+from moeconf.trainers.nemo_rl.tables import usual_config
 
 
 def launch_of(command: Command, file: File) -> HydraLaunch:
     remarks = Remarks()
     options, overrides = split_words(command.words, ["--config"], remarks)
-    folder, program = os.path.split(command.program)
-    usual = _USUAL_CONFIGS.get(program, program.removeprefix("run_").removesuffix(".py"))
-    config = options.get("--config") or Word(os.path.join(folder, "configs", f"{usual}.yaml"))
-    tree, unread, shown = Tree(), None, shorten(config.text, 200)
+    config = options.get("--config") or Word(usual_config(command.program))
+    shown = shorten(config.text, 200)
+    tree, unread = Tree(), None
     if config.unknown:
         unread = Gap(Missing.CONFIG_NAME, shown, inputs_among(config.unknown))
     elif path := find_config(file, command, [config.text]):

@@ -1,33 +1,33 @@
 """NeMo-RL's policy, value model and teacher, as `models/megatron/setup.py` builds them."""
 
 import functools
-import math
 import operator
 from typing import Any, Literal
 
-from moeconf.config.declare import PositiveInt
 from moeconf.readers.misplaced import is_unmistakable
 from moeconf.readers.reading import File, ListedVariables, Pin, Reading
 from moeconf.readers.values import precision_fields
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.hydra.tree import ABSENT, Tree
 from moeconf.syntax.limits import OtherEngine, Refusal
-from moeconf.trainers.bridge import job as bridge
 from moeconf.trainers.bridge.providers import add_provider, read_model_fields
+from moeconf.trainers.bridge.startup import finalize
+from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import HydraLaunch, Keys, edited, edits_for
-from moeconf.trainers.nemo_rl import names
+from moeconf.trainers.nemo_rl import names, tables
+from moeconf.trainers.nemo_rl.batches import read_batches
 from moeconf.trainers.nemo_rl.cluster import read_gpus
 from moeconf.trainers.nemo_rl.rules import REPEATED_OVERRIDE
+from moeconf.trainers.nemo_rl.view import NemoView
 
 _ROLES = ("policy", "value", "teacher")
-_FUNCTIONS: dict[str, Any] = {
+RESOLVERS: dict[str, Any] = {
     "add": operator.add,
     "mul": operator.mul,
     "div": operator.truediv,
     "max": max,
 }
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
-_FP8_ALIGNMENT = {"blockwise": 128, "mxfp8": 32}
 
 
 def read_jobs(file: File, launch: HydraLaunch) -> list[Reading]:
@@ -39,10 +39,10 @@ def read_jobs(file: File, launch: HydraLaunch) -> list[Reading]:
     edits = edits_for(file, translators)
     readings = []
     for role, translate in zip(roles, translators, strict=True):
-        keys = Keys(file, launch, translate, edits, _FUNCTIONS)
+        keys = Keys(file, launch, translate, edits, RESOLVERS)
         _read_job(keys, role, roles[0])
         readings.append(keys.finish())
-        bridge.finalize(readings[-1])
+        finalize(readings[-1])
     return readings
 
 
@@ -70,19 +70,15 @@ def _refusal(tree: Tree, launch: HydraLaunch) -> Refusal:
 def _read_job(keys: Keys, role: str, main: str) -> None:
     reading, cfg = keys.reading, f"{role}.megatron_cfg"
     reading.name, reading.pin = role, Pin("NeMo-RL", "0.20")
-    keys.section(cfg)
-    keys.idle += keys.strays(cfg, names.MEGATRON_CFG)
+    keys.section(cfg)  # reports one that is no mapping
+    keys.idle += keys.strays(cfg, tables.MEGATRON_KEYS)
     _read_model_overrides(keys, cfg)
     _read_fields(keys, cfg)
     _read_switched_fields(keys, cfg)
-    with keys.making("bf16", "fp16", "params_dtype"):
-        dtype = keys.get(f"{role}.precision", Literal["bfloat16", "float16", "float32"])
-        for field, value in precision_fields(dtype).items():
-            if field != "pipeline_dtype":
-                keys.set(field, value, f"{role}.precision")
+    _read_precision(keys, f"{role}.precision")
     if keys.maybe(f"{role}.router_replay.enabled") is True:
         keys.set("moe_enable_routing_replay", True, f"{role}.router_replay.enabled")
-    _read_batches(keys, role)
+    read_batches(keys, role)
     if role == "teacher":
         keys.set("forward_only", True)
     else:
@@ -94,15 +90,17 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
     is_main = role == main or name == keys.maybe(f"{main}.model_name")
     add_provider(keys, name, f"{role}.hf_config_overrides", is_main)
     for section in ("", role, f"{role}.dtensor_cfg"):
-        keys.idle += [stray for stray in keys.strays(section) if is_unmistakable(stray[1])]
+        strays = keys.strays(section)
+        keys.idle += [(path, field) for path, field in strays if is_unmistakable(field)]
     if keys.maybe(f"{role}.generation.backend") == "megatron" and role == "policy":
         reading.notes.append("Megatron also generates, and mcore_generation_config went unchecked")
-    _add_view(keys, role)
+    accepts_variance = bool(keys.file.variable("NRL_IGNORE_TP_ACCURACY_CHECK"))
+    keys.read_view(NemoView, role=role, is_dpo=keys.has("dpo"), accepts_variance=accepts_variance)
 
 
 def _read_model_overrides(keys: Keys, cfg: str) -> None:
     section = f"{cfg}.model_overrides"
-    repeated = keys.section(section).keys() & {*names.MEGATRON_CFG, *keys.section(cfg)}
+    repeated = keys.section(section).keys() & {*tables.DECLARED_KEYS, *keys.section(cfg)}
     for name in sorted(repeated, key=str):
         location = keys.place_of(f"{section}.{name}").location
         message = f"{section} sets {name}, which is a key of megatron_cfg"
@@ -112,17 +110,17 @@ def _read_model_overrides(keys: Keys, cfg: str) -> None:
 
 def _read_fields(keys: Keys, cfg: str) -> None:
     reading = keys.reading
-    for field in (*names.REQUIRED, *names.OPTIONAL):
+    for field in names.COPIED:
         if field not in reading.spoiled:
-            keys.copy(field, f"{cfg}.{field}", optional=field in names.OPTIONAL)
+            keys.copy(field, f"{cfg}.{field}", optional=field not in tables.REQUIRED_KEYS)
     keys.copy("moe_flex_dispatcher_num_sms", f"{cfg}.moe_hybridep_num_sms", optional=True)
     if keys.written(f"{cfg}.attention_backend") is not None:
         keys.copy("attention_backend", f"{cfg}.attention_backend", optional=True)
     if keys.has(f"{cfg}.cuda_graph_impl"):
         keys.copy("inference_cuda_graph_scope", f"{cfg}.inference_cuda_graph_scope", optional=True)
     # Every config has to carry these, whether its model has a use for them or not.
-    for field, usual in (names.REQUIRED | {"mtp_loss_scaling_factor": 0.0}).items():
-        if field in reading.places and reading.values.get(field) == usual:
+    for field in reading.places.keys() & {*tables.REQUIRED_KEYS, "mtp_loss_scaling_factor"}:
+        if field in names.COPIED and reading.values.get(field) == tables.BASE_VALUES[field]:
             reading.places[field] = reading.places[field]._replace(by_default=True)
     for field, value in names.FORCED.items():
         keys.set(field, value)
@@ -145,41 +143,20 @@ def _read_switched_fields(keys: Keys, cfg: str) -> None:
         if keys.get(f"{cfg}.fp8_cfg.enabled", bool, False):
             for field in names.FP8:
                 keys.copy(field, f"{cfg}.fp8_cfg.{field}")
-    with keys.making(switch := "fine_grained_activation_offloading", "offload_modules"):
+    switch = "fine_grained_activation_offloading"
+    with keys.making(switch, "offload_modules"):
         if keys.get(f"{cfg}.{switch}", bool | None, None):
             keys.set(switch, True, f"{cfg}.{switch}")
             keys.copy("offload_modules", f"{cfg}.offload_modules", optional=True)
 
 
-def _read_batches(keys: Keys, role: str) -> None:
-    keys.copy("global_batch_size", f"{role}.train_global_batch_size")
-    with keys.making("micro_batch_size", "max_tokens_per_gpu"):
-        modes = [f"{role}.dynamic_batching", f"{role}.sequence_packing"]
-        if mode := next((m for m in modes if keys.get(f"{m}.enabled", bool, False)), None):
-            keys.set("micro_batch_size", 1)
-            key = f"{mode}.train_mb_tokens"
-            ranks = keys.get(f"{role}.megatron_cfg.context_parallel_size", quiet=True)
-            if keys.has(key) and type(ranks) is int and ranks > 0:
-                keys.set("max_tokens_per_gpu", -(-keys.get(key, PositiveInt) // ranks), key)
-        else:
-            keys.copy("micro_batch_size", f"{role}.train_micro_batch_size")
-    with keys.making("seq_length"):
-        key = f"{role}.max_total_sequence_length"
-        length, unit = keys.get(key, PositiveInt), _padding(keys.reading)
-        keys.set("seq_length", -(-length // unit) * unit, key)
-
-
-def _padding(reading: Reading) -> int:
-    """Batches are padded for the ranks and kernels, so the stated length need not suit them."""
-    values = reading.values
-    tensor, context = (values.get(f"{axis}_parallel_size") for axis in ("tensor_model", "context"))
-    factors = [
-        tensor if values.get("sequence_parallel") else 1,
-        context,
-        1 + (context != 1),
-        _FP8_ALIGNMENT.get(str(values.get("fp8_recipe")), 16) if values.get("fp8") else 1,
-    ]
-    return math.prod(factor for factor in factors if type(factor) is int and factor > 0)
+def _read_precision(keys: Keys, key: str) -> None:
+    """The pipeline's dtype has a key of its own."""
+    fields = ("bf16", "fp16", "params_dtype")
+    with keys.making(*fields):
+        values = precision_fields(keys.get(key, Literal["bfloat16", "float16", "float32"]))
+        for field in fields:
+            keys.set(field, values[field], key)
 
 
 def _read_optimizer(keys: Keys, cfg: str) -> None:
@@ -187,7 +164,7 @@ def _read_optimizer(keys: Keys, cfg: str) -> None:
     for field in names.OPTIMIZER:
         keys.copy(field, f"{cfg}.optimizer.{field}", optional=True)
         if field.endswith("_dtype") and field in reading.values:
-            bridge.set_field(reading, field, reading.values[field], reading.places[field])
+            set_field(reading, field, reading.values[field], reading.places[field])
     if not reading.values.get("optimizer_cpu_offload"):
         reading.values.pop("optimizer_offload_fraction", None)
     for field in names.DDP:
@@ -204,35 +181,10 @@ def _read_optimizer(keys: Keys, cfg: str) -> None:
 
 
 def _read_variables(keys: Keys, section: str) -> None:
-    stated = {str(name): keys.maybe(f"{section}.{name}") for name in keys.section(section)}
-    if stated := {name: str(value) for name, value in stated.items() if value is not None}:
+    stated = {}
+    for name in keys.section(section):
+        value = keys.maybe(f"{section}.{name}")
+        if value is not None:
+            stated[str(name)] = str(value)
+    if stated:
         keys.reading.variables = ListedVariables({**(keys.file.env.variables or {}), **stated})
-
-
-def _add_view(keys: Keys, role: str) -> None:
-    cfg = f"{role}.megatron_cfg"
-    switches = {
-        "dtensor": f"{role}.dtensor_cfg.enabled",
-        "dynamic_batching": f"{role}.dynamic_batching.enabled",
-        "draft": f"{role}.draft.enabled",
-        "use_fused_linear_logprobs": f"{cfg}.use_fused_linear_logprobs",
-        "force_on_policy_ratio": "loss_fn.force_on_policy_ratio",
-        "overlap_cpu_optimizer_d2h_h2d": f"{cfg}.optimizer.overlap_cpu_optimizer_d2h_h2d",
-    }
-    kinds = {name: (key, bool | None, False) for name, key in switches.items()}
-    others = {
-        "sequence_packing": (f"{role}.sequence_packing.enabled", bool, ...),
-        "defer_fp32_logits": (f"{cfg}.defer_fp32_logits", bool | None, ...),
-        "logprob_chunk_size": (f"{role}.logprob_chunk_size", int | None, None),
-        "logprob_batch_size": (f"{role}.logprob_batch_size", int | None, None),
-        "train_micro_batch_size": (f"{role}.train_micro_batch_size", PositiveInt, ...),
-        "padding": (f"{role}.make_sequence_length_divisible_by", PositiveInt, ...),
-        "optimizer.bf16": (f"{cfg}.optimizer.bf16", bool, ...),
-        "optimizer.fp16": (f"{cfg}.optimizer.fp16", bool, ...),
-    }
-    keys.reading.views["nemo_rl"] = keys.view(
-        kinds | others,
-        role=role,
-        is_dpo=keys.has("dpo"),
-        accepts_variance=bool(keys.file.variable("NRL_IGNORE_TP_ACCURACY_CHECK")),
-    )

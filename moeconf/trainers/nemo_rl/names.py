@@ -5,52 +5,25 @@ from typing import Any
 from moeconf.trainers.bridge.providers import JOB_ONLY
 from moeconf.trainers.common.keys import Edits
 
-REQUIRED: dict[str, Any] = {
-    "tensor_model_parallel_size": 1,
-    "pipeline_model_parallel_size": 1,
-    "context_parallel_size": 1,
-    "expert_model_parallel_size": 1,
-    "expert_tensor_parallel_size": 1,
-    "num_layers_in_first_pipeline_stage": None,
-    "num_layers_in_last_pipeline_stage": None,
-    "sequence_parallel": False,
-    "pipeline_dtype": "bfloat16",
-    "moe_router_dtype": "fp64",
-    "moe_router_load_balancing_type": "none",
-    "moe_router_bias_update_rate": 0.0,
-    "moe_enable_deepep": False,
-    "moe_token_dispatcher_type": "alltoall",
-    "moe_shared_expert_overlap": False,
-    "moe_permute_fusion": True,
-    "apply_rope_fusion": True,
-    "bias_activation_fusion": True,
-    "gradient_accumulation_fusion": False,
-    "use_fused_weighted_squared_relu": False,
-}
-"""Fields that `megatron_cfg` must hold, each with its value in NeMo-RL's base config."""
-OPTIONAL = """
+COPIED = """
+    tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
+    expert_model_parallel_size expert_tensor_parallel_size num_layers_in_first_pipeline_stage
+    num_layers_in_last_pipeline_stage sequence_parallel pipeline_dtype moe_router_dtype
+    moe_router_load_balancing_type moe_router_bias_update_rate moe_enable_deepep
+    moe_token_dispatcher_type moe_shared_expert_overlap moe_permute_fusion apply_rope_fusion
+    bias_activation_fusion gradient_accumulation_fusion use_fused_weighted_squared_relu
     moe_grouped_gemm moe_flex_dispatcher_backend moe_router_num_groups moe_router_group_topk
     mtp_num_layers mtp_loss_scaling_factor mtp_use_repeated_layer mtp_detach_heads
     transformer_impl cuda_graph_impl cuda_graph_modules cuda_graph_warmup_steps layernorm_epsilon
     inference_moe_token_dispatcher_type inference_grouped_gemm_backend
     moe_pad_experts_for_cuda_graph_inference moe_per_layer_logging
 """.split()  # noqa: SIM905
+"""Fields that take the value of the key with their name in `megatron_cfg`."""
 GATED = """
     recompute_granularity recompute_modules fine_grained_activation_offloading offload_modules
     attention_backend inference_cuda_graph_scope moe_hybridep_num_sms
 """.split()  # noqa: SIM905
 """Fields that take effect only with a switch, when they are not null, or under another name."""
-OWN = """
-    enabled env_vars model_overrides empty_unused_memory_level activation_checkpointing
-    radio_force_cpe_eval_mode freeze_vision_model freeze_vision_projection freeze_sound_encoder
-    freeze_sound_projection freeze_moe_router freeze_config defer_fp32_logits
-    force_reconvert_from_hf use_gloo_process_groups hybridep_num_ranks_per_nvlink_domain
-    hybridep_use_mnnvl peft optimizer scheduler distributed_data_parallel_config checkpoint fp8_cfg
-    use_fused_linear_logprobs fused_linear_logprobs_chunk_size clear_memory_caches_before_refit
-    train_iters
-""".split()  # noqa: SIM905
-MEGATRON_CFG = frozenset([*REQUIRED, *OPTIONAL, *GATED, *OWN])
-
 FP8 = ("fp8", "fp8_recipe", "fp8_param")
 OPTIMIZER = """
     optimizer use_distributed_optimizer use_precision_aware_optimizer optimizer_cpu_offload
@@ -59,8 +32,8 @@ OPTIMIZER = """
 DDP = ("overlap_grad_reduce", "overlap_param_gather")
 FORCED = {"calculate_per_token_loss": True, "perform_initialization": True}
 
-_KEYS = {
-    **{field: f"megatron_cfg.{field}" for field in (*REQUIRED, *OPTIONAL, *GATED)},
+KEY_OF_FIELD = {
+    **{field: f"megatron_cfg.{field}" for field in (*COPIED, *GATED)},
     **{field: f"megatron_cfg.fp8_cfg.{field}" for field in FP8},
     **{field: f"megatron_cfg.optimizer.{field}" for field in OPTIMIZER},
     **{field: f"megatron_cfg.distributed_data_parallel_config.{field}" for field in DDP},
@@ -71,11 +44,12 @@ _KEYS = {
     "micro_batch_size": "train_micro_batch_size",
     "global_batch_size": "train_global_batch_size",
 }
-_SWITCHES = {
+SWITCH_OF_FIELD = {
     "recompute_granularity": "megatron_cfg.activation_checkpointing",
     "fp8": "megatron_cfg.fp8_cfg.enabled",
     "lora_rank": "megatron_cfg.peft.enabled",
 }
+_DTYPE_OF_FLAG = {"bf16": "bfloat16", "fp16": "float16"}
 _NO_KEY = JOB_ONLY | {
     *FORCED,
     "bf16",
@@ -89,11 +63,15 @@ _NO_KEY = JOB_ONLY | {
 
 def translate(role: str, field: str, value: Any) -> Edits:
     """The keys that give a field this value. None do where NeMo-RL decides it."""
-    if field in ("bf16", "fp16") and value is True:
-        field, value = "params_dtype", {"bf16": "bfloat16", "fp16": "float16"}[field]
-    if field not in _KEYS:
-        return {} if field in _NO_KEY else {f"{role}.megatron_cfg.model_overrides.{field}": value}
-    edits = {_KEYS[field]: value}
-    if switch := _SWITCHES.get(field):
-        edits = {switch: False} if value is None else {switch: True} | edits
-    return {f"{role}.{key}": entry for key, entry in edits.items()}
+    if field in _DTYPE_OF_FLAG and value is True:
+        field, value = "params_dtype", _DTYPE_OF_FLAG[field]
+    if field in KEY_OF_FIELD:
+        edits = {f"{role}.{KEY_OF_FIELD[field]}": value}
+    elif field in _NO_KEY:
+        return {}
+    else:
+        return {f"{role}.megatron_cfg.model_overrides.{field}": value}
+    if field not in SWITCH_OF_FIELD:
+        return edits
+    switch = f"{role}.{SWITCH_OF_FIELD[field]}"
+    return {switch: False} if value is None else {switch: True} | edits

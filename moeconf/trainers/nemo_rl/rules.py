@@ -7,12 +7,14 @@ from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, reported
 from moeconf.rules.edits import CP, LAYOUT, PP, TP, VPP
+from moeconf.trainers.nemo_rl.view import NemoView
 
 _error = functools.partial(launch_error, scope="nemo_rl")
 
 
 def _example(megatron_cfg: str = "", **policy: object) -> str:
-    lines = [f"megatron_cfg: {{{', '.join(filter(None, ['enabled: true', megatron_cfg]))}}}"]
+    entries = f"enabled: true, {megatron_cfg}" if megatron_cfg else "enabled: true"
+    lines = [f"megatron_cfg: {{{entries}}}"]
     lines += [f"{key}: {value}" for key, value in policy.items()]
     return "\n  ".join(["policy:", *lines])
 
@@ -23,10 +25,10 @@ _ON, _OFF = "{enabled: true}", "{enabled: false}"
 @_error("NRL001", hint="Set dtensor_cfg.enabled: false.", bad=_example(dtensor_cfg=_ON))
 def two_back_ends(c: Subject) -> Problems:
     """NeMo-RL trains a model with Megatron or with DTensor, and stops if both are enabled."""
-    t = c.views["nemo_rl"]
-    if t["dtensor"]:
-        fix = {f"{t['role']}.dtensor_cfg.enabled": False}
-        yield t.problem("megatron_cfg and dtensor_cfg are both enabled", "dtensor", fix=fix)
+    nemo = NemoView.of(c)
+    if nemo.dtensor:
+        fix = {nemo.key("dtensor"): False}
+        yield nemo.problem("megatron_cfg and dtensor_cfg are both enabled", "dtensor", fix=fix)
 
 
 @_error(
@@ -36,9 +38,9 @@ def two_back_ends(c: Subject) -> Problems:
 )
 def context_parallelism_without_packing(c: Subject) -> Problems:
     """NeMo-RL splits sequences among the context-parallel ranks as it packs them."""
-    t = c.views["nemo_rl"]
-    if c.context_parallel_size > 1 and not t["sequence_packing"]:
-        fixes: list[Edit] = [{f"{t['role']}.sequence_packing.enabled": True}, {CP: 1}]
+    nemo = NemoView.of(c)
+    if c.context_parallel_size > 1 and not nemo.sequence_packing:
+        fixes: list[Edit] = [{nemo.key("sequence_packing"): True}, {CP: 1}]
         yield Problem(f"CP {c.context_parallel_size} needs sequence packing", (CP,), fixes=fixes)
 
 
@@ -50,11 +52,11 @@ def context_parallelism_without_packing(c: Subject) -> Problems:
 def fused_logprobs_are_excluded(c: Subject) -> Problems:
     """The fused log-probabilities bypass the output layer. They work neither on a split sequence
     nor while that layer's weights are still being gathered."""
-    t, key = c.views["nemo_rl"], "use_fused_linear_logprobs"
-    if t[key] and (c.overlap_param_gather or c.context_parallel_size > 1):
+    nemo = NemoView.of(c)
+    if nemo.use_fused_linear_logprobs and (c.overlap_param_gather or c.context_parallel_size > 1):
+        name = "use_fused_linear_logprobs"
         other = "overlap_param_gather" if c.overlap_param_gather else "context parallelism"
-        fix = {f"{t['role']}.megatron_cfg.{key}": False}
-        yield t.problem(f"{key} does not work with {other}", key, fix=fix)
+        yield nemo.problem(f"{name} does not work with {other}", name, fix={nemo.key(name): False})
 
 
 @_error(
@@ -64,10 +66,12 @@ def fused_logprobs_are_excluded(c: Subject) -> Problems:
 )
 def chunks_need_deferred_logits(c: Subject) -> Problems:
     """Log-probabilities can be computed in chunks only if the logits are cast chunk by chunk."""
-    t, key = c.views["nemo_rl"], "logprob_chunk_size"
-    if (t[key] or 0) > 0 and not t["defer_fp32_logits"]:
-        fix = {f"{t['role']}.megatron_cfg.defer_fp32_logits": True}
-        yield t.problem(f"{key} is {t[key]}, but defer_fp32_logits is off", key, fix=fix)
+    nemo = NemoView.of(c)
+    size = nemo.logprob_chunk_size
+    if size is not None and size > 0 and not nemo.defer_fp32_logits:
+        message = f"logprob_chunk_size is {size}, but defer_fp32_logits is off"
+        fix = {nemo.key("defer_fp32_logits"): True}
+        yield nemo.problem(message, "logprob_chunk_size", fix=fix)
 
 
 @_error(
@@ -77,10 +81,12 @@ def chunks_need_deferred_logits(c: Subject) -> Problems:
 )
 def optimizer_cannot_be_offloaded(c: Subject) -> Problems:
     """NeMo-RL offloads only the distributed Adam or SGD, and only a share above zero."""
-    t, switch = c.views["nemo_rl"], "optimizer_cpu_offload"
+    nemo = NemoView.of(c)
+    switch = "optimizer_cpu_offload"
     if not c.optimizer_cpu_offload:
-        if t[overlap := "overlap_cpu_optimizer_d2h_h2d"] and not c.forward_only:
-            yield t.problem(f"{overlap} needs {switch}", overlap)
+        if nemo.overlap_cpu_optimizer_d2h_h2d and not c.forward_only:
+            name = "overlap_cpu_optimizer_d2h_h2d"
+            yield nemo.problem(f"{name} needs {switch}", name)
         return
     for field, is_wrong, needed in (
         ("optimizer_offload_fraction", c.optimizer_offload_fraction == 0, 1.0),
@@ -100,16 +106,20 @@ def optimizer_cannot_be_offloaded(c: Subject) -> Problems:
 def packed_sequences_do_not_split(c: Subject) -> Problems:
     """Each packed sequence is padded to a multiple that must hold 2 x CP with context parallelism,
     times TP with sequence parallelism. NeMo-RL finds out on the first batch."""
-    t, key = c.views["nemo_rl"], "make_sequence_length_divisible_by"
-    if not t["sequence_packing"] or t["dynamic_batching"]:
+    nemo = NemoView.of(c)
+    if not nemo.sequence_packing or nemo.dynamic_batching:
         return
     tensor, context = c.tensor_model_parallel_size, c.context_parallel_size
-    factors = {f"2 x CP {context}": 2 * context} if context > 1 else {}
+    factors = {}
+    if context > 1:
+        factors[f"2 x CP {context}"] = 2 * context
     if tensor > 1 and c.sequence_parallel:
         factors[f"TP {tensor}"] = tensor
-    if t["padding"] % (needed := math.prod(factors.values())):
-        message = f"{key} {t['padding']} is no multiple of {' x '.join(factors)} = {needed}"
-        yield t.problem(message, "padding", fix={f"{t['role']}.{key}": needed})
+    needed = math.prod(factors.values())
+    if nemo.padding % needed:
+        stated = f"make_sequence_length_divisible_by {nemo.padding}"
+        message = f"{stated} is no multiple of {' x '.join(factors)} = {needed}"
+        yield nemo.problem(message, "padding", fix={nemo.key("padding"): needed})
 
 
 @_error(
@@ -119,11 +129,11 @@ def packed_sequences_do_not_split(c: Subject) -> Problems:
 )
 def dynamic_batching_is_excluded(c: Subject) -> Problems:
     """Dynamic batching works with neither a pipeline nor sequence packing."""
-    t, key = c.views["nemo_rl"], "dynamic_batching"
-    if t[key] and (c.pipeline_model_parallel_size > 1 or t["sequence_packing"]):
+    nemo = NemoView.of(c)
+    if nemo.dynamic_batching and (c.pipeline_model_parallel_size > 1 or nemo.sequence_packing):
+        name = "dynamic_batching"
         other = "a pipeline" if c.pipeline_model_parallel_size > 1 else "sequence_packing"
-        fix = {f"{t['role']}.{key}.enabled": False}
-        yield t.problem(f"{key} does not work with {other}", key, fix=fix)
+        yield nemo.problem(f"{name} does not work with {other}", name, fix={nemo.key(name): False})
 
 
 @_error(
@@ -133,11 +143,11 @@ def dynamic_batching_is_excluded(c: Subject) -> Problems:
 )
 def packing_is_excluded(c: Subject) -> Problems:
     """NeMo-RL packs sequences neither for DPO nor while it trains a draft model."""
-    t, key = c.views["nemo_rl"], "sequence_packing"
-    if t[key] and (t["is_dpo"] or t["draft"]):
-        other = "DPO" if t["is_dpo"] else "a draft model"
-        fix = {f"{t['role']}.{key}.enabled": False}
-        yield t.problem(f"{key} does not work with {other}", key, fix=fix)
+    nemo = NemoView.of(c)
+    if nemo.sequence_packing and (nemo.is_dpo or nemo.draft):
+        name = "sequence_packing"
+        other = "DPO" if nemo.is_dpo else "a draft model"
+        yield nemo.problem(f"{name} does not work with {other}", name, fix={nemo.key(name): False})
 
 
 @launch_warning(
@@ -149,14 +159,17 @@ def packing_is_excluded(c: Subject) -> Problems:
 def logprob_batch_differs(c: Subject) -> Problems:
     """From TP 4 on, log-probabilities vary with the batch size, so NeMo-RL wants one size for
     training and for scoring, unless a variable allows two or the policy ratio is forced to 1."""
-    t, key = c.views["nemo_rl"], "logprob_batch_size"
-    if t["role"] == "value" or t["accepts_variance"] or t["force_on_policy_ratio"]:
+    nemo = NemoView.of(c)
+    if nemo.role == "value" or nemo.accepts_variance or nemo.force_on_policy_ratio:
         return
-    size = t["train_micro_batch_size"]
-    if c.tensor_model_parallel_size >= 4 and t[key] not in (None, size):
-        message = f"from TP 4 on, NeMo-RL needs {key} {t[key]} to equal "
-        fix = {f"{t['role']}.{key}": size}
-        yield t.problem(f"{message}train_micro_batch_size {size}", key, fix=fix)
+    size = nemo.train_micro_batch_size
+    if c.tensor_model_parallel_size >= 4 and nemo.logprob_batch_size not in (None, size):
+        name = "logprob_batch_size"
+        message = (
+            f"from TP 4 on, NeMo-RL needs {name} {nemo.logprob_batch_size} to equal "
+            f"train_micro_batch_size {size}"
+        )
+        yield nemo.problem(message, name, fix={nemo.key(name): size})
 
 
 @_error(
@@ -167,14 +180,23 @@ def logprob_batch_differs(c: Subject) -> Problems:
 def optimizer_has_another_precision(c: Subject) -> Problems:
     """The precision-aware optimizer must be told the model's precision, and in float32 no
     optimizer may be told a lower one."""
-    t = c.views["nemo_rl"]
-    wanted = {"optimizer.bf16": c.bf16, "optimizer.fp16": c.fp16}
-    for key, is_on in wanted.items():
-        is_checked = c.use_precision_aware_optimizer if is_on else not any(wanted.values())
-        if is_checked and t[key] != is_on:
-            message = f"precision is {c.params_dtype}, but {key} is {str(t[key]).lower()}"
-            fix = {f"{t['role']}.megatron_cfg.{name}": on for name, on in wanted.items()}
-            yield t.problem(message, key, fix=fix)
+    nemo = NemoView.of(c)
+    agreeing = {nemo.key("optimizer_bf16"): c.bf16, nemo.key("optimizer_fp16"): c.fp16}
+    is_float32 = not (c.bf16 or c.fp16)
+
+    def mismatch(flag: str, value: str) -> Problem:
+        message = f"precision is {c.params_dtype}, but optimizer.{flag} is {value}"
+        problem = nemo.problem(message, f"optimizer_{flag}", fix=agreeing)
+        return problem._replace(fields=(f"optimizer.{flag}",))
+
+    if c.bf16 and c.use_precision_aware_optimizer and not nemo.optimizer_bf16:
+        yield mismatch("bf16", "false")
+    if c.fp16 and c.use_precision_aware_optimizer and not nemo.optimizer_fp16:
+        yield mismatch("fp16", "false")
+    if is_float32 and nemo.optimizer_bf16:
+        yield mismatch("bf16", "true")
+    if is_float32 and nemo.optimizer_fp16:
+        yield mismatch("fp16", "true")
 
 
 @_error(

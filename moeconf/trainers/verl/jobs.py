@@ -10,8 +10,9 @@ from moeconf.readers.reading import File, Pin, Reading
 from moeconf.readers.values import PRECISION, Place, precision_fields
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.syntax.hydra.tree import dotted, path_of
-from moeconf.trainers.bridge import job as bridge
+from moeconf.trainers.bridge.paths import section_of
 from moeconf.trainers.bridge.providers import JOB_ONLY, add_provider, read_model_fields
+from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import Edits, HydraLaunch, Keys, edits_for
 from moeconf.trainers.verl import names
 from moeconf.trainers.verl.names import ACTOR, CRITIC, GRID, MODEL_OVERRIDES, REF, SFT, Role
@@ -30,7 +31,7 @@ _OFTEN_OVERRIDDEN = """
     account_for_loss_in_pipeline_split
 """.split()  # noqa: SIM905
 _OF_DDP = ("overlap_grad_reduce", "overlap_param_gather", "data_parallel_sharding_strategy")
-_OF_OPTIMIZER = [f for f in OptimizerFields.__annotations__ if bridge.section_of(f) == "optimizer"]
+_OF_OPTIMIZER = [f for f in OptimizerFields.__annotations__ if section_of(f) == "optimizer"]
 _PROMPT, _RESPONSE = "data.max_prompt_length", "data.max_response_length"
 _SAMPLES = "actor_rollout_ref.rollout.n"
 
@@ -231,7 +232,7 @@ def _read_optimizer(keys: Keys, role: Role) -> None:
     for field in _OF_OPTIMIZER:
         keys.copy(field, f"{section}.{field}", optional=True)
         if field.endswith("_dtype") and field in values:
-            bridge.set_field(reading, field, values[field], reading.places[field])
+            set_field(reading, field, values[field], reading.places[field])
     list(keys.strays(section, _OF_OPTIMIZER))  # for near misses: the optimizer has more keys
     with keys.making("finetuning_type", "lora_rank"):
         rank = keys.get(key := f"{role.model}.lora.rank", NonNegativeInt)

@@ -1,0 +1,24 @@
+"""The adjustments that Megatron Bridge makes before it lets Megatron check a config."""
+
+from moeconf.readers.reading import Reading
+from moeconf.readers.values import takes
+
+_ETP = "expert_tensor_parallel_size"
+
+
+def finalize(reading: Reading) -> None:
+    values = reading.values
+    if values.get("pipeline_dtype") is None and takes("params_dtype", values.get("params_dtype")):
+        reading.set("pipeline_dtype", values["params_dtype"])
+    if values.get("tensor_model_parallel_size") == 1:
+        if values.get("sequence_parallel") is True:
+            reading.set("sequence_parallel", False)
+            reading.notes.append("sequence_parallel is turned off at a tensor-parallel size of 1")
+        if _ETP in reading.open:
+            values.setdefault(_ETP, 1)
+    # With expert parallelism, Bridge splits no expert unless it is told to.
+    if values.get("expert_model_parallel_size", 1) != 1:
+        if _ETP in reading.open:
+            reading.open[_ETP] = 1
+        elif values.get(_ETP) is None:
+            reading.set(_ETP, 1)
