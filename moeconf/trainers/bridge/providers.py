@@ -83,8 +83,8 @@ def _find_model(keys: Keys, name: Any, is_main: bool) -> Reading | None:
     if entry not in file.cache:
         scratch = Reading()
         file.cache[entry] = find_architecture(scratch, file, name), scratch.notes
-    model: Reading | None
-    model, notes = file.cache[entry]
+    found: tuple[Reading | None, list[str]] = file.cache[entry]
+    model, notes = found
     keys.reading.notes += notes
     return model
 
