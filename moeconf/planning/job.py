@@ -26,7 +26,6 @@ from moeconf.planning.layouts import (
     offloaded_share,
 )
 from moeconf.releases import release, stated_version
-from moeconf.rules import TRAINERS
 from moeconf.rules.edits import EP, ETP
 from moeconf.rules.files import CANNOT_PLAN
 from moeconf.rules.launch.memory import model_does_not_fit
@@ -79,8 +78,6 @@ class PlannedJob:
         if absent := [name for name in needed if not self.stated.get(name)]:
             hint = "Give the architecture with --model, and the rest with --set KEY=VALUE."
             raise refusal(f"planning needs {', '.join(absent)}", absent, hint)
-        views = {name for each in checked.jobs_with({}) for name in each.job.views}
-        self.has_trainer = not views.isdisjoint(TRAINERS)
         self._cls, self._release = class_for(self.stated), release(checked.megatron)
         self._defaults = self._release.catalog(self._cls).defaults
         self.sound = self._sound_settings()

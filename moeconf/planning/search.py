@@ -54,8 +54,9 @@ class Search:
         self.settled: set[tuple[int, ...]] = set()
         """Families of which the caller wants no more."""
         self._failures: dict[Sizes, list[_Failure]] = {}
+        self._failed_splits: dict[LayerSplit, str] = {}
+        """Those that the trainer refuses whatever the other sizes are, each with the code."""
         self._may_fit = functools.cache(self._may_fit_uncached)
-        self._objection_to = functools.cache(self._trainers_objection_to)
 
     def best_first(self, tick: Callable[[], None] = lambda: None) -> Iterator[Candidate]:
         """Every layout that starts and fits, the quickest first.
@@ -138,7 +139,7 @@ class Search:
 
     def _check(self, layout: Layout) -> Candidate | Reason:
         """The cheapest tests come first."""
-        if code := self._objection_to(layout.split) or self._known_failure(layout):
+        if code := self._known_failure(layout):
             return BrokenRule(code)
         # Neither virtual stages nor a larger micro-batch saves memory, and many share these two.
         plain = layout._replace(split=self._splits(layout.sizes)[0])
@@ -153,28 +154,21 @@ class Search:
         memory = estimate(c, self.gpus)
         return Candidate(layout, overrides, memory) if self._fits(memory) else Misfit.MEMORY
 
-    def _trainers_objection_to(self, split: LayerSplit) -> str | None:
-        """The code of a trainer's rule that refuses this split, whatever the other sizes are."""
-        if split.vpp == 1 or not self._job.has_trainer:
-            return None
-        self.checks += 1
-        layout = Layout(Sizes(pp=len(split.ranks)), split)
-        for error in self._job.launched(layout, self.gpus).errors:
-            about_split = error.fields and set(error.fields) <= set(SPLIT_FIELDS)
-            if about_split and all_rules()[error.code].scope in TRAINERS:
-                return error.code
-        return None
-
     def _record_failures(self, layout: Layout, errors: list[Diagnostic]) -> None:
         """Record a rejected layout, so as to skip others with the same failing values."""
         overrides = self._job.overrides(layout)
         for error in errors:
-            # A trainer's own key may stand for any of the searched fields.
-            if error.fields and all(name in OWNERS or name in FACTS for name in error.fields):
-                values = {name: overrides.get(name) for name in SEARCHED.intersection(error.fields)}
-                self._failures.setdefault(layout.sizes, []).append(_Failure(values, error.code))
+            fields = set(error.fields)
+            if not fields or not fields <= OWNERS.keys() | FACTS:
+                continue  # a trainer's own key may stand for any of the searched fields
+            if fields.issubset(SPLIT_FIELDS) and all_rules()[error.code].scope in TRAINERS:
+                self._failed_splits[layout.split] = error.code
+            values = {name: overrides.get(name) for name in SEARCHED & fields}
+            self._failures.setdefault(layout.sizes, []).append(_Failure(values, error.code))
 
     def _known_failure(self, layout: Layout) -> str | None:
+        if self._failed_splits and (code := self._failed_splits.get(layout.split)):
+            return code
         if failures := self._failures.get(layout.sizes):
             overrides = self._job.overrides(layout)
             for values, code in failures:
