@@ -1,12 +1,16 @@
 """Compare tables, and write them in the form that moeconf/trainers/common/tables.py reads."""
 
+import hashlib
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moeconf.trainers.common.tables import RELEASES_FILE, TABLE_FILE, Sections, Table
+from moeconf.trainers.common.tables import RELEASES_FILE, TABLE_FILE, Sections, Table, read_releases, read_table
+
+DIGESTS = Path(__file__).with_name("digests")
+"""For each trainer, a digest of what it said last. The tests find a table edited since."""
 
 
 def difference(old: Sections, new: Sections) -> dict[str, Any]:
@@ -46,6 +50,12 @@ def write(folder: Path, table: Table, releases: dict[str, Sections]) -> None:
         previous = releases[version]
     if differences:
         (folder / RELEASES_FILE).write_text(_row_a_line(differences, 4) + "\n", encoding="utf-8")
+    (DIGESTS / f"{folder.name}.txt").write_text(digest_of(folder), encoding="utf-8")
+
+
+def digest_of(folder: Path) -> str:
+    content = _text([read_table(str(folder)), read_releases(str(folder))])
+    return hashlib.sha256(content.encode()).hexdigest() + "\n"
 
 
 def _numbers(version: str) -> list[int]:

@@ -106,9 +106,11 @@ def _classes(configs: Sections) -> dict[str, Any]:
     rows = {}
     for target in sorted(targets):
         module, _, name = target.rpartition(".")
-        cls = getattr(importlib.import_module(module), name, None)
+        cls = None
+        if importlib.util.find_spec(module):
+            cls = getattr(importlib.import_module(module), name, None)
         if not dataclasses.is_dataclass(cls):
-            print(f"{target} is named as a _target_, and is no dataclass", file=sys.stderr)
+            print(f"{target} is named as a _target_, but verl has no such class", file=sys.stderr)
             continue
         for declared in dataclasses.fields(cls):
             if dataclasses.is_dataclass(declared.default_factory):

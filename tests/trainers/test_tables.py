@@ -8,6 +8,7 @@ import pytest
 
 from moeconf.trainers.common.tables import read_releases, read_table
 from scripts.trainer_tables import __main__ as script
+from scripts.trainer_tables import storage
 
 SOURCES = {
     "abc1234": {"options": {"depth": 1, "width": 8}, "choices": {"mode": ["a", "b"]}},
@@ -24,6 +25,7 @@ def run(tmp_path, monkeypatch):
     )
     monkeypatch.setitem(sys.modules, "scripts.trainer_tables.toy", generator)
     monkeypatch.setattr(script, "PACKAGES", tmp_path)
+    monkeypatch.setattr(storage, "DIGESTS", tmp_path)
     monkeypatch.setattr(script, "trainer_names", lambda: ["toy"])
 
     def run(version, *flags, sections=None):
@@ -60,3 +62,19 @@ def test_check_compares_a_version_with_its_own_record(run):
     assert run("abc1234", "--check") == run("0.9.0", "--check") == 0
     assert run("0.9.0", "--check", sections=SOURCES["abc1234"]) == 1
     assert run("0.10.0", "--check") == 1
+
+
+def test_the_digest_tells_a_changed_row(run, tmp_path):
+    folder, recorded = tmp_path / "toy", (tmp_path / "toy.txt").read_text()
+    assert storage.digest_of(folder) == recorded
+    table = folder / "table.json"
+    table.write_text(table.read_text().replace('"width": 8', '"width": 80'))
+    assert storage.digest_of(folder) != recorded
+
+
+@pytest.mark.parametrize("trainer", script.trainer_names())
+def test_a_table_is_what_its_trainer_said(trainer):
+    recorded = (storage.DIGESTS / f"{trainer}.txt").read_text()
+    assert storage.digest_of(script.PACKAGES / trainer) == recorded, (
+        "a table was edited by hand: write it with `python -m scripts.trainer_tables`"
+    )

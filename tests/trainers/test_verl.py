@@ -1,11 +1,12 @@
 import random
+import re
 
 import pytest
 
 from moeconf import validate
 from moeconf.checking import check as check_fully
 from moeconf.rules import rules_in
-from moeconf.trainers.verl import names
+from moeconf.trainers.verl.table import default_config
 from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))
@@ -194,7 +195,9 @@ def leaves(section, path=()):
 
 
 def test_values_of_the_wrong_kind_never_raise(run):
-    rng, keys = random.Random(0), list(leaves(names.PPO_DEFAULTS))
+    rng = random.Random(0)
+    unread = re.compile(r"profiler|rollout\.\w\w|reward|distillation|queue|checkpoint|qat")
+    keys = [key for key in leaves(default_config("ppo")) if not unread.search(key)]
     values = ["null", "[]", "[[1]]", "{a:{}}", "-1", "0", "x", "1.5", "True", "${critic}", ""]
     for _ in range(60):
         overrides = [f"'++{key}={rng.choice(values)}'" for key in rng.sample(keys, 6)]

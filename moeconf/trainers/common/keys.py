@@ -95,7 +95,8 @@ class Keys(Settings):
 
     def section(self, key: str) -> dict[Any, Any]:
         """The entries of a mapping, unresolved."""
-        if isinstance(section := self.written(key), dict):
+        section = self.written(key)
+        if isinstance(section, dict):
             return section
         with contextlib.suppress(Unknown):
             if section is not ABSENT and self.get(key) is not None:
@@ -106,7 +107,8 @@ class Keys(Settings):
         """With `quiet`, the caller can do without the value, so its lack is no gap."""
         path = self.tree.origin(path_of(key))
         try:
-            if (written := self.tree.at(path)) is not ABSENT:
+            written = self.tree.at(path)
+            if written is not ABSENT:
                 value = self._resolver.resolve(written, path)
                 return value if kind is object else _shape(kind).check(value)
             if default is not ... and not self.launch.unread:
@@ -131,6 +133,10 @@ class Keys(Settings):
             return self.get(key, kind, default, quiet=True)
         except Unknown:
             return default
+
+    def is_on(self, key: str) -> bool:
+        """Whether a switch is known to be true."""
+        return self.maybe(key) is True
 
     def _report_value(self, key: str, fault: str) -> None:
         found = BAD_VALUE.diagnostic(f"{key} {fault}", [key], None, self.place_of(key).location)
@@ -165,7 +171,8 @@ class Keys(Settings):
 
     def copy(self, field: str, key: str, optional: bool = False) -> None:
         with self.making(field):
-            if (value := self.get(key, default=ABSENT if optional else ...)) is not ABSENT:
+            value = self.get(key, default=ABSENT) if optional else self.get(key)
+            if value is not ABSENT:
                 self.unknown.discard(field)
                 self.reading.set(field, value, self.place_of(key, field, value))
 
@@ -174,12 +181,12 @@ class Keys(Settings):
             name = self.get(key, str | None, None, quiet=self.file.model is not None)
         except Unknown:
             return None
-        folder = name and self.launch.command and self.launch.command.folder
-        return (
-            inside
-            if folder and self.file.loader.is_folder(inside := os.path.join(folder, name))
-            else name
-        )
+        command = self.launch.command
+        if name and command and command.folder:
+            inside = os.path.join(command.folder, name)
+            if self.file.loader.is_folder(inside):
+                return inside
+        return name
 
     def view(self, kinds: Mapping[str, tuple[str, Any, Any]], **facts: Any) -> TrainerSettings:
         """For the trainer's rules: by a short name, a key, its type and its default."""
@@ -209,10 +216,13 @@ class Keys(Settings):
         """
         path = self.tree.origin(path_of(section))
         entries = self.tree.at(path)
-        for name in list(entries)[: 5 * MOST_FINDINGS] if isinstance(entries, dict) else ():
+        if not isinstance(entries, dict):
+            return
+        for name in list(entries)[: 5 * MOST_FINDINGS]:
             if name in read:
                 continue
-            if (field := str(name).rpartition(".")[2]) in FIELDS:
+            field = str(name).rpartition(".")[2]
+            if field in FIELDS:
                 yield (*path, name), field
             elif read:
                 self.report_if_misspelt(name, read, Place(self.tree.written_at((*path, name))))
@@ -220,12 +230,13 @@ class Keys(Settings):
     def report_if_idle(self, path: Path, field: str, hint: str | None = None) -> None:
         """Report a field that nothing reads at `path`, unless the job has that value anyway."""
         key, written = dotted(path), self.tree.at(path)
-        value = written if "." in str(path[-1]) else self.maybe(key, default=written)
+        has_dots = "." in str(path[-1])
+        value = written if has_dots else self.maybe(key, default=written)
         if value is None or value == self.reading.values.get(field, FIELDS[field].default):
             return
         if value is True and field in ARCHITECTURE and field in self.reading.open:
             return  # such a switch is mostly there to repeat what the model has
-        if "." in str(path[-1]):
+        if has_dots:
             hint = "Nest the keys instead of joining them with dots."
         elif hint is None and (proper := self.translate(field, value)):
             hint = f"Move it to {list(proper)[-1]}."

@@ -14,13 +14,15 @@ _OWN_KEY = r"\+*actor_rollout_ref\.(actor|ref)\.|(model_)?engine=megatron$"
 def recognises(document: Document) -> bool:
     if "num_layers" in document.root:
         return False
+    if _has_own_keys(document) or CONFIG_NAMES.intersection(getattr(document, "built_in", ())):
+        return True
     engine = document.root.get("engine")
-    return bool(
-        document.has_section("actor_rollout_ref", "override_transformer_config")
-        or document.is_made_by("verl.")
-        or CONFIG_NAMES.intersection(getattr(document, "built_in", ()))
-        or (isinstance(engine, dict) and recognises(Document({**engine, "engine": None})))
-    )
+    return isinstance(engine, dict) and _has_own_keys(Document(engine))
+
+
+def _has_own_keys(document: Document) -> bool:
+    has_section = document.has_section("actor_rollout_ref", "override_transformer_config")
+    return has_section or document.is_made_by("verl.")
 
 
 def read(file: File) -> list[Reading]:

@@ -1,71 +1,88 @@
-"""From a command or a file to verl's whole config, and to the jobs that it starts."""
+"""From a command or a file to verl's whole config."""
 
 import os
 import re
-from typing import Any
+from typing import NamedTuple
 
 from moeconf.config.plain import shorten
-from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.commands import Command, Word, inputs_among
+from moeconf.syntax.document import Path
 from moeconf.syntax.hydra.defaults import compose_primary
 from moeconf.syntax.hydra.overrides import Override, apply, split_words
 from moeconf.syntax.hydra.tree import ABSENT, Tree, Unsettled, path_of
-from moeconf.syntax.limits import OtherEngine, Refusal
+from moeconf.syntax.limits import Refusal
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.keys import HydraLaunch, find_config
-from moeconf.trainers.verl import names
+from moeconf.trainers.verl import roles
+from moeconf.trainers.verl.choice import check_engine
 from moeconf.trainers.verl.configs import CONFIG_NAMES
-from moeconf.trainers.verl.names import ACTOR, ENGINE_ALONE, SFT, Role
-from moeconf.trainers.verl.rules import ENGINE_NOT_SELECTED
+from moeconf.trainers.verl.roles import ACTOR, ENGINE_ALONE, GRID, SFT, Role
+from moeconf.trainers.verl.table import default_config
 
-_OPTIONS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
+_SHORT_OPTIONS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
 _GROUPS = ("model_engine", "engine", "optim")
+_OVERRIDE_SECTIONS = (roles.MODEL_OVERRIDES, roles.DDP_OVERRIDES, roles.OPTIMIZER_OVERRIDES)
+
+
+class _Opened(NamedTuple):
+    """The config that a command names."""
+
+    tree: Tree
+    overrides: list[Override]
+    """The command's, less those that chose among the config's own files."""
+    unread: Gap | None = None
 
 
 def launch_of_file(file: File) -> tuple[HydraLaunch, Role]:
     """The config, and the job that it is chiefly about."""
     tree, remarks = Tree.of(file.document), Remarks()
-    role = ACTOR
-    if "engine" in tree.root or "sft_trainer_engine" in tree.built_in:
-        role = SFT
-    elif "actor_rollout_ref" not in tree.root and not tree.built_in:
-        role = ENGINE_ALONE._replace(engine="megatron" * tree.has_section("megatron"))
-        kind = str(tree.root.get("_target_", "Engine")).rpartition(".")[2][:100]
-        if not (role.engine or "Engine" in kind):
-            message = f"this is verl's {kind}, which holds no Megatron job"
-            raise Refusal(NOT_A_CONFIG, message, tree.location("_target_"), "Check the command.")
+    role = _role_of_file(tree)
+    has_keys = tree.at(path_of(role.engine)) is not ABSENT
     is_whole = bool(CONFIG_NAMES.intersection(tree.built_in))
-    _check_engine(tree, role, tree.at(path_of(role.engine)) is not ABSENT, is_whole, remarks, None)
+    check_engine(tree, role, remarks, None, has_megatron_keys=has_keys, is_whole=is_whole)
     _add_defaults(tree, role)
     return HydraLaunch(tree, remarks), role
 
 
+def _role_of_file(tree: Tree) -> Role:
+    if "engine" in tree.root or "sft_trainer_engine" in tree.built_in:
+        return SFT
+    if "actor_rollout_ref" in tree.root or tree.built_in:
+        return ACTOR
+    if tree.has_section("megatron"):
+        return ENGINE_ALONE._replace(engine="megatron")
+    kind = str(tree.root.get("_target_", "Engine")).rpartition(".")[2]
+    if "Engine" not in kind:
+        message = f"this is verl's {shorten(kind)}, which holds no Megatron job"
+        raise Refusal(NOT_A_CONFIG, message, tree.location("_target_"), "Check the command.")
+    return ENGINE_ALONE
+
+
 def launch_of_command(command: Command, file: File) -> tuple[HydraLaunch, Role]:
     remarks, command = Remarks(), _unwrapped(command)
-    options, overrides = split_words(command.words, [*_OPTIONS, *_OPTIONS.values()], remarks)
-    groups = {o.key: o.value for o in overrides if _chooses_a_group(o)}
+    takes_value = [*_SHORT_OPTIONS, *_SHORT_OPTIONS.values()]
+    options, overrides = split_words(command.words, takes_value, remarks)
+    groups = {each.key: each.value for each in overrides if _chooses_a_group(each)}
     role = SFT if "sft_trainer" in command.program or "engine" in groups else ACTOR
-    config, *folders = (options.get(long) or options.get(_OPTIONS[long]) for long in _OPTIONS)
-    tree, unread, overrides = _open_config(command, file, config, folders, overrides)
-    overrides = [o for o in overrides if not _chooses_a_group(o)]
+    tree, overrides, unread = _open_config(command, file, options, overrides)
+    overrides = [each for each in overrides if not _chooses_a_group(each)]
     tree.chosen = tree.chosen | groups
-    is_addressed = any(o.key.startswith(f"{role.engine}.") for o in overrides)
-    is_addressed |= tree.at(path_of(role.engine)) is not ABSENT
-    if role is SFT and "engine" not in tree.chosen:  # the other engines' keys stand there too
-        is_addressed &= any(o.key.removeprefix("engine.") in names.GRID for o in overrides)
-    if (unsure := unread or next(iter(remarks.gaps), None)) and not (
-        is_addressed or tree.chosen or tree.built_in
-    ):
-        message = f"no key is Megatron's, and {unsure.what} could not be read"
-        raise Refusal(UNREADABLE, message, command.location, f"Supply it with {unsure.remedy}.")
-    _check_engine(tree, role, is_addressed, unread is None, remarks, command.location)
-    if unread is None:
+
+    has_keys = _has_megatron_keys(tree, overrides, role)
+    gap = unread or next(iter(remarks.gaps), None)
+    if gap and not (has_keys or tree.chosen or tree.built_in):
+        message = f"no key is Megatron's, and {gap.what} could not be read"
+        raise Refusal(UNREADABLE, message, command.location, f"Supply it with {gap.remedy}.")
+    is_whole = unread is None
+    check_engine(
+        tree, role, remarks, command.location, has_megatron_keys=has_keys, is_whole=is_whole
+    )
+    if is_whole:
         _add_defaults(tree, role)
-    is_known = unread is None
-    apply(tree, overrides, lambda path: is_known and _is_free_form(path), remarks)
+    apply(tree, overrides, lambda path: is_whole and _is_in_override_section(path), remarks)
     return HydraLaunch(tree, remarks, command, unread), role
 
 
@@ -80,97 +97,81 @@ def _unwrapped(command: Command) -> Command:
 
 
 def _chooses_a_group(override: Override) -> bool:
+    """Whether it chooses among verl's own files."""
     is_option = isinstance(override.value, str | Unsettled) and override.key in _GROUPS
-    return is_option or any(mark in override.key for mark in "@/")
+    return is_option or "@" in override.key or "/" in override.key
 
 
-def _is_free_form(path: tuple[Any, ...]) -> bool:
-    """Of these sections alone is every default known here, and no other release has more."""
-    return len(path) > 1 and path[-2] in names.OVERRIDE_SECTIONS
+def _has_megatron_keys(tree: Tree, overrides: list[Override], role: Role) -> bool:
+    keys = [override.key for override in overrides]
+    # SFT has every engine's keys in one section, so there it takes one of the parallel sizes.
+    is_ambiguous = role is SFT and "engine" not in tree.chosen
+    if is_ambiguous and not any(role.key(size) in keys for size in GRID):
+        return False
+    is_in_file = tree.at(path_of(role.engine)) is not ABSENT
+    return is_in_file or any(key.startswith(f"{role.engine}.") for key in keys)
+
+
+def _is_in_override_section(path: Path) -> bool:
+    """Other sections have more keys in some releases and recipes, so no key is refused there."""
+    return len(path) > 1 and path[-2] in _OVERRIDE_SECTIONS
+
+
+def _option(options: dict[str, Word], name: str) -> Word | None:
+    return options.get(name) or options.get(_SHORT_OPTIONS[name])
 
 
 def _open_config(
-    command: Command,
-    file: File,
-    config: Word | None,
-    folders: list[Word | None],
-    overrides: list[Override],
-) -> tuple[Tree, Gap | None, list[Override]]:
-    tree = Tree()
+    command: Command, file: File, options: dict[str, Word], overrides: list[Override]
+) -> _Opened:
+    tree, config = Tree(), _option(options, "--config-name")
     if config is None:
-        is_verls = "verl." in command.program.replace("/", ".") or "dapo" in command.program
-        inputs = inputs_among(re.findall(r"\$\{?(\w+)", command.program))
-        return (
-            tree,
-            None if is_verls else Gap(Missing.PROGRAM_CONFIG, command.program, inputs),
-            overrides,
-        )
+        return _Opened(tree, overrides, _gap_of_program(command.program))
     name, shown = config.text.removesuffix(".yaml"), shorten(config.text, 200)
     if config.unknown:
-        return tree, Gap(Missing.CONFIG_NAME, shown, inputs_among(config.unknown)), overrides
-    # Hydra takes --config-path from the program's folder, and --config-dir from the working one.
-    program = command.program.removesuffix(".py").replace(".", "/")
-    beside, (path, extra) = os.path.dirname(program), folders
-    places = [
-        os.path.join(beside, path.text if path else "config"),
-        *([extra.text] if extra else []),
-    ]
-    if name in CONFIG_NAMES:  # only a copy outside verl's own folder can differ
-        places = [p for p in places if os.path.normpath(p) != os.path.join(beside, "config")]
-    if found := find_config(file, command, [os.path.join(p, f"{name}.yaml") for p in places]):
+        gap = Gap(Missing.CONFIG_NAME, shown, inputs_among(config.unknown))
+        return _Opened(tree, overrides, gap)
+    if path := find_config(file, command, _candidates(command, options, name)):
+        # An engine that is unknown is judged later, by the keys that are set.
         known = [o for o in overrides if isinstance(o.value, str) or not _chooses_a_group(o)]
         try:
-            tree, overrides = compose_primary(found, file.loader, known, CONFIG_NAMES)
+            return _Opened(*compose_primary(path, file.loader, known, CONFIG_NAMES))
         except Unsettled as option:
-            return tree, Gap(Missing.CONFIG_NAME, shown, inputs_among(option.variables)), overrides
-        return tree, None, overrides
+            gap = Gap(Missing.CONFIG_NAME, shown, inputs_among(option.variables))
+            return _Opened(tree, overrides, gap)
     if name in CONFIG_NAMES:
         tree.built_in = [name]
-        return tree, None, overrides
+        return _Opened(tree, overrides)
     if "megatron" in name:
         tree.chosen = {"model_engine": "megatron"}
-    return tree, Gap(Missing.CONFIG_FILE, shown), overrides
+    return _Opened(tree, overrides, Gap(Missing.CONFIG_FILE, shown))
 
 
-def _check_engine(
-    tree: Tree,
-    role: Role,
-    is_addressed: bool,
-    is_whole: bool,
-    remarks: Remarks,
-    location: Location | None,
-) -> None:
-    """Refuse another engine's job. One that only forgot to choose Megatron is still checked."""
-    group = "engine" if role is SFT else "model_engine"
-    engine = tree.chosen.get(group)
-    if isinstance(actor := tree.chosen.get("actor@actor_rollout_ref.actor"), str):
-        engine = engine if "$" in actor else actor.removesuffix("_actor")
-    if engine is None and any("megatron" in name for name in tree.built_in):
-        engine = "megatron"
-    section = path_of(role.engine)[: -1 if role is ACTOR else None]
-    for key in ("strategy", "_target_"):
-        if engine is None and isinstance(text := tree.at((*section, key)), str):
-            engine = "megatron" if ".Mcore" in text else text.rpartition(".")[2]
-            location = tree.location(*section, key)
-    if engine == "megatron" or (is_addressed and isinstance(engine, Unsettled)):
-        return
-    if engine is None and is_addressed:
-        if is_whole:
-            message = f"Megatron's keys are set, but nothing chooses {group}=megatron"
-            location = location or tree.location(*path_of(role.engine))
-            remarks.report(
-                ENGINE_NOT_SELECTED, message, location, [group], f"Add {group}=megatron."
-            )
-        return
-    name = (
-        "FSDP" if engine in (None, "dp") else "unknown" if isinstance(engine, Unsettled) else engine
-    )
-    message = f"this verl config is no Megatron job: its engine is {str(name)[:100]}"
-    refusal = Refusal if isinstance(engine, Unsettled) else OtherEngine
-    raise refusal(NOT_A_CONFIG, message, location, f"To train with Megatron, set {group}=megatron.")
+def _gap_of_program(program: str) -> Gap | None:
+    """Only of verl's own programs is the config known without its name."""
+    if "verl." in program.replace("/", ".") or "dapo" in program:
+        return None
+    return Gap(Missing.PROGRAM_CONFIG, program, inputs_among(re.findall(r"\$\{?(\w+)", program)))
+
+
+def _candidates(command: Command, options: dict[str, Word], name: str) -> list[str]:
+    """--config-path starts at the program's folder, and --config-dir at the working one."""
+    beside = os.path.dirname(command.program.removesuffix(".py").replace(".", "/"))
+    usual = os.path.join(beside, "config")
+    config_path = _option(options, "--config-path")
+    folders = [os.path.join(beside, config_path.text) if config_path else usual]
+    if config_dir := _option(options, "--config-dir"):
+        folders.append(config_dir.text)
+    if name in CONFIG_NAMES:  # only a copy outside verl's own folder can differ
+        folders = [folder for folder in folders if os.path.normpath(folder) != usual]
+    return [os.path.join(folder, f"{name}.yaml") for folder in folders]
 
 
 def _add_defaults(tree: Tree, role: Role) -> None:
-    defaults = {ACTOR: names.PPO_DEFAULTS, SFT: names.SFT_DEFAULTS}.get(role, names.ENGINE)
-    below = () if role.model else path_of(role.engine)
-    tree.root = tree.merged(tree.nested(below, tree.placed(defaults, None), None), tree.root)
+    if role is ACTOR:
+        defaults = default_config("ppo")
+    elif role is SFT:
+        defaults = default_config("sft")
+    else:
+        defaults = tree.nested(path_of(role.engine), default_config("sft")["engine"], None)
+    tree.root = tree.merged(defaults, tree.root)

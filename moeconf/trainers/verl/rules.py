@@ -6,6 +6,7 @@ from moeconf.config.subject import Subject
 from moeconf.model.grids import batch_shards
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, reported
 from moeconf.rules.edits import CP, EP, PP, TP, VPP
+from moeconf.trainers.verl.view import VerlView
 
 _error = functools.partial(launch_error, scope="verl")
 _warning = functools.partial(launch_warning, scope="verl")
@@ -45,10 +46,10 @@ SIZE_IN_TWO_PLACES = reported(
 @_warning("VRL004", hint="Set it, or turn dynamic batching on.", bad=_example())
 def micro_batch_is_not_set(c: Subject) -> Problems:
     """Without dynamic batching, verl stops unless it is given the micro-batch of each GPU."""
-    t = c.views["verl"]
-    if t["is_launch"] and not t["dynamic"] and t["micro_batch"] is None:
-        key = t["role"].micro_batch
-        yield t.problem(f"verl needs {key}, which is not set", "micro_batch", fix={key: 1})
+    verl = VerlView.of(c)
+    if verl.is_launch and not verl.dynamic and verl.micro_batch is None:
+        key = verl.key("micro_batch")
+        yield verl.problem(f"verl needs {key}, which is not set", "micro_batch", fix={key: 1})
 
 
 @_error(
@@ -58,10 +59,14 @@ def micro_batch_is_not_set(c: Subject) -> Problems:
 )
 def mini_batch_exceeds_the_batch(c: Subject) -> Problems:
     """Each step's prompts are cut into mini-batches. verl checks this without dynamic batching."""
-    t, keys = c.views["verl"], ("train_batch_size", "ppo_mini_batch_size")
-    if not t["dynamic"] and (total := t[keys[0]]) < (mini := t[keys[1]]):
+    verl = VerlView.of(c)
+    if verl.dynamic:
+        return
+    total, mini = verl.train_batch_size, verl.ppo_mini_batch_size
+    if total < mini:
         message = f"data.train_batch_size {total} is less than ppo_mini_batch_size {mini}"
-        yield t.problem(message, *keys, fix={t["role"].batch: total})
+        fix = {verl.key("ppo_mini_batch_size"): total}
+        yield verl.problem(message, "train_batch_size", "ppo_mini_batch_size", fix=fix)
 
 
 @_error(
@@ -71,12 +76,13 @@ def mini_batch_exceeds_the_batch(c: Subject) -> Problems:
 )
 def samples_do_not_split(c: Subject) -> Problems:
     """Without dynamic batching, a step's samples must make whole micro-batches on every rank."""
-    t = c.views["verl"]
-    if t["role"].name != "actor" or t["dynamic"] or not c.micro_batch_size:
+    verl = VerlView.of(c)
+    if verl.role.name != "actor" or verl.dynamic or not c.micro_batch_size:
         return
-    prompts, samples, shards = t["train_batch_size"], t["samples"], batch_shards(c, c.gpus)
-    if prompts * samples % (unit := shards * c.micro_batch_size):
-        yield t.problem(
+    prompts, samples, shards = verl.train_batch_size, verl.samples, batch_shards(c, c.gpus)
+    unit = shards * c.micro_batch_size
+    if prompts * samples % unit:
+        yield verl.problem(
             f"{prompts} prompts x {samples} samples is no multiple of "
             f"micro-batch {c.micro_batch_size} x DP {shards} = {unit}",
             "train_batch_size",
@@ -98,7 +104,7 @@ def longest_sequence_does_not_fit(c: Subject) -> Problems:
         yield Problem(
             f"a sequence may have {length} tokens, but a micro-batch holds {tokens} x CP {ranks}",
             ("max_tokens_per_gpu", "seq_length", CP),
-            fixes=[{"max_tokens_per_gpu": -(-length // ranks)}],
+            fixes=[{"max_tokens_per_gpu": (length + ranks - 1) // ranks}],
         )
 
 
@@ -110,9 +116,10 @@ def longest_sequence_does_not_fit(c: Subject) -> Problems:
 def grid_differs_from_the_actors(c: Subject) -> Problems:
     """The jobs share their processes, and Megatron's process groups are made only once, with the
     sizes of the job that starts first."""
-    actor = c.views["verl"]["actor"]
+    actor = VerlView.of(c).actor_grid
     for field in (TP, PP, VPP, CP, EP):
-        if actor.get(field, size := getattr(c.given, field)) != size:
+        size = getattr(c.given, field)
+        if field in actor and actor[field] != size:
             message = f"{field} is {size}, but the actor's is {actor[field]}"
             yield Problem(message, (field,), fixes=[{field: actor[field]}])
 
@@ -124,13 +131,13 @@ def grid_differs_from_the_actors(c: Subject) -> Problems:
 )
 def bridge_is_needed(c: Subject) -> Problems:
     """verl builds every model through a bridge, and adapters only through Megatron Bridge."""
-    t = c.views["verl"]
-    if not t["use_mbridge"]:
-        fix = {t["role"].key("use_mbridge"): True}
-        yield t.problem("use_mbridge must be on", "use_mbridge", fix=fix)
-    elif t["vanilla_mbridge"] and c.lora_rank:
-        fix = {t["role"].key("vanilla_mbridge"): False}
-        yield t.problem("LoRA does not work with vanilla_mbridge", "vanilla_mbridge", fix=fix)
+    verl = VerlView.of(c)
+    if not verl.use_mbridge:
+        fix = {verl.key("use_mbridge"): True}
+        yield verl.problem("use_mbridge must be on", "use_mbridge", fix=fix)
+    elif verl.vanilla_mbridge and c.lora_rank:
+        fix = {verl.key("vanilla_mbridge"): False}
+        yield verl.problem("LoRA does not work with vanilla_mbridge", "vanilla_mbridge", fix=fix)
 
 
 @_error(
@@ -140,7 +147,7 @@ def bridge_is_needed(c: Subject) -> Problems:
 )
 def model_has_no_mtp_layer(c: Subject) -> Problems:
     """verl trains the multi-token prediction layers that a checkpoint has, and adds none."""
-    t = c.views["verl"]
-    if t["role"].name != "ref" and t["mtp"] and t["has_mtp"] is False:
-        fix = {f"{t['role'].model}.mtp.enable": False}
-        yield t.problem("mtp.enable is on, but the model has no MTP layer", "mtp", fix=fix)
+    verl = VerlView.of(c)
+    if verl.role.name != "ref" and verl.mtp and not verl.has_mtp:
+        fix = {verl.key("mtp"): False}
+        yield verl.problem("mtp.enable is on, but the model has no MTP layer", "mtp", fix=fix)
