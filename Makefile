@@ -11,7 +11,7 @@ demo: $(VENV)/with-kernels
 	$(BIN)/moeconf validate configs/deepseek-v3.yaml
 	$(BIN)/moeconf run configs/tiny.yaml
 
-test: $(VENV)/with-dev $(VENV)/with-megatron $(VENV)/with-hydra \
+test: $(VENV)/with-dev $(VENV)/with-megatron $(VENV)/with-hydra $(VENV)/with-verl \
 		$(if $(shell command -v npm),tests/schema/node_modules)
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 
@@ -50,6 +50,12 @@ $(VENV)/with-megatron: | $(VENV)/with-dev
 # Hydra needs an older OmegaConf than the other tests use. See scripts/real_hydra.py.
 $(VENV)/with-hydra: | $(BIN)/python
 	$(INSTALL) --upgrade --target $(VENV)/hydra hydra-core==1.3.8
+	touch $@
+
+# Only its configs and their classes are read, to compare them with the generated table.
+$(VENV)/with-verl: | $(BIN)/python
+	$(INSTALL) --upgrade --no-deps --only-binary=:all: --ignore-requires-python \
+		--target $(VENV)/verl verl==0.9.1
 	touch $@
 
 tests/schema/node_modules: tests/schema/package-lock.json

@@ -7,7 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from moeconf.trainers.common.tables import RELEASES_FILE, TABLE_FILE, Sections, Table, read_releases, read_table
+from moeconf.trainers.common.tables import (
+    RELEASES_FILE,
+    TABLE_FILE,
+    Sections,
+    Table,
+    read_releases,
+    read_table,
+)
 
 DIGESTS = Path(__file__).with_name("digests")
 """For each trainer, a digest of what it said last. The tests find a table edited since."""

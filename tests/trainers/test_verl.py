@@ -203,3 +203,46 @@ def test_values_of_the_wrong_kind_never_raise(run):
         overrides = [f"'++{key}={rng.choice(values)}'" for key in rng.sample(keys, 6)]
         report = run(f"{ACTOR}.use_kl_loss=True", f"'~{rng.choice(keys)}'", *overrides)
         assert report.errors or report.values
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        f"+{FIELDS}.moe_layer_freq=([0]*1+[1]*47)",
+        f"+{FIELDS}.pipeline_model_parallel_layout=Et*48,L",
+        f"{ENGINE}.{EP}=4,8",
+        "data.train_files=~/train.parquet",
+    ],
+)
+def test_a_value_that_hydra_refuses_is_one_error_whose_hint_works(run, override):
+    report = run(f"'{override}'")
+    assert (codes(report.diagnostics), report.missing) == (["HYD002"], {})
+    in_quotes = report.diagnostics[0].hint.partition(": ")[2]
+    assert "HYD002" not in codes(run(in_quotes).diagnostics)
+
+
+def test_a_sweep_leaves_its_field_open(run):
+    report = run("--multirun", f"{ENGINE}.{EP}=4,8")
+    assert (report.ok, report.complete, EP in report.values) == (True, False, False)
+
+
+def test_a_group_of_ones_own_is_chosen_on_the_command_line(run, tmp_path):
+    defaults = "[ppo_megatron_trainer, _self_, grid: narrow]"
+    write(tmp_path, YAML.replace("[ppo_megatron_trainer, _self_]", defaults), "conf/job.yaml")
+    for name, size in (("narrow", 2), ("wide", 8)):
+        write(tmp_path, f"# @package {ENGINE}\n{EP}: {size}\n", f"conf/grid/{name}.yaml")
+    command = f"{PPO} --config-dir conf --config-name=job"
+    assert_values(run(command=command), **{EP: 2})
+    assert_values(run("grid=wide", command=command), **{EP: 8})
+    assert "--var GRID=..." in only_error(run("grid=$GRID", command=command)).hint
+
+
+def test_an_override_may_refer_to_any_default_of_verls(run):
+    report = run(f"'{ENGINE}.{TP}=${{actor_rollout_ref.rollout.{TP}}}'")
+    assert_values(report, **{TP: 2})
+
+
+def test_the_references_overrides_are_no_section_until_they_are_added(run):
+    key = f"{REF}.megatron.override_transformer_config.recompute_method"
+    assert codes(run(f"{key}=uniform").errors) == ["HYD003"]
+    assert run(f"+{key}=uniform").ok

@@ -24,7 +24,7 @@ from moeconf.syntax.interpolation import Resolver
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.settings import Settings
-from moeconf.trainers.common.view import Setting, TrainerSettings, View
+from moeconf.trainers.common.view import Setting, View
 from moeconf.trainers.common.writing import set_writer
 
 Edits = dict[str, Any]
@@ -187,15 +187,6 @@ class Keys(Settings):
             if self.file.loader.is_folder(inside):
                 return inside
         return name
-
-    def view(self, kinds: Mapping[str, tuple[str, Any, Any]], **facts: Any) -> TrainerSettings:
-        """For the trainer's rules: by a short name, a key, its type and its default."""
-        values, locations = facts, {}
-        for name, (key, kind, default) in kinds.items():
-            with contextlib.suppress(Unknown):
-                values[name] = self.get(key, kind, default, quiet=True)
-            locations[name] = self.place_of(key).location
-        return TrainerSettings(values, locations)
 
     def read_view(self, kind: type[View], **facts: Any) -> None:
         """Give the trainer's rules their view: the `facts`, and each `setting` that can be read."""
