@@ -29,7 +29,7 @@ _OTHER_NAMES = {
     "num_stages pipe_parallel_size",
     "virtual_pipeline_model_parallel_size": "vpp vpp_size num_virtual_stages_per_pipeline_rank "
     "num_layers_per_virtual_pipeline_stage",
-    "context_parallel_size": "cp cp_size sequence_parallel_size ulysses_sequence_parallel_size",
+    "context_parallel_size": "cp cp_size sequence_parallel_size",
     "expert_model_parallel_size": "ep ep_size expert_parallel_size enable_expert_parallel "
     "moe_expert_parallel_size ep_world_size",
     "expert_tensor_parallel_size": "etp etp_size enable_expert_tensor_parallelism",
@@ -57,7 +57,7 @@ _OTHER_NAMES = {
     "fp8_param": "fp8_param_gather",
     "fp4_param": "fp4_param_gather",
     "share_embeddings_and_output_weights": "tie_word_embeddings",
-    "seq_length": "seq_len max_model_len max_position_embeddings max_seq_len cutoff_len",
+    "seq_length": "seq_len max_model_len max_position_embeddings max_seq_len",
     "micro_batch_size": "mbs train_micro_batch_size_per_gpu per_device_train_batch_size",
     "global_batch_size": "gbs train_batch_size",
     "recompute_granularity": "recompute_activations gradient_checkpointing "
