@@ -1,5 +1,6 @@
 """Transformer Engine's blockwise FP8 recipe, in plain torch."""
 
+import os
 from typing import Any, Literal
 
 import torch
@@ -12,6 +13,11 @@ from moeconf.model.fp8 import BLOCK as BLOCK
 Recipe = Literal["blockwise"]
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
+
+
+def scales_are_powers_of_two() -> bool:
+    """Transformer Engine's switch lets a scale be any float32. slime sets it by default."""
+    return os.environ.get("NVTE_FP8_BLOCK_SCALING_FP32_SCALES") != "1"
 
 
 def check_recipe(fp8: object, *weights: Tensor) -> None:
@@ -36,10 +42,11 @@ def quantized(matrix: Tensor, height: int = 1) -> Tensor:
 
 
 def _scale(largest: Tensor) -> Tensor:
-    """The highest power of two that keeps `largest` within E4M3, or 1 where that says nothing."""
-    ratio = (torch.full_like(largest, LARGEST) / largest).clamp(max=torch.finfo(torch.float32).max)
-    power = (ratio.view(torch.int32) & 0x7F800000).view(torch.float32)
-    return torch.where(largest.isfinite() & (largest > 0), power, 1.0)
+    """The highest scale that keeps `largest` within E4M3, or 1 where that says nothing."""
+    scale = (torch.full_like(largest, LARGEST) / largest).clamp(max=torch.finfo(torch.float32).max)
+    if scales_are_powers_of_two():
+        scale = (scale.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return torch.where(largest.isfinite() & (largest > 0), scale, 1.0)
 
 
 def linear(rows: Tensor, weight: Tensor) -> Tensor:

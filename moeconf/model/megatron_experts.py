@@ -1,4 +1,4 @@
-"""The configs for which Megatron keeps its own experts, although ours are registered.
+"""The configs for which Megatron runs its own experts' forward, although ours is registered.
 
 The conditions read Megatron's own config as well as ours, so that `register_megatron` and
 `explain` cannot disagree.
@@ -19,10 +19,22 @@ class Obstacle(NamedTuple):
     releases: Span = Span()
 
 
+def _activation_name(c: Any) -> object:
+    return getattr(c.activation_func, "__name__", c.activation_func)
+
+
 def _fuses(c: Any, function: str) -> bool:
     """Whether Megatron runs this gated activation as one kernel."""
-    name = getattr(c.activation_func, "__name__", c.activation_func)
-    return bool(c.bias_activation_fusion and c.gated_linear_unit and name == function)
+    return bool(
+        c.bias_activation_fusion and c.gated_linear_unit and _activation_name(c) == function
+    )
+
+
+def _op_fuser_differs(c: Any) -> bool:
+    """It has a `backward_dw` of its own, and gives quick GeGLU and the offset its own values."""
+    overlaps = getattr(c, "overlap_dispatch_backward_with_experts_wgrad", False)
+    delays = c.delay_wgrad_compute or overlaps
+    return bool(delays or c.glu_linear_offset or _activation_name(c) == "quick_gelu")
 
 
 def _is_sequential(c: Any) -> bool:
@@ -64,7 +76,6 @@ OBSTACLES = (
         "weights sharded beyond EP and ETP",
         lambda c: c.expert_gtp_weight_remat_size > 1,
     ),
-    Obstacle("init_model_with_meta_device", "initialization on the meta device"),
     Obstacle("moe_paged_stash", "the paged stash"),
     Obstacle("moe_ncclep_zero_copy", "output into the dispatcher's buffers"),
     Obstacle(
@@ -73,9 +84,9 @@ OBSTACLES = (
         lambda c: {"expert_fc1", "moe_act", "fused_group_mlp"} & set(c.offload_modules or ()),
     ),
     Obstacle(
-        "moe_pad_expert_input_to_capacity",
-        "capture in a CUDA graph with counts on the host",
-        lambda c: c.cuda_graph_impl != "none",
+        "use_transformer_engine_op_fuser",
+        "the op fuser's delayed weight gradients, and its own offset and clamp",
+        _op_fuser_differs,
     ),
     Obstacle(
         "activation_func_clamp_value",

@@ -21,6 +21,8 @@ _Location: TypeAlias = tuple[int, Tensor, int, tuple[int, int, int], tuple[int, 
 """A `Scattered` with an index for its base, so that it keeps no weight alive."""
 _located: dict[tuple[object, ...], _Location] = {}
 """By the matrices' addresses. One that moves gets a new table, and a new check."""
+_read_by_graphs: dict[tuple[object, ...], _Location] = {}
+"""A CUDA graph holds no reference to the tables that it reads, so these are never dropped."""
 
 
 class Scattered(NamedTuple):
@@ -66,11 +68,16 @@ def scattered(matrices: Sequence[Tensor]) -> Scattered:
     first = matrices[0]
     addresses = tuple(map(Tensor.data_ptr, matrices))
     key = addresses, first.shape, first.stride(), first.dtype, first.device
-    if (found := _located.get(key)) is None:
+    found = _located.get(key) or _read_by_graphs.get(key)
+    if found is None:
         _check_alike(matrices)
+        found = _locate(addresses, first)
         if len(_located) >= _MOST_TABLES:
             _located.clear()
-        found = _located[key] = _locate(addresses, first)
+        if not is_capturing(first.device):  # a table made in a graph is empty until the replay
+            _located[key] = found
+    elif is_capturing(first.device):
+        _read_by_graphs[key] = found
     return Scattered(matrices[found[0]], *found[1:])
 
 
@@ -89,9 +96,26 @@ def sizes_for_tma(matrices: Matrices) -> tuple[int, ...]:
     return matrices.shape
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether the work for `device` is being recorded in a CUDA graph."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 def upload(table: Tensor, device: torch.device) -> Tensor:
     """CUDA queues a copy of up to 64 KB without waiting, so pinning it would only cost time."""
+    if table.is_cpu and is_capturing(device):
+        return _filled_in(table, device)
     return table.to(device, non_blocking=device.type == "cuda")
+
+
+def _filled_in(table: Tensor, device: torch.device) -> Tensor:
+    """A graph would replay a copy from host memory long freed, but it records a fill's value."""
+    first, *_ = values = table.tolist()
+    filled = torch.full_like(table, first, device=device)
+    for index, value in enumerate(values):
+        if value != first:
+            filled[index].fill_(value)
+    return filled
 
 
 def _check_alike(matrices: Sequence[Tensor]) -> None:

@@ -1,6 +1,5 @@
-"""`FusedExperts`, the module that stands where Megatron's experts do."""
+"""`FusedExperts`, a module of our own for a spec that names it."""
 
-import re
 from typing import Any
 
 import torch
@@ -9,37 +8,24 @@ from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from torch import Tensor
 
-from moeconf.model import fp8
-from moeconf.model.backend import OLDEST_CAPABILITY
-from moeconf.model.megatron_experts import why_not_our_experts
-from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused.experts import DTYPES, why_not_fused
-from moeconf_kernels.fused.fp8.operands import QuantizedExperts
-from moeconf_kernels.megatron import installed_release
+from moeconf_kernels.fused.experts import why_not_fused
+from moeconf_kernels.megatron import names, settings
 from moeconf_kernels.megatron.activation import activation_of
-from moeconf_kernels.megatron.linear import GroupedLinear, Parameters
+from moeconf_kernels.megatron.linear import GroupedLinear
+from moeconf_kernels.megatron.notices import log_first_fused_layer
 from moeconf_kernels.megatron.optimizer_state import guard_optimizers
+from moeconf_kernels.megatron.projection import Projection
+from moeconf_kernels.megatron.weight_cache import cache_within_schedules
 
-_SEQUENTIAL_KEY = re.compile(r"local_experts\.(\d+)\.(linear_fc[12]\.(?:weight|bias|_extra_state))")
+# A spec may name the class without any registration.
+guard_optimizers()
+cache_within_schedules()
 
-guard_optimizers()  # also for a spec that names `FusedExperts`, with no registration
 
-
-def obstacle_to(config: Any) -> str | None:
-    """What keeps the fused experts from computing Megatron's `config` on this machine."""
-    if reason := why_not_our_experts(config, installed_release()):
-        return reason
-    if config.params_dtype not in DTYPES:
-        return f"params_dtype is {config.params_dtype}, which the kernels lack"
-    if isinstance(config.activation_func, torch.nn.Module) and config.activation_func.state_dict():
-        return "activation_func has parameters or buffers of its own"
-    if config.fp8 and not isinstance(activation_of(config), Activation):
-        return "fp8 is set, and the FP8 kernels cannot fuse this activation_func"
-    if not torch.cuda.is_available():
-        return why_not_fused(torch.device("cpu"))
-    if (capability := torch.cuda.get_device_capability()) < OLDEST_CAPABILITY:
-        return "the GPU is older than Ampere"
-    return fp8.why_not_on(config, capability) or why_not_fused(torch.device("cuda"))
+def why_not_built(config: Any) -> str | None:
+    if config.init_model_with_meta_device:
+        return "init_model_with_meta_device is set, and it lacks initialization on the meta device"
+    return settings.obstacle_to(config)
 
 
 class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
@@ -57,7 +43,7 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
         pg_collection: Any = None,
         name: str | None = None,
     ) -> None:
-        if reason := obstacle_to(config):
+        if reason := why_not_built(config):
             raise ValueError(f"FusedExperts cannot be built: {reason}")
         MegatronModule.__init__(self, config)
         groups = pg_collection or ProcessGroupCollection.use_mpu_process_groups()
@@ -72,14 +58,12 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
         for _ in range(num_local_experts):  # in the sequential experts' order, for their values
             self.linear_fc1.add_expert(config.init_method)
             self.linear_fc2.add_expert(config.output_layer_init_method)
-        self.register_load_state_dict_pre_hook(_rename_sequential_keys)
-        self.register_load_state_dict_pre_hook(_drop_quantized)
+        self.register_load_state_dict_pre_hook(names.rename_to_grouped)
         self.layer_number: int | None = None
         self.is_mtp_layer = False
-        self.is_first_microbatch = False
-        """Megatron's schedules set it in each step. Until one has, no weights are cached."""
-        self._quantized: QuantizedExperts | None = None
+        self.ran_fused = False
 
+    @torch.compiler.disable
     def forward(
         self,
         permuted_local_hidden_states: Tensor,
@@ -92,42 +76,16 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
         x, counts = permuted_local_hidden_states, torch.as_tensor(tokens_per_expert)
         probs = permuted_probs.reshape(-1)
         self._check(x, counts, probs)
-        if self.config.moe_apply_probs_on_input:
-            x, probs = (probs[:, None] * x).to(x.dtype), torch.ones_like(probs)
         # Called, because DDP's hooks on them wait until their parameters have been gathered.
-        layers = self.linear_fc1(), self.linear_fc2()
-        in_fp8 = self._is_in_fp8()
-        quantized = self._quantized_for_this_step(layers) if in_fp8 else None
-        return run_experts(x, counts, probs, layers, self.activation, in_fp8, quantized), None
-
-    def _is_in_fp8(self) -> bool:
-        config = self.config
-        if not (config.fp8 and config.first_last_layers_bf16) or self.is_mtp_layer:
-            return bool(config.fp8)
-        if self.layer_number is None:
-            raise ValueError(
-                "first_last_layers_bf16 is set, but FusedExperts does not know its layer. Call "
-                "register_megatron() before building the model, or set its layer_number."
-            )
-        return fp8.recipe_of(config, self.layer_number) is not None
-
-    @torch.compiler.disable
-    def _quantized_for_this_step(
-        self, layers: tuple[Parameters, Parameters]
-    ) -> QuantizedExperts | None:
-        """None has them quantized in each pass, which can never be stale."""
-        from moeconf_kernels.megatron.fp8 import quantize  # it needs Triton
-
-        config = self.config
-        # Generation may follow an optimizer step without a schedule, and a graph replays no Python.
-        may_cache = self.training and config.cuda_graph_impl == "none"
-        if self.is_first_microbatch or not may_cache:
-            self._quantized = None
-        if self.is_first_microbatch and may_cache and not config.disable_parameter_transpose_cache:
-            with torch.cuda.device_of(layers[0].weights[0]):
-                self._quantized = quantize(*layers)
-        self.is_first_microbatch = False
-        return self._quantized
+        fc1, fc2 = self.linear_fc1(), self.linear_fc2()
+        if torch.is_autocast_enabled(x.device.type):  # a cast of the weights would be a copy
+            x = x.to(fc1.weights[0].dtype)
+        _check_types(x, fc1, fc2)
+        in_fp8 = settings.is_in_fp8(self.config, self.layer_number, self.is_mtp_layer)
+        y = run_experts(self.config, x, counts, probs, fc1, fc2, self.activation, in_fp8)
+        self.ran_fused = True
+        log_first_fused_layer()
+        return y, None
 
     def backward_dw(self) -> None:
         """Compute the weight gradients that the oldest backward pass has left."""
@@ -135,12 +93,14 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
         self.linear_fc1.backward_dw()
 
     def _check(self, x: Tensor, counts: Tensor, probs: Tensor) -> None:
+        if obstacle := why_not_fused(x.device):
+            raise RuntimeError(f"FusedExperts cannot run on {x.device}: {obstacle}")
         for linear in self.linear_fc1, self.linear_fc2:
             if not isinstance(linear, GroupedLinear):
                 raise TypeError(
                     f"a linear layer of FusedExperts was replaced by {type(linear).__name__}, "
-                    "which the kernels would bypass. Keep adapters off the routed experts, or use "
-                    "Megatron's own experts."
+                    "which the kernels would bypass. Use Megatron's own experts with "
+                    "register_megatron(), or keep adapters off the routed experts."
                 )
         expected = (probs.numel(), self.input_size), (self.num_local_experts,)
         if (x.shape, counts.shape) != expected or probs.device != x.device:
@@ -151,14 +111,10 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
             )
 
 
-def _drop_quantized(experts: FusedExperts, *_: Any) -> None:
-    experts._quantized = None
-
-
-def _rename_sequential_keys(
-    _: FusedExperts, state: dict[str, Any], prefix: str, *rest: Any
-) -> None:
-    """Let a plain state dict of the sequential experts load."""
-    for key in [key for key in state if key.startswith(prefix)]:
-        if match := _SEQUENTIAL_KEY.fullmatch(key, len(prefix)):
-            state[f"{prefix}{match[2]}{match[1]}"] = state.pop(key)
+def _check_types(x: Tensor, fc1: Projection, fc2: Projection) -> None:
+    for each in *fc1.weights[:1], *fc1.biases[:1], *fc2.weights[:1], *fc2.biases[:1]:
+        if (each.dtype, each.device) != (x.dtype, x.device):
+            raise TypeError(
+                f"the rows are {x.dtype} on {x.device}, but the experts are {each.dtype} on "
+                f"{each.device}"
+            )

@@ -1,9 +1,8 @@
-"""One linear layer of all local experts: its parameters, their gradients and their checkpoint."""
+"""One linear layer of `FusedExperts`: its parameters, delayed gradients and checkpoint."""
 
 import collections
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.utils import replace_prefix_for_sharding
@@ -12,25 +11,9 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import divide
 from torch import Tensor, nn
 
-from moeconf_kernels.fused.scattered import Matrices, scattered
-
-
-class Wgrad(Protocol):
-    """What is left to do for one layer's parameters, in any precision."""
-
-    def of_weight(self, out: Matrices, accumulate: bool) -> None: ...
-    def of_bias(self, out: Matrices, accumulate: bool) -> None: ...
-
-
-class Parameters(NamedTuple):
-    """A layer's parameters, as one forward pass found them."""
-
-    owner: "GroupedLinear"
-    weights: list[Tensor]
-    biases: list[Tensor]
-
-    def stacked_biases(self) -> Tensor | None:
-        return torch.stack(self.biases) if self.biases else None
+from moeconf_kernels.fused.scattered import scattered
+from moeconf_kernels.megatron.names import numbered
+from moeconf_kernels.megatron.projection import Gradients, Projection, Wgrad, at_once
 
 
 class GroupedLinear(nn.Module):
@@ -46,7 +29,7 @@ class GroupedLinear(nn.Module):
         self.delay_wgrad_compute = config.delay_wgrad_compute or getattr(
             config, "overlap_dispatch_backward_with_experts_wgrad", False
         )
-        self._delayed: collections.deque[tuple[Parameters, Wgrad]] = collections.deque()
+        self._delayed: collections.deque[tuple[Projection, Wgrad]] = collections.deque()
         self._wgrad_hooks: list[Callable[[], None]] = []
         self.register_load_state_dict_pre_hook(_drop_extra_states)
 
@@ -87,21 +70,22 @@ class GroupedLinear(nn.Module):
             parameter.skip_backward_post_hook = True
         self.register_parameter(f"{kind}{self.num_gemms}", parameter)
 
-    def forward(self) -> Parameters:
+    def forward(self) -> Projection:
         """It computes nothing: the kernels take both layers at once."""
-        return Parameters(self, self._all("weight"), self._all("bias") if self.use_bias else [])
+        weights, biases = self._all("weight"), self._all("bias") if self.use_bias else []
+        into_main_grad = self.config.gradient_accumulation_fusion
+        return Projection(weights, biases, scattered(weights), into_main_grad, self._deliver)
 
     def _all(self, kind: str) -> list[Any]:
-        return [self._parameters[name] for name in _names(kind, self.num_gemms)]
+        return [self._parameters[name] for name in numbered(kind, self.num_gemms)]
 
-    def gradients(self, parameters: Parameters, wgrad: Wgrad) -> list[Tensor | None]:
-        """Do or delay `wgrad`. Returns what autograd is to get for each weight, then each bias."""
+    def _deliver(self, projection: Projection, wgrad: Wgrad) -> Gradients:
         # Unless DDP has handed over its hooks, it reduces the gradients straight after backward.
-        in_ddp = hasattr(parameters.weights[0], "grad_added_to_main_grad")
+        in_ddp = hasattr(projection.weights[0], "grad_added_to_main_grad")
         if self.delay_wgrad_compute and (self._wgrad_hooks or not in_ddp):
-            self._delayed.append((parameters, wgrad))
-            return [None] * (len(parameters.weights) + len(parameters.biases))
-        return _compute(parameters, wgrad)
+            self._delayed.append((projection, wgrad))
+            return [None] * (len(projection.weights) + len(projection.biases))
+        return at_once(projection, wgrad)
 
     def need_backward_dw(self) -> bool:
         return bool(self.delay_wgrad_compute)
@@ -114,12 +98,11 @@ class GroupedLinear(nn.Module):
     def backward_dw(self) -> None:
         if not self._delayed:
             return
-        parameters, wgrad = self._delayed.popleft()
-        with torch.cuda.device_of(parameters.weights[0]):
-            gradients = _compute(parameters, wgrad)
-        for parameter, gradient in zip(
-            parameters.weights + parameters.biases, gradients, strict=True
-        ):
+        projection, wgrad = self._delayed.popleft()
+        with torch.cuda.device_of(projection.weights[0]):
+            gradients = at_once(projection, wgrad)
+        parameters = projection.weights + projection.biases
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             if gradient is not None:
                 parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
         for hook in self._wgrad_hooks:
@@ -162,56 +145,8 @@ class GroupedLinear(nn.Module):
         return f"{self.num_gemms} x {tuple(self._all('weight')[0].shape)}, bias={self.use_bias}"
 
 
-@functools.cache
-def _names(kind: str, count: int) -> list[str]:
-    return [f"{kind}{index}" for index in range(count)]
-
-
 def _drop_extra_states(_: GroupedLinear, state: dict[str, Any], prefix: str, *rest: Any) -> None:
     """A checkpoint has one for each expert, or none at all."""
     for key in [key for key in state if key.startswith(f"{prefix}_extra_state")]:
         del state[key]
     state[f"{prefix}_extra_state"] = None
-
-
-def _compute(parameters: Parameters, wgrad: Wgrad) -> list[Tensor | None]:
-    of_weights = _deliver(parameters.weights, wgrad.of_weight)
-    return of_weights + _deliver(parameters.biases, wgrad.of_bias)
-
-
-def _deliver(parameters: Sequence[Any], write: Callable[[Any, bool], None]) -> list[Tensor | None]:
-    """Add the gradients to `main_grad` if all parameters have one. Otherwise return them."""
-    trained = [each for each in parameters if each.requires_grad]
-    if not trained:
-        return [None] * len(parameters)
-    first = parameters[0]
-    buffers = [
-        buffer for each in trained if (buffer := getattr(each, "main_grad", None)) is not None
-    ]
-    # Megatron-FSDP lends a `main_grad` only for a moment, and copies `.grad` into it itself.
-    if hasattr(first, "__fsdp_param__") or len(buffers) < len(parameters):
-        stacked = first.new_empty((len(parameters), *first.shape))
-        write(stacked.view(len(parameters), first.shape[0], -1), False)
-        return [
-            one if each.requires_grad else None
-            for each, one in zip(parameters, stacked, strict=True)
-        ]
-    if (buffers[0].shape, buffers[0].device) != (first.shape, first.device):
-        raise ValueError(
-            f"main_grad is {tuple(buffers[0].shape)} on {buffers[0].device}, but its parameter is "
-            f"{tuple(first.shape)} on {first.device}"
-        )
-    write(scattered(buffers), True)
-    if not hasattr(first, "grad_added_to_main_grad"):
-        return [None] * len(parameters)
-    # With `overlap_grad_reduce`, DDP insists on a `.grad`, which it then throws away.
-    zeros = _zeros(first.shape, first.dtype, first.device)
-    for each in parameters:
-        each.grad_added_to_main_grad = True
-    return [zeros.data for _ in parameters]  # cheaper than `detach()`
-
-
-@functools.cache
-def _zeros(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Shared by all experts of all layers. Autograd takes over an alias of it without a copy."""
-    return torch.zeros(shape, dtype=dtype, device=device)

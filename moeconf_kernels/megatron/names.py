@@ -4,8 +4,9 @@ The sequential experts list one expert after the other: `local_experts.0.linear_
 grouped ones list fc1 of all experts, and then fc2: `linear_fc1.weight0`.
 """
 
+import functools
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _SEQUENTIAL = re.compile(
     r"local_experts\.(?P<expert>\d+)\.(?P<linear>linear_fc[12])\.(?P<kind>weight|bias|_extra_state)"
@@ -34,3 +35,34 @@ def parse(text: str) -> Name | None:
             expert = int(match["expert"])
             return Name(expert, match["linear"], match["kind"], pattern is _SEQUENTIAL)
     return None
+
+
+@functools.cache
+def numbered(kind: str, count: int) -> list[str]:
+    """A grouped linear layer's weights or biases."""
+    return [f"{kind}{expert}" for expert in range(count)]
+
+
+def rename_to_grouped(_: object, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """A hook that lets the grouped experts load a plain state dict of the sequential ones."""
+    for key, name in _parsed_keys(state, prefix):
+        if name.is_sequential:
+            value = state.pop(key)
+            if name.kind != "_extra_state":
+                state[f"{prefix}{name.linear}.{name.kind}{name.expert}"] = value
+            state.setdefault(f"{prefix}{name.linear}._extra_state", None)
+
+
+def rename_to_sequential(_: object, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+    """The reverse, which opens what moeconf 0.2.0 saved under a sequential spec."""
+    for key, name in _parsed_keys(state, prefix):
+        if not name.is_sequential:
+            linear = f"{prefix}local_experts.{name.expert}.{name.linear}"
+            state[f"{linear}.{name.kind}"] = state.pop(key)
+            state.setdefault(f"{linear}._extra_state", None)
+            state.pop(f"{prefix}{name.linear}._extra_state", None)
+
+
+def _parsed_keys(state: dict[str, Any], prefix: str) -> list[tuple[str, Name]]:
+    keys = [key for key in state if key.startswith(prefix)]
+    return [(key, name) for key in keys if (name := parse(key.removeprefix(prefix)))]

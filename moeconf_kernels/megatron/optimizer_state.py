@@ -28,8 +28,9 @@ _SAMPLES = 4096
 _TOLERANCE = 0.25
 """Of the relative distance. FP8's rounding gives 0.04, and unrelated weights 1.4."""
 _REMEDY = (
-    "Resume it with the experts that saved it, and save it with "
-    "--dist-ckpt-optim-fully-reshardable, which opens with either kind."
+    "If moeconf 0.2.0 saved it, resume with `python -m moeconf_kernels.megatron --grouped-order` "
+    "or `register_megatron(grouped_order=True)`, and otherwise with the experts that saved it. "
+    "Then save with --dist-ckpt-optim-fully-reshardable, which opens with either kind."
 )
 
 Starts = dict[Tensor, int]

@@ -1,85 +1,88 @@
-"""Replacing the experts of Megatron's specs, as each layer is built.
-
-The config is known only then, and some specs are made as Megatron is imported.
-"""
+"""Giving the kernels to the experts of each MoE layer, as Megatron builds it."""
 
 import copy
 import functools
-import warnings
+from collections.abc import Callable
 from typing import Any
 
-from megatron.core.transformer.moe import experts as own
+from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import ModuleSpec
 
-from moeconf_kernels.megatron.experts import FusedExperts, obstacle_to
+from moeconf_kernels.megatron import names
+from moeconf_kernels.megatron.experts import FusedExperts, why_not_built
+from moeconf_kernels.megatron.forward import FusedForward
+from moeconf_kernels.megatron.notices import CannotFuse, warn_of_fallback
+from moeconf_kernels.megatron.optimizer_state import guard_optimizers
+from moeconf_kernels.megatron.patching import wrap
+from moeconf_kernels.megatron.weight_cache import cache_within_schedules
 
-_STOCK_LINEARS = (
-    "megatron.core.tensor_parallel.layers",
-    "megatron.core.extensions.transformer_engine",
-)
+
+def register(grouped_order: bool) -> None:
+    guard_optimizers()
+    cache_within_schedules()
+    wrap(MoELayer, "__init__", _build)
+    wrap(MoELayer, "set_layer_number", _set_layer_number)
+    if grouped_order:
+        wrap(MoELayer, "__init__", _build_in_grouped_order)
 
 
-def register() -> None:
-    build, number = MoELayer.__init__, MoELayer.set_layer_number
-    if hasattr(build, "fuses_experts"):
-        return
+def _build(build: Callable[..., None], layer: Any, *args: Any, **named: Any) -> None:
+    build(layer, *args, **named)
+    experts = layer.experts
+    if isinstance(experts, SequentialMLP | TEGroupedMLP):
+        _reduce_over_own_group(experts, layer.config)
+    if not isinstance(experts, FusedExperts):
+        _fuse(experts)
+    _tell_experts_their_layer(layer)
 
-    @functools.wraps(build)
-    def build_fused(
-        self: Any, config: Any, submodules: Any = None, *args: Any, **named: Any
-    ) -> None:
-        build(self, config, submodules and _with_our_experts(submodules, config), *args, **named)
-        _tell_experts_their_layer(self)
 
-    @functools.wraps(number)
-    def number_with_experts(self: Any, layer_number: int) -> None:
-        number(self, layer_number)
-        _tell_experts_their_layer(self)
+def _fuse(experts: Any) -> None:
+    forward = FusedForward(experts)
+    if isinstance(experts, SequentialMLP | TEGroupedMLP) and "forward" not in vars(experts):
+        experts.forward, experts.ran_fused = forward, False
+        if not isinstance(experts, TEGroupedMLP):
+            experts.register_load_state_dict_pre_hook(names.rename_to_sequential)
+        else:
+            experts.register_load_state_dict_pre_hook(names.rename_to_grouped)
+    try:
+        forward.check(experts)
+    except CannotFuse as obstacle:
+        warn_of_fallback(str(obstacle))
 
-    build_fused.fuses_experts = True  # type: ignore[attr-defined]
-    MoELayer.__init__, MoELayer.set_layer_number = build_fused, number_with_experts
+
+def _reduce_over_own_group(experts: Any, config: Any) -> None:
+    """Without EP, Megatron up to 0.18 has DDP sum gradients of different ETP shards."""
+    if config.expert_tensor_parallel_size != config.tensor_model_parallel_size:
+        for parameter in experts.parameters():
+            parameter.allreduce = False
+
+
+def _set_layer_number(
+    set_number: Callable[..., None], layer: Any, *args: Any, **named: Any
+) -> None:
+    set_number(layer, *args, **named)
+    _tell_experts_their_layer(layer)
 
 
 def _tell_experts_their_layer(layer: Any) -> None:
     """Megatron tells only the router, and `first_last_layers_bf16` depends on it."""
-    if isinstance(layer.experts, FusedExperts):
+    if hasattr(layer.experts, "ran_fused"):
         layer.experts.layer_number = layer.layer_number
         layer.experts.is_mtp_layer = getattr(layer, "is_mtp_layer", False)
 
 
-def _with_our_experts(submodules: Any, config: Any) -> Any:
-    experts, parts = _unwrap(submodules.experts)
-    if isinstance(experts, type) and issubclass(experts, FusedExperts):
-        return submodules
-    if reason := obstacle_to(config) or _foreign_part(experts, parts):
-        _warn_once(reason)
-        return submodules
-    submodules = copy.copy(submodules)  # other layers share the spec
-    submodules.experts = FusedExperts
-    return submodules
+def _build_in_grouped_order(
+    build: Callable[..., None], layer: Any, config: Any, submodules: Any, *args: Any, **named: Any
+) -> None:
+    """Build `FusedExperts` wherever moeconf 0.2.0 did so in place of the sequential experts."""
+    if _class_of(submodules.experts) is SequentialMLP and not why_not_built(config):
+        submodules = copy.copy(submodules)  # other layers share the spec
+        submodules.experts = FusedExperts
+    build(layer, config, submodules, *args, **named)
 
 
-def _unwrap(builder: Any) -> tuple[Any, Any]:
-    """The class that it builds, and that class's submodules."""
+def _class_of(builder: Any) -> Any:
     if isinstance(builder, ModuleSpec):
-        return builder.module, builder.submodules
-    if isinstance(builder, functools.partial):
-        return builder.func, builder.keywords.get("submodules")
-    return builder, None
-
-
-def _foreign_part(experts: Any, parts: Any) -> str | None:
-    """A class of somebody else's may compute anything."""
-    if experts not in (own.TEGroupedMLP, own.SequentialMLP):
-        return f"the spec's experts are {getattr(experts, '__name__', experts)}"
-    for name in "linear_fc1", "linear_fc2":
-        linear = _unwrap(getattr(parts, name, None))[0]
-        if linear is not None and getattr(linear, "__module__", None) not in _STOCK_LINEARS:
-            return f"the experts' {name} in the spec is {getattr(linear, '__name__', linear)}"
-    return None
-
-
-@functools.cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(f"moeconf leaves Megatron's own experts in place: {reason}.", stacklevel=4)
+        return builder.module
+    return builder.func if isinstance(builder, functools.partial) else builder

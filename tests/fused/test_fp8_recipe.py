@@ -5,6 +5,8 @@ import torch
 
 from moeconf_kernels import blockwise, quantize_experts
 
+FLOAT32_SCALES = "NVTE_FP8_BLOCK_SCALING_FP32_SCALES"
+
 
 def block(*values):
     return torch.tensor([[*values] + [0.0] * (128 - len(values))])
@@ -26,6 +28,12 @@ def test_known_values(given, expected):
     assert torch.equal(blockwise.quantized(block(*given)), block(*expected))
 
 
+def test_a_float32_scale_takes_the_largest_value_to_448(monkeypatch):
+    monkeypatch.setenv(FLOAT32_SCALES, "1")
+    found = blockwise.quantized(block(0.3, 0.1))
+    torch.testing.assert_close(found, block(0.3, 0.3 * 144 / 448), rtol=1e-6, atol=0)
+
+
 def test_an_outlier_costs_precision_in_its_own_block_only():
     matrix = torch.ones(256, 256)
     matrix[0, 0] = 2.0**30
@@ -43,8 +51,11 @@ def test_each_gemm_quantizes_along_its_own_sum():
 
 
 @pytest.mark.triton
-def test_the_kernels_give_the_same_bits(device):
+@pytest.mark.parametrize("float32_scales", ["0", "1"])
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_the_kernels_give_the_same_bits(device, float32_scales, monkeypatch):
     """Every bfloat16 below 1, and squares whose largest values lie on each side of every limit."""
+    monkeypatch.setenv(FLOAT32_SCALES, float32_scales)
     small = torch.arange(2**14, dtype=torch.int16).view(torch.bfloat16).view(128, 128)
     small = small.float().where(small < 1, 0.0)
     limits = 0.0, 2.0**-130, 2.0**-119, 1.75, 1.7500001, -448.0, 3e38, torch.inf
@@ -55,4 +66,8 @@ def test_the_kernels_give_the_same_bits(device):
     found = quantize_experts(weight[None], weight.T[None])
     for (values, scales), matrix in zip(found, (weight, weight.T, weight.T, weight), strict=True):
         decoded = (values.float() * scales[..., None])[0].permute(1, 2, 0, 3).reshape(matrix.shape)
-        assert torch.equal(decoded, blockwise.quantized(matrix, 128))
+        # The kernels multiply by a scale's reciprocal, where the recipe in torch divides.
+        slack = 1e-6 if float32_scales == "1" else 0
+        torch.testing.assert_close(
+            decoded, blockwise.quantized(matrix, 128), rtol=slack, atol=slack * 1e-37
+        )

@@ -132,13 +132,8 @@ def build(config, fused, seed=0, spec=None, number=1):
 
 
 def pair(**edit):
-    """Megatron's own and ours. They start from the same values."""
-    from moeconf_kernels.megatron import FusedExperts
-
-    own, ours = (build(megatron_config(**edit), fused) for fused in (False, True))
-    assert type(ours.experts) is FusedExperts
-    assert type(own.experts).__name__ == "SequentialMLP"
-    return own, ours
+    """An unregistered layer and a registered one. They start from the same values."""
+    return tuple(build(megatron_config(**edit), fused) for fused in (False, True))
 
 
 def parameters_of(layer):
@@ -173,3 +168,21 @@ def assert_same(found, expected, dtype=torch.float32):
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         assert_close(found[name].detach(), tensor.detach().float(), 2 * TOLERANCE[dtype], name)
+
+
+def is_fused(layer):
+    """Whether the kernels ran the last forward pass."""
+    return all(moeconf_kernels.megatron.ran_fused(layer).values())
+
+
+@contextlib.contextmanager
+def one_warning(match):
+    """Of a fallback, whatever earlier tests have warned of."""
+    from moeconf_kernels.megatron.notices import warn_of_fallback
+
+    warn_of_fallback.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (message,) = [str(each.message) for each in caught if "moeconf" in str(each.message)]
+    assert re.search(match, message), message

@@ -12,6 +12,7 @@ from tests.megatron_experts.layers import (
     build,
     gradients,
     in_ddp,
+    is_fused,
     layer_with,
     megatron_config,
     megatron_state,
@@ -28,10 +29,9 @@ ETP = {"expert_tensor_parallel_size": 2}
 def trains_alike(sizes, **edit):
     with megatron_state(**sizes):
         own, ours = pair(**sizes, **edit)
-        if sizes == ETP:  # the two cut a gated weight's first values differently
-            ours.load_state_dict(own.state_dict())
         assert_same(step(ours), step(own))
         assert_same(gradients(ours), gradients(own))
+        assert is_fused(ours)
         assert {each.allreduce for each in ours.experts.parameters()} == {not sizes}
         for layer in own, ours:
             layer.zero_grad()
@@ -63,9 +63,12 @@ def sharded_state(layer, **metadata):
 
 
 def shards_alike():
+    from moeconf_kernels.megatron import FusedExperts
+
     for sizes in {}, EP, ETP:
         with megatron_state(**sizes):
-            layers = pair(**sizes, add_bias_linear=sizes != ETP)
+            config = megatron_config(**sizes, add_bias_linear=sizes != ETP)
+            layers = [build(config, False, spec=spec) for spec in (None, layer_with(FusedExperts))]
             for singleton in False, True:
                 own, ours = (sharded_state(x, singleton_local_shards=singleton) for x in layers)
                 assert describe(ours) == describe(own)
@@ -74,15 +77,18 @@ def shards_alike():
 def checkpoint_moves(saved_by_ours, saved_with, loaded_with):
     from megatron.core import dist_checkpointing
 
+    from moeconf_kernels.megatron import FusedExperts
+
+    specs = {True: layer_with(FusedExperts), False: None}
     os.makedirs(folder := f"checkpoint-{saved_by_ours}", exist_ok=True)
     with megatron_state(**saved_with):
-        layer = build(megatron_config(**saved_with), saved_by_ours, seed=0)
+        layer = build(megatron_config(**saved_with), False, 0, specs[saved_by_ours])
         for index, parameter in enumerate(parameters_of(layer.experts).values()):
             parameter.data += 0.01 * (index + torch.distributed.get_rank())  # no two are alike
         expected = step(layer)
         dist_checkpointing.save(sharded_state(layer), folder)
     with megatron_state(**loaded_with):
-        layer = build(megatron_config(**loaded_with), not saved_by_ours, seed=1)
+        layer = build(megatron_config(**loaded_with), False, 1, specs[not saved_by_ours])
         state = dist_checkpointing.load(sharded_state(layer), folder, strict="raise_all")
         layer.load_state_dict({key.removeprefix("mlp."): value for key, value in state.items()})
         assert_same(step(layer), expected)

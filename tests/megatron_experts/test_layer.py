@@ -1,20 +1,21 @@
 """One rank of Megatron's MoE layer computes the same with our experts as with its own."""
 
-import runpy
-import sys
-import warnings
-from unittest import mock
+import copy
+import gc
+import io
+import pickle
+import weakref
 
 import pytest
 import torch
 
 import moeconf_kernels
 from moeconf import load
-from moeconf.config.catalog import OWNERS, completed
+from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.model.blocks.mlp import ROUTED, moe
 from moeconf.model.blocks.sheet import Load, Sheet
-from moeconf.model.megatron_experts import OBSTACLES, why_not_our_experts
+from tests.megatron_experts import stand_ins
 from tests.megatron_experts.layers import (
     BASE,
     DEVICE,
@@ -22,6 +23,7 @@ from tests.megatron_experts.layers import (
     build,
     gradients,
     in_ddp,
+    is_fused,
     layer_with,
     megatron_config,
     moe_spec,
@@ -34,7 +36,6 @@ from tests.megatron_experts.layers import (
 
 pytestmark = pytest.mark.triton
 BF16 = {"bf16": True, "params_dtype": torch.bfloat16, "moe_router_dtype": "fp32"}
-SEQUENTIAL = {"moe_grouped_gemm": False}
 CASES = {
     "swiglu": {},
     "bf16": BF16 | {"hidden_size": 64, "moe_ffn_hidden_size": 64},
@@ -64,7 +65,7 @@ CASES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def _one_rank(megatron, tmp_path_factory):
-    with one_rank(tmp_path_factory.mktemp("world")):
+    with one_rank(tmp_path_factory.mktemp("world")), stand_ins.imported():
         yield
 
 
@@ -74,140 +75,112 @@ def test_outputs_and_gradients(case):
     dtype = own.config.params_dtype
     assert_same(step(ours), step(own), dtype)
     assert_same(gradients(ours), gradients(own), dtype)
+    assert is_fused(ours)
+    assert not is_fused(own)
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"use_distributed_optimizer": True},
-        {"use_distributed_optimizer": True, "overlap_grad_reduce": True, "bucket_size": 2000},
-    ],
-    ids=["plain", "distributed", "padded buckets"],
-)
-def test_micro_batches_add_up_in_main_grad(settings):
-    own, ours = pair(add_bias_linear=True, hidden_size=30, moe_ffn_hidden_size=21)
-    step(ours), step(own)  # DDP then moves the weights, which the kernels must follow
-    for layer in own, ours:
-        layer.zero_grad()
-        ddp = in_ddp(layer, grad_reduce_in_fp32=True, **settings)
-        for parameter in layer.parameters():
-            parameter.data.mul_(0.5)
-        ddp.zero_grad_buffer()
-        with ddp.no_sync():
-            step(ddp, seed=1)
-        step(ddp, seed=2)
-        ddp.finish_grad_sync()
-    assert_same(gradients(ours, "main_grad"), gradients(own, "main_grad"))
-    assert all(p.grad is None and p.grad_added_to_main_grad for p in ours.experts.parameters())
-
-
-def test_the_gradient_that_ddp_throws_away_is_one_tensor_for_all_experts():
-    ours, seen = pair()[1], []
-    for weight in ours.experts.linear_fc1.parameters():
-        weight.register_post_accumulate_grad_hook(lambda each: seen.append(each.grad))
-    step(in_ddp(ours))
-    assert [each.data_ptr() for each in seen] == [seen[0].data_ptr()] * 4
-
-
-def test_weights_may_move_between_the_two_passes():
-    own, ours = pair()
-
-    def move(_):
-        for weight in ours.experts.parameters():
-            left.append(weight.data)
-            weight.data = weight.data.clone()
-            left[-1].fill_(torch.nan)
-
-    left = []
-    ours.experts.register_forward_hook(lambda _, __, out: out[0].register_hook(move) and None)
+@pytest.mark.parametrize("case", ["swiglu", "gpt-oss", "probs on input"])
+def test_the_grouped_experts(case):
+    config = megatron_config(**CASES[case])
+    own, ours = (build(config, fused, spec=stand_ins.grouped_spec()) for fused in (False, True))
     assert_same(step(ours), step(own))
-    assert len(left) == 8
+    assert_same(gradients(ours), gradients(own))
+    assert is_fused(ours)
 
 
-@pytest.mark.parametrize("ddp", [False, True])
-def test_delayed_weight_gradients_come_in_backward_dw(ddp):
-    config = megatron_config(add_bias_linear=True)
-    own = build(config, fused=False)
-    config.delay_wgrad_compute = True  # the constructor wants Transformer Engine for it
-    ours, kind = build(config, fused=True), "main_grad" if ddp else "grad"
-    if ddp:
-        wrapper = in_ddp(ours, delay_wgrad_compute=True, overlap_grad_reduce=True)
-    with wrapper.no_sync() if ddp else mock.MagicMock():
-        step(ours, seed=1), step(ours, seed=2)
-        assert not any(g is not None and g.any() for g in gradients(ours.experts, kind).values())
-        for seed in 1, 2:
-            step(own, seed)
-            ours.experts.backward_dw()
-            assert_same(gradients(ours.experts, kind), gradients(own.experts))
-    assert not ddp or all(p.grad is None for p in ours.experts.parameters())
+@pytest.mark.parametrize("spec", [moe_spec, stand_ins.grouped_spec], ids=["sequential", "grouped"])
+def test_a_registered_layer_has_the_modules_and_state_of_an_unregistered_one(spec):
+    def facts(fused):
+        layer = build(megatron_config(add_bias_linear=True), fused, spec=spec())
+        step(layer)
+        modules = [(name, type(module)) for name, module in layer.named_modules()]
+        marks = [(name, vars(parameter)) for name, parameter in layer.named_parameters()]
+        state = [(k, v if v is None else v.tolist()) for k, v in layer.state_dict().items()]
+        return modules, marks, state, torch.get_rng_state().tolist()
+
+    assert facts(fused=True) == facts(fused=False)
 
 
-def test_frozen_experts_get_no_gradient():
-    own, ours = pair()
-    ours.experts.linear_fc1.requires_grad_(False)
-    ours.experts.linear_fc2.weight1.requires_grad_(False)
+def as_megatrons(function):
+    function.__module__ = "megatron.core.distributed.fsdp"
+    return function
+
+
+def test_megatrons_hooks_fire_around_the_kernels():
+    """They are those of FSDP: parameters come first, and go after each pass."""
+    (own, ours), events = pair(), []
+    linear = ours.experts.local_experts[2].linear_fc2
+    values, linear.weight.data = linear.weight.data, torch.empty(0, device=DEVICE)
+
+    def gather(module, args, kwargs):
+        module.weight.data = values
+        args[0].register_hook(lambda _: events.append("input's gradient"))
+        return args, kwargs
+
+    def release(module, args, output):
+        module.weight.data = torch.full_like(values, torch.nan)
+        return output.view_as(output)
+
+    def gather_again(module, _):
+        module.weight.data = values.clone()
+
+    linear.register_forward_pre_hook(as_megatrons(gather), with_kwargs=True)
+    linear.register_forward_hook(as_megatrons(release))
+    linear.register_full_backward_pre_hook(as_megatrons(gather_again))
+    linear.register_full_backward_hook(as_megatrons(lambda *_: events.append("backward")))
     assert_same(step(ours), step(own))
-    found = {name: each for name, each in gradients(ours).items() if each is not None}
-    assert len(found) == 4
-    assert_same(found, {name: gradients(own)[name] for name in found})
+    assert_same(gradients(ours), gradients(own))
+    assert is_fused(ours)
+    assert events == ["backward", "input's gradient"]
 
 
-def test_a_rank_without_rows_gives_zero_gradients():
+def pickled(module, shared):
+    """Process groups cannot be pickled."""
+    stream = io.BytesIO()
+    pickler = pickle.Pickler(stream)
+    pickler.persistent_id = lambda each: id(each) if id(each) in shared else None
+    pickler.dump(module)
+    unpickler = pickle.Unpickler(io.BytesIO(stream.getvalue()))
+    unpickler.persistent_load = shared.get
+    return unpickler.load()
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, pickled])
+def test_a_copy_computes_with_its_own_weights(duplicate):
     experts = pair()[1].experts
-    x, probs = torch.empty(0, 32, device=DEVICE), torch.empty(0, device=DEVICE)
-    y, bias = experts(x.requires_grad_(), torch.zeros(4, dtype=torch.int64), probs)
-    y.sum().backward()
-    assert (y.shape, x.grad.shape, bias) == ((0, 32), (0, 32), None)
-    assert not any(each.any() for each in gradients(experts).values())
+    attributes = [value for module in experts.modules() for value in vars(module).values()]
+    shared = {id(x): x for x in attributes if isinstance(x, torch.distributed.ProcessGroup)}
+    for module in experts.modules():  # Megatron's lambdas
+        if module is not experts:
+            module._load_state_dict_pre_hooks.clear()
+    twin = duplicate(experts, shared)
+    inputs = torch.ones(8, 32, device=DEVICE), torch.full((4,), 2), torch.ones(8, device=DEVICE)
+    expected = experts(*inputs)[0]
+    for parameter in experts.parameters():
+        parameter.data.zero_()
+    assert torch.equal(twin(*inputs)[0], expected)
+    assert twin.ran_fused
 
 
-def test_the_parameters_have_the_names_and_marks_of_megatrons():
-    own, ours = (parameters_of(layer.experts) for layer in pair(add_bias_linear=True))
-    assert list(ours)[:3] == ["linear_fc1.weight0", "linear_fc1.bias0", "linear_fc1.weight1"]
-    for name, parameter in own.items():
-        assert torch.equal(ours[name], parameter)
-        for mark in "allreduce", "tensor_model_parallel", "partition_dim":
-            assert getattr(ours[name], mark, None) == getattr(parameter, mark, None), (name, mark)
+def test_a_deleted_model_is_freed_without_the_garbage_collector():
+    gc.disable()
+    try:
+        layer = build(megatron_config(), True, spec=stand_ins.grouped_spec())
+        step(layer)
+        weight = weakref.ref(layer.experts.linear_fc1.weight0)
+        del layer.experts
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
-def test_the_hooks_that_wait_for_gathered_parameters_run():
-    ours, called = pair()[1], []
-    for linear in ours.experts.children():
-        linear.register_forward_pre_hook(lambda module, _: called.append(module))
-    step(ours)
-    assert called == list(ours.experts.children())
-
-
-def test_a_plain_state_dict_of_the_sequential_experts_loads():
-    own, ours = (build(megatron_config(), fused, seed=fused) for fused in (False, True))
-    ours.load_state_dict(own.state_dict())
-    assert_same(parameters_of(ours), parameters_of(own))
-
-
-def test_a_setting_that_we_lack_keeps_megatrons_experts_with_one_warning():
-    config = megatron_config(activation_func_fp8_input_store=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        layers = [build(config, fused=True) for _ in range(2)]
-    assert {type(layer.experts).__name__ for layer in layers} == {"SequentialMLP"}
-    (message,) = [str(each.message) for each in caught if "moeconf" in str(each.message)]
-    assert "activation_func_fp8_input_store" in message
-    with pytest.raises(ValueError, match="activation_func_fp8_input_store"):
-        moeconf_kernels.megatron.FusedExperts(4, config)
-
-
-def test_every_obstacle_is_a_field_and_some_depend_on_the_release():
-    assert {obstacle.field for obstacle in OBSTACLES} <= OWNERS.keys()
-    config = megatron_config(bias_activation_fusion=True, activation_func_clamp_value=3.0)
-    assert "activation_func_clamp_value" in why_not_our_experts(config, "0.19")
-    assert why_not_our_experts(config, "0.20") is None
-
-
-def test_the_sequential_experts_stay_where_they_clamp_before_the_bias():
-    edit = CASES["gpt-oss"] | {"bias_activation_fusion": True}
-    assert "before the bias" in why_not_our_experts(megatron_config(**edit, **SEQUENTIAL), "0.20")
-    assert why_not_our_experts(megatron_config(**edit, moe_grouped_gemm=True), "0.20") is None
+@pytest.mark.parametrize("into_grouped", [False, True])
+def test_a_plain_state_dict_of_the_other_kind_of_experts_loads(into_grouped):
+    specs = [stand_ins.grouped_spec(), moe_spec()][:: -1 if into_grouped else 1]
+    config = megatron_config(add_bias_linear=True)
+    saver, loader = (build(config, bool(seed), seed, spec) for seed, spec in enumerate(specs))
+    loader.load_state_dict(saver.state_dict())
+    assert_same(parameters_of(loader), parameters_of(saver))
 
 
 @pytest.mark.parametrize("gated", [True, False])
@@ -228,24 +201,16 @@ def test_the_class_can_stand_in_a_spec_without_registration():
     assert_same(step(build(megatron_config(), False, spec=spec)), step(pair()[0]))
 
 
-def test_somebody_elses_experts_stay():
-    class Theirs(torch.nn.Identity):
-        pass
-
-    with pytest.warns(UserWarning, match="the spec's experts are Theirs"):
-        assert type(build(megatron_config(), True, spec=layer_with(Theirs)).experts) is Theirs
-
-
-def test_registration_leaves_the_spec_alone_and_happens_once():
+def test_only_layers_built_after_the_registration_are_fused():
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
-    spec = moe_spec()
-    build(megatron_config(), True, spec=spec)
-    assert type(build(megatron_config(), False, spec=spec).experts).__name__ == "SequentialMLP"
+    before = build(megatron_config(), False)
     with registered():
         first = MoELayer.__init__
         moeconf_kernels.register_megatron()
         assert MoELayer.__init__ is first
+        step(before)
+    assert moeconf_kernels.megatron.ran_fused(before) == {"experts": False}
 
 
 @pytest.mark.parametrize("version", ["0.15.3", "0.22.0rc0"])
@@ -255,8 +220,12 @@ def test_another_release_is_refused_by_name(megatron, monkeypatch, version):
         moeconf_kernels.register_megatron()
 
 
-def test_wrong_arguments_and_adapters_are_refused():
-    experts, x = pair()[1].experts, torch.ones(4, 32, device=DEVICE)
+def test_the_class_refuses_wrong_arguments_and_adapters():
+    spec = layer_with(moeconf_kernels.megatron.FusedExperts)
+    experts, x = (
+        build(megatron_config(), False, spec=spec).experts,
+        torch.ones(4, 32, device=DEVICE),
+    )
     counts = torch.ones(4, dtype=torch.int64)
     with pytest.raises(ValueError, match="4 counts"):
         experts(x, counts[:3], x[:, 0])
@@ -267,25 +236,11 @@ def test_wrong_arguments_and_adapters_are_refused():
         experts(x, counts, x[:, 0])
 
 
-def test_the_launcher_runs_a_script_as_python_would(tmp_path, monkeypatch, capsys):
-    from megatron.core.transformer.moe.moe_layer import MoELayer
-
-    (script := tmp_path / "pretrain.py").write_text(
-        "import sys\nfrom tests.megatron_experts.layers import build, megatron_config\n"
-        "experts = build(megatron_config(), fused=False).experts\n"
-        "print(__name__, sys.path[0], *sys.argv, type(experts).__name__)"
-    )
-    monkeypatch.setattr(MoELayer, "__init__", MoELayer.__init__)
-    monkeypatch.setattr(sys, "path", [*sys.path])
-    monkeypatch.setattr(sys, "argv", ["launcher", str(script), "--help", "--", "x"])
-    runpy.run_module("moeconf_kernels.megatron", run_name="__main__")
-    assert capsys.readouterr().out == f"__main__ {tmp_path} {script} --help -- x FusedExperts\n"
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("counts_on", ["cpu", "cuda"])
 def test_a_step_makes_no_host_synchronisation(counts_on):
-    experts = in_ddp(pair(**CASES["bf16"])[1].experts, grad_reduce_in_fp32=True)
+    config = megatron_config(**CASES["bf16"], gradient_accumulation_fusion=True)
+    experts = in_ddp(build(config, True, spec=stand_ins.grouped_spec()).experts)
     x = torch.randn(400, 64, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
     counts, probs = torch.full((4,), 100, device=counts_on), torch.rand(400, device=DEVICE)
     torch.cuda.set_sync_debug_mode("error")

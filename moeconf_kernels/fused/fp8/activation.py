@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from moeconf_kernels.activation import Activation
+from moeconf_kernels.blockwise import scales_are_powers_of_two
 from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.fp8 import strips
 from moeconf_kernels.fused.fp8.e4m3 import BLOCK
@@ -38,7 +39,14 @@ def weighted_activation(
     """fc2's input: the activation times the routing weight."""
     width = preact.shape[1] // (2 if activation.gated else 1)
     out = empty_squares(routing, width)
-    cut = Cut(routing.experts, width, _LINES, plain=True, transposed=False)
+    cut = Cut(
+        routing.experts,
+        width,
+        _LINES,
+        plain=True,
+        transposed=False,
+        powers_of_two=scales_are_powers_of_two(),
+    )
     arguments = preact, weights, routing.slot_of_row, routing.schedule, *out
     launch(_activate, strips.programs(routing, cut), arguments, (cut, activation.key))
     return out
@@ -58,7 +66,14 @@ def differentiate(
     of each row's routing weight.
     """
     (rows, width), (for_x, for_w1, for_b1, for_w2) = grad.shape, wanted
-    cut = Cut(routing.experts, width, _LINES, plain=True, transposed=for_w1 or for_w2)
+    cut = Cut(
+        routing.experts,
+        width,
+        _LINES,
+        plain=True,
+        transposed=for_w1 or for_w2,
+        powers_of_two=scales_are_powers_of_two(),
+    )
     out = GradPreact(
         empty_squares(routing, preact.shape[1]) if for_x else None,
         empty_squares(routing, preact.shape[1]) if for_w1 else None,
@@ -91,7 +106,9 @@ def _activate(
         gate, linear = _load_preact(preact, strip, BLOCK, CUT.width, ACTIVATION)
         weight = tl.load(weights + strip.slot, strip.present, other=0.0).to(tl.float32)[:, None]
         weighted = activate(gate, linear, ACTIVATION)[0] * weight
-        strips.store((values, scales), strip, strip.left, weighted, CUT.width, TRANSPOSED=False)
+        strips.store(
+            (values, scales), strip, strip.left, weighted, CUT.width, TRANSPOSED=False, CUT=CUT
+        )
 
 
 @triton.jit
@@ -126,7 +143,7 @@ def _differentiate(
             value, along_gate, along_linear = activate(gate, linear, ACTIVATION)
             if TRANSPOSED:
                 out = weighted, weighted_scales
-                strips.store(out, strip, strip.left, value * weight, CUT.width, TRANSPOSED)
+                strips.store(out, strip, strip.left, value * weight, CUT.width, TRANSPOSED, CUT)
             else:
                 share = shares + strip.row * (CUT.width // BLOCK) + tile.across
                 tl.store(share, tl.sum(grad * value, 1), strip.present)
@@ -138,7 +155,7 @@ def _differentiate(
                 left, apart = 2 * left, grad.shape[1]
             out = (columns, column_scales) if TRANSPOSED else (rows, row_scales)
             for part in tl.static_range(PARTS):
-                strips.store(out, strip, left, blocks[part], PARTS * CUT.width, TRANSPOSED)
+                strips.store(out, strip, left, blocks[part], PARTS * CUT.width, TRANSPOSED, CUT)
                 if unquantized is not None and not TRANSPOSED:
                     first = strip.row[:, None] * PARTS * CUT.width + left
                     at = first + tl.arange(0, BLOCK)[None, :]

@@ -11,8 +11,25 @@ SQUARE = tl.constexpr(blockwise.BLOCK**2)
 
 
 @triton.jit
-def scales_for(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The power of two that takes a block to E4M3, and the one that takes it back."""
+def scales_for(largest: tl.tensor, POWERS_OF_TWO: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that takes a block to E4M3, and the one that takes it back."""
+    if POWERS_OF_TWO:
+        return _powers_of_two(largest)
+    else:
+        return _quotients(largest)
+
+
+@triton.jit
+def _quotients(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Both are rounded to the nearest, which Triton's own division is not."""
+    bits, one = largest.to(tl.int32, bitcast=True), tl.full(largest.shape, 1.0, tl.float32)
+    largest = tl.where((bits > 0) & (bits < 0x7F800000), largest, 448.0)
+    forth = tl.minimum(tl.div_rn(448 * one, largest), 3.4028234663852886e38)
+    return forth, tl.div_rn(one, forth)
+
+
+@triton.jit
+def _powers_of_two(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     bits = largest.to(tl.int32, bitcast=True)
     # E4M3 ends at 1.75 * 2^8. The sum carries into the exponent if the significand is above 1.75.
     exponent = tl.maximum(((bits + 0x1FFFFF) >> 23) - 8, 0)

@@ -1,7 +1,4 @@
-"""Both passes in FP8: which kernels run, in which order. Rows may arrive sorted or not.
-
-The backward pass needs what it does in bfloat16: the input and the pre-activation.
-"""
+"""Both passes in FP8: which kernels run, in which order. Rows may arrive sorted or not."""
 
 from typing import NamedTuple
 
@@ -78,7 +75,8 @@ def forward(
     keep: bool,
 ) -> tuple[Tensor, Tensor | None]:
     """Each row's output times its routing weight, and the pre-activation if it is to be kept."""
-    rows, weights = quantize_tokens(dense(x), routing, True, False)[0], weights.contiguous()
+    rows = quantize_tokens(dense(x), routing, rows=True, transposed=False)[0]
+    weights = weights.contiguous()
     assert rows is not None
     preact = fc1.forward(rows, None, routing)
     del rows
@@ -98,7 +96,7 @@ def fc2_backward(
 ) -> tuple[GradPreact, Tensor, Wgrad]:
     """The pre-activation's gradient, and float32 shares of that of each row's routing weight."""
     grad_y, weights = dense(grad_y), weights.contiguous()
-    rows, transposed = quantize_tokens(grad_y, routing, True, wanted.w2)
+    rows, transposed = quantize_tokens(grad_y, routing, rows=True, transposed=wanted.w2)
     assert rows is not None
     grad_weighted = fc2.dgrad(rows, routing)
     del rows
@@ -113,11 +111,19 @@ def fc2_backward(
     return grad_preact, shares, Wgrad(fc2.family, routing, for_weight, for_bias)
 
 
-def fc1_wgrad(grad_preact: GradPreact, x: Tensor | None, fc1: Linear, routing: AnyRouting) -> Wgrad:
+def transposed_input(x: Tensor, routing: AnyRouting) -> Squares:
+    """The input as fc1's wgrad reads it."""
+    transposed = quantize_tokens(dense(x), routing, rows=False, transposed=True)[1]
+    assert transposed is not None
+    return transposed
+
+
+def fc1_wgrad(
+    grad_preact: GradPreact, transposed: Squares | None, fc1: Linear, routing: AnyRouting
+) -> Wgrad:
+    """`transposed` is `transposed_input`, if the weight's gradient is wanted."""
     for_weight = for_bias = None
     if grad_preact.for_weight is not None:
-        assert x is not None
-        transposed = quantize_tokens(dense(x), routing, False, True)[1]
         assert transposed is not None
         for_weight = grad_preact.for_weight, transposed
     if grad_preact.for_bias is not None:

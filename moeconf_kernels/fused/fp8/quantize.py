@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeconf_kernels.blockwise import scales_are_powers_of_two
 from moeconf_kernels.fused.fp8 import e4m3, strips
 from moeconf_kernels.fused.fp8.e4m3 import BLOCK
 from moeconf_kernels.fused.fp8.operands import Squares, Weight, empty_squares, empty_weight
@@ -18,7 +19,12 @@ def quantize_tokens(
 ) -> tuple[Squares | None, Squares | None]:
     """Gather each row's token, for a GEMM that sums along the rows and one that sums down them."""
     cut = strips.Cut(
-        routing.experts, by_token.shape[1], lines=64, plain=rows, transposed=transposed
+        routing.experts,
+        by_token.shape[1],
+        lines=64,
+        plain=rows,
+        transposed=transposed,
+        powers_of_two=scales_are_powers_of_two(),
     )
     first, second = (
         empty_squares(routing, cut.width) if asked else None for asked in (rows, transposed)
@@ -35,7 +41,7 @@ def quantize_weight(weight: Matrices) -> Weight:
     experts, deep, across, _ = out.scales.shape
     arguments, constants = (
         (base_of(weight), places_of(weight), *out),
-        (across, deep, *weight.stride()),
+        (across, deep, *weight.stride(), scales_are_powers_of_two()),
     )
     launch(_quantize_weight, experts * across * deep, arguments, constants, num_warps=8)
     return out
@@ -64,7 +70,7 @@ def _quantize_tokens(
             starts = by_token + (strip.slot // TOP_K).to(tl.int64) * CUT.width + strip.left
             block = strips.load(starts, strip, CUT.lines if TRANSPOSED else BLOCK)
             out = (columns, column_scales) if TRANSPOSED else (rows, row_scales)
-            strips.store(out, strip, strip.left, block, CUT.width, TRANSPOSED)
+            strips.store(out, strip, strip.left, block, CUT.width, TRANSPOSED, CUT)
 
 
 @triton.jit
@@ -78,6 +84,7 @@ def _quantize_weight(
     BY_EXPERT: tl.constexpr,
     BY_COLUMN: tl.constexpr,
     BY_DEPTH: tl.constexpr,
+    POWERS_OF_TWO: tl.constexpr,
 ) -> None:
     expert, within = tl.program_id(0) // (ACROSS * DEEP), tl.program_id(0) % (ACROSS * DEEP)
     if BY_DEPTH < BY_COLUMN:  # neighbours read neighbouring memory
@@ -88,6 +95,6 @@ def _quantize_weight(
     weight += place_of(expert, places).to(tl.int64) * BY_EXPERT
     column, depth = across * BLOCK + line[:, None], deep * BLOCK + line[None, :]
     block = tl.load(weight + column * BY_COLUMN + depth * BY_DEPTH).to(tl.float32)
-    forth, back = e4m3.scales_for(tl.max(tl.abs(block)))
+    forth, back = e4m3.scales_for(tl.max(tl.abs(block)), POWERS_OF_TWO)
     square = (expert * DEEP + deep) * ACROSS + across
     e4m3.store_lines(values, scales, square * BLOCK, e4m3.encode(block * forth), back)

@@ -58,7 +58,8 @@ def backward(
         if grad_preact.for_x is not None:
             of_x.append(rowwise.combine(fc1.dgrad(grad_preact.for_x, routing), routing, None))
             grad_preact = grad_preact._replace(for_x=None)
-        of_fc1 = _of_parameters(mlp.fc1_wgrad(grad_preact, x, fc1, routing), w1)
+        transposed = mlp.transposed_input(x, routing) if wanted.w1 else None
+        of_fc1 = _of_parameters(mlp.fc1_wgrad(grad_preact, transposed, fc1, routing), w1)
         of_weights = [rowwise.sum_shares(shares, routing, weights.dtype)] if wanted.weights else []
     return of_x + of_fc1 + of_fc2 + of_weights
 

@@ -29,6 +29,8 @@ class Cut(NamedTuple):
     """There are strips of rows."""
     transposed: bool
     """There are strips of columns."""
+    powers_of_two: bool
+    """Of the scales."""
 
 
 class Strip(NamedTuple):
@@ -93,17 +95,18 @@ def store(
     block: tl.tensor,
     WIDTH: tl.constexpr,
     TRANSPOSED: tl.constexpr,
+    CUT: tl.constexpr,
 ) -> None:
     """Quantize into the values and scales `out`, if any, from column `left` of WIDTH."""
     if out[0] is not None:
         if TRANSPOSED:
-            forth, back = e4m3.scales_for(tl.max(tl.abs(block), 0))
+            forth, back = e4m3.scales_for(tl.max(tl.abs(block), 0), CUT.powers_of_two)
             codes = e4m3.encode(block * forth[None, :]).reshape(4, BLOCK // 4, block.shape[1])
             # A wgrad sums over the rows, so their order is free. This one puts four rows that a
             # thread holds into one word.
             codes = codes.permute(2, 1, 0).reshape(block.shape[1], BLOCK)
         else:
-            forth, back = e4m3.scales_for(tl.max(tl.abs(block), 1))
+            forth, back = e4m3.scales_for(tl.max(tl.abs(block), 1), CUT.powers_of_two)
             codes = e4m3.encode(block * forth[:, None])
         first = strip.place.to(tl.int64) * WIDTH + left + strip.top
         e4m3.store_lines(out[0], out[1], first, codes, back)
