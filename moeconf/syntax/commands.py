@@ -49,6 +49,8 @@ class Command(NamedTuple):
     """The GPU count that the launcher or the scheduler gives, as a number or as unknown."""
     folder: str | None = None
     """The working directory, where a script has changed it."""
+    unknown_variables: frozenset[str] = frozenset()
+    """The other variables that the script sets. Their values are unknown, or may not reach it."""
 
 
 def inputs_among(unknown: Iterable[str]) -> Inputs:

@@ -308,18 +308,22 @@ class Interpreter(Control):
         gpus = launch.gpus
         if not {*launch.launchers} & launchers.COUNTING:
             gpus = gpus or launchers.slurm_gpus(launch.slurm)
-        texts = {name: text_of(v) for name, v in launch.variables.items() if not causes_of(v)}
+        texts = {
+            name: text_of(value)
+            for name, value in launch.variables.items()
+            if not causes_of(value) and state.variables.get(name, ()) is not None
+        }
+        assigned = {name for name, value in state.variables.items() if value is not None}
+        assigned |= {name for name, value in launch.variables.items() if causes_of(value)}
+        assigned |= launch.named_in_options | launchers.variables_set_in(launch.slurm.values())
         command = Command(
             text_of(launch.words[0]),
             list(map(word_of, launch.words[1:])),
             self.location,
-            {
-                name: text
-                for name, text in texts.items()
-                if state.variables.get(name, ()) is not None
-            },
+            texts,
             word_of(gpus) if gpus else None,
             text_of(state.folder) if state.folder and not causes_of(state.folder) else None,
+            unknown_variables=frozenset(assigned - texts.keys()),
         )
         self.started.append(Started(command, self.doubts, []))
 

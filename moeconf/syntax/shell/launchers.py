@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from moeconf.syntax.shell.expansion import stands_for_many
@@ -94,6 +94,8 @@ class ShellLaunch:
     executables: Executables
     gpus: Value | None = None
     launchers: tuple[str, ...] = ()
+    named_in_options: frozenset[str] = frozenset()
+    """The variables that a launcher's options set, as in `docker run -e NAME=1`."""
 
     @property
     def name(self) -> str:
@@ -110,11 +112,12 @@ def unwrap(launch: ShellLaunch) -> ShellLaunch:
             break
         if name is None:
             continue
-        launcher = _LAUNCHERS[name]
+        launcher, before = _LAUNCHERS[name], launch.words
         options, launch.words, unsure = take_options(
             launch.words[name.count(" ") + 1 :], launcher, launch.executables
         )
         launch.launchers += (name,)
+        launch.named_in_options |= variables_set_in(before[: len(before) - len(launch.words)])
         if name == "python" and "c" in options:
             launch.words = [literal("python -c", location_of(options["c"]))]
         if launcher is _SLURM:
@@ -126,6 +129,11 @@ def unwrap(launch: ShellLaunch) -> ShellLaunch:
             variable, value = split_once(launch.words.pop(0), "=")
             launch.variables[searchable(variable)] = value
     return launch
+
+
+def variables_set_in(words: Iterable[Value]) -> frozenset[str]:
+    text = " ".join(map(searchable, words))
+    return frozenset(re.findall(r"(?<![\w-])(\w++)=", text))
 
 
 def _skip_unknown_launcher(launch: ShellLaunch) -> bool:
