@@ -25,6 +25,9 @@ class StandIn(type):
     def __getitem__(cls, item: object) -> Any:
         return cls
 
+    def __iter__(cls) -> Iterator[Any]:
+        return iter(())
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if not _is_stand_in(cls):
             return super().__call__(*args, **kwargs)
@@ -50,13 +53,18 @@ class _AbsentModule(types.ModuleType):
 
 
 class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def __init__(self, packages: Collection[str]) -> None:
-        self.prefixes = tuple(f"{package}." for package in packages)
+    def __init__(self, absent: Collection[str], present: Collection[str]) -> None:
+        self.absent = tuple(f"{package}." for package in absent)
+        self.present = tuple(f"{module}." for module in present)
 
-    def find_spec(self, name: str, *_: Any) -> importlib.machinery.ModuleSpec | None:
-        if not f"{name}.".startswith(self.prefixes):
+    def find_spec(self, name: str, path: Any, *_: Any) -> importlib.machinery.ModuleSpec | None:
+        if not f"{name}.".startswith(self.absent) or f"{name}.".startswith(self.present):
             return None
-        return importlib.machinery.ModuleSpec(name, self, is_package=True)
+        spec = importlib.machinery.ModuleSpec(name, self, is_package=True)
+        # A stand-in keeps the real package's folder, in which the present modules lie.
+        if real := importlib.machinery.PathFinder.find_spec(name, path):
+            spec.submodule_search_locations = real.submodule_search_locations or []
+        return spec
 
     def create_module(self, spec: importlib.machinery.ModuleSpec) -> types.ModuleType:
         return _AbsentModule(spec.name)
@@ -66,14 +74,17 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 @contextlib.contextmanager
-def importing_from(folder: Path, absent: Collection[str]) -> Iterator[None]:
+def importing_from(
+    folder: Path, absent: Collection[str], present: Collection[str] = ()
+) -> Iterator[None]:
     """Put `folder` first on the path, and a stand-in in place of each of the `absent` packages.
 
+    The `present` modules are imported although they lie in such a package.
     What was imported stays imported, so one process can ask one version of one trainer.
     """
     with (
         mock.patch.object(sys, "path", [str(folder), *sys.path]),
-        mock.patch.object(sys, "meta_path", [_Finder(absent), *sys.meta_path]),
+        mock.patch.object(sys, "meta_path", [_Finder(absent, present), *sys.meta_path]),
         mock.patch.object(sys, "dont_write_bytecode", True),
         # Some trainers declare Python 3.12, and need only this of it.
         mock.patch.object(typing, "override", typing_extensions.override, create=True),

@@ -120,6 +120,18 @@ def test_a_flag_that_contradicts_the_checkpoint_is_found_in_the_model_file(tmp_p
     assert (found.code, found.location[:2]) == ("SLM009", (str(tmp_path / "model.sh"), 3))
 
 
+def test_a_note_says_why_the_flags_were_not_compared(tmp_path):
+    def notes(more):
+        return checked(write(tmp_path, script(tmp_path, more), "train.sh")).notes
+
+    (note,) = notes("")
+    assert note.startswith("the model /models/tiny is no local folder")
+    write(tmp_path, {"model_type": "unheard_of"}, "tiny/config.json")
+    (note,) = notes("--hf-checkpoint tiny")
+    assert "config.json was not used" in note
+    assert note.endswith("so the flags were not compared with it")
+
+
 def test_the_actors_overrides_replace_the_flags(tmp_path):
     roles = "megatron:\n- role: actor\n  overrides:\n    moe_router_topk: 25\n"
     path = write(tmp_path, roles, "roles.yaml")

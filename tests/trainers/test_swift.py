@@ -230,6 +230,28 @@ def test_an_unknown_count_of_nodes_is_not_one(tmp_path):
     ).complete
 
 
+@pytest.mark.parametrize(
+    ("start", "expected"),
+    [
+        ("", ["SWF008"]),
+        ("# export CUDA_DEVICE_MAX_CONNECTIONS=32\n", ["SWF008"]),
+        ("echo CUDA_DEVICE_MAX_CONNECTIONS=32\n", ["SWF008"]),
+        ("export CUDA_DEVICE_MAX_CONNECTIONS=32\nunset CUDA_DEVICE_MAX_CONNECTIONS\n", ["SWF008"]),
+        ("CUDA_DEVICE_MAX_CONNECTIONS=32 ", []),
+        ("export CUDA_DEVICE_MAX_CONNECTIONS=$QUEUES\n", []),
+        ("read CUDA_DEVICE_MAX_CONNECTIONS < queues\nexport CUDA_DEVICE_MAX_CONNECTIONS\n", []),
+        ("CUDA_DEVICE_MAX_CONNECTIONS=32\n", []),  # the caller may have exported the name
+        ("env CUDA_DEVICE_MAX_CONNECTIONS=$QUEUES ", []),
+        ("docker run -e CUDA_DEVICE_MAX_CONNECTIONS=32 -e A=1 image ", []),
+        ("srun --export=ALL,CUDA_DEVICE_MAX_CONNECTIONS=32 ", []),
+        ("#SBATCH --export=ALL,CUDA_DEVICE_MAX_CONNECTIONS=32\n", []),
+    ],
+)
+def test_one_connection_is_assumed_only_where_the_script_sets_none(tmp_path, start, expected):
+    script = f"#!/bin/bash\n{start}megatron sft --model a/b --use_megatron_fsdp true"
+    assert codes(launch(tmp_path, script=script).errors) == expected
+
+
 def test_a_command_overrides_the_yaml_that_it_names(tmp_path):
     write(tmp_path, JOB + "global_batch_size: 3\nENV: {NPROC_PER_NODE: 2}\n", "job.yaml")
     found = only_error(launch(tmp_path, script="megatron sft job.yaml"))
@@ -248,6 +270,14 @@ def test_an_export_does_not_train(tmp_path):
     report = launch(tmp_path, "--tensor_model_parallel_size 2", SCRIPT.replace("sft", "export"))
     assert report.errors == []
     assert_values(report, forward_only=True, sequence_parallel=True)
+
+
+def test_each_subcommand_has_its_own_defaults(tmp_path):
+    more = "--group_by_length true"
+    assert only_error(launch(tmp_path, more)).code == "SWF010"
+    report = launch(tmp_path, more, SCRIPT.replace("sft", "export"))
+    assert report.errors == []
+    assert_values(report, attention_backend="unfused", recompute_granularity=None)
 
 
 def test_a_command_for_transformers_is_never_ok(tmp_path):

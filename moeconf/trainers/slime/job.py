@@ -8,22 +8,22 @@ from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import Use, uses_in_words
+from moeconf.readers.models import find_model, read_model
 from moeconf.readers.opening import mapping_in
 from moeconf.readers.reading import File, ListedVariables, Pin, Reading
 from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.commands import Command, inputs_among
-from moeconf.syntax.limits import OtherEngine
-from moeconf.trainers.common.settings import find_architecture
-from moeconf.trainers.common.view import TrainerSettings
-from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_strangers
+from moeconf.syntax.limits import OtherEngine, Refusal
+from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_unknown_flags
 from moeconf.trainers.slime.rules import NO_EFFECT
+from moeconf.trainers.slime.table import megatron_defaults
+from moeconf.trainers.slime.view import SlimeView
 from moeconf.trainers.slime.writing import set_writer
 
 _PIN = Pin("slime", "0.16")
 _DISPATCHER = "moe_token_dispatcher_type"
-_PLACEHOLDER_LENGTH = 4096
 
 
 def read_job(command: Command, file: File) -> Reading:
@@ -34,12 +34,12 @@ def read_job(command: Command, file: File) -> Reading:
     given = {use.name: use for use in uses}
     _refuse_other_back_ends(given)
     own = OwnFlags(uses, reading)
-    report_strangers(uses, table, reading)
+    report_unknown_flags(uses, table, reading)
     if "--fp16" in given:
         uses = [use for use in uses if use.name != "--bf16"]
 
     # The flags are the architecture. A config.json stands in only where there are none.
-    model = _checkpoint(own, reading, file)
+    model = _checkpoint(own.values.get("hf_checkpoint"), reading, file)
     from_files = _settings_in_files(own, reading, command, file, table)
     file = file._replace(
         model=None if "--num-layers" in given else model,
@@ -56,11 +56,12 @@ def read_job(command: Command, file: File) -> Reading:
         if key in FIELDS and reading.values.get(key) == value:
             reading.places[key] = place
     _after_validation(reading, own, given, file)
+    _count_gpus(reading, own, file)
     set_writer(reading, uses, from_files)
 
     locations = {name: place.location for name, place in own.places.items()}
     checkpoint = {"checkpoint": model.values} if model else {}
-    reading.views["slime"] = TrainerSettings(own.values | checkpoint, locations)
+    reading.views[SlimeView.scope] = SlimeView(own.values | checkpoint, locations)
     return reading
 
 
@@ -75,34 +76,36 @@ def _refuse_other_back_ends(given: dict[str, Use]) -> None:
 
 def _is_overridden_on_purpose(use: Use, last: Use) -> bool:
     """A launch script repeats a flag of the model file that it sources, to change it."""
-    paths = {each.location and each.location.path for each in (use, last)}
+    paths = {each.location.path if each.location else None for each in (use, last)}
     return bool(use.name) and len(paths) > 1
 
 
 def _defaults(given: dict[str, Use], own: OwnFlags) -> dict[str, Any]:
-    defaults = {
-        "use_distributed_optimizer": True,
-        "bf16": "--fp16" not in given,
-        "micro_batch_size": 1,
-        "mtp_loss_scaling_factor": 0.2,
-        "lr": 1e-6,
-        "seq_length": _PLACEHOLDER_LENGTH,
-        "max_position_embeddings": 2**31,  # it follows the sequence length
-        "tokenizer_type": "HuggingFaceTokenizer",
-        "tokenizer_model": own.values.get("hf_checkpoint") or "",
-    }
+    defaults = megatron_defaults()
+    if "--fp16" in given:
+        defaults["bf16"] = False
+    defaults["max_position_embeddings"] = 2**31  # it follows the sequence length
+    defaults["tokenizer_model"] = own.values.get("hf_checkpoint") or ""
     if sizes := own.get("rollout_batch_size", "n_samples_per_prompt", "num_steps_per_rollout"):
         prompts, samples, steps = sizes
         defaults["global_batch_size"] = prompts * samples // steps
     return defaults
 
 
-def _checkpoint(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
-    search = Reading()
-    model = find_architecture(search, file, own.values.get("hf_checkpoint"))
-    if model is None and search.notes:
-        reading.notes.append(f"{search.notes[0]}, so the flags were not compared with it")
-    return model
+def _checkpoint(name: str | None, reading: Reading, file: File) -> Reading | None:
+    """The model that the flags are compared with. A note says why there is none."""
+    if file.model is not None or name is None:
+        return file.model
+    path = find_model(file, name)
+    if path is None:
+        reason = f"the model {name} is no local folder, and is not in the Hugging Face cache"
+    else:
+        try:
+            return read_model(path, file)
+        except Refusal as refusal:  # slime may well support a model that we cannot map
+            reason = f"{path} was not used: {refusal.diagnostic.message}"
+    reading.notes.append(f"{reason}, so the flags were not compared with it")
+    return None
 
 
 def _settings_in_files(
@@ -127,8 +130,13 @@ def _settings_in_files(
 
 
 def _actor_overrides(roles: Any, reading: Reading) -> Any:
-    entries = [role for role in roles if isinstance(role, dict)] if isinstance(roles, list) else []
-    overrides = {str(e.get("role")): e.get("overrides") or e.get("args") for e in entries}
+    if not isinstance(roles, list):
+        return None
+    overrides = {
+        str(role.get("role")): role.get("overrides") or role.get("args")
+        for role in roles
+        if isinstance(role, dict)
+    }
     if overrides.get("critic"):
         reading.notes.append("the critic's overrides in --megatron-config-path went unchecked")
     return overrides.get("actor")
@@ -143,40 +151,54 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
     if given.keys() & {"--spec", "--custom-model-provider-path"}:
         settle("custom_layer_spec", True)
     settle("use_distributed_optimizer", True)
-    is_read = _DISPATCHER not in reading.spoiled
-    if _DISPATCHER in reading.open.keys() - reading.values.keys():
-        reading.open[_DISPATCHER] = "alltoall"
-    elif reading.values.get(_DISPATCHER, "allgather") == "allgather" and is_read:
-        if use := given.get("--moe-token-dispatcher-type"):
-            message = "slime replaces the allgather dispatcher with alltoall"
-            reading.report(NO_EFFECT, message, use.location, [_DISPATCHER])
-        reading.set(_DISPATCHER, "alltoall", Place(None, by_default=True))
+    _replace_allgather(reading, given.get("--moe-token-dispatcher-type"))
 
     if own.get("use_dynamic_batch_size", "max_tokens_per_gpu"):
         tokens = "max_tokens_per_gpu"
         settle(tokens, own.values[tokens], own.places[tokens])
-    if "--seq-length" not in given and (longest := _longest_sample(own)):
-        settle("seq_length", *longest)
-    elif "--seq-length" not in given and own.causes("rollout_max_"):
-        reading.values.pop("seq_length", None)
-        reading.leave_open(["seq_length"])
+    if "--seq-length" not in given:
+        if longest := _longest_sample(own):
+            settle("seq_length", *longest)
+        elif own.causes("rollout_max_"):
+            reading.values.pop("seq_length", None)
+            reading.leave_open(["seq_length"])
     if own.get("lora_rank"):
         settle("lora_rank", own.values["lora_rank"], own.places["lora_rank"])
-    settle("finetuning_type", "lora" if own.get("lora_rank") else own.trained_weights)
+        settle("finetuning_type", "lora")
+    else:
+        settle("finetuning_type", own.trained_weights)
 
-    if sizes := own.get("actor_num_nodes", "actor_num_gpus_per_node"):
-        places = [own.places[name] for name in own.places if name.startswith("actor_")]
-        spelling = ", ".join(str(place.spelling) for place in places) or None
-        reading.gpus = math.prod(sizes)
-        reading.places["gpus"] = Place(None, spelling)
-    elif file.env.gpus is None and (causes := own.causes("actor_")):
-        reading.gaps.append(Gap(Missing.GPU_COUNT, "", inputs_among(causes)))
+
+def _replace_allgather(reading: Reading, use: Use | None) -> None:
+    if _DISPATCHER in reading.open and _DISPATCHER not in reading.values:
+        reading.open[_DISPATCHER] = "alltoall"
+        return
+    dispatcher = reading.values.get(_DISPATCHER, "allgather")
+    if dispatcher != "allgather" or _DISPATCHER in reading.spoiled:
+        return
+    if use:
+        message = "slime replaces the allgather dispatcher with alltoall"
+        reading.report(NO_EFFECT, message, use.location, [_DISPATCHER])
+    reading.set(_DISPATCHER, "alltoall", Place(None, by_default=True))
 
 
 def _longest_sample(own: OwnFlags) -> tuple[int, Place] | None:
     """Megatron's sequence length is a placeholder to slime. The rollouts' limits are the truth."""
-    for names in (["context"], ["response", "prompt"], ["response"]):
-        keys = [f"rollout_max_{name}_len" for name in names]
-        if lengths := own.get(*keys):
-            return sum(lengths), own.places[keys[0]]
+    for names in (
+        ["rollout_max_context_len"],
+        ["rollout_max_response_len", "rollout_max_prompt_len"],
+        ["rollout_max_response_len"],
+    ):
+        if lengths := own.get(*names):
+            return sum(lengths), own.places[names[0]]
     return None
+
+
+def _count_gpus(reading: Reading, own: OwnFlags, file: File) -> None:
+    if sizes := own.get("actor_num_nodes", "actor_num_gpus_per_node"):
+        places = [place for name, place in own.places.items() if name.startswith("actor_")]
+        spelling = ", ".join(str(place.spelling) for place in places)
+        reading.gpus = math.prod(sizes)
+        reading.places["gpus"] = Place(None, spelling or None)
+    elif file.env.gpus is None and (causes := own.causes("actor_")):
+        reading.gaps.append(Gap(Missing.GPU_COUNT, "", inputs_among(causes)))

@@ -6,6 +6,7 @@ from moeconf.config.subject import Subject
 from moeconf.rules.declare import Problem, Problems, launch_error, reported, schema_error
 from moeconf.rules.edits import CP, PP
 from moeconf.trainers.common.stages import STAGE_SIZES, stage_sizes_at_one_stage
+from moeconf.trainers.slime.view import SlimeView
 
 _refusal = functools.partial(schema_error, scope="slime")
 _COMPARED = (
@@ -50,19 +51,19 @@ def slime_stage_size_without_pipeline(c: Subject) -> Problems:
 @_refusal("SLM004", hint="Add --max-tokens-per-gpu.", bad="--use-dynamic-batch-size")
 def slime_dynamic_batches_without_a_size(c: Subject) -> Problems:
     """Dynamic batching fills each micro-batch up to a number of tokens, which has no default."""
-    t = c.views["slime"]
-    if t["use_dynamic_batch_size"] and t["max_tokens_per_gpu"] is None:
+    slime = SlimeView.of(c)
+    if slime.use_dynamic_batch_size and slime.max_tokens_per_gpu is None:
         message = "--use-dynamic-batch-size is given without --max-tokens-per-gpu"
-        yield t.problem(message, "use_dynamic_batch_size")
+        yield slime.problem(message, "use_dynamic_batch_size")
 
 
 @_refusal("SLM005", hint="Add --use-dynamic-batch-size.", bad="--balance-by-flops")
 def slime_balances_fixed_batches(c: Subject) -> Problems:
     """Balancing by FLOPs regroups the samples of micro-batches, so their size must be free."""
-    t = c.views["slime"]
-    if t["balance_by_flops"] and not t["use_dynamic_batch_size"]:
+    slime = SlimeView.of(c)
+    if slime.balance_by_flops and not slime.use_dynamic_batch_size:
         message = "--balance-by-flops is given without --use-dynamic-batch-size"
-        yield t.problem(message, "balance_by_flops")
+        yield slime.problem(message, "balance_by_flops")
 
 
 @_refusal(
@@ -73,15 +74,18 @@ def slime_balances_fixed_batches(c: Subject) -> Problems:
 )
 def slime_steps_contradict_the_batch(c: Subject) -> Problems:
     """The steps for each rollout decide the global batch, so a stated one must agree."""
-    t = c.views["slime"]
-    if (steps := t["num_steps_per_rollout"]) and (prompts := t["rollout_batch_size"]):
-        samples = t["n_samples_per_prompt"]
-        if c.global_batch_size != (size := prompts * samples // steps):
-            yield Problem(
-                f"the global batch is {c.global_batch_size}, but {prompts} prompts x {samples} "
-                f"samples in {steps} steps make it {size}",
-                fixes=[{"global_batch_size": size}],
-            )
+    slime = SlimeView.of(c)
+    if not (slime.num_steps_per_rollout and slime.rollout_batch_size):
+        return
+    prompts, samples = slime.rollout_batch_size, slime.n_samples_per_prompt
+    steps = slime.num_steps_per_rollout
+    size = prompts * samples // steps
+    if c.global_batch_size != size:
+        yield Problem(
+            f"the global batch is {c.global_batch_size}, but {prompts} prompts x {samples} "
+            f"samples in {steps} steps make it {size}",
+            fixes=[{"global_batch_size": size}],
+        )
 
 
 @launch_error(
@@ -92,8 +96,8 @@ def slime_steps_contradict_the_batch(c: Subject) -> Problems:
 )
 def slime_rollout_fills_no_step(c: Subject) -> Problems:
     """slime trains on whole steps of each rollout, and stops after the first if it holds none."""
-    t = c.views["slime"]
-    prompts, samples = t["rollout_batch_size"], t["n_samples_per_prompt"]
+    slime = SlimeView.of(c)
+    prompts, samples = slime.rollout_batch_size, slime.n_samples_per_prompt
     if prompts and (total := prompts * samples) < (c.global_batch_size or 0):
         yield Problem(
             f"a rollout has {prompts} prompts x {samples} samples = {total}, "
@@ -105,10 +109,10 @@ def slime_rollout_fills_no_step(c: Subject) -> Problems:
 @_refusal("SLM008", hint="Add --mtp-num-layers.", bad="--enable-mtp-training")
 def slime_trains_missing_mtp_layers(c: Subject) -> Problems:
     """There must be MTP layers to train."""
-    t = c.views["slime"]
-    if t["enable_mtp_training"] and not c.mtp_num_layers:
+    slime = SlimeView.of(c)
+    if slime.enable_mtp_training and not c.mtp_num_layers:
         message = "--enable-mtp-training is given, but the model has no MTP layers"
-        yield t.problem(message, "enable_mtp_training", "mtp_num_layers")
+        yield slime.problem(message, "enable_mtp_training", "mtp_num_layers")
 
 
 @_refusal(
@@ -119,15 +123,21 @@ def slime_trains_missing_mtp_layers(c: Subject) -> Problems:
 def slime_flags_contradict_the_checkpoint(c: Subject) -> Problems:
     """slime takes the architecture from the flags, and compares it with the checkpoint's
     config.json."""
-    model = c.views["slime"]["checkpoint"]
+    model = SlimeView.of(c).checkpoint
     for field in _COMPARED:
-        if (wanted := model.get(field)) is None:
+        wanted = model.get(field)
+        if wanted is None:
             continue
-        layers = c.moe_layer_freq
-        is_unused = model.get("num_moe_experts") and not (isinstance(layers, list) and 0 in layers)
-        if not (field == "ffn_hidden_size" and is_unused) and getattr(c, field) != wanted:
+        if field == "ffn_hidden_size" and model.get("num_moe_experts") and not _has_dense_layers(c):
+            continue
+        if getattr(c, field) != wanted:
             message = f"{field} is {getattr(c, field)}, but the checkpoint has {wanted}"
             yield Problem(message, (field,), fixes=[{field: wanted}])
+
+
+def _has_dense_layers(c: Subject) -> bool:
+    """As slime tells, which looks only at a list."""
+    return isinstance(c.moe_layer_freq, list) and 0 in c.moe_layer_freq
 
 
 @_refusal(
@@ -137,8 +147,8 @@ def slime_flags_contradict_the_checkpoint(c: Subject) -> Problems:
 )
 def slime_gathers_context_without_dsa(c: Subject) -> Problems:
     """Only sparse attention reads the tokens in the order in which --allgather-cp leaves them."""
-    t = c.views["slime"]
-    gathers = t["allgather_cp"] and c.context_parallel_size > 1
-    if gathers and t["checkpoint"].get("experimental_attention_variant") != "dsa":
+    slime = SlimeView.of(c)
+    gathers = slime.allgather_cp and c.context_parallel_size > 1
+    if gathers and slime.checkpoint.get("experimental_attention_variant") != "dsa":
         message = f"--allgather-cp is given at CP {c.context_parallel_size}, without DSA"
-        yield t.problem(message, "allgather_cp", CP)
+        yield slime.problem(message, "allgather_cp", CP)

@@ -1,6 +1,5 @@
 """From ms-swift's options to the fields that it hands to Megatron, through mcore-bridge."""
 
-import contextlib
 import json
 from typing import Any
 
@@ -17,15 +16,21 @@ from moeconf.syntax.limits import Refusal
 from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import Source
 from moeconf.trainers.common.settings import find_architecture
-from moeconf.trainers.common.view import TrainerSettings
 from moeconf.trainers.swift import rules, table
-from moeconf.trainers.swift.options import Parsed
+from moeconf.trainers.swift.options import UNKNOWN, Parsed
+from moeconf.trainers.swift.view import SwiftView
 
 _BALANCING = "moe_router_load_balancing_type"
-_ALWAYS = ("variable_seq_lengths", "persist_layer_norm", "deallocate_pipeline_outputs")
+_SET_BY_THE_BRIDGE = ("variable_seq_lengths", "persist_layer_norm", "deallocate_pipeline_outputs")
 _TO_BUILD_WITH = ("moe_token_dispatcher_type", "expert_tensor_parallel_size", "moe_router_dtype")
 """Where these are open, Megatron's own defaults would not do."""
 _DTYPES = ("bfloat16", "float16", "float32")
+_FREEZING = (
+    "freeze_llm",
+    "freeze_parameters",
+    "freeze_parameters_regex",
+    "freeze_parameters_ratio",
+)
 
 
 def fill(parsed: Parsed, file: File) -> Reading:
@@ -36,26 +41,35 @@ def fill(parsed: Parsed, file: File) -> Reading:
         reading.set(field, parsed.values[field], parsed.places[field])
     model = _add_model(parsed, file)
     _set_defaults(parsed)
+    _translate_values(parsed)
     _set_precision(parsed, model)
     _set_schedule(reading)
-    _set_job_settings(parsed)
+    _set_length(parsed)
+    _set_trained_weights(parsed)
+    _set_optimizer(parsed)
     _follow_the_model(parsed)
     _drop_fields_of_other_releases(parsed, file)
-    own = {name: value for name in table.OWN if (value := parsed[name]) is not ...}
+    own = {name: parsed[name] for name in table.OWN if parsed[name] is not UNKNOWN}
     locations = {name: place.location for name, place in parsed.places.items()}
-    reading.views["swift"] = TrainerSettings(own, locations)
+    reading.views[SwiftView.scope] = SwiftView(own, locations)
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
     return reading
 
 
 def _derive(reading: Reading, field: str, value: Any) -> None:
-    """Set a value that the user did not write. With `...`, it is not known."""
-    if value is ...:
+    """Set a value that the user did not write. If it is `UNKNOWN`, leave the field open."""
+    if value is UNKNOWN:
         reading.values.pop(field, None)
         reading.leave_open([field])
     elif field not in reading.spoiled:
-        reading.set(field, value, Place(None, f"ms-swift sets {as_override(field, value)}", True))
+        spelling = f"ms-swift sets {as_override(field, value)}"
+        reading.set(field, value, Place(None, spelling, by_default=True))
+
+
+def _if_known(source: Any, value: Any) -> Any:
+    """A value that was worked out from `source`, unless that is unknown."""
+    return UNKNOWN if source is UNKNOWN else value
 
 
 def _add_model(parsed: Parsed, file: File) -> Reading | None:
@@ -74,98 +88,136 @@ def _in_modelscope_cache(file: File, name: Any) -> Any:
     if not isinstance(name, str) or file.find(name, "config.json"):
         return name
     cache = file.variable("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub"
-    folders = (f"{cache}/models/{spelling}" for spelling in (name, name.replace(".", "___")))
-    return next((folder for folder in folders if file.find(folder, "config.json")), name)
+    for spelling in (name, name.replace(".", "___")):
+        folder = f"{cache}/models/{spelling}"
+        if file.find(folder, "config.json"):
+            return folder
+    return name
 
 
 def _set_defaults(parsed: Parsed) -> None:
     """They replace what the model says, such as its MTP layers and its auxiliary loss."""
     reading = parsed.reading
-    for field in table.FIELD_DEFAULTS:
-        if field not in parsed.values and (field != _BALANCING or parsed[field] is ...):
+    for field in table.FIELD_OF.values():
+        stays_the_models = field == _BALANCING and parsed[field] is None
+        if field not in parsed.values and not stays_the_models:
             _derive(reading, field, parsed[field])
-    for field in parsed.unknown & FIELDS.keys() - parsed.values.keys():
-        _derive(reading, field, ...)
+    for field in (parsed.unknown & FIELDS.keys()) - parsed.values.keys():
+        _derive(reading, field, UNKNOWN)
     for field in reading.open.keys() & _TO_BUILD_WITH:
-        reading.open[field] = table.FIELD_DEFAULTS[field]
-    for field in _ALWAYS:
-        _derive(reading, field, True)
+        reading.open[field] = parsed.defaults[field]
+    for field in _SET_BY_THE_BRIDGE:
+        _derive(reading, field, table.bridge_default(field))
     if parsed["bridge_backend"] != "megatron-bridge":  # mcore-bridge has modules of its own
         _derive(reading, "custom_layer_spec", True)
-    values = reading.values
+
+
+def _translate_values(parsed: Parsed) -> None:
+    """Where ms-swift says a thing otherwise than Megatron does."""
+    reading, values = parsed.reading, parsed.reading.values
     for field in ("recompute_granularity", "moe_router_dtype"):
         if values.get(field) == "none":
             values[field] = None
     if values.get("attention_backend") in ("flash_2", "flash_3", "flash_4"):
         values["attention_backend"] = "flash"
-    if values.get("calculate_per_token_loss", ...) is None:
-        kind = (parsed["task_type"], parsed["rlhf_type"])
-        per_token = ... if ... in kind else kind == ("causal_lm", None)
-        _derive(reading, "calculate_per_token_loss", per_token)
+    if values.get("calculate_per_token_loss", UNKNOWN) is None:
+        _derive(reading, "calculate_per_token_loss", _predicts_tokens(parsed))
     if parsed["mtp_shared_weights"] is True and values.get("mtp_num_layers"):
         values["mtp_num_layers"] = 1
     if parsed["router_replay_mode"] in ("R2", "R3"):
         _derive(reading, "moe_enable_routing_replay", True)
 
 
+def _predicts_tokens(parsed: Parsed) -> Any:
+    task, method = parsed["task_type"], parsed["rlhf_type"]
+    if UNKNOWN in (task, method):
+        return UNKNOWN
+    return task in (None, "causal_lm") and method is None
+
+
 def _set_precision(parsed: Parsed, model: Reading | None) -> None:
-    """Each of bf16 and fp16 that is not given follows torch_dtype, and that follows the model."""
+    """Each of bf16 and fp16 that is not given follows torch_dtype."""
     reading = parsed.reading
-    dtype = parsed["torch_dtype"] or (model.values.get("params_dtype", ...) if model else ...)
-    if dtype not in (*_DTYPES, ...):
-        message = f"torch_dtype must be one of {', '.join(_DTYPES)}, not {show(dtype)}"
-        place = parsed.places.get("torch_dtype", Place(None))
-        reading.report(rules.BAD_VALUE, message, place.location, ["torch_dtype"])
-        dtype = ...
-    for flag, dtypes in (("bf16", _DTYPES[:1]), ("fp16", _DTYPES[1:])):
-        if parsed[flag] is None:
-            _derive(reading, flag, ... if dtype is ... else dtype in dtypes)
-    bf16, fp16 = (reading.values.get(flag, ...) for flag in ("bf16", "fp16"))
-    dtype = "float16" if fp16 is True else "bfloat16" if bf16 is True else dtype
+    dtype = _torch_dtype(parsed, model)
+    if parsed["bf16"] is None:
+        _derive(reading, "bf16", _if_known(dtype, dtype == "bfloat16"))
+    if parsed["fp16"] is None:
+        _derive(reading, "fp16", _if_known(dtype, dtype in ("float16", "float32")))
+    fp16 = reading.values.get("fp16")
+    if fp16 is True:
+        dtype = "float16"
+    elif reading.values.get("bf16") is True:
+        dtype = "bfloat16"
     for field in PRECISION - {"bf16", "fp16"}:
         _derive(reading, field, dtype)
     if parsed["apply_query_key_layer_scaling"] is None:
-        _derive(reading, "apply_query_key_layer_scaling", fp16 if type(fp16) is bool else ...)
+        _derive(reading, "apply_query_key_layer_scaling", fp16 if type(fp16) is bool else UNKNOWN)
+
+
+def _torch_dtype(parsed: Parsed, model: Reading | None) -> Any:
+    """The option's value, or else the model's."""
+    of_the_model = model.values.get("params_dtype", UNKNOWN) if model else UNKNOWN
+    dtype = parsed["torch_dtype"] or of_the_model
+    if dtype is UNKNOWN or dtype in _DTYPES:
+        return dtype
+    message = f"torch_dtype must be one of {', '.join(_DTYPES)}, not {show(dtype)}"
+    place = parsed.places.get("torch_dtype", Place(None))
+    parsed.reading.report(rules.BAD_VALUE, message, place.location, ["torch_dtype"])
+    return UNKNOWN
 
 
 def _set_schedule(reading: Reading) -> None:
     values = reading.values
-    layout, stages = values.get("pipeline_model_parallel_layout", ...), values.get(PP)
+    layout = values.get("pipeline_model_parallel_layout", UNKNOWN)
     if layout is not None:
-        chunks: Any = ...
-        if isinstance(layout, str) and type(stages) is int and stages > 0:
-            with contextlib.suppress(LayoutError):
-                chunks = len(parse_layout(layout).stages) // stages or None
-        _derive(reading, VPP, chunks)
+        _derive(reading, VPP, _chunks_in(layout, values.get(PP)))
     if values.get(VPP) == 1:
         values[VPP] = None
-    if VPP not in values or values[VPP] is None:
-        _derive(reading, "overlap_p2p_comm", False if VPP in values else ...)
-    overlap = values.get("overlap_p2p_comm", ...)
-    if overlap is True or values.get("batch_p2p_comm", ...) is None:
-        _derive(reading, "batch_p2p_comm", ... if overlap is ... else not overlap)
-    if values.get("sequence_parallel") is True and values.get(TP, ...) in (1, ...):
-        _derive(reading, "sequence_parallel", False if TP in values else ...)
+    chunks = values.get(VPP, UNKNOWN)
+    if chunks is None or chunks is UNKNOWN:
+        _derive(reading, "overlap_p2p_comm", _if_known(chunks, False))
+    overlap = values.get("overlap_p2p_comm", UNKNOWN)
+    if overlap is True or values.get("batch_p2p_comm", UNKNOWN) is None:
+        _derive(reading, "batch_p2p_comm", _if_known(overlap, not overlap))
+    ranks = values.get(TP, UNKNOWN)
+    if values.get("sequence_parallel") is True and ranks in (1, UNKNOWN):
+        _derive(reading, "sequence_parallel", _if_known(ranks, False))
 
 
-def _set_job_settings(parsed: Parsed) -> None:
-    reading, values = parsed.reading, parsed.reading.values
-    key = "packing_length" if "packing_length" in parsed.places else "max_length"
-    if key in parsed.values:
-        reading.set("seq_length", parsed[key], parsed.places[key])
-    elif "seq_length" not in values:  # the longest that the model takes
+def _chunks_in(layout: Any, stages: Any) -> Any:
+    """How many chunks of a layout each pipeline stage gets."""
+    if not isinstance(layout, str) or type(stages) is not int or stages < 1:
+        return UNKNOWN
+    try:
+        return len(parse_layout(layout).stages) // stages or None
+    except LayoutError:
+        return UNKNOWN
+
+
+def _set_length(parsed: Parsed) -> None:
+    reading = parsed.reading
+    option = "packing_length" if "packing_length" in parsed.places else "max_length"
+    if option in parsed.values:
+        reading.set("seq_length", parsed[option], parsed.places[option])
+    elif "seq_length" not in reading.values:  # the longest that the model takes
         reading.leave_open(["seq_length"])
 
-    tuner = parsed["tuner_type"]
-    frozen = ("freeze_llm", "freeze_parameters", "freeze_parameters_regex")
-    if tuner in ("lora", "lora_llm") or parsed.places.keys() & {"adapters", "mcore_adapter"}:
-        tuner = "lora"
-    elif tuner == "full" and any(map(parsed.values.get, (*frozen, "freeze_parameters_ratio"))):
-        tuner = "freeze"
-    _derive(reading, "finetuning_type", tuner if tuner in ("full", "lora", "freeze") else ...)
-    if tuner in ("full", "freeze"):
-        values.pop("lora_rank", None)
 
+def _set_trained_weights(parsed: Parsed) -> None:
+    tuner = parsed["tuner_type"]
+    loads_adapters = "adapters" in parsed.places or "mcore_adapter" in parsed.places
+    if tuner in ("lora", "lora_llm") or loads_adapters:
+        _derive(parsed.reading, "finetuning_type", "lora")
+    elif tuner is UNKNOWN:
+        _derive(parsed.reading, "finetuning_type", UNKNOWN)
+    else:
+        freezes = any(parsed.values.get(option) for option in _FREEZING)
+        _derive(parsed.reading, "finetuning_type", "freeze" if freezes else "full")
+        parsed.reading.values.pop("lora_rank", None)
+
+
+def _set_optimizer(parsed: Parsed) -> None:
+    reading, values = parsed.reading, parsed.reading.values
     if values.get("optimizer") in ("muon", "dist_muon"):
         _derive(reading, "use_distributed_optimizer", False)
     elif values.get("use_megatron_fsdp") is True:
@@ -176,9 +228,16 @@ def _set_job_settings(parsed: Parsed) -> None:
     ):
         if values.get(switch) is False and field not in parsed.values:
             values.pop(field, None)
-    in_fp32 = (parsed["accumulate_allreduce_grads_in_fp32"], values.get("main_grads_dtype", ...))
-    in_bf16 = in_fp32 == (False, "bf16") and values.get("fp16") is not True
-    _derive(reading, "grad_reduce_in_bf16", ... if ... in in_fp32 else in_bf16)
+    _derive(reading, "grad_reduce_in_bf16", _reduces_in_bf16(parsed))
+
+
+def _reduces_in_bf16(parsed: Parsed) -> Any:
+    values = parsed.reading.values
+    in_fp32 = parsed["accumulate_allreduce_grads_in_fp32"]
+    dtype = values.get("main_grads_dtype", UNKNOWN)
+    if UNKNOWN in (in_fp32, dtype):
+        return UNKNOWN
+    return not in_fp32 and dtype == "bf16" and values.get("fp16") is not True
 
 
 def _follow_the_model(parsed: Parsed) -> None:
@@ -196,7 +255,7 @@ def _follow_the_model(parsed: Parsed) -> None:
         if values.get("add_bias_linear") and values.get("moe_grouped_gemm"):
             _derive(reading, "bias_dropout_fusion", False)
         return
-    for field in {"expert_model_parallel_size", "expert_tensor_parallel_size"}:
+    for field in ("expert_model_parallel_size", "expert_tensor_parallel_size"):
         size = values.get(field)
         if type(size) is int and size > 1 and "num_moe_experts" not in reading.spoiled:
             message = f"the model has no experts, so ms-swift takes {field} {size} as 1"
@@ -209,13 +268,13 @@ def _drop_fields_of_other_releases(parsed: Parsed, file: File) -> None:
     reading = parsed.reading
     minor = release(file.version or (reading.pin and reading.pin.version)).minor
     for field, value in parsed.values.items():
-        if field in table.FIELD_DEFAULTS and minor not in FIELDS[field].span:
-            del reading.values[field]
-            if value != table.FIELD_DEFAULTS[field]:
-                message = f"Megatron {FIELDS[field].span.absence(field, minor)}"
-                hint = "If the job runs on another release, name it with --megatron."
-                location = parsed.places[field].location
-                reading.report(rules.NO_EFFECT, message, location, [field], hint)
+        if field not in table.FIELD_OF.values() or minor in FIELDS[field].span:
+            continue
+        del reading.values[field]
+        if value != parsed.defaults[field]:
+            message = f"Megatron {FIELDS[field].span.absence(field, minor)}"
+            hint = "If the job runs on another release, name it with --megatron."
+            reading.report(rules.NO_EFFECT, message, parsed.places[field].location, [field], hint)
 
 
 def _add_extra_kwargs(parsed: Parsed, file: File) -> None:

@@ -18,7 +18,7 @@ from moeconf.trainers.common.settings import Settings
 from moeconf.trainers.swift import table
 from moeconf.trainers.swift.job import fill
 from moeconf.trainers.swift.options import Option, Parsed, options_in_mapping, options_in_words
-from moeconf.trainers.swift.stages import STAGES, is_front_end, stage_of
+from moeconf.trainers.swift.stages import is_front_end, stage_of
 from moeconf.trainers.swift.writing import set_writer
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -33,25 +33,33 @@ def read(file: File) -> list[Reading]:
 
 
 def read_command(command: Command, file: File) -> list[Reading]:
-    stage, words = stage_of(command), command.words[is_front_end(command) :]
+    named, words = _file_and_words(command)
+    if named and named.unknown:  # the file may hold any options
+        words = [named._replace(splits=True), *words]
+        named = None
+    document = _open(named, command, file) if named else Document({})
+    return [_read(file, document, command._replace(words=words), stage_of(command) or "sft")]
+
+
+def _file_and_words(command: Command) -> tuple[Word | None, list[Word]]:
+    """The word that names a file of options, if any, and the words that give further options."""
+    words = command.words[1:] if is_front_end(command) else command.words
     texts = [word.text for word in words]
-    named: Word | None = None
     if "--config" in texts[:-1]:
         index = texts.index("--config")
-        on_ray = "--use_ray" in texts or "pipeline" in command.program
-        named, words = words[index + 1], [] if on_ray else words[:index] + words[index + 2 :]
-    elif texts and texts[0].endswith((".yaml", ".yml", ".json")):
-        named, words = words[0], words[1:]
-    if named and named.unknown:
-        words, named = [named._replace(splits=True), *words], None
-    document = _open(named, command, file) if named else None
-    return [_read(file, document, command._replace(words=words), stage)]
+        if "--use_ray" in texts or "pipeline" in command.program:  # Ray reads only the file
+            return words[index + 1], []
+        return words[index + 1], words[:index] + words[index + 2 :]
+    if texts and texts[0].endswith((".yaml", ".yml", ".json")):
+        return words[0], words[1:]
+    return None, words
 
 
 def _open(word: Word, command: Command, file: File) -> Document:
     """The file of options that a command names."""
     name = os.path.join(command.folder or "", word.text)
-    if (path := file.find(name) or file.find(os.path.basename(name))) is None:
+    path = file.find(name) or file.find(os.path.basename(name))
+    if path is None:
         hint = "Run moeconf in the folder in which the script is started."
         raise Refusal(UNREADABLE, f"cannot find {word.text}", word.location, hint)
     if (key := (__name__, path)) not in file.cache:
@@ -60,36 +68,45 @@ def _open(word: Word, command: Command, file: File) -> Document:
     return document
 
 
-def _read(
-    file: File, document: Document | None, command: Command | None, stage: str | None
-) -> Reading:
-    document = document or Document({})
+def _read(file: File, document: Document, command: Command | None, stage: str) -> Reading:
     settings = Settings(file._replace(document=document))
     reading, on_ray = settings.reading, document.has_section("train")
-    options = [Option(name, [Word(text)], None) for name, text in STAGES[stage or "sft"].items()]
-    written = [*options_in_mapping(document)]
-    if on_ray:  # it drops nulls, and only warns of keys that it lacks
-        written += options_in_mapping(document, "train")
-        written = [option for option in written if [w.text for w in option.words] != ["None"]]
-    options += written + options_in_words(command.words if command else [])
-    parsed = Parsed(settings, options, lenient=on_ray)
+    options = []
+    if stage == "export":  # it turns this on once it has parsed its options
+        options.append(Option("sequence_parallel", [Word("true")], None))
+    options += _options_for_ray(document) if on_ray else options_in_mapping(document)
+    options += options_in_words(command.words if command else [])
+    parsed = Parsed(settings, stage, options, lenient=on_ray)  # Ray only warns of unknown keys
 
-    listed = document.root["ENV"] if document.has_section("ENV") else {}
-    variables = {str(name): str(value) for name, value in listed.items()}
-    variables |= {**(command.variables if command else {}), **(file.env.variables or {})}
-    if command and not _is_assigned(_CONNECTIONS, file):  # a bare YAML file cannot tell
-        variables.setdefault(_CONNECTIONS, "1")
+    variables = _variables(file, document, command)
     reading.variables = ListedVariables(variables)
     if on_ray:
         place = Place(document.location("train", "gpus"), "train.gpus")
         _set_gpus(reading, [document.root["train"].get("gpus")], place)
     else:
-        _count_processes(reading, file, command, variables)
+        _count_processes(reading, command, variables)
     set_writer(reading, document, command, options)
     report_misplaced(reading, document, _is_idle)
     if stage == "export":
         reading.set("forward_only", True)
     return fill(parsed, file)
+
+
+def _options_for_ray(document: Document) -> list[Option]:
+    """The group `train` has the last word, and a null is as if it were not written."""
+    options = [*options_in_mapping(document), *options_in_mapping(document, "train")]
+    return [option for option in options if [word.text for word in option.words] != ["None"]]
+
+
+def _variables(file: File, document: Document, command: Command | None) -> dict[str, str]:
+    listed = document.root["ENV"] if document.has_section("ENV") else {}
+    variables = {str(name): str(value) for name, value in listed.items()}
+    if command:  # a YAML file alone cannot tell what its launch exports
+        variables |= command.variables
+        if _CONNECTIONS not in command.unknown_variables:
+            variables.setdefault(_CONNECTIONS, "1")
+    variables |= file.env.variables or {}
+    return variables
 
 
 def _is_idle(path: Path, field: str) -> bool:
@@ -98,25 +115,19 @@ def _is_idle(path: Path, field: str) -> bool:
 
 
 def _count_processes(
-    reading: Reading, file: File, command: Command | None, variables: Mapping[str, str]
+    reading: Reading, command: Command | None, variables: Mapping[str, str]
 ) -> None:
     """`megatron` hands NPROC_PER_NODE and NNODES to torchrun. A cluster may set either."""
     if command and command.gpus and not command.gpus.unknown:
         _set_gpus(reading, [command.gpus.text], Place(command.gpus.location))
-    elif "NNODES" not in variables and _is_assigned("NNODES", file):
-        return  # its value is unknown
+    elif command and "NNODES" in command.unknown_variables and "NNODES" not in variables:
+        return
     elif processes := variables.get("NPROC_PER_NODE"):
         nodes = variables.get("NNODES", "1")
         place = Place(None, f"NNODES {nodes} x NPROC_PER_NODE {processes}")
         _set_gpus(reading, [processes, nodes], place)
     elif "NNODES" not in variables and variables.get("CUDA_VISIBLE_DEVICES", "").isdigit():
         _set_gpus(reading, [1], Place(None))
-
-
-def _is_assigned(variable: str, file: File) -> bool:
-    """A command lists only the variables whose values are known."""
-    lines = (line for source in file.loader.sources.values() for line in source.lines())
-    return any(f"{variable}=" in line.partition("#")[0] for line in lines)
 
 
 def _set_gpus(reading: Reading, factors: list[Any], place: Place) -> None:

@@ -3,23 +3,30 @@
 import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from moeconf.config.plain import show
+from moeconf.config.plain import shorten, show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place, takes
+from moeconf.rules.declare import Rule
 from moeconf.syntax.commands import Word, inputs_among
 from moeconf.syntax.document import Document
 from moeconf.syntax.limits import MOST_FINDINGS
+from moeconf.trainers.common.declared import Declared
 from moeconf.trainers.common.settings import Settings
 from moeconf.trainers.swift import rules, table
 
+UNKNOWN: Any = ...
+"""In place of a value that could not be read."""
+
+_TYPES = {"int": int, "float": float, "bool": bool, "text": str}
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _MEGATRON_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
+_RENAMED_IN_VERSION_4 = {"train_type": "tuner_type", "load": "mcore_model"}
 
 
 class Option(NamedTuple):
@@ -32,15 +39,23 @@ class Option(NamedTuple):
 
     def __str__(self) -> str:
         value = " ".join(word.text for word in self.words)
-        return (f"{self.name}: {value}" if self.in_yaml else f"--{self.name} {value}").strip()[:80]
+        text = f"{self.name}: {value}" if self.in_yaml else f"--{self.name} {value}"
+        return shorten(text.strip(), 80)
 
     @property
     def place(self) -> Place:
         """On the option's own line, a finding points at its name; otherwise at its value."""
-        written = self.words[0].location if self.words else None
-        elsewhere = written and self.location and written[:2] != self.location[:2]
-        as_field = self.in_yaml and self.name in FIELDS
-        return Place(written if elsewhere else self.location, None if as_field else str(self))
+        location = self.location
+        value_at = self.words[0].location if self.words else None
+        if (
+            location
+            and value_at
+            and (value_at.path, value_at.line) != (location.path, location.line)
+        ):
+            location = value_at
+        if self.in_yaml and self.name in FIELDS:
+            return Place(location)
+        return Place(location, str(self))
 
 
 def options_in_words(words: Iterable[Word]) -> list[Option]:
@@ -61,16 +76,23 @@ def options_in_mapping(document: Document, *section: str) -> Iterator[Option]:
     for key, value in mapping.items():
         location = document.location(*section, key)
         entries = value if isinstance(value, list) else [value]
-        texts = (json.dumps(e, default=str) if isinstance(e, dict) else str(e) for e in entries)
-        words = [Word(text, location) for text in texts]
+        words = [Word(_as_text(entry), location) for entry in entries]
         yield Option(str(key).replace("-", "_"), words, location, in_yaml=True)
+
+
+def _as_text(entry: Any) -> str:
+    return json.dumps(entry, default=str) if isinstance(entry, dict) else str(entry)
 
 
 class Parsed:
     """The values of the options that were given, under their fields' names where they have one."""
 
-    def __init__(self, settings: Settings, options: list[Option], lenient: bool) -> None:
+    def __init__(
+        self, settings: Settings, stage: str, options: list[Option], lenient: bool
+    ) -> None:
         self.settings, self.reading = settings, settings.reading
+        self.defaults = table.defaults(stage)
+        self._declared = table.declared(stage)
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
         self.unknown: set[str] = set()
@@ -82,12 +104,12 @@ class Parsed:
             self._take(option)
 
     def __getitem__(self, name: str) -> Any:
-        """The value of an option, given or default. It is `...` where that is not known."""
+        """The value of an option, given or default, or else `UNKNOWN`."""
         if name in self.values:
             return self.values[name]
         if name in self.unknown or self.has_unknown_options:
-            return ...
-        return table.OWN[name][1] if name in table.OWN else table.FIELD_DEFAULTS[name]
+            return UNKNOWN
+        return self.defaults[name]
 
     def override(self, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
         """Apply those that stand for an option, and return the others."""
@@ -97,90 +119,107 @@ class Parsed:
             place = Place(None, f"overridden: {as_override(key, value)}")
             if name in table.OWN:
                 self._store_own(name, value, place)
-            elif name in table.FIELD_DEFAULTS:
+            elif name in self.defaults:
                 self.values[name], self.places[name] = value, place
             else:
                 rest[key] = value
         return rest
 
     def _take(self, option: Option) -> None:
-        if option.name.startswith("no_") and option.name[3:] in table.OPTIONS and not option.words:
-            option = option._replace(name=option.name[3:], words=[Word("false")])
+        negated = option.name.removeprefix("no_")
+        if negated != option.name and negated in table.OPTIONS and not option.words:
+            option = option._replace(name=negated, words=[Word("false")])
         name = self._name_of(option)
-        unknown = [word for word in option.words if word.unknown]
-        # An unquoted unknown word that is not an option's first may hold options of its own.
-        surplus = option.words[bool(option.name) :]
-        self.has_unknown_options |= any(word.splits for word in surplus)
-        for word in unknown:
-            if name or (word.splits and word in surplus):
-                self.reading.gaps.append(Gap(Missing.VALUE, word.text, inputs_among(word.unknown)))
-        if not option.name and option.words and not unknown:
+        values = self._words_of_the_value(option, is_read=name is not None)
+        if not option.name and option.words and not any(word.unknown for word in option.words):
             message = f"{show(option.words[0].text)} follows no option"
             self._report(rules.BAD_VALUE, message, option._replace(location=option.place.location))
         if name is None:
             return
         self.values.pop(name, None)
         self.places[name] = option.place
-        texts = [word.text for word in option.words if not (word.splits and word in surplus)]
-        if any(word.text in texts for word in unknown):
+        if any(word.unknown for word in values):
             self.unknown.add(name)
         else:
-            self._convert(name, texts, option)
+            self._convert(name, [word.text for word in values], option)
+
+    def _words_of_the_value(self, option: Option, is_read: bool) -> list[Word]:
+        """An unquoted unknown word that is not an option's first may hold options of its own."""
+        values = []
+        for index, word in enumerate(option.words):
+            may_hold_options = word.splits and (index > 0 or not option.name)
+            if may_hold_options:
+                self.has_unknown_options = True
+            else:
+                values.append(word)
+            if word.unknown and (is_read or may_hold_options):
+                self.reading.gaps.append(Gap(Missing.VALUE, word.text, inputs_among(word.unknown)))
+        return values
 
     def _name_of(self, option: Option) -> str | None:
         """The field or own option that is meant. None for one that has no bearing."""
         name = option.name
         if self.is_version_3:
-            name = {"train_type": "tuner_type", "load": "mcore_model"}.get(name, name)
-            name = _MEGATRON_NAMES.get(name, name)
+            name = (_RENAMED_IN_VERSION_4 | _MEGATRON_NAMES).get(name, name)
         if name in table.OPTIONS or (self.is_version_3 and name in FIELDS):
             return table.FIELD_OF.get(name, name)
-        if not name or name in table.LOOKALIKES:
+        if not name or name in self._declared or name in table.OF_VERSION_3:
             return None
         longer = [known for known in table.FIELD_OF if known.startswith(name)]
         if len(longer) == 1 and name not in FIELDS:  # argparse takes an unambiguous start
             return table.FIELD_OF[longer[0]]
-        if (field := _MEGATRON_NAMES.get(name, name)) in FIELDS:
+        field = _MEGATRON_NAMES.get(name, name)
+        if field in FIELDS:
             self._report_lacking(field, option)
-        elif not self.is_version_3 or name not in table.OF_VERSION_3:
-            before = set(self.reading.spoiled)
-            self.settings.report_if_misspelt(name, table.OPTIONS, option.place)
-            self.unknown |= {table.FIELD_OF.get(n, n) for n in self.reading.spoiled - before}
+        else:
+            self._report_if_misspelt(option)
         return None
 
     def _report_lacking(self, field: str, option: Option) -> None:
-        other = table.OPTION_OF.get(field) or {"seq_length": "max_length"}.get(field)
+        other = "max_length" if field == "seq_length" else table.OPTION_OF.get(field)
         hint = f"Use {other}." if other else f'Put "{field}" into megatron_extra_kwargs.'
         rule = rules.NO_EFFECT if self._lenient else rules.NO_SUCH_OPTION
         self._report(rule, f"ms-swift has no option {option.name}", option, hint)
 
+    def _report_if_misspelt(self, option: Option) -> None:
+        """The option that was meant becomes unknown."""
+        before = set(self.reading.spoiled)
+        self.settings.report_if_misspelt(option.name, table.OPTIONS, option.place)
+        for meant in self.reading.spoiled - before:
+            self.unknown.add(table.FIELD_OF.get(meant, meant))
+
+    def _declaration(self, name: str) -> Declared:
+        if name == "cp_comm_type":  # declared as text or a list, and the parser keeps either one
+            return Declared("text", nargs="+")
+        if name in self.defaults:
+            return self._declared[table.OPTION_OF.get(name, name)]
+        # One of the further fields that ms-swift 3 takes.
+        is_boolean = takes(name, True) and not takes(name, 2)
+        return Declared("bool" if is_boolean else "other")
+
     def _convert(self, name: str, texts: list[str], option: Option) -> None:
-        kind = table.OWN[name][0] if name in table.OWN else None
-        is_switch = kind is bool if kind else takes(name, True) and not takes(name, 2)
-        is_list = kind == list[str] if kind else name in table.LISTS
-        value: Any
-        if len(texts) != 1 and not (texts if is_list else is_switch and not texts):
+        declared = self._declaration(name)
+        if declared.kind == "bool" and not texts:
+            texts = ["true"]
+        if not texts or (len(texts) > 1 and declared.nargs != "+"):
             wrong = f"takes one value, but is given {len(texts)}" if texts else "needs a value"
             self._report(rules.BAD_VALUE, f"{option.name} {wrong}", option)
             self._spoil(name)
             return
-        if is_switch:
-            value = _BOOLEANS.get(texts[0].lower(), texts[0]) if texts else True
-        elif kind in (str, list[str]):
-            value = texts if is_list else texts[0]
-        else:
-            numbers = [_number(text) for text in texts]
-            value = numbers if len(texts) > 1 or name == "recompute_modules" else numbers[0]
-        if kind:
+        values = [_value(text, declared) for text in texts]
+        # ms-swift unwraps a list of one, unless its default is a list too.
+        is_list = len(values) > 1 or isinstance(declared.default, list)
+        value = values if is_list else values[0]
+        if name in table.OWN:
             self._store_own(name, value, option.place)
         else:
             self.values[name] = value
 
     def _store_own(self, name: str, value: Any, place: Place) -> None:
         if isinstance(value, dict):
-            value = json.dumps(value, default=str)
+            value = _as_text(value)
         try:
-            self.values[name] = shape_of(table.OWN[name][0]).check(value)
+            self.values[name] = shape_of(_type_of(self._declared[name])).check(value)
             self.places[name] = place
         except Mismatch as mismatch:
             message = f"{name} {mismatch.message}"
@@ -191,13 +230,25 @@ class Parsed:
         self.unknown.add(name)
         self.reading.spoil(name)
 
-    def _report(self, rule: Any, message: str, option: Option, hint: str | None = None) -> None:
+    def _report(self, rule: Rule, message: str, option: Option, hint: str | None = None) -> None:
         if len(self.reading.findings) < MOST_FINDINGS:
             self.reading.report(rule, message, option.location, [option.name], hint)
 
 
-def _number(text: str) -> Any:
-    for kind in (int, float):
+def _value(text: str, declared: Declared) -> Any:
+    """Text that is no value of its kind stays text, for the check of types to report."""
+    if declared.kind == "text":
+        return text
+    if declared.kind == "bool":
+        return _BOOLEANS.get(text.lower(), text)
+    for number in (int, float):
         with contextlib.suppress(ValueError):
-            return kind(text)
+            return number(text)
     return text
+
+
+def _type_of(declared: Declared) -> Any:
+    one: Any = _TYPES[str(declared.kind)]
+    if declared.choices:
+        one = Literal[tuple(declared.choices)]
+    return list[one] if declared.nargs == "+" else one

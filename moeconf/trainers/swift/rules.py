@@ -7,6 +7,7 @@ from moeconf.model.grids import batch_shards
 from moeconf.rules.declare import Problem, Problems, reported, schema_error
 from moeconf.rules.edits import PP
 from moeconf.trainers.common.stages import STAGE_SIZES, stage_sizes_at_one_stage
+from moeconf.trainers.swift.view import SwiftView
 
 _refusal = functools.partial(schema_error, scope="swift")
 _JOB = "model: Qwen/Qwen3-8B\nmicro_batch_size: 1\n"
@@ -119,9 +120,9 @@ def swift_muon_with_overlap(c: Subject) -> Problems:
 )
 def swift_groups_without_padding(c: Subject) -> Problems:
     """Grouping by length saves padding, so ms-swift refuses it where batches have none."""
-    t = c.views["swift"]
-    if t["group_by_length"] and (t["packing"] or t["padding_free"]):
-        yield t.problem("group_by_length is on, and so is padding_free", "group_by_length")
+    swift = SwiftView.of(c)
+    if swift.group_by_length and (swift.packing or swift.padding_free):
+        yield swift.problem("group_by_length is on, and so is padding_free", "group_by_length")
 
 
 @_refusal(
@@ -131,10 +132,11 @@ def swift_groups_without_padding(c: Subject) -> Problems:
 )
 def swift_frozen_share_with_pipeline(c: Subject) -> Problems:
     """A stage sees only its own weights, so it cannot freeze a share of the whole model."""
-    t = c.views["swift"]
-    if 0 < t["freeze_parameters_ratio"] < 1 and (stages := c.pipeline_model_parallel_size) > 1:
-        message = f"freeze_parameters_ratio is {t['freeze_parameters_ratio']}, and PP is {stages}"
-        yield t.problem(message, "freeze_parameters_ratio", PP)
+    swift = SwiftView.of(c)
+    share = swift.freeze_parameters_ratio
+    if 0 < share < 1 and c.pipeline_model_parallel_size > 1:
+        message = f"freeze_parameters_ratio is {share}, and PP is {c.pipeline_model_parallel_size}"
+        yield swift.problem(message, "freeze_parameters_ratio", PP)
 
 
 @_refusal(
@@ -144,10 +146,10 @@ def swift_frozen_share_with_pipeline(c: Subject) -> Problems:
 )
 def swift_bridge_with_adapters(c: Subject) -> Problems:
     """Through Megatron Bridge, ms-swift trains only all of the weights."""
-    t = c.views["swift"]
-    if t["bridge_backend"] == "megatron-bridge" and t["tuner_type"] != "full":
-        message = f"bridge_backend is megatron-bridge, and tuner_type is {t['tuner_type']}"
-        yield t.problem(message, "bridge_backend", "tuner_type")
+    swift = SwiftView.of(c)
+    if swift.bridge_backend == "megatron-bridge" and swift.tuner_type != "full":
+        message = f"bridge_backend is megatron-bridge, and tuner_type is {swift.tuner_type}"
+        yield swift.problem(message, "bridge_backend", "tuner_type")
 
 
 @_refusal(
@@ -172,21 +174,24 @@ def swift_flash_with_attention_sinks(c: Subject) -> Problems:
 def swift_generation_batch_does_not_split(c: Subject) -> Problems:
     """GRPO and GKD generate for a whole number of steps at once. That batch must split into
     prompts, and the prompts into whole micro-batches for each data-parallel rank."""
-    t = c.views["swift"]
-    if t["rlhf_type"] not in ("grpo", "gkd") or not (step := c.global_batch_size):
+    swift = SwiftView.of(c)
+    if swift.rlhf_type not in ("grpo", "gkd") or not c.global_batch_size:
         return
-    steps, samples = t["steps_per_generation"], t["generation_batch_size"]
-    group = max(t["num_generations"], 1) if t["rlhf_type"] == "grpo" else 1
-    samples = samples or step * (steps or 1)
+    step, steps = c.global_batch_size, swift.steps_per_generation
+    samples = swift.generation_batch_size or step * (steps or 1)
+    group = max(swift.num_generations, 1) if swift.rlhf_type == "grpo" else 1
     keys = ("generation_batch_size", "steps_per_generation", "global_batch_size", "num_generations")
     batch = f"a generation batch of {samples} samples"
-    if samples % step or samples // step != (steps or samples // step):
+    if samples % step or (steps and samples != steps * step):
         wanted = f"{steps} steps" if steps else "a whole number of steps"
-        yield t.problem(f"{batch} is not {wanted} of global_batch_size {step}", *keys)
-    elif samples % group:
-        yield t.problem(f"{batch} is no multiple of num_generations {group}", *keys)
-    elif step % (share := (c.micro_batch_size or 1) * batch_shards(c, c.gpus)):
-        return  # which is a finding of its own
-    elif samples // group % share:
-        prompts = f"{batch} has {samples // group} prompts"
-        yield t.problem(f"{prompts}, which is no multiple of micro-batch x DP = {share}", *keys)
+        yield swift.problem(f"{batch} is not {wanted} of global_batch_size {step}", *keys)
+        return
+    if samples % group:
+        yield swift.problem(f"{batch} is no multiple of num_generations {group}", *keys)
+        return
+    prompts = samples // group
+    share = (c.micro_batch_size or 1) * batch_shards(c, c.gpus)
+    step_splits = step % share == 0  # if not, another rule says so
+    if step_splits and prompts % share:
+        message = f"{batch} has {prompts} prompts, which is no multiple of micro-batch x DP"
+        yield swift.problem(f"{message} = {share}", *keys)

@@ -5,19 +5,9 @@ import re
 
 from moeconf.syntax.commands import Command
 
-STAGES = {
-    "sft": {},
-    "pt": {},
-    "rlhf": {"rlhf_type": "dpo"},
-    "export": {
-        "attention_backend": "unfused",
-        "recompute_granularity": "none",
-        "sequence_parallel": "true",
-    },
-}
-"""The subcommands, each with the defaults in which it differs."""
+STAGES = ("sft", "pt", "rlhf", "export")
 _MODULE = re.compile(
-    r"swift[./](?:cli[./]_megatron[./](sft|pt|rlhf|export)|ray[./]megatron[./]pipeline)"
+    r"swift[./](?:cli[./]_megatron[./](?P<stage>sft|pt|rlhf|export)|ray[./]megatron[./]pipeline)"
 )
 
 
@@ -27,6 +17,9 @@ def is_front_end(command: Command) -> bool:
 
 def stage_of(command: Command) -> str | None:
     if is_front_end(command):
-        return next((word.text for word in command.words[:1] if word.text in STAGES), None)
+        first = command.words[0].text if command.words else None
+        return first if first in STAGES else None
     module = _MODULE.search(command.program)
-    return module and (module[1] or "rlhf")
+    if module is None:
+        return None
+    return module["stage"] or "rlhf"  # the pipeline on Ray

@@ -1,91 +1,35 @@
-"""The options of ms-swift's `MegatronArguments` that bear on a check. Others are passed over."""
+"""Which of ms-swift's options are which fields. Their types and defaults are in table.json."""
 
-from typing import Any, Literal
+import functools
+from typing import Any
 
-FIELD_DEFAULTS: dict[str, Any] = {
-    "micro_batch_size": 1,
-    "global_batch_size": 16,
-    "recompute_granularity": "selective",
-    "recompute_method": None,
-    "recompute_num_layers": None,
-    "recompute_modules": ["core_attn"],
-    "masked_softmax_fusion": True,
-    "bias_dropout_fusion": True,
-    "bias_activation_fusion": True,
-    "apply_rope_fusion": False,
-    "gradient_accumulation_fusion": True,
-    "cross_entropy_loss_fusion": True,
-    "cross_entropy_fusion_impl": "native",
-    "calculate_per_token_loss": None,
-    "attention_backend": "flash",
-    "attention_softmax_in_fp32": True,
-    "apply_query_key_layer_scaling": None,
-    "perform_initialization": False,
-    "use_cpu_initialization": False,
-    "optimizer": "adam",
-    "optimizer_cpu_offload": False,
-    "optimizer_offload_fraction": 1.0,
-    "use_precision_aware_optimizer": False,
-    "main_grads_dtype": "fp32",
-    "main_params_dtype": "fp32",
-    "exp_avg_dtype": "fp32",
-    "exp_avg_sq_dtype": "fp32",
-    "use_distributed_optimizer": True,
-    "use_megatron_fsdp": False,
-    "data_parallel_sharding_strategy": "optim_grads_params",
-    "overlap_grad_reduce": False,
-    "overlap_param_gather": False,
-    "tensor_model_parallel_size": 1,
-    "pipeline_model_parallel_size": 1,
-    "context_parallel_size": 1,
-    "expert_model_parallel_size": 1,
-    "expert_tensor_parallel_size": 1,
-    "virtual_pipeline_model_parallel_size": None,
-    "microbatch_group_size_per_vp_stage": None,
-    "pipeline_model_parallel_layout": None,
-    "num_layers_in_first_pipeline_stage": None,
-    "num_layers_in_last_pipeline_stage": None,
-    "account_for_embedding_in_pipeline_split": False,
-    "account_for_loss_in_pipeline_split": False,
-    "overlap_p2p_comm": True,
-    "batch_p2p_comm": None,
-    "sequence_parallel": False,
-    "tp_comm_overlap": False,
-    "cp_comm_type": "p2p",
-    "sequence_packing_scheduler": None,
-    "bf16": None,
-    "fp16": None,
-    "fp8": None,
-    "fp8_recipe": "delayed",
-    "fp8_param": False,
-    "fp8_amax_history_len": 1024,
-    "fp8_amax_compute_algo": "max",
-    "fp4": None,
-    "fp4_recipe": "nvfp4",
-    "fp4_param": False,
-    "moe_router_load_balancing_type": None,
-    "moe_router_dtype": "fp32",
-    "moe_token_dispatcher_type": "alltoall",
-    "moe_enable_deepep": False,
-    "moe_grouped_gemm": True,
-    "moe_permute_fusion": False,
-    "moe_aux_loss_coeff": 0.0,
-    "moe_z_loss_coeff": None,
-    "moe_shared_expert_overlap": False,
-    "moe_layer_recompute": False,
-    "moe_expert_capacity_factor": None,
-    "moe_pad_expert_input_to_capacity": False,
-    "moe_token_drop_policy": "probs",
-    "mtp_num_layers": None,
-    "mtp_loss_scaling_factor": 0.1,
-    "dsa_indexer_loss_coeff": 0.0,
-    "dsa_indexer_use_sparse_loss": False,
-    "csa_dense_mode": False,
-    "use_fused_mhc": False,
-    "mhc_recompute_layer_num": None,
-    "lora_rank": 8,
-}
-"""The fields that have an option, with its default."""
+from moeconf.readers.values import FIELDS
+from moeconf.trainers.common.declared import Declared
+from moeconf.trainers.common.tables import load_table
+from moeconf.trainers.swift.view import SwiftView
+
+_NAMED_AS_THEIR_FIELDS = """
+    micro_batch_size global_batch_size recompute_granularity recompute_method recompute_num_layers
+    recompute_modules masked_softmax_fusion bias_dropout_fusion bias_activation_fusion
+    apply_rope_fusion gradient_accumulation_fusion cross_entropy_loss_fusion
+    cross_entropy_fusion_impl calculate_per_token_loss attention_backend attention_softmax_in_fp32
+    apply_query_key_layer_scaling perform_initialization use_cpu_initialization optimizer
+    optimizer_cpu_offload optimizer_offload_fraction use_precision_aware_optimizer
+    main_grads_dtype main_params_dtype exp_avg_dtype exp_avg_sq_dtype use_distributed_optimizer
+    use_megatron_fsdp data_parallel_sharding_strategy overlap_grad_reduce overlap_param_gather
+    tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
+    expert_model_parallel_size expert_tensor_parallel_size virtual_pipeline_model_parallel_size
+    microbatch_group_size_per_vp_stage pipeline_model_parallel_layout
+    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split overlap_p2p_comm
+    batch_p2p_comm sequence_parallel tp_comm_overlap cp_comm_type sequence_packing_scheduler bf16
+    fp16 fp8_recipe fp8_amax_history_len fp8_amax_compute_algo fp4_recipe
+    moe_router_load_balancing_type moe_router_dtype moe_token_dispatcher_type moe_enable_deepep
+    moe_grouped_gemm moe_permute_fusion moe_aux_loss_coeff moe_z_loss_coeff
+    moe_shared_expert_overlap moe_layer_recompute moe_expert_capacity_factor
+    moe_pad_expert_input_to_capacity moe_token_drop_policy mtp_num_layers mtp_loss_scaling_factor
+    dsa_indexer_loss_coeff dsa_indexer_use_sparse_loss csa_dense_mode use_fused_mhc
+    mhc_recompute_layer_num lora_rank
+""".split()  # noqa: SIM905
 
 OPTION_OF = {
     "num_layers_in_first_pipeline_stage": "decoder_first_pipeline_num_layers",
@@ -95,51 +39,13 @@ OPTION_OF = {
     "fp8_param": "fp8_param_gather",
     "fp4_param": "fp4_param_gather",
 }
-"""Where that option has another name."""
+"""The fields whose option has another name."""
 
-OWN: dict[str, tuple[Any, Any]] = {
-    "model": (str, None),
-    "mcore_model": (str, None),
-    "mcore_adapter": (str, None),
-    "adapters": (list[str], None),
-    "teacher_model": (str, None),
-    "torch_dtype": (str, None),
-    "max_length": (int, None),
-    "packing": (bool, False),
-    "packing_length": (int, None),
-    "padding_free": (bool, True),
-    "group_by_length": (bool, False),
-    "tuner_type": (Literal["full", "lora", "lora_llm"], "full"),
-    "freeze_llm": (bool, False),
-    "freeze_parameters": (list[str], None),
-    "freeze_parameters_regex": (str, None),
-    "freeze_parameters_ratio": (float, 0.0),
-    "task_type": (Literal["causal_lm", "seq_cls", "embedding", "generative_reranker"], "causal_lm"),
-    "rlhf_type": (Literal["dpo", "kto", "grpo", "gkd", "rm"], None),
-    "num_generations": (int, 8),
-    "generation_batch_size": (int, None),
-    "steps_per_generation": (int, None),
-    "router_replay_mode": (Literal["disabled", "R2", "R3"], "disabled"),
-    "mtp_shared_weights": (bool, False),
-    "accumulate_allreduce_grads_in_fp32": (bool, False),
-    "bridge_backend": (Literal["mcore-bridge", "megatron-bridge"], "mcore-bridge"),
-    "megatron_extra_kwargs": (str, None),
-    "ignore_args_error": (bool, False),
-}
-"""The options that are no fields but decide some, with their type and default."""
-
-FIELD_OF = {OPTION_OF.get(field, field): field for field in FIELD_DEFAULTS}
-OPTIONS = FIELD_OF.keys() | OWN.keys()
-
-LISTS = (
-    "recompute_modules",
-    "cp_comm_type",
-    "moe_aux_loss_coeff",
-    "moe_router_load_balancing_type",
-)
-
-LOOKALIKES = frozenset(["sequence_parallel_size", "offload_model", "te_rng_tracker"])
-"""Options that are passed over, although each is nearly one of the above or a field."""
+FIELD_OF = {name: name for name in _NAMED_AS_THEIR_FIELDS}
+FIELD_OF |= {option: field for field, option in OPTION_OF.items()}
+OWN = tuple(SwiftView.__annotations__)
+OPTIONS = FIELD_OF.keys() | OWN
+"""Those that bear on a check. The others are passed over."""
 
 OF_VERSION_3 = frozenset(
     """
@@ -147,12 +53,34 @@ OF_VERSION_3 = frozenset(
     load_safetensors
     """.split()  # noqa: SIM905
 )
-"""Options that ms-swift 4 dropped. Before that, it took most of Megatron's arguments."""
+"""Options that mark a job as one for ms-swift 3, which took most of Megatron's arguments."""
 
-MEGATRON_ONLY = FIELD_OF.keys() - {"bf16", "fp16", "lora_rank"} | {
-    "mcore_model",
-    "megatron_extra_kwargs",
-    "train_iters",
-    "lr",
-}
-"""Options that `swift sft`, which trains with transformers, does not have."""
+MEGATRON_ONLY = FIELD_OF.keys() - {"bf16", "fp16", "lora_rank"}
+MEGATRON_ONLY |= {"mcore_model", "megatron_extra_kwargs", "train_iters", "lr"}
+"""Options that mark a file as one for `megatron`, and not for `swift sft`."""
+
+_LEFT_TO_THE_BRIDGE = ("cp_comm_type", "moe_aux_loss_coeff")
+"""These are None unless given, and ms-swift does not pass a None on."""
+
+
+@functools.cache
+def declared(stage: str) -> dict[str, Declared]:
+    """All the options of a subcommand."""
+    sections = load_table(__package__).sections
+    rows = sections["shared"] | sections.get(stage, {})
+    return {name: Declared(**row) for name, row in rows.items()}
+
+
+@functools.cache
+def defaults(stage: str) -> dict[str, Any]:
+    """Those of the `OPTIONS`, each under its field's name where it has one."""
+    options = declared(stage)
+    found = {FIELD_OF.get(name, name): options[name].default for name in OPTIONS}
+    for field in _LEFT_TO_THE_BRIDGE:
+        found[field] = bridge_default(field)
+    return found
+
+
+def bridge_default(field: str) -> Any:
+    """A field's default in mcore-bridge's config, which is Megatron's with some changes."""
+    return load_table(__package__).sections["mcore_bridge"].get(field, FIELDS[field].default)
