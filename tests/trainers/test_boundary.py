@@ -17,7 +17,14 @@ TRAINERS = sorted(path.parent for path in PACKAGE.glob(f"trainers/*/{TABLE_FILE}
 
 SHARED_WORDS = {
     # The keys and model types of transformers' config.json.
-    "readers/huggingface/": {"model_type", "rope_scaling", *FAMILIES},
+    "readers/huggingface/": {
+        "layer_types",
+        "model_type",
+        "partial_rotary_factor",
+        "rope_scaling",
+        "torch_dtype",
+        *FAMILIES,
+    },
     "readers/models.py": {"model_type"},
     # What Megatron prints, and a choice of one of its flags.
     "readers/logs.py": {"data_parallel_size"},
@@ -38,6 +45,7 @@ SHARED_WORDS = {
         "gradient_checkpointing",
         "max_model_len",
         "moe_expert_parallel_size",
+        "partial_rotary_factor",
         "per_device_train_batch_size",
         "pipeline_parallel_size",
         "pp_size",
@@ -45,6 +53,7 @@ SHARED_WORDS = {
         "sequence_parallel_size",
         "tensor_parallel_size",
         "top_k",
+        "torch_dtype",
         "tp_size",
         "train_batch_size",
     },

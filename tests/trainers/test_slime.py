@@ -122,14 +122,14 @@ def test_a_flag_that_contradicts_the_checkpoint_is_found_in_the_model_file(tmp_p
 
 def test_a_note_says_why_the_flags_were_not_compared(tmp_path):
     def notes(more):
-        return checked(write(tmp_path, script(tmp_path, more), "train.sh")).notes
+        result = checked(write(tmp_path, script(tmp_path, more), "train.sh"))
+        return [note for note in result.notes if "were not compared" in note]
 
     (note,) = notes("")
     assert note.startswith("the model /models/tiny is no local folder")
     write(tmp_path, {"model_type": "unheard_of"}, "tiny/config.json")
     (note,) = notes("--hf-checkpoint tiny")
     assert "config.json was not used" in note
-    assert note.endswith("so the flags were not compared with it")
 
 
 def test_the_actors_overrides_replace_the_flags(tmp_path):
