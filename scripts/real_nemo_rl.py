@@ -22,6 +22,9 @@ import typing_extensions
 from moeconf.readers.values import FIELDS
 from scripts.trainer_tables.stand_ins import StandIn, importing_from
 
+Answer = dict[str, Any]
+"""The merged files as `tree`. Then the policy's `fields`, or the `error` and its `stage`."""
+
 _ABSENT = """
     PIL absl accelerate aiohttp datasets fastapi httpx huggingface_hub math_verify matplotlib
     megatron mlflow modelopt nccl nemo_automodel numpy pandas prometheus_client psutil pybase64
@@ -60,16 +63,48 @@ def imported_from(checkout: Path) -> Iterator[None]:
         yield
 
 
-def load(path: Path, overrides: list[str], resolve: bool = True) -> Any:
-    """The config as NeMo-RL's example programs load it."""
-    from omegaconf import OmegaConf
+def answers(checkout: Path, runs: list[tuple[Path, list[str]]]) -> list[Answer]:
+    """For each config and its overrides."""
+    with imported_from(checkout):
+        return [_answer(path, overrides) for path, overrides in runs]
 
+
+def _answer(path: Path, overrides: list[str]) -> Answer:
+    answer: Answer = {"stage": "load"}
+    try:
+        config = load(path)
+        answer["tree"] = as_written(config)
+        policy = resolved(config, overrides)["policy"]
+        answer["stage"] = "other engine"
+        if policy["megatron_cfg"]["enabled"]:
+            answer["stage"] = "set-up"
+            fields = set_up(policy)
+            return {"tree": answer["tree"], "fields": fields}
+    except Exception as error:
+        answer["error"] = type(error).__name__
+    return answer
+
+
+def load(path: Path) -> Any:
+    """A file merged with its parents, as OmegaConf's object."""
     loader = importlib.import_module("nemo_rl.utils.config")
     loader.register_omegaconf_resolvers()
-    config = loader.load_config(path)
+    return loader.load_config(path)
+
+
+def as_written(config: Any) -> Any:
+    from omegaconf import OmegaConf
+
+    return OmegaConf.to_container(config)
+
+
+def resolved(config: Any, overrides: list[str]) -> Any:
+    """The values that an example program goes on with. The overrides change `config`."""
+    from omegaconf import OmegaConf
+
     if overrides:
-        config = loader.parse_hydra_overrides(config, overrides)
-    return OmegaConf.to_container(config, resolve=resolve)
+        importlib.import_module("nemo_rl.utils.config").parse_hydra_overrides(config, overrides)
+    return OmegaConf.to_container(config, resolve=True)
 
 
 def set_up(policy: dict[str, Any]) -> dict[str, Any]:
@@ -90,14 +125,16 @@ def set_up(policy: dict[str, Any]) -> dict[str, Any]:
     dtype = getattr(setup.torch, policy["precision"])
     with (
         mock.patch.multiple(setup, **replaced),
+        mock.patch("nemo_rl.models.megatron.router_replay._install_missing_route_fallback_patch"),
         mock.patch("os.path.exists", return_value=True),
         mock.patch.dict(os.environ),
     ):
         config, _ = setup.setup_model_config(policy, 0, dtype, "model", "checkpoint")
     fields = {"global_batch_size": config.train.global_batch_size}
-    for name, value in (vars(config.optimizer) | vars(config.ddp) | vars(config.model)).items():
-        if value is not _INHERITED:
-            fields[name] = value.__name__ if isinstance(value, StandIn) else value
+    for section in (config.optimizer, config.ddp, config.model):
+        for name, value in vars(section).items():
+            if value is not _INHERITED:
+                fields[name] = value.__name__ if isinstance(value, StandIn) else value
     return fields
 
 

@@ -12,6 +12,7 @@ Where a section has an enabled and a disabled type, `required` is for the enable
 
 import copy
 import importlib
+import inspect
 import runpy
 import sys
 from collections.abc import Iterator
@@ -62,8 +63,7 @@ def _ask(checkout: Path) -> Sections:
     types, configs = {}, {}
     with real_nemo_rl.imported_from(checkout):
         for path in sorted(checkout.glob("examples/**/run_*.py")):
-            with mock.patch.object(sys, "path", [str(path.parent), *sys.path]):
-                names = runpy.run_path(str(path))
+            names = _namespace_of(path)
             if "policy" not in getattr(names.get("MasterConfig"), "model_fields", ()):
                 continue
             config, resolvers = _start(names)
@@ -77,9 +77,20 @@ def _ask(checkout: Path) -> Sections:
                 for cls in filter(has_rows, alternatives(annotation) + entry_classes(annotation)):
                     types[cls.__name__] = _keys_of([cls])
             if config.is_file() and _is_a_base(config):
-                configs[usual] = dict(_leaves(real_nemo_rl.load(config, [], resolve=False)))
-        setup = _setup_keys(real_nemo_rl.load(checkout / _BASE_CONFIG, [])["policy"])
+                configs[usual] = dict(_leaves(real_nemo_rl.as_written(real_nemo_rl.load(config))))
+        base = real_nemo_rl.resolved(real_nemo_rl.load(checkout / _BASE_CONFIG), [])
+        setup = _setup_keys(base["policy"])
     return {"programs": programs, "setup": setup, **dict(sorted(types.items())), **configs}
+
+
+def _namespace_of(program: Path) -> dict[str, Any]:
+    """The globals of a program's `main`, which it may import from another program."""
+    with mock.patch.object(sys, "path", [str(program.parent), *sys.path]):
+        names = runpy.run_path(str(program))
+    for value in names.values():
+        if inspect.isfunction(value) and value.__name__ == "main":
+            return value.__globals__
+    return {}
 
 
 class _Loading(Exception):
@@ -97,7 +108,7 @@ def _start(names: dict[str, Any]) -> tuple[Path, list[str]]:
     OmegaConf.clear_resolvers()
     built_in = set(BaseContainer._resolvers)
     with (
-        mock.patch.dict(names["main"].__globals__, load_config=load_config),
+        mock.patch.dict(names, load_config=load_config),
         mock.patch.object(sys, "argv", ["program"]),
     ):
         try:

@@ -1,6 +1,14 @@
 """Megatron Bridge's dumps, and its files of overrides."""
 
+import pytest
+
 from moeconf import validate
+from moeconf.readers.huggingface.families import FAMILIES
+from moeconf.readers.values import FIELDS, takes
+from moeconf.trainers.bridge import tables
+from moeconf.trainers.bridge.paths import FIELD_OF_KEY, section_of
+from moeconf.trainers.common.tables import load_table
+from tests.readers.families import sizes_alone
 from tests.readers.helpers import (
     ANSWERS,
     FILES,
@@ -96,3 +104,51 @@ def test_a_fault_that_the_recipe_could_mend_is_a_warning(tmp_path):
 def test_llama_3s_rotary_scaling_is_read():
     values = validate({"model": {"rope_scaling": True, "rope_scaling_factor": 32.0}}).values
     assert (values["use_rope_scaling"], values["rope_scaling_factor"]) == (True, 32.0)
+
+
+def test_each_mapped_key_is_bridges():
+    moved = [field for field in FIELDS if section_of(field) != "model"]
+    lacking = [field for field in moved if f"{section_of(field)}.{field}" not in tables.KEYS]
+    assert lacking == ["grad_reduce_in_bf16", "ddp_average_in_collective"]  # they have other names
+    assert {"ddp.grad_reduce_in_fp32", "ddp.average_in_collective", "peft.dim"} <= {*tables.KEYS}
+    for key in FIELD_OF_KEY:
+        assert {f"model.{key}", f"mixed_precision.{key}"} & tables.KEYS.keys()
+
+
+@pytest.mark.parametrize("name", tables.RECIPES)
+def test_a_recipe_is_what_its_name_says(name):
+    report = validate({"model": {"num_layers": 32}, "mixed_precision": name})
+    assert report.diagnostics == []
+    dtype = "float16" if name.startswith("fp16") else "bfloat16"
+    assert_values(report, params_dtype=dtype, pipeline_dtype=dtype, fp16=dtype == "float16")
+    assert bool(report.values["fp8"]) == ("fp8" in name)
+    assert bool(report.values["fp4"]) == ("fp4" in name)
+
+
+def test_a_recipe_overwrites_what_it_is_silent_on():
+    model = {"fp8_recipe": "delayed", "fp8_wgrad": False}
+    report = validate({"model": model, "mixed_precision": "bf16_with_fp8_current_scaling_mixed"})
+    assert_values(report, fp8_recipe="tensorwise", fp8_wgrad=True, fp8_param=True)
+
+
+@pytest.mark.parametrize(
+    ("family", "expected"),
+    [
+        ("qwen3_moe", {"moe_permute_fusion": True, "bias_activation_fusion": False}),
+        ("qwen3_5_moe", {"attention_softmax_in_fp32": True, "bias_activation_fusion": True}),
+        ("deepseek_v3", {"moe_shared_expert_overlap": True, "deallocate_pipeline_outputs": False}),
+        ("minimax_m2", {"moe_grouped_gemm": True, "persist_layer_norm": False}),
+        ("llama", {"moe_grouped_gemm": False, "persist_layer_norm": True}),
+        ("mixtral", {"moe_grouped_gemm": True, "cross_entropy_loss_fusion": True}),
+    ],
+)
+def test_each_family_has_its_own_provider(tmp_path, family, expected):
+    text = "actor_rollout_ref: {actor: {strategy: megatron, megatron: {use_mbridge: true}}}\n"
+    assert_values(check(tmp_path, text, model=sizes_alone(family)), **expected)
+
+
+def test_the_providers_are_of_known_families_and_set_valid_values():
+    providers = load_table("moeconf.trainers.bridge").sections["providers"]
+    assert providers.keys() <= FAMILIES.keys()
+    for family, fields in providers.items():
+        assert [name for name, value in fields.items() if not takes(name, value)] == [], family

@@ -3,6 +3,9 @@
 import pytest
 
 from moeconf import ConfigError, load, validate
+from moeconf.trainers.common.tables import load_table
+from moeconf.trainers.llamafactory import names
+from moeconf.trainers.llamafactory.view import LlamaFactoryView
 from tests.readers.helpers import (
     ANSWERS,
     FILES,
@@ -139,3 +142,34 @@ def test_precision_recipes(tmp_path):
 )
 def test_llamafactorys_own_settings_have_their_own_codes(tmp_path, line, code):
     assert only_error(check(tmp_path, f"{FACTORY}{line}\n")).code == code
+
+
+def test_each_mapped_key_is_llamafactorys():
+    table = load_table("moeconf.trainers.llamafactory").sections
+    known = {key for rows in table.values() for key in rows}
+    viewed = {name for name in LlamaFactoryView.__annotations__ if not name.startswith("uses_")}
+    assert {*names.FIELD_OF_KEY, *names.OWN, *names.NOT_MEGATRONS, *viewed} - known == set()
+    assert names.BRIDGE_ONLY.isdisjoint([*table["common"], *table["mca"]])
+
+
+def test_the_defaults_of_the_bridge_back_end(tmp_path):
+    text = "model_name_or_path: m\nper_device_train_batch_size: 2\n"
+    report = check(tmp_path, text, model=QWEN3_MOE, gpus=8, variables={"USE_MEGATRON_BRIDGE": "1"})
+    assert report.diagnostics == []
+    sizes = ("tensor_model", "pipeline_model", "context", "expert_model")
+    assert_values(
+        report,
+        **{f"{axis}_parallel_size": 1 for axis in sizes},
+        params_dtype="bfloat16",
+        fp8=None,
+        finetuning_type="lora",
+        global_batch_size=16,
+    )
+
+
+@pytest.mark.parametrize(
+    ("variable", "dispatcher"), [("USE_MCA", "allgather"), ("USE_MEGATRON_BRIDGE", "alltoall")]
+)
+def test_each_back_end_has_its_own_dispatcher(tmp_path, variable, dispatcher):
+    report = check(tmp_path, FACTORY, model=QWEN3_MOE, variables={variable: "1"})
+    assert report.config.moe_token_dispatcher_type == dispatcher

@@ -156,6 +156,56 @@ def test_examples_of_the_rules(tmp_path, rule):
     assert rule.code not in codes(fixed.diagnostics)
 
 
+def test_model_overrides_may_set_a_key_that_nemo_rl_reads_but_does_not_declare(tmp_path):
+    report = check(tmp_path, recipe("model_overrides: {layernorm_epsilon: 0.01}"))
+    assert (report.diagnostics, report.values["layernorm_epsilon"]) == ([], 0.01)
+    both = recipe("layernorm_epsilon: 0.1, model_overrides: {layernorm_epsilon: 0.01}")
+    assert codes(check(tmp_path, both).errors) == ["NRL011"]
+
+
+@pytest.mark.parametrize(
+    ("precision", "flags", "wrong"),
+    [
+        ("bfloat16", "bf16: false, use_precision_aware_optimizer: true", ["optimizer.bf16"]),
+        ("bfloat16", "bf16: false", []),
+        ("float16", "use_precision_aware_optimizer: true", ["optimizer.fp16"]),
+        ("float32", "fp16: true", ["optimizer.bf16", "optimizer.fp16"]),
+    ],
+)
+def test_the_optimizers_precision(tmp_path, precision, flags, wrong):
+    report = check(tmp_path, recipe(f"optimizer: {{{flags}}}", f"precision: {precision}"))
+    assert [found.fields[0] for found in report.errors if found.code == "NRL010"] == wrong
+
+
+@pytest.mark.parametrize(
+    ("sharing", "training"),
+    [("", "24 train"), (", deduplicate_shared_teacher_checkpoints: false", "16 train")],
+)
+def test_teachers_take_a_node_each(tmp_path, sharing, training):
+    teachers = "teacher_model_by_agent_name: {a: big, b: big}"
+    switches = "enabled: true, non_colocated_teachers: {enabled: true}"
+    top = f"cluster: {{num_nodes: 4}}\non_policy_distillation: {{{switches}, {teachers}{sharing}}}"
+    report = check(tmp_path, recipe(f"{TP}: 32", top=top))
+    assert any(training in found.message for found in report.errors)
+
+
+@pytest.mark.parametrize(
+    ("program", "config"),
+    [
+        ("examples/run_grpo.py", "examples/configs/grpo_math_1B.yaml"),
+        ("examples/run_sft.py", "examples/configs/sft.yaml"),
+        ("examples/run_vlm_sft.py", "examples/configs/sft.yaml"),
+        (
+            "examples/nemo_gym/run_distillation_nemo_gym.py",
+            "examples/configs/distillation_math.yaml",
+        ),
+    ],
+)
+def test_a_program_without_a_config_loads_its_usual_one(tmp_path, program, config):
+    write(tmp_path, BASE, config)
+    assert check(tmp_path, f"#!/bin/bash\nuv run {program}\n", "run.sh").complete
+
+
 def test_what_is_not_known_is_asked_for(tmp_path):
     text = recipe(f"{EP}: '${{oc.env:RANKS}}'")
     report = check(tmp_path, text)

@@ -20,6 +20,7 @@ _SECTION_OF_FIELD = {
     **dict.fromkeys(OptimizerFields.__annotations__, "ddp"),
     **dict.fromkeys(BATCH_SIZES, "train"),
     "use_tp_pp_dp_mapping": "dist",
+    "use_torch_fsdp2": "dist",
     "optimizer": "optimizer",
     "optimizer_cpu_offload": "optimizer",
     "optimizer_offload_fraction": "optimizer",
