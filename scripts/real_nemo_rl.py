@@ -59,7 +59,7 @@ def imported_from(checkout: Path) -> Iterator[None]:
         contextlib.redirect_stdout(io.StringIO()),
     ):
         for package, version in _VERSIONS.items():
-            importlib.import_module(package).__version__ = version  # type: ignore[attr-defined]
+            importlib.import_module(package).__version__ = version
         yield
 
 
