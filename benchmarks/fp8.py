@@ -23,6 +23,7 @@ from benchmarks.measure import (
     parse_parts,
     print_header,
     print_row,
+    relative_error,
 )
 from moeconf import MoEConfig, load
 from moeconf_kernels import fused_experts, quantize_experts, reference_experts
@@ -110,16 +111,13 @@ def accuracy(shapes: Shapes) -> None:
         found, alike = inputs.step(IN_FP8), inputs.step(partial(reference_experts, fp8="blockwise"))
         exact = inputs.step(_in_float32)
         rows = zip(found, alike, exact, strict=True)
-        print_row([name, *(f"{_error(a, b):.1e} / {_error(a, c):.1e}" for a, b, c in rows)])
+        errors = [(relative_error(a, b), relative_error(a, c)) for a, b, c in rows]
+        print_row([name, *(f"{quantizing:.1e} / {exact:.1e}" for quantizing, exact in errors)])
 
 
 def _in_float32(*tensors: torch.Tensor) -> torch.Tensor:
     x, w1, w2, expert_ids, weights = tensors
     return reference_experts(x.float(), w1.float(), w2.float(), expert_ids, weights)
-
-
-def _error(found: torch.Tensor, expected: torch.Tensor) -> float:
-    return float((found.float() - expected).norm() / expected.float().norm())
 
 
 def memory(shapes: Shapes) -> None:

@@ -1,227 +1,226 @@
-"""The fused experts inside Megatron: python -m benchmarks.in_megatron [experts] [model]"""
+"""The fused experts beside Transformer Engine's, inside Megatron, on one GPU.
+
+python -m benchmarks.in_megatron [experts] [fp8] [layer] [step] [host]
+"""
 
 import argparse
-import contextlib
-import functools
+import cProfile
 import gc
-import statistics
-import time
-from collections.abc import Callable, Iterator
-from typing import Any
-from unittest import mock
+import pstats
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import megatron.core
 import torch
-from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
-from megatron.core.enums import ModelType
-from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
-from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.transformer import TransformerConfig
-from megatron.core.transformer.module import Float16Module
+import transformer_engine
+from megatron.core.fp8_utils import get_fp8_context
+from torch import Tensor
 
-import moeconf_kernels
 from benchmarks import measure
-from moeconf_kernels.megatron import FusedExperts
+from benchmarks import megatron_job as jobs
+from benchmarks.measure import Step
+from moeconf_kernels.megatron import cache_quantized_weights
 
-ROWS = 32768
-RANKS = {
-    "Qwen3-30B-A3B/rank": (2048, 768, 16),
-    "Qwen3-235B-A22B/rank": (4096, 1536, 8),
-    "DeepSeek-V3/rank": (7168, 2048, 8),
+
+class Sizes(NamedTuple):
+    hidden_size: int
+    moe_ffn_hidden_size: int
+    num_moe_experts: int
+    """Those of one rank."""
+
+
+MANY, FEW, WIDE = "Qwen3-30B-A3B, 128", "Qwen3-30B-A3B, 16", "Qwen3-235B-A22B, 8"
+SHAPES = {
+    MANY: Sizes(2048, 768, 128),
+    FEW: Sizes(2048, 768, 16),
+    "Qwen3.5-35B-A3B, 32": Sizes(2048, 512, 32),
+    WIDE: Sizes(4096, 1536, 8),
+    "DeepSeek-V3, 8": Sizes(7168, 2048, 8),
 }
-"""Hidden size, intermediate size and local experts."""
-SWIGLU = {
-    "activation_func": torch.nn.functional.silu,
-    "gated_linear_unit": True,
-    "add_bias_linear": False,
-    "bf16": True,
-    "params_dtype": torch.bfloat16,
-}
-QWEN3_30B = SWIGLU | {
-    "num_layers": 2,
-    "hidden_size": 2048,
-    "num_attention_heads": 32,
-    "num_query_groups": 4,
-    "kv_channels": 128,
-    "qk_layernorm": True,
-    "bias_activation_fusion": True,
-    "normalization": "RMSNorm",
-    "hidden_dropout": 0.0,
-    "attention_dropout": 0.0,
-    "num_moe_experts": 128,
-    "moe_ffn_hidden_size": 768,
-    "moe_router_topk": 8,
-    "moe_router_dtype": "fp32",
-    "moe_aux_loss_coeff": 1e-3,
-    "moe_token_dispatcher_type": "alltoall",
-}
-VOCABULARY, SEQUENCE, BATCH, MICRO_BATCHES, STEPS = 8192, 2048, 2, 4, 50
-TIMED_STEPS = 5
+TOKENS = 4096
+ROWS = TOKENS * jobs.QWEN3_MOE["moe_router_topk"]
+LAYERS, MICRO_BATCHES, VOCABULARY = 4, 4, 16384
+TOLERANCE = {"bf16": 1e-2, "fp8": 6e-2}
+
+
+class Pass:
+    """Forward and backward through a MoE layer or its experts alone, under Megatron's DDP."""
+
+    def __init__(self, shape: str, fused: bool, whole_layer: bool = False, **settings: Any) -> None:
+        config = jobs.make_config(**SHAPES[shape]._asdict(), **settings)
+        self.layer, self.whole_layer = jobs.build_layer(config, fused), whole_layer
+        self.ddp = jobs.in_ddp(self.layer)
+        self.layer.set_is_first_microbatch()  # has Transformer Engine keep its FP8 weights
+        leading = (TOKENS, 1) if whole_layer else (ROWS,)
+        self.x = torch.randn(*leading, config.hidden_size, device="cuda", dtype=torch.bfloat16)
+        self.grad_y = torch.randn_like(self.x.requires_grad_())
+        self.probs = torch.rand(ROWS, device="cuda", requires_grad=True)
+        self.counts = torch.randint(config.num_moe_experts, (ROWS,)).bincount()
+
+    def forward(self) -> Tensor:
+        self.x.grad = self.probs.grad = None
+        with get_fp8_context(self.layer.config):
+            if self.whole_layer:
+                return self.layer(self.x)[0]
+            return self.layer.experts(self.x, self.counts, self.probs)[0]
+
+    def __call__(self) -> None:
+        self.forward().backward(self.grad_y)
+
+    def results(self) -> list[Tensor]:
+        self.ddp.zero_grad_buffer()
+        self()
+        weights = [each.main_grad for each in self.layer.experts.parameters()]
+        return [self.x.grad, weights[0], weights[-1], self.forward().detach()]
+
+    def kept_mib(self) -> int:
+        """What a forward pass keeps for the backward pass, besides its input and output."""
+        self.x.grad = self.probs.grad = None
+        before = torch.cuda.memory_allocated()
+        y = self.forward()
+        return (torch.cuda.memory_allocated() - before - y.nbytes) >> 20
 
 
 def experts() -> None:
-    """Forward and backward of the module alone, adding to float32 `main_grad`s."""
-    columns = "shape", "bound", "wall", "bound, kernels", "kernels", "bound, 4 layers", "4 layers"
-    measure.print_header("The experts module, ms (bound over time)", *columns)
-    ratios = []
-    for name, shape in RANKS.items():
-        steps = {"bound": _bound(*shape), "ours": (ours := _ours(*shape))}
-        chained = {"bound": lambda: [steps["bound"]() for _ in range(4)], "ours": lambda: ours(4)}  # noqa: B023
-        times = (
-            measure.milliseconds(steps),
-            measure.kernel_milliseconds(steps),
-            measure.milliseconds(chained),
-        )
-        ratios.append([each["bound"] / each["ours"] for each in times])
-        cells = [(t["bound"], f"{t['ours']:.2f} ({t['bound'] / t['ours']:.2f})") for t in times]
-        measure.print_row([name, *(cell for pair in cells for cell in pair)])
-    means = [f"{statistics.geometric_mean(each):.3f}" for each in zip(*ratios, strict=True)]
-    measure.print_row(["geometric mean", *(cell for mean in means for cell in ("", mean))])
+    compare_passes("The experts of one rank", list(SHAPES))
 
 
-def _normal(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+def fp8() -> None:
+    compare_passes("The experts of one rank in blockwise FP8", list(SHAPES), **jobs.FP8)
 
 
-def _bound(hidden: int, width: int, count: int) -> measure.Step:
-    """The six GEMMs alone, on even experts. The wgrads add to float32 in place."""
-    x, grad_y, activated, grad_preact = (
-        _normal(count, ROWS // count, size) for size in (hidden, hidden, width, 2 * width)
-    )
-    w1, w2 = 0.02 * _normal(count, 2 * width, hidden), 0.02 * _normal(count, hidden, width)
-    sums = [torch.zeros_like(w, dtype=torch.float32) for w in (w1, w2)]
-
-    def step() -> None:
-        for left, right in (x, w1.mT), (activated, w2.mT), (grad_y, w2), (grad_preact, w1):
-            torch.bmm(left, right)
-        for total, left, right in (sums[0], grad_preact, x), (sums[1], grad_y, activated):
-            torch.baddbmm(total, left.mT, right, out_dtype=torch.float32, out=total)
-
-    return step
+def layer() -> None:
+    compare_passes("The MoE layer", [MANY, FEW, WIDE], whole_layer=True)
 
 
-def _ours(hidden: int, width: int, count: int) -> Any:
-    sizes = {"hidden_size": hidden, "moe_ffn_hidden_size": width, "num_moe_experts": count}
-    config = TransformerConfig(num_layers=1, num_attention_heads=1, **sizes, **SWIGLU)
-    module = _in_ddp(config, FusedExperts(count, config))
-    counts = torch.randint(count, (ROWS,)).bincount()
-    x, grad_y = _normal(ROWS, hidden).requires_grad_(), _normal(ROWS, hidden)
-    probs = torch.rand(ROWS, device="cuda", requires_grad=True)
-
-    def step(layers: int = 1) -> None:
-        inputs = [
-            (x.detach().requires_grad_(), probs.detach().requires_grad_()) for _ in range(layers)
-        ]
-        outputs = [module(rows, counts, each)[0] for rows, each in inputs]
-        torch.autograd.backward(outputs, [grad_y] * layers)
-
-    return step
+def compare_passes(title: str, shapes: list[str], **settings: Any) -> None:
+    print_header(title, "fp8" not in settings, "kept, MiB", "difference")
+    for shape in shapes:
+        with cache_quantized_weights():  # as in all micro-batches of a step but the first
+            cells = compare(Pass(shape, False, **settings), Pass(shape, True, **settings))
+        measure.print_row([shape, *cells])
+        gc.collect()
 
 
-def _in_ddp(config: Any, module: Any) -> Any:
-    ddp = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
-    return DistributedDataParallel(config, ddp, module)
+def compare(theirs: Pass, ours: Pass) -> list[object]:
+    precision = "fp8" if ours.layer.config.fp8 else "bf16"
+    difference = max(map(measure.relative_error, ours.results(), theirs.results()))
+    if not difference < TOLERANCE[precision]:
+        raise RuntimeError(f"the results differ by {difference:.1e}")
+    kept = f"{theirs.kept_mib()} / {ours.kept_mib()}"
+    steps = contenders(theirs, ours, with_cutlass=precision == "bf16")  # those have no FP8
+    times = time_cells(steps, measure.milliseconds(steps), rounds=3, repeats=3)
+    return [*times, kept, f"{difference:.1e}"]
 
 
-def model() -> None:
-    """Train from the same weights on the same batches, with Megatron's experts and then ours."""
-    columns = "experts", "step, ms", "peak, GiB", "peak above the resting state, GiB"
-    measure.print_header("Two layers of Qwen3-30B-A3B", *columns)
-    own = _train()
-    gc.collect()
-    moeconf_kernels.register_megatron()
-    ours = _train()
-    measure.print_header("Loss", "step", "sequential", "fused")
-    for step in sorted({0, *range(9, STEPS, 10)}):
-        measure.print_row([step + 1, f"{own[step]:.4f}", f"{ours[step]:.4f}"])
-    print(
-        f"\nLargest difference: {max(abs(b / a - 1) for a, b in zip(own, ours, strict=True)):.3%}"
-    )
+def step() -> None:
+    print_header(f"A training step of {LAYERS} layers and {MICRO_BATCHES} micro-batches", True)
+    for shape in FEW, WIDE:
+        steps = contenders(training_step(shape, False), training_step(shape, True), True)
+        times = time_cells(steps, measure.wall_milliseconds(steps, rounds=7), rounds=1, repeats=1)
+        measure.print_row([shape, *times])
+        del steps
+        gc.collect()
 
 
-def _train() -> list[float]:
-    """The losses. Time and memory are those of a few further steps."""
-    before = torch.cuda.memory_allocated()
-    name, step = _trainer()
-    losses, seconds = [step() for _ in range(STEPS)], []
-    torch.cuda.reset_peak_memory_stats()
-    for _ in range(TIMED_STEPS):
-        start = time.perf_counter()
-        step()
-        seconds.append(time.perf_counter() - start)
-    peak, resting = torch.cuda.max_memory_allocated(), torch.cuda.memory_allocated()
-    sizes = (peak - before) / 2**30, (peak - resting) / 2**30
-    measure.print_row([name, 1e3 * statistics.median(seconds), *sizes])
-    return losses
+def training_step(shape: str, fused: bool) -> Step:
+    config = jobs.make_config(**SHAPES[shape]._asdict(), num_layers=LAYERS)
+    gpt = jobs.build_gpt(config, fused, VOCABULARY, TOKENS)
+    job = jobs.Job(jobs.in_ddp(gpt), lr=1e-7)  # so small that the routing stays alike for all
+    tokens = torch.randint(VOCABULARY, (MICRO_BATCHES, 1, TOKENS + 1))
+    return lambda: job.step(tokens)
 
 
-def _trainer() -> tuple[str, Callable[[], float]]:
-    """The experts' class, and a training step that returns its loss."""
-    torch.manual_seed(0)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
-    config = TransformerConfig(**QWEN3_30B)
-    spec = get_gpt_decoder_block_spec(config, False, "RMSNorm")
-    gpt = GPTModel(config, spec, VOCABULARY, SEQUENCE, position_embedding_type="rope")
-    gpt.model_type = ModelType.encoder_or_decoder
-    for parameter in gpt.parameters():
-        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
-    ddp = _in_ddp(config, Float16Module(config, gpt.cuda()))
-    settings = OptimizerConfig(
-        lr=3e-4, bf16=True, params_dtype=torch.bfloat16, use_distributed_optimizer=True
-    )
-    fused_adam = functools.partialmethod(torch.optim.AdamW.__init__, fused=True)
-    with mock.patch.object(torch.optim.AdamW, "__init__", fused_adam):
-        optimizer = get_megatron_optimizer(settings, [ddp], use_gloo_process_groups=False)
-    generator = torch.Generator().manual_seed(0)
-    positions = torch.arange(SEQUENCE, device="cuda").expand(BATCH, -1)
-    mask = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool, device="cuda").triu(1)
-
-    def forward(batches: Iterator[torch.Tensor], module: Any) -> Any:
-        tokens = next(batches)
-        # Each token has one right label, which the experts can learn.
-        each = module(tokens, positions, mask, labels=(7 * tokens + 1) % VOCABULARY)
-        return each, lambda each: (each.float().mean(), each.detach().float().mean())
-
-    def step() -> float:
-        batches = torch.randint(VOCABULARY, (MICRO_BATCHES, BATCH, SEQUENCE), generator=generator)
-        ddp.zero_grad_buffer()
-        optimizer.zero_grad()
-        each = get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=iter(batches.cuda()),
-            model=[ddp],
-            num_microbatches=MICRO_BATCHES,
-            seq_length=SEQUENCE,
-            micro_batch_size=BATCH,
-            forward_only=False,
-        )
-        ddp.finish_grad_sync()
-        optimizer.step()
-        return torch.stack(each).mean().item()
-
-    return type(gpt.decoder.layers[0].mlp.experts).__name__, step
+def contenders(theirs: Step, ours: Step, with_cutlass: bool) -> dict[str, Step]:
+    steps = {"default": jobs.cutlass_gemms(False)(theirs)}
+    if with_cutlass:
+        steps["CUTLASS"] = jobs.cutlass_gemms(True)(theirs)
+    return steps | {"moeconf": ours}
 
 
-@contextlib.contextmanager
-def one_rank() -> Iterator[None]:
-    from torch.testing._internal.distributed.fake_pg import FakeStore
+def print_header(title: str, with_cutlass: bool, *more: str) -> None:
+    names = "default / CUTLASS / moeconf" if with_cutlass else "default / moeconf"
+    columns = "shape", "wall time", "gain", "GPU time", "gain", "launches", *more
+    measure.print_header(f"{title}, ms, as {names}", *columns)
 
-    torch.distributed.init_process_group("fake", rank=0, world_size=1, store=FakeStore())
-    parallel_state.initialize_model_parallel(create_gloo_process_groups=False)
-    tensor_parallel.model_parallel_cuda_manual_seed(0)
-    yield
-    torch.distributed.destroy_process_group()
+
+def time_cells(
+    steps: dict[str, Step], wall: dict[str, float], rounds: int, repeats: int
+) -> list[object]:
+    """Each gain is over the faster of Transformer Engine's two ways."""
+    loads = measure.gpu_loads(steps, rounds, repeats)
+    if len({load.kernels for load in loads.values()}) < len(loads):
+        raise RuntimeError("two contenders ran the same kernels")
+    cells: list[object] = []
+    for times in wall, {name: load.milliseconds for name, load in loads.items()}:
+        *theirs, ours = times.values()
+        cells += [" / ".join(f"{ms:.2f}" for ms in times.values()), min(theirs) / ours]
+    return [*cells, " / ".join(str(load.launches) for load in loads.values())]
+
+
+def host() -> None:
+    """Whether the host's cost follows the number of experts, and whose cost that is."""
+    passes = {shape: Pass(shape, fused=True) for shape in (FEW, MANY)}
+    idle = {f"{shape}, idle": without_computing(each) for shape, each in passes.items()}
+    wall, loads = measure.milliseconds(passes | idle, rounds=5), measure.gpu_loads(passes)
+    columns = "shape", "wall time", "GPU time", "autograd and DDP alone"
+    measure.print_header("The fused experts, ms", *columns)
+    for shape in passes:
+        measure.print_row([shape, wall[shape], loads[shape].milliseconds, wall[f"{shape}, idle"]])
+    ratio = wall[MANY] / max(loads[MANY].milliseconds, wall[FEW])
+    print(f"\nWall time with 128, over the larger of its GPU time and that with 16: {ratio:.2f}")
+
+    few, many = (host_profile(each) for each in passes.values())
+    measure.print_header("Own time under cProfile, ms", "function", "16 experts", "128 experts")
+    for name, milliseconds in many.most_common(15):
+        measure.print_row([name, float(few[name]), milliseconds])
+    measure.print_row(["all", few.total(), many.total()])
+
+
+class _Idle(torch.autograd.Function):
+    """Computes nothing, and hands autograd the placeholder gradients that DDP expects."""
+
+    @staticmethod
+    def forward(ctx: Any, placeholders: list[Tensor], *parameters: Tensor) -> Tensor:
+        ctx.placeholders = placeholders
+        return parameters[0].new_empty(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *map(Tensor.detach, ctx.placeholders)
+
+
+def without_computing(real: Pass) -> Step:
+    parameters = list(real.layer.experts.parameters())
+    placeholders = [each.detach() for each in parameters]
+    real()  # which marks the gradients as added to `main_grad`
+    return lambda: _Idle.apply(placeholders, *parameters).backward()
+
+
+def host_profile(run: Callable[[], object], repeats: int = 20) -> Counter[str]:
+    """Each function's own milliseconds in a pass."""
+    profile = cProfile.Profile()
+    with torch.autograd.set_multithreading_enabled(False):  # backward runs in the profiled thread
+        for _ in range(repeats):
+            torch.cuda.synchronize()
+            profile.runcall(run)
+    times: Counter[str] = Counter()
+    for (file, _, function), (_, _, seconds, *_) in pstats.Stats(profile).stats.items():
+        times[f"{'/'.join(Path(file).parts[-2:])}: {function}"] += 1e3 * seconds / repeats
+    return times
 
 
 def main() -> None:
-    parts = {"experts": experts, "model": model}
+    parts = {"experts": experts, "fp8": fp8, "layer": layer, "step": step, "host": host}
     chosen = measure.parse_parts(argparse.ArgumentParser(description=__doc__), parts).parts
-    with one_rank():
+    versions = megatron.core.__version__, transformer_engine.__version__
+    print("megatron-core {}, Transformer Engine {}".format(*versions))
+    with jobs.one_rank():
         for name in chosen:
-            gc.collect()
             parts[name]()
+            gc.collect()
 
 
 if __name__ == "__main__":

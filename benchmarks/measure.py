@@ -3,7 +3,9 @@
 import argparse
 import statistics
 import sys
+import time
 from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 import triton
@@ -23,6 +25,18 @@ def milliseconds(
     return {name: statistics.median(each) for name, each in times.items()}
 
 
+def wall_milliseconds(steps: Mapping[str, Step], rounds: int) -> dict[str, float]:
+    """Medians for long steps, which take turns after each run. Two first rounds warm up."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for _ in range(2 + rounds):
+        for name, step in steps.items():
+            start = time.perf_counter()
+            step()
+            torch.cuda.synchronize()
+            times[name].append(1e3 * (time.perf_counter() - start))
+    return {name: statistics.median(each[2:]) for name, each in times.items()}
+
+
 def captured(step: Step) -> Step:
     step()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -37,7 +51,7 @@ def kernel_milliseconds(
     times: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
         for name, step in steps.items():
-            times[name].append(sum(us for _, us in _profiled(step, repeats)) / repeats / 1e3)
+            times[name].append(sum(each.us for each in _profiled(step, repeats)) / repeats / 1e3)
     return {name: statistics.median(each) for name, each in times.items()}
 
 
@@ -46,12 +60,46 @@ def kernel_times(step: Step, repeats: int = 10) -> list[tuple[str, float]]:
     kernels = _profiled(step, repeats)
     count = len(kernels) // repeats
     return [
-        (kernels[index][0], statistics.median(us for _, us in kernels[index::count]))
+        (kernels[index].name, statistics.median(each.us for each in kernels[index::count]))
         for index in range(count)
     ]
 
 
-def _profiled(step: Step, repeats: int) -> list[tuple[str, float]]:
+class GpuLoad(NamedTuple):
+    milliseconds: float
+    """The time in which some kernel ran. Kernels that overlap on several streams count once."""
+    launches: int
+    kernels: frozenset[str]
+
+
+def gpu_loads(steps: Mapping[str, Step], rounds: int = 3, repeats: int = 6) -> dict[str, GpuLoad]:
+    """For one run of each step, from its median round."""
+    loads: dict[str, list[GpuLoad]] = {name: [] for name in steps}
+    for _ in range(rounds):
+        for name, step in steps.items():
+            kernels = _profiled(step, repeats)
+            busy = _busy_us(kernels) / repeats / 1e3
+            names = frozenset(each.name for each in kernels)
+            loads[name].append(GpuLoad(busy, len(kernels) // repeats, names))
+    return {name: sorted(each)[rounds // 2] for name, each in loads.items()}
+
+
+class _Kernel(NamedTuple):
+    start_us: float
+    us: float
+    name: str
+
+
+def _busy_us(kernels: list[_Kernel]) -> float:
+    busy = busy_until = 0.0
+    for start, us, _ in kernels:
+        busy += max(0.0, start + us - max(start, busy_until))
+        busy_until = max(busy_until, start + us)
+    return busy
+
+
+def _profiled(step: Step, repeats: int) -> list[_Kernel]:
+    """In the order of their starts."""
     for _ in range(repeats):  # until the clock speed has settled
         step()
     torch.cuda.synchronize()
@@ -62,8 +110,11 @@ def _profiled(step: Step, repeats: int) -> list[tuple[str, float]]:
             step()
         torch.cuda.synchronize()
     events = [e for e in profile.events() if e.device_type == torch.autograd.DeviceType.CUDA]
-    events.sort(key=lambda event: event.time_range.start)
-    return [(event.name, event.device_time) for event in events]
+    return sorted(_Kernel(each.time_range.start, each.device_time, each.name) for each in events)
+
+
+def relative_error(found: torch.Tensor, expected: torch.Tensor) -> float:
+    return ((found.float() - expected.float()).norm() / expected.float().norm()).item()
 
 
 def parse_parts(parser: argparse.ArgumentParser, parts: Collection[str]) -> argparse.Namespace:
