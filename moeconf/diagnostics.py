@@ -35,6 +35,8 @@ class Diagnostic:
     location: Location | None = None
     job: str | None = None
     """The job that it is about, in a file that holds several."""
+    end: Location | None = field(default=None, compare=False)
+    """Just past the setting that starts at `location`."""
 
     def __str__(self) -> str:
         place = "{}:{}:{}: ".format(*self.location) if self.location else ""

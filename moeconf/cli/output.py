@@ -1,15 +1,15 @@
 """Findings as text for a terminal, as JSON, and as GitHub annotations."""
 
 import os
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
 from moeconf.config.subject import Need
 from moeconf.config.versions import USUAL
-from moeconf.diagnostics import Diagnostic, Edit, Location
+from moeconf.diagnostics import Diagnostic, Location
+from moeconf.readers.spelling import lines_to_paste
 from moeconf.syntax.loader import STANDARD_INPUT
 
 _COLOURS = {"error": "1;31", "warning": "1;33", "ok": "1;32", "place": "1", "faint": "2"}
@@ -75,18 +75,11 @@ def _print_excerpt(line: str, location: Location, stream: TextIO) -> None:
 
 def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
     yield f"hint: {found.hint}"
-    if found.fix:
-        if len(parts := spelt(found.fix, checked.spell[found.job])) == 1:
-            yield f"fix: {parts[0]}"
-        else:
-            yield from ["fix:", *(f"  {part}" for part in parts)]
-
-
-def spelt(edit: Edit, spell: Callable[[str, Any], str]) -> list[str]:
-    """An edit as lines to paste: options on one line, and keys on a line each."""
-    parts = dict.fromkeys(line for setting in edit.items() for line in spell(*setting).split("\n"))
-    options = [part for part in parts if re.match(r"-|\+*[\w.]+=", part)]
-    return [" ".join(options)] * bool(options) + [part for part in parts if part not in options]
+    lines = lines_to_paste(checked.fixes.changes_for(found))
+    if len(lines) == 1:
+        yield f"fix: {lines[0]}"
+    elif lines:
+        yield from ["fix:", *(f"  {line}" for line in lines)]
 
 
 def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
@@ -142,19 +135,22 @@ def _option_for(need: Need, checked: Checked) -> str:
 
 
 def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
-    diagnostics = [
-        vars(found) | {"location": found.location and found.location._asdict()}
-        for found in checked.report.diagnostics
-    ]
     return {
         "path": checked.path,
         "ok": passed,
         "complete": checked.report.complete,
         "missing": checked.report.missing,
         "megatron": checked.megatron,
-        "diagnostics": diagnostics,
+        "diagnostics": [_as_json(found, checked) for found in checked.report.diagnostics],
         "unchecked": checked.report.unchecked,
         "notes": checked.notes,
+    }
+
+
+def _as_json(found: Diagnostic, checked: Checked) -> dict[str, Any]:
+    return {name: value for name, value in vars(found).items() if name != "end"} | {
+        "location": found.location and found.location._asdict(),
+        "edits": [edit.as_json() for edit in checked.fixes.edits_for(found)],
     }
 
 

@@ -13,7 +13,7 @@ from moeconf.checking import Checked
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file, environment, positive
 from moeconf.diagnostics import ConfigError, Report
-from moeconf.readers.spelling import as_option, as_override
+from moeconf.readers.spelling import as_override, lines_to_paste
 from moeconf.releases import release
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def _lines(plan: "Plan", checked: Checked) -> Iterator[str]:
         yield ""
         yield from _table(plan)
         yield ""
-        yield from _best(plan.layouts[0])
+        yield from _best(plan.layouts[0], checked)
     else:
         yield f"No layout works on {target}: {plan.obstacle}."
         if plan.smallest_gpus:
@@ -116,18 +116,19 @@ def _table(plan: "Plan") -> Iterator[str]:
     yield from (line.rstrip() for line in output.table(rows, "<" + ">" * len(heads) + "<"))
 
 
-def _best(best: "Ranked") -> Iterator[str]:
+def _best(best: "Ranked", original: Checked) -> Iterator[str]:
     from moeconf.flags.writing import as_flags
 
     shares = sorted(((s / best.seconds, part) for part, s in best.parts.items()), reverse=True)
     listed = ", ".join(f"{part} {share:.0%}" for share, part in shares if share >= _SMALLEST_PART)
     yield from textwrap.wrap(f"Where the first one's time goes: {listed}.", 100)
     yield ""
-    checked = best.checked
-    if (spell := checked.spell[checked.job]) is not as_option:
-        yield "To run it, set these in your file:"
-        yield from (f"  {line}" for line in output.spelt(best.overrides, spell))
+    if original.fixes.has_place:
+        lines = lines_to_paste(original.fixes.changes(best.overrides, original.job))
+        yield "To run it, set these in your file:" if lines else "Your file has this layout."
+        yield from (f"  {line}" for line in lines)
         return
+    checked = best.checked
     # A config.json has no place for a layout, and its user no command line yet.
     line = as_flags(checked.report.config.to_dict(), release(checked.megatron).flags, checked.given)
     yield "Its flags for Megatron:"

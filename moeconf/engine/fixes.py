@@ -10,7 +10,7 @@ from moeconf.config.plain import differs
 from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.engine.evaluation import evaluate
-from moeconf.engine.job import Finding, Job, Target
+from moeconf.engine.job import Finding, Job, Target, Written
 from moeconf.releases import Release
 
 _MOST_CANDIDATES = 24
@@ -22,11 +22,19 @@ _CHARACTERS_PER_ENTRY = 200
 _Tally = Counter[tuple[str, frozenset[str]]]
 
 
+class _Flaws(NamedTuple):
+    """What speaks against an edit that clears its finding, the worst first."""
+
+    written: Written
+    adds_warnings: bool
+    leaves_sizes_wrong: bool
+
+
 class _Outcome(NamedTuple):
     edit: Edit
     after: list[Diagnostic]
     left: _Tally
-    flaws: tuple[bool, bool]
+    flaws: _Flaws
 
 
 def judge(
@@ -51,9 +59,10 @@ def judge(
             continue
         if (outcome := search.fix(findings[index])) is None:
             continue
-        edit, after = outcome
-        cause, remaining = reported[index], {found.code for found in after}
-        reported[index] = dataclasses.replace(cause, fix=dict(edit))
+        edit, cause = outcome.edit, reported[index]
+        remaining = {found.code for found in outcome.after}
+        if outcome.flaws.written is not Written.WRONGLY:
+            reported[index] = dataclasses.replace(cause, fix=dict(edit))
         for later in [i for i in reported if i > index and reported[i].code not in remaining]:
             if _has_same_cause(reported[later], cause, edit):
                 reported[index] = _folded(reported[index], reported.pop(later))
@@ -76,25 +85,37 @@ class _Search:
         size += len(findings)
         self.rechecks_left = max(2, _MOST_RECHECKS // (1 + size // _ENTRIES_PER_RECHECK))
 
-    def fix(self, finding: Finding) -> tuple[Edit, list[Diagnostic]] | None:
-        """The first edit that clears the finding and leaves nothing to object to. Failing that,
-        the first that adds only warnings, or that leaves another error about the same sizes."""
+    def fix(self, finding: Finding) -> _Outcome | None:
+        """The first edit that clears the finding and has no flaw, or else the least flawed."""
         found, best = finding.diagnostic, None
         own = _tally([found])
         # An earlier edit that clears this finding too cannot disagree with itself.
         shared = self.chosen if not own <= self.left else []
         for edit in self._candidates(itertools.chain(shared, finding.candidates)):
             # Switching a parallelism off clears more, but is no better than an edit that works.
-            if best and not best.flaws[0] and 1 in edit.values():
+            works = best and not (best.flaws.written or best.flaws.adds_warnings)
+            if works and 1 in edit.values():
                 continue
-            if (outcome := self._try(edit, found)) and (best is None or outcome.flaws < best.flaws):
+            outcome = self._try(edit, found)
+            # Trying the text costs the most, so it is done only for an edit that may win.
+            if outcome is None or (best and outcome.flaws >= best.flaws):
+                continue
+            outcome = self._as_written(outcome)
+            if best is None or outcome.flaws < best.flaws:
                 best = outcome
-                if not any(best.flaws):
-                    break
-        if best is None:
-            return None
-        self.chosen, self.left = [*self.chosen, best.edit], best.left
-        return best.edit, best.after
+            if not any(best.flaws):
+                break
+        if best and best.flaws.written is not Written.WRONGLY:
+            self.chosen, self.left = [*self.chosen, best.edit], best.left
+        return best
+
+    def _as_written(self, outcome: _Outcome) -> _Outcome:
+        if self.job.written is None:
+            return outcome
+        written = self.job.written(outcome.edit)
+        if written is not Written.WHOLLY:  # the search goes on, and must still come to an end
+            self.rechecks_left -= 2
+        return outcome._replace(flaws=outcome.flaws._replace(written=written))
 
     def _try(self, edit: Edit, found: Diagnostic) -> _Outcome | None:
         earlier = {name: value for chosen in self.chosen for name, value in chosen.items()}
@@ -110,7 +131,8 @@ class _Search:
         sizes = {name for name in found.fields if name.endswith("_parallel_size")}
         unsettled = any(d.severity == "error" and sizes.intersection(d.fields) for d in together)
         adds_warnings = not _tally(after) <= self.before - own
-        return _Outcome(edit, after, _tally(together), (adds_warnings, unsettled))
+        flaws = _Flaws(Written.WHOLLY, adds_warnings, leaves_sizes_wrong=unsettled)
+        return _Outcome(edit, after, _tally(together), flaws)
 
     def _findings(self, edit: Edit) -> list[Diagnostic]:
         self.rechecks_left -= 1

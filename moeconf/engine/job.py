@@ -1,10 +1,21 @@
 """What the engine is handed."""
 
+import enum
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.diagnostics import Diagnostic, Edit
 from moeconf.environment import Environment
+
+
+class Written(enum.IntEnum):
+    """What becomes of an edit once it is put in the terms of the job's file. The best is first."""
+
+    WHOLLY = 0
+    WITH_OPTIONS = 1
+    """The file has no place for some of it."""
+    WRONGLY = 2
+    """The edited file would give another job."""
 
 
 class Job(NamedTuple):
@@ -23,6 +34,8 @@ class Job(NamedTuple):
     """Reads the file again with an edit, since a format derives values and has rules too."""
     characters: int = 0
     """The length of what `reread` goes through."""
+    written: Callable[[Edit], Written] | None = None
+    """Tries an edit in the file's own text. None where there is no such text."""
 
     def edited(self, edit: Edit) -> "Job":
         return self.reread(edit) if self.reread else self._replace(values={**self.values, **edit})

@@ -89,23 +89,6 @@ class FlagTable:
     def names_of(self, dest: str) -> list[str]:
         return [name for name, flag in self.flags.items() if flag.dest == dest]
 
-    def spell(self, field: str, value: Any) -> str:
-        """Say with flags how to give a value to a field, or to a flag that is named."""
-        if field.startswith("--") and isinstance(value, bool):
-            return field if value else f"remove {field}"
-        names = [field] if field in self.flags else self.names_of(self.dest_of(field) or "")
-        if not names:
-            return f"{field}: {show(value)}"
-        if self.flags[names[0]].kind is None:
-            wanted = [name for name in names if self.flags[name].const == value]
-            return wanted[0] if wanted else f"remove {names[0]}"
-        if value is None:
-            return f"remove {names[0]}"
-        if self.flags[names[0]].nargs and isinstance(value, list):
-            return " ".join([names[0], *map(str, value)])
-        text = str(value).replace(" ", "")
-        return f"{names[0]} {text if re.fullmatch('[-+.0-9A-Za-z_]+', text) else repr(text)}"
-
 
 def releases_with(name: str, word: str | None = None) -> list[Minor]:
     """The releases whose parser has a flag and, if one is given, lists `word` among its choices."""

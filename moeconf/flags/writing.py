@@ -6,7 +6,7 @@ which fields they fail to give.
 
 import json
 import shlex
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, OWNERS, catalog_of
@@ -152,21 +152,25 @@ def _wanted(values: Values, table: FlagTable) -> dict[str, Any]:
     return wanted
 
 
-def _flags_of(name: str, wanted: Values, table: FlagTable) -> list[list[str]]:
-    dests: Values = {SHARED_WITH_LATENT.get(name) or table.dest_of(name) or "": wanted[name]}
+def dests_of(name: str, values: Values, table: FlagTable) -> Values:
+    """The destinations that give the field `name` its value among `values`."""
     if name in _WRITTEN:
-        dests = _WRITTEN[name](wanted[name], wanted)
+        return _WRITTEN[name](values[name], values)
+    return {SHARED_WITH_LATENT.get(name) or table.dest_of(name) or "": values[name]}
+
+
+def _flags_of(name: str, wanted: Values, table: FlagTable) -> list[list[str]]:
     changed = (
-        _spelt(dest, value, table)
-        for dest, value in dests.items()
+        flag_for(value, table, sorted(table.names_of(dest), key=len))
+        for dest, value in dests_of(name, wanted, table).items()
         if value is not None and value != table.defaults.get(dest, value)
     )
     return [flag for flag in changed if flag]
 
 
-def _spelt(dest: str, value: Any, table: FlagTable) -> list[str] | None:
-    """A flag that sets a destination, and its values; None if the parser would take none."""
-    for name in sorted(table.names_of(dest), key=len):
+def flag_for(value: Any, table: FlagTable, names: Iterable[str]) -> list[str] | None:
+    """The first of `names` that gives a value, with its words; None if the parser takes none."""
+    for name in names:
         flag = table.flags[name]
         if flag.kind is None:
             if flag.const == value:

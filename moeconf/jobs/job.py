@@ -1,18 +1,26 @@
 """A job once it has been read. Nothing changes it after that."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.classes import MoEConfig, class_for
 from moeconf.config.catalog import catalog_of
+from moeconf.config.plain import differs
 from moeconf.config.versions import is_known
+from moeconf.diagnostics import Edit
 from moeconf.engine import Job
 from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing
+from moeconf.jobs.opening import editable_source
+from moeconf.readers.changes import Change, SetOption, Writer, without_repeats
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import Place
 from moeconf.releases import release, stated_version
+
+if TYPE_CHECKING:
+    from moeconf.syntax.shell.script import ScriptLaunch
 
 REQUIRED = frozenset(catalog_of(MoEConfig).required)
 
@@ -31,8 +39,33 @@ class FileJob(NamedTuple):
     places: Mapping[Any, Place]
     gaps: tuple[Gap, ...]
     notes: tuple[str, ...]
-    spell: Callable[[str, Any], str]
-    """How its file writes a field's value."""
+    write: Writer | None
+    """How its file takes new values. None if that has no place for a job's settings."""
+    has_text: bool
+    """Whether there is a text in which those can be tried."""
+    launch: "ScriptLaunch | None"
+    """The command that starts it, in a script."""
+    overrides: Mapping[str, Any]
+    """The caller's."""
+
+    def changes(self, edit: Edit) -> list[Change]:
+        """What gives these values. One that the caller sets has to change there."""
+        changes: list[Change] = []
+        for_the_file = {}
+        for field, value in edit.items():
+            if not self._is_overridden(field):
+                for_the_file[field] = value
+            elif differs(self.overrides.get(field, ...), value):
+                changes.append(SetOption(field, value, is_given=True))
+        if self.write is None:
+            return [*itertools.starmap(SetOption, for_the_file.items()), *changes]
+        return without_repeats([*self.write(for_the_file), *changes])
+
+    def _is_overridden(self, field: str) -> bool:
+        """It may be so under a flag's or a trainer's name, and then has a place in no file."""
+        place = self.places.get(field)
+        is_nowhere = place and place.spelling and not place.location and field in self.given
+        return field in self.overrides or bool(self.overrides and is_nowhere)
 
 
 def finished(reading: Reading, file: File, cls: Any) -> FileJob:
@@ -49,7 +82,10 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         places=reading.places,
         gaps=_gaps(reading, env),
         notes=tuple(reading.notes),
-        spell=reading.spell,
+        write=reading.write,
+        has_text=reading.write is not None and editable_source(file) is not None,
+        launch=reading.launch,
+        overrides=file.overrides,
     )
 
 

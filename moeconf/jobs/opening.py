@@ -51,6 +51,21 @@ def open_file(
     return file._replace(model=read_model(model, file))
 
 
+def editable_source(file: File) -> Source | None:
+    """The text in which a fix would be made. A log, and what a Python caller passes, has none."""
+    root = file.document.root
+    if isinstance(root, Source):
+        return None if isinstance(root, LogText) else root
+    return file.loader.sources[file.path] if file.path else None
+
+
+def with_text(file: File, text: str) -> File:
+    """The file with other contents. Those that it names stay as they were read."""
+    assert file.path
+    loader = file.loader.with_texts({file.path: text})
+    return file._replace(document=_document_in(loader.read(file.path)), loader=loader, cache={})
+
+
 def _document_in(source: Source) -> Document:
     if " ...." in source.text and len(re.findall(_TABLE_ROW, source.text)) > 2:
         return Document(LogText(*source))

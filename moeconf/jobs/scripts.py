@@ -16,7 +16,7 @@ from moeconf.syntax.commands import Command, inputs_among
 from moeconf.syntax.limits import OtherEngine, Refusal
 from moeconf.syntax.shell.cuts import odd_spaces
 from moeconf.syntax.shell.interpreter import Started, Unread
-from moeconf.syntax.shell.script import Script, follow
+from moeconf.syntax.shell.script import Script, ScriptLaunch, follow
 from moeconf.syntax.source import Source
 from moeconf.trainers import executables, trainers
 
@@ -50,10 +50,11 @@ def read_script(source: Source, file: File) -> list[Reading]:
     if not launches:
         raise _no_launch(script, source)
     readings, others = [], []
-    for number, (started, read) in enumerate(launches, 1):
+    for number, (launch, read) in enumerate(launches, 1):
+        started = launch.started
         line = _line(started.command.location, source)
         try:
-            jobs = read(started.command, file)
+            jobs = _read_launch(launch, read, file)
         except OtherEngine as other:
             others.append((line, other))
             continue
@@ -67,6 +68,15 @@ def read_script(source: Source, file: File) -> list[Reading]:
     if not readings:
         raise others[0][1]
     readings[0].notes += [f"{line}: {other.diagnostic.message}" for line, other in others]
+    return readings
+
+
+def _read_launch(launch: ScriptLaunch, read: _ReadCommand, file: File) -> list[Reading]:
+    command = launch.started.command
+    words = file.reworded.get(launch.positions[0], command.words)
+    readings = read(command._replace(words=words), file)
+    for reading in readings:
+        reading.launch = launch
     return readings
 
 
@@ -87,27 +97,30 @@ def _read_flag_file(source: Source, file: File) -> list[Reading]:
             continue
         # The script is only followed, so one more line of it shows what the array holds.
         probed = source._replace(text=f'{source.text}\n\n{_PROBE} "${{{array}[@]}}"\n')
-        commands = [started.command for started in _followed(probed, file).started]
+        script = _followed(probed, file)
+        commands = [started.command for started in script.started]
         if not commands or commands[-1].program != _PROBE or any(map(reader_of, commands[:-1])):
             continue
         if any(word.text.startswith("--") for word in commands[-1].words):
-            return read(commands[-1], file)
+            return _read_launch(ScriptLaunch(script, (len(commands) - 1,)), read, file)
     return []
 
 
-def _launches(script: Script) -> list[tuple[Started, _ReadCommand]]:
+def _launches(script: Script) -> list[tuple[ScriptLaunch, _ReadCommand]]:
     """The commands that a reader takes. One that a loop repeats stands once."""
-    launches: dict[object, tuple[Started, _ReadCommand]] = {}
-    for started in script.started:
+    launches: dict[object, tuple[list[int], _ReadCommand]] = {}
+    for position, started in enumerate(script.started):
         command = started.command
         words = tuple(word.text for word in command.words)
         key = (command.program, words, command.gpus, tuple(command.variables.items()))
-        if key not in launches and (read := reader_of(command)):
-            launches[key] = started, read
+        if key in launches:
+            launches[key][0].append(position)
+        elif read := reader_of(command):
+            launches[key] = [position], read
         if len(launches) > MAX_JOBS:
             message = f"the script starts more than the limit of {MAX_JOBS} different jobs"
             raise Refusal(PAST_A_LIMIT, message, command.location, "Check one of them at a time.")
-    return list(launches.values())
+    return [(ScriptLaunch(script, tuple(at)), read) for at, read in launches.values()]
 
 
 def _add_launch(reading: Reading, started: Started, file: File) -> None:

@@ -11,7 +11,7 @@ from moeconf.environment import Environment
 from moeconf.model.grids import fewest_gpus
 from moeconf.model.memory import estimate
 from moeconf.model.summary import Section, summarize
-from moeconf.readers.spelling import as_yaml
+from moeconf.readers.spelling import spelt
 from moeconf.rules.launch.memory import model_does_not_fit
 from moeconf.rules.launch.savings import COSTS, Saving, savings
 
@@ -42,7 +42,6 @@ def explanation(checked: Checked) -> Section:
 def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
     """Each change that helps. Also several together, where that is the cheapest way to fit."""
     known, capacity = _codes(checked.report), memory["device_bytes"]
-    spell = checked.spell.get(checked.job, as_yaml)
 
     def attempt(saving: Saving, peak: int) -> _TriedSaving | None:
         after = checked.again(saving.edit).report
@@ -70,9 +69,7 @@ def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
     return [
         {
             "overrides": dict(outcome.saving.edit),
-            "written": [
-                line for item in outcome.saving.edit.items() for line in spell(*item).split("\n")
-            ],
+            "written": list(map(spelt, checked.fixes.changes(outcome.saving.edit, checked.job))),
             "saves": memory["peak"] - outcome.peak,
             "fits": outcome.needed <= capacity,
             "cost": outcome.saving.cost,

@@ -69,7 +69,10 @@ def _interpolate(reading: Reading, file: File) -> set[Any]:
             if refusal.diagnostic.code != BAD_INTERPOLATION.code or too_many:
                 raise
             reading.refuse(refusal, str(key))
-    return resolver.referenced
+    # A helper does not become a stray key because the value that named it is overridden.
+    replaced = [file.document.root.get(key) for key in file.overrides]
+    texts = [value for value in replaced if isinstance(value, str)]
+    return resolver.referenced.union(re.findall(r"\$\{([\w-]+)", " ".join(texts)))
 
 
 def _holds_interpolation(value: Any) -> bool:

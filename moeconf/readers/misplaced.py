@@ -5,7 +5,9 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from moeconf.readers.changes import SetOption
 from moeconf.readers.reading import Reading
+from moeconf.readers.spelling import place_of
 from moeconf.readers.values import FIELDS
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.syntax.document import Document, Path
@@ -26,12 +28,13 @@ def report_misplaced(
     found = (pair for pair in _fields_named(document.root, ()) if is_idle(*pair))
     for path, field in itertools.islice(found, MOST_FINDINGS):
         message = f"{'.'.join(map(str, path))} has no effect there"
-        proper = reading.spell(field, "...").partition(":")[0]
-        hint = (
-            f"Nest the keys instead of joining them with dots: {proper}."
-            if "." in str(path[-1])
-            else f"Move it to {proper}."
-        )
+        places = (c for c in reading.changes({field: "..."}) if not isinstance(c, SetOption))
+        if (proper := next(map(place_of, places), None)) is None:
+            hint = "Remove it: the trainer has no such setting."
+        elif "." in str(path[-1]):
+            hint = f"Nest the keys instead of joining them with dots: {proper}."
+        else:
+            hint = f"Move it to {proper}."
         reading.report(MISPLACED_SETTING, message, document.location(*path), [field], hint)
 
 

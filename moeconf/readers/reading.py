@@ -2,18 +2,23 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.config.subject import UnknownVariable
+from moeconf.diagnostics import Edit
 from moeconf.environment import Environment
-from moeconf.readers.spelling import as_yaml
+from moeconf.readers.changes import Change, Writer, as_flat_keys
 from moeconf.readers.values import PRECISION, FieldValues
 from moeconf.releases import Release, release, stated_version
+from moeconf.syntax.commands import Word
 from moeconf.syntax.document import Document
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.remarks import Remarks
+
+if TYPE_CHECKING:
+    from moeconf.syntax.shell.script import ScriptLaunch
 
 
 class ListedVariables(dict[str, str]):
@@ -43,6 +48,8 @@ class File(NamedTuple):
     model: "Reading | None" = None
     script_args: tuple[str, ...] = ()
     """What a shell script gets as `$1`, `$2` and so on."""
+    reworded: Mapping[int, list[Word]] = {}
+    """Words that stand in for those of a script's commands, by their positions, to try a fix."""
 
     @property
     def version(self) -> Any:
@@ -86,8 +93,12 @@ class Reading(FieldValues, Remarks):
         """Replaces the target's variables, for a format that sets some."""
         self.views: dict[str, Any] = {}
         """What rules read beside the fields, by the scope of those rules."""
-        self.spell: Callable[[str, Any], str] = as_yaml
-        """How to write a field's value in this format."""
+        self.write: Writer | None = as_flat_keys
+        """How the file takes new values. None if it has no place for a job's settings."""
+        self.launch: ScriptLaunch | None = None
+
+    def changes(self, edit: Edit) -> list[Change]:
+        return self.write(edit) if self.write else []
 
     def refuse(self, refusal: Refusal, field: str) -> None:
         """Note that a field is unreadable. Fields that share a cause share its finding."""

@@ -1,36 +1,71 @@
-"""A field's value in the words of a file, for messages and for fixes that can be pasted."""
+"""Values and changes in words, for messages and for fixes that can be pasted."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
-from moeconf.config.catalog import declared
-from moeconf.config.declare import Expression
-from moeconf.config.patterns import pattern_text
-from moeconf.config.plain import show
-
-_LONGEST_PLAIN_PATTERN = 12
+from moeconf.config.plain import shorten, show
+from moeconf.readers.changes import (
+    Change,
+    RemoveFlag,
+    RemoveKey,
+    SetEntry,
+    SetFlag,
+    SetKey,
+    SetOption,
+    SetOverride,
+    compact,
+)
+from moeconf.syntax.scalars import yaml_text
 
 
 def as_override(field: str, value: Any) -> str:
     """For a message, so cut short."""
     text = value if isinstance(value, str) and value.isidentifier() else show(value)
-    return f"{field}: {text}"[:200]
+    return shorten(f"{field}: {text}", 200)
 
 
-def as_yaml(field: str, value: Any) -> str:
-    return f"{field}: {_whole(field, value)}"
+def lines_to_paste(changes: Iterable[Change]) -> list[str]:
+    """A launch's words on one line, moeconf's options on another, and the rest on a line each."""
+    words, options, others = [], [], []
+    for change in changes:
+        if isinstance(change, SetFlag | SetOverride):
+            words.append(spelt(change))
+        elif isinstance(change, SetOption):
+            options.append(spelt(change))
+        else:
+            others.append(spelt(change))
+    return [line for line in (" ".join(words), *others, " ".join(options)) if line]
 
 
-def as_option(field: str, value: Any) -> str:
-    """For a file that has no place for the field."""
+def spelt(change: Change) -> str:
     import shlex
 
-    return f"--set {shlex.quote(f'{field}={_whole(field, value)}')}"
+    match change:
+        case SetKey(value=value, file=file):
+            return f"{place_of(change)}: {yaml_text(value)}" + (f" in {file}" if file else "")
+        case RemoveKey(file=file):
+            return f"remove {place_of(change)}" + (f" from {file}" if file else "")
+        case SetFlag(name, values):
+            return shlex.join([name, *values])
+        case RemoveFlag(name):
+            return f"remove {name}"
+        case SetOverride(key, text, sign):
+            return shlex.quote(f"{sign}{key}={text}")
+        case SetEntry(holder, key, value):
+            return f'"{key}": {json.dumps(value)} in {place_of(holder).removeprefix("--")}'
+        case SetOption(field, value):
+            return f"--set {shlex.quote(f'{field}={yaml_text(compact(field, value))}')}"
 
 
-def _whole(field: str, value: Any) -> str:
-    if isinstance(value, str) and value.isidentifier():
-        return value
-    is_long = isinstance(value, list) and len(value) > _LONGEST_PLAIN_PATTERN
-    is_pattern = is_long and Expression in declared(field).markers
-    return json.dumps(pattern_text(value) if is_pattern else value)
+def place_of(change: Change) -> str:
+    """The key or flag that a change is about."""
+    match change:
+        case SetKey(keys) | RemoveKey(keys):
+            # A flag's name says enough, whichever section lists it.
+            is_flag = str(keys[-1]).startswith("--")
+            return str(keys[-1]) if is_flag else ".".join(map(str, keys))
+        case SetFlag(name) | RemoveFlag(name) | SetOverride(name) | SetOption(name):
+            return name
+        case SetEntry(holder, key):
+            return f'"{key}" in {place_of(holder).removeprefix("--")}'

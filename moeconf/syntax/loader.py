@@ -24,11 +24,12 @@ class Loader:
         self._texts = {os.path.realpath(path): text for path, text in texts.items()}
         self.sources: dict[str, Source] = {}
         """The files read so far, the first first."""
+        self.stored: dict[str, str] = {}
+        """Their texts with the line ends that they came with."""
 
     def with_texts(self, texts: Mapping[str, str]) -> "Loader":
         """A loader for another check, in which the other files are as this one read them."""
-        read = {path: source.text for path, source in self.sources.items()}
-        return Loader({**self._texts, **read, **texts})
+        return Loader({**self._texts, **self.stored, **texts})
 
     def read(self, path: str) -> Source:
         if path not in self.sources:
@@ -38,6 +39,7 @@ class Loader:
             _check_size(path, len(text))
             if "\0" in text:
                 raise Refusal(UNREADABLE, f"{path} is binary, not text")
+            self.stored[path] = text
             self.sources[path] = Source(path, re.sub("\r\n?", "\n", text))
         return self.sources[path]
 

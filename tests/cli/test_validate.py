@@ -125,6 +125,7 @@ def test_json(run):
     status, out, err = run(BAD, "validate config.yaml missing.yaml --format json")
     first, second = json.loads(out)["files"]
     assert (status, err, first["path"], first["ok"]) == (1, "", "config.yaml", False)
+    assert first["diagnostics"][0].pop("edits")[0]["text"] == "alltoall"
     assert first["diagnostics"][0] | {"message": ""} == {
         "code": "CFG003",
         "severity": "error",

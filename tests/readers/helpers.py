@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from moeconf import Environment, validate
+from moeconf.readers.spelling import lines_to_paste
 from moeconf.rules import rules_in
 
 DENSE = "num_layers: 8\nhidden_size: 1024\nnum_attention_heads: 16\n"
@@ -50,6 +51,11 @@ def write(folder, content, name="config.yaml"):
 def check(folder, content, name="config.yaml", *, overrides=None, model=None, **env):
     path = write(folder, content, name)
     return validate(path, env=Environment(**env), overrides=overrides, model=model)
+
+
+def pasted(checked, edit, job=None):
+    """The lines that would be printed for an edit."""
+    return lines_to_paste(checked.fixes.changes(edit, job))
 
 
 def codes(diagnostics):

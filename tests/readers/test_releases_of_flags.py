@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 
 from moeconf import Environment
+from moeconf.checking import check as check_file
 from moeconf.config.versions import MINORS
 from moeconf.diagnostics import Location
 from moeconf.flags.stored import stored_tables
 from moeconf.flags.table import releases_with
 from moeconf.jobs import open_file
+from moeconf.readers import spelling
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import uses_in_words
 from moeconf.readers.reading import Pin, Reading
@@ -111,7 +113,8 @@ def test_what_another_release_has_is_explained(tmp_path, minor, added, code, mes
 )
 def test_a_new_or_old_name_is_a_fix_that_works(tmp_path, minor, added, spelt):
     fix = only_error(flags(tmp_path, added, minor)).fix
-    assert [release(minor).flags.spell(*edit) for edit in fix.items()] == spelt
+    result = check_file(f"{EXAMPLE_FLAGS} {added}".split(), overrides={"megatron_version": minor})
+    assert list(map(spelling.spelt, result.fixes.changes(fix, None))) == spelt
     assert flags(tmp_path, added, minor, overrides=fix).ok
 
 

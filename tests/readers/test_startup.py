@@ -8,10 +8,10 @@ import pytest
 
 from moeconf import Environment, validate
 from moeconf.config.versions import USUAL, closest
-from moeconf.releases import release
 from moeconf.rules.command_line import checkpoints, gradients, schedule
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from moeconf.rules.declare import EXAMPLE_BASE
+from tests.fixes.formats import checked, fixed
 from tests.readers.helpers import FLAG_RULES, check, codes
 from tests.readers.oracle import TARGET
 from tests.readers.startup import refusal
@@ -38,14 +38,10 @@ def started(added, env=TARGET):
     return refusal(shlex.split(f"{EXAMPLE_FLAGS} --lr 1e-3 {length} {added}"), env)
 
 
-def with_fix(added, fix):
-    """The flags, edited as the printed fix says."""
-    uses = [f"--{use}" for use in f" {added}".split(" --")[1:]]
-    for edit in (release(USUAL).flags.spell(*item) for item in fix.items()):
-        flag = edit.removeprefix("remove ").split()[0]
-        uses = [use for use in uses if use.split()[0] != flag]
-        uses += [] if edit.startswith("remove ") else [edit]
-    return " ".join(uses)
+def with_fix(added, env):
+    """The flags that are added to the example's, once the fix of their error is applied."""
+    result = checked("flags.txt", f"{EXAMPLE_FLAGS} {added}", env=env)
+    return fixed(result, result.report.errors[0]).removeprefix(EXAMPLE_FLAGS)
 
 
 def target_of(rule):
@@ -68,9 +64,9 @@ def test_each_example_has_a_fix_unless_it_lacks_a_path(tmp_path, rule):
 def test_megatron_stops_at_each_example_and_starts_with_its_fix(megatron, tmp_path, rule):
     env = target_of(rule)
     assert (stop := started(rule.bad, env))
-    if fix := judged(tmp_path, rule.bad, env).errors[0].fix:
+    if judged(tmp_path, rule.bad, env).errors[0].fix:
         # Muon itself is in a package that the tests lack.
-        after = started(with_fix(rule.bad, fix), env)
+        after = started(with_fix(rule.bad, env), env)
         assert after != stop if "--optimizer muon" in rule.bad else after is None, after
 
 
@@ -100,7 +96,7 @@ def test_megatron_stops_for_the_reason_of_each_rule_on_fields(
     (found,) = judged(tmp_path, added).errors
     assert found.code == code
     assert said in started(added)
-    assert judged(tmp_path, with_fix(added, found.fix)).ok
+    assert judged(tmp_path, with_fix(added, TARGET)).ok
 
 
 CHOICES = f"""

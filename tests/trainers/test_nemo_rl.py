@@ -6,10 +6,9 @@ import pytest
 from moeconf import validate
 from moeconf.checking import check as check_fully
 from moeconf.cli import main
-from moeconf.cli.output import spelt
 from moeconf.rules import rules_in
 from moeconf.trainers.nemo_rl import names, tables
-from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, pasted, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))
 REQUIRED = [key for key in names.COPIED if key in tables.REQUIRED_KEYS]
@@ -50,7 +49,7 @@ def recipe(megatron_cfg="", policy="", top=""):
 def fixes(path):
     checked = check_fully(path)
     found = checked.report.errors[0]
-    return [checked.spell[found.job](*edit) for edit in found.fix.items()]
+    return pasted(checked, found.fix, found.job)
 
 
 def test_a_recipe_becomes_the_job_that_trains(tmp_path):
@@ -263,7 +262,7 @@ def test_a_plan_has_no_virtual_stages_and_can_be_pasted(tmp_path, capsys):
 
 def test_a_value_and_its_switch_are_spelt_on_a_line_each(tmp_path):
     checked = check_fully(write(tmp_path, recipe(f"{EP}: 2"), "config.yaml"))
-    lines = spelt({"recompute_granularity": "full"}, checked.spell[checked.job])
+    lines = pasted(checked, {"recompute_granularity": "full"})
     assert [line.rpartition(".")[2] for line in lines] == [
         "activation_checkpointing: true",
         "recompute_granularity: full",

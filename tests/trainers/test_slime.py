@@ -6,7 +6,7 @@ import pytest
 
 from moeconf.checking import check as checked
 from moeconf.rules import rules_in
-from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, pasted, write
 from tests.shell.helpers import MODEL as FLAGS
 
 MODEL = """\
@@ -110,7 +110,7 @@ def test_the_actors_gpus_count_and_the_fix_is_a_flag(tmp_path):
     result = checked(write(tmp_path, content, "train.sh"))
     found = only_error(result.report)
     assert (found.code, found.location.line) == ("PAR502", 3)
-    fix = [result.spell[None](*edit) for edit in found.fix.items()]
+    fix = pasted(result, found.fix)
     assert fix == ["--expert-model-parallel-size 2"]
 
 

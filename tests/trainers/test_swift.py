@@ -6,7 +6,7 @@ import pytest
 
 from moeconf.checking import check as checked
 from moeconf.rules import rules_in
-from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, pasted, write
 
 JOB = "model: Qwen/Qwen3-30B-A3B\nmicro_batch_size: 1\nrecompute_granularity: none\n"
 DENSE = {key: value for key, value in QWEN3_MOE.items() if "expert" not in key} | {
@@ -31,7 +31,7 @@ rollout:
 def fix_of(folder, content, name="config.yaml", **arguments):
     result = checked(write(folder, content, name), **arguments)
     found = only_error(result.report)
-    return [result.spell[found.job](field, value) for field, value in found.fix.items()]
+    return pasted(result, found.fix, found.job)
 
 
 def test_the_defaults_are_ms_swifts(tmp_path):

@@ -7,7 +7,7 @@ from moeconf import validate
 from moeconf.checking import check as check_fully
 from moeconf.rules import rules_in
 from moeconf.trainers.verl.table import default_config
-from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, write
+from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, only_error, pasted, write
 
 TP, CP, EP = (f"{axis}_parallel_size" for axis in ("tensor_model", "context", "expert_model"))
 ACTOR, REF, MODEL = (f"actor_rollout_ref.{name}" for name in ("actor", "ref", "model"))
@@ -60,15 +60,15 @@ def test_a_fault_of_actor_and_reference_stands_once(run):
     found = only_error(run(f"{ACTOR}.use_kl_loss=True", f"{ENGINE}.{EP}=16", "trainer.nnodes=2"))
     assert (found.code, found.location.line) == ("MOE503", 3)
     assert found.message.startswith("actor, ref: ")
-    spell = check_fully("run.sh").spell[found.job]
-    assert spell(EP, found.fix[EP]) == f"{ENGINE}.{EP}=8"
-    assert spell("moe_router_dtype", "fp32") == f"+{FIELDS}.moe_router_dtype=fp32"
+    checked = check_fully("run.sh")
+    assert pasted(checked, found.fix) == [f"{ENGINE}.{EP}=8"]
+    assert pasted(checked, {"moe_router_dtype": "fp32"}) == [f"+{FIELDS}.moe_router_dtype=fp32"]
 
 
 def test_a_fix_for_an_added_key_can_replace_it_or_follow_it(run):
     run(f"+{FIELDS}.moe_router_dtype=fp64")
-    spell = check_fully("run.sh").spell["actor"]
-    assert spell("moe_router_dtype", "fp32") == f"++{FIELDS}.moe_router_dtype=fp32"
+    lines = pasted(check_fully("run.sh"), {"moe_router_dtype": "fp32"})
+    assert lines == [f"++{FIELDS}.moe_router_dtype=fp32"]
 
 
 def test_a_launch_behind_a_sites_wrapper(run):

@@ -9,7 +9,6 @@ from moeconf.readers.huggingface.families import FAMILIES
 from moeconf.readers.huggingface.family import Family
 from moeconf.readers.huggingface.keys import Keys
 from moeconf.readers.reading import File, Reading
-from moeconf.readers.spelling import as_option
 from moeconf.readers.values import PRECISION, Place, precision_fields
 from moeconf.rules.files import OTHER_FAMILY
 from moeconf.syntax.document import Document
@@ -34,7 +33,7 @@ def recognises(document: Document) -> bool:
 def read(file: File) -> list[Reading]:
     family, reading = _family_of(file.document), Reading()
     reading.family = file.document.root["model_type"].removesuffix("_text")
-    reading.spell = as_option
+    reading.write = None
     reading.report_duplicates(file.document)
     keys = Keys(file, family, reading)
     reading.values.update(family.fields)

@@ -5,14 +5,17 @@ A reader that comes upon flags elsewhere calls `words.uses_in_words` and then `r
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from moeconf.classes import MoEConfig
 from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, Field
 from moeconf.config.subject import Unknown
+from moeconf.diagnostics import Edit
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.fields import computed
+from moeconf.readers.changes import Change
 from moeconf.readers.megatron import comparison, launch, words
 from moeconf.readers.megatron.parsing import Parser
 from moeconf.readers.reading import File, ListedVariables, Reading
@@ -86,7 +89,8 @@ def read_flags(
     env = dataclasses.replace(file.env, variables=reading.variables)
     arguments = Arguments(target.flags, env, defaults)
     arguments.release_is_known = version is not None
-    reading.views["flags"], reading.spell = arguments, target.flags.spell
+    reading.views["flags"], uses = arguments, list(uses)
+    reading.write = functools.partial(_changes, arguments, uses, file.document)
 
     parser = Parser(arguments, reading)
     parser.take_flags(uses, is_own)
@@ -104,6 +108,15 @@ def read_flags(
     else:
         _prefer_model_to_defaults(reading, file.model)
     return reading
+
+
+def _changes(
+    arguments: Arguments, uses: list[words.Use], document: Document, edit: Edit
+) -> list[Change]:
+    from moeconf.readers.megatron import writing
+
+    changes = writing.flag_changes(edit, arguments, uses)
+    return writing.as_keys(changes, document) if isinstance(document.root, dict) else changes
 
 
 def _flags_and_variables(

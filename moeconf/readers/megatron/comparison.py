@@ -6,8 +6,9 @@ from typing import Any
 from moeconf.config.catalog import ARCHITECTURE, Field
 from moeconf.config.plain import show
 from moeconf.flags.arguments import Arguments
+from moeconf.readers.changes import Change, RemoveFlag, RemoveKey, SetOption
 from moeconf.readers.reading import Reading
-from moeconf.readers.spelling import as_override
+from moeconf.readers.spelling import as_override, spelt
 from moeconf.readers.values import Place
 from moeconf.rules.command_line.parser import DIFFERS_FROM_MODEL
 
@@ -32,7 +33,7 @@ def compare(reading: Reading, model: Reading, fields: Mapping[str, Field]) -> No
             continue
         place = reading.places.get(name)
         message = f"the flags give {as_override(name, ours[name])}, and the model has {show(value)}"
-        hint = f"Use {reading.spell(name, value)}, unless the difference is meant."
+        hint = _hint(reading.changes({name: value}))
         location = (place and place.location) or reading.places.get(
             "num_layers", Place(None)
         ).location
@@ -40,6 +41,17 @@ def compare(reading: Reading, model: Reading, fields: Mapping[str, Field]) -> No
     if ours["vocab_size"] is None and "vocab_size" in model.values:  # the tokenizer would give it
         reading.set("vocab_size", model.values["vocab_size"], model.places.get("vocab_size"))
     reading.findings += model.findings
+
+
+def _hint(changes: list[Change]) -> str | None:
+    if not changes or any(isinstance(change, SetOption) for change in changes):
+        return None
+    steps = [
+        spelt(change) if isinstance(change, RemoveFlag | RemoveKey) else f"use {spelt(change)}"
+        for change in changes
+    ]
+    sentence = f"{' and '.join(steps)}, unless the difference is meant."
+    return sentence[0].upper() + sentence[1:]
 
 
 def _agree(name: str, ours: Mapping[str, Any], model: Mapping[str, Any]) -> bool:

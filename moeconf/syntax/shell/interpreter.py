@@ -55,6 +55,8 @@ class Started:
     doubts: Causes
     """What decides whether it is started at all."""
     findings: list[Diagnostic]
+    words: list[Value]
+    """The command's words, with the place of each piece of them."""
 
 
 class Unread(NamedTuple):
@@ -99,8 +101,9 @@ class Interpreter(Control):
         cuts.refuse_escaped_blank(written)
         written = [token for token in written if token.kind == "word"]
         fields = (self.split(self.pieces(token.parts)) for token in written)
-        command = Command("", [word_of(field) for field in itertools.chain(*fields)])
-        self.started.append(Started(command, (), cuts.faults_in(written, None)))
+        words = list(itertools.chain(*fields))
+        command = Command("", list(map(word_of, words)))
+        self.started.append(Started(command, (), cuts.faults_in(written, None), words))
 
     def run_file(self, source: Source, batch: bool = True, pasted: bool = False) -> None:
         text, real = Text.of_file(source.path, source.text), os.path.realpath(source.path)
@@ -325,7 +328,7 @@ class Interpreter(Control):
             text_of(state.folder) if state.folder and not causes_of(state.folder) else None,
             unknown_variables=frozenset(assigned - texts.keys()),
         )
-        self.started.append(Started(command, self.doubts, []))
+        self.started.append(Started(command, self.doubts, [], launch.words[1:]))
 
     def _run_shell(self, launch: ShellLaunch) -> None:
         """A new shell sees only the exported variables."""

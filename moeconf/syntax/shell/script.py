@@ -27,6 +27,18 @@ class Script(NamedTuple):
     """The `exit` with which the script fails, if it does."""
 
 
+class ScriptLaunch(NamedTuple):
+    """The command of a script that starts a job."""
+
+    script: Script
+    positions: tuple[int, ...]
+    """Its index in `script.started`, and those of the same command if a loop repeats it."""
+
+    @property
+    def started(self) -> Started:
+        return self.script.started[self.positions[0]]
+
+
 def follow(
     source: Source,
     loader: Loader,

@@ -10,7 +10,7 @@ from moeconf.readers.values import FIELDS, LATENT_FIELDS, PRECISION, Place, take
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Refusal
-from moeconf.trainers.bridge.paths import field_at, section_of
+from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.precision import QUANTIZATION
 from moeconf.trainers.bridge.sections import mapping_at, read_sections
 from moeconf.trainers.bridge.startup import finalize
@@ -35,7 +35,7 @@ _LEFT_TO_THE_RECIPE = """
 def read(file: File) -> list[Reading]:
     settings = Settings(file)
     reading = settings.reading
-    set_writer(reading, file, section_of)
+    set_writer(reading, file)
     model = mapping_at(settings, "model")
     is_dump = "_target_" in model
     read_sections(settings, is_dump)

@@ -1,32 +1,60 @@
-"""How a field's value is written for a trainer that composes its config as Hydra does."""
+"""How new values are written for a trainer that composes its config as Hydra does."""
 
 import functools
-import json
-import shlex
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Protocol
 
-from moeconf.readers.spelling import as_option, as_yaml
-from moeconf.syntax.hydra.tree import ABSENT, path_of
+from moeconf.diagnostics import Edit
+from moeconf.readers.changes import Change, SetKey, SetOption, SetOverride
+from moeconf.readers.reading import Reading
+from moeconf.syntax.commands import Command
+from moeconf.syntax.hydra.tree import ABSENT, Tree, path_of
+from moeconf.syntax.hydra.values import write_value
 
 
-def set_writer(keys: Any) -> None:
-    keys.reading.spell = functools.partial(_spell, keys)
+class _Launch(Protocol):
+    @property
+    def tree(self) -> Tree: ...
+    @property
+    def command(self) -> Command | None: ...
 
 
-def _spell(keys: Any, field: str, value: Any) -> str:
-    edits = {field: value} if "." in field else keys.translate(field, value)
-    if not edits:
-        return as_option(field, value)
+class _JobKeys(Protocol):
+    """What is needed here of one job's view of the trainer's config."""
+
+    @property
+    def reading(self) -> Reading: ...
+    @property
+    def launch(self) -> _Launch: ...
+    def translate(self, field: str, value: Any, /) -> Mapping[str, Any]: ...
+    def maybe(self, key: str, *, default: Any) -> Any: ...
+
+
+def set_writer(keys: _JobKeys) -> None:
+    keys.reading.write = functools.partial(_changes, keys)
+
+
+def _changes(keys: _JobKeys, edit: Edit) -> list[Change]:
+    changes: list[Change] = []
+    by_key: dict[str, Any] = {}
+    for field, value in edit.items():
+        translated = {field: value} if "." in field else keys.translate(field, value)
+        by_key |= translated
+        if not translated:
+            changes.append(SetOption(field, value))
     # Of the switches that go with a value, only those that differ need writing.
-    needed = {k: v for k, v in edits.items() if keys.maybe(k, default=ABSENT) != v} or edits
-    if keys.launch.command is None:
-        return "\n".join(k + as_yaml(field, v)[len(field) :] for k, v in needed.items())
-    tree = keys.launch.tree
-    signs = {k: "++" if k in tree.added else "+" * (tree.at(path_of(k)) is ABSENT) for k in needed}
-    return " ".join(shlex.quote(f"{signs[k]}{k}={_as_word(v)}") for k, v in needed.items())
+    needed = {key: new for key, new in by_key.items() if keys.maybe(key, default=ABSENT) != new}
+    return [_change(keys.launch, key, new) for key, new in needed.items()] + changes
 
 
-def _as_word(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(_as_word, value))}]"
-    return value if isinstance(value, str) and value.isidentifier() else json.dumps(value)
+def _change(launch: _Launch, key: str, value: Any) -> Change:
+    if launch.command is None:
+        return SetKey(path_of(key), value)
+    return SetOverride(key, write_value(value), _sign(launch.tree, key))
+
+
+def _sign(tree: Tree, key: str) -> str:
+    """Hydra wants `+` before a key that its config lacks, and refuses a second `+` for it."""
+    if key in tree.added:
+        return "++"
+    return "+" if tree.at(path_of(key)) is ABSENT else ""

@@ -5,24 +5,24 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from moeconf.classes import MoEConfig, class_for, class_like
-from moeconf.classes.base import SelfChecking, construct
+from moeconf.checking.fixing import FileFixes
+from moeconf.checking.reports import joined, judge_job, with_ends
+from moeconf.classes import MoEConfig, class_like
+from moeconf.classes.base import SelfChecking
 from moeconf.classes.export import is_megatrons, megatron_values
 from moeconf.config.catalog import catalog_of
 from moeconf.config.plain import show
 from moeconf.config.suggestions import misspelt_package
 from moeconf.config.versions import Minor
-from moeconf.diagnostics import Diagnostic, Edit, Report
-from moeconf.engine import Job, Target, is_silenced
+from moeconf.diagnostics import Edit, Report
+from moeconf.engine import Job, Target
 from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing, described
 from moeconf.jobs import FileJob, open_file, read_jobs
-from moeconf.jobs.job import REQUIRED
 from moeconf.readers.reading import File
-from moeconf.readers.values import Place
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
 from moeconf.rules.values import unknown_ignored_codes
@@ -31,8 +31,6 @@ from moeconf.syntax.loader import Loader
 from moeconf.syntax.source import Source
 
 Input = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | argparse.Namespace
-
-_MOST_SPELLINGS = 4
 
 
 class Checked(NamedTuple):
@@ -44,8 +42,7 @@ class Checked(NamedTuple):
     """The target, with the variables that the file sets."""
     sources: dict[str, Source]
     notes: list[str]
-    spell: Mapping[str | None, Callable[[str, Any], str]] = {}
-    """For each job, how its file writes a field's value."""
+    fixes: FileFixes
     given: Collection[str] = ()
     """The fields that the file states for its main job."""
     job: str | None = None
@@ -119,11 +116,14 @@ class _Opened(NamedTuple):
     file: File
     cls: Any
     ignore: frozenset[str]
+    tries_text: bool = True
+    """Whether fixes are tried in the file's text. A planner's trials have no use for that."""
 
     def edited(self, edit: Edit, gpus: int | None = None) -> "_Opened":
         file = self.file
         env = dataclasses.replace(file.env, gpus=gpus) if gpus else file.env
-        return self._replace(file=file._replace(overrides={**file.overrides, **edit}, env=env))
+        file = file._replace(overrides={**file.overrides, **edit}, env=env)
+        return self._replace(file=file, tries_text=False)
 
     def reread(self, index: int, edit: Edit) -> Job:
         try:
@@ -132,23 +132,26 @@ class _Opened(NamedTuple):
             return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
 
     def check(self) -> Checked:
-        path, file, cls, ignore = self
+        path, file, cls, ignore, _ = self
         sources = file.loader.sources
         try:
             jobs = read_jobs(file, cls)
         except Refusal as refusal:
             return _refused(path, refusal, file.env, sources)
         characters = sum(len(source.text) for source in sources.values())
-        reports = []
+        fixes, reports = FileFixes(file, jobs, cls, ignore), []
         for index, each in enumerate(jobs):
-            reread = functools.partial(self.reread, index)
-            job = each.job._replace(reread=reread, characters=characters)
-            reports.append(_judge(each._replace(job=job), cls, Target(each.env, ignore)))
+            job = each.job._replace(
+                reread=functools.partial(self.reread, index), characters=characters
+            )
+            if self.tries_text and each.has_text:
+                job = job._replace(written=functools.partial(fixes.written, index))
+            reports.append(judge_job(each._replace(job=job), cls, Target(each.env, ignore)))
         training = (i for i, each in enumerate(jobs) if not each.job.values.get("forward_only"))
         main = next(training, 0)
         gaps = tuple(gap for each in jobs for gap in each.gaps)
-        report = _joined(jobs, reports, main, file.path)
-        findings = report.diagnostics + unknown_ignored_codes(ignore)
+        report, fixes.jobs_of = joined(jobs, reports, main, file.path)
+        findings = with_ends(report.diagnostics, sources) + unknown_ignored_codes(ignore)
         report = dataclasses.replace(report, diagnostics=findings, missing=described(gaps))
         binding = ignore.intersection(found.code for found in report.errors)
         notes = list(dict.fromkeys(note for each in jobs for note in each.notes))
@@ -161,7 +164,7 @@ class _Opened(NamedTuple):
             jobs[main].env,
             sources,
             notes,
-            spell={each.name: each.spell for each in jobs},
+            fixes,
             given=jobs[main].given,
             job=jobs[main].name,
             stated=jobs[main].assumed,
@@ -172,8 +175,8 @@ class _Opened(NamedTuple):
 
 def _refused(path: str, refusal: Refusal, env: Environment, sources: dict[str, Source]) -> Checked:
     gaps = (Gap(Missing.FILE),)
-    report = Report([refusal.diagnostic], missing=described(gaps))
-    return Checked(path, report, env, sources, [], gaps=gaps)
+    report = Report(with_ends([refusal.diagnostic], sources), missing=described(gaps))
+    return Checked(path, report, env, sources, [], FileFixes(), gaps=gaps)
 
 
 def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
@@ -185,56 +188,3 @@ def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:
     ):
         if value is not None and not fits:
             raise TypeError(f"{name} must be {wanted}, not {show(value)}")
-
-
-def _judge(read: FileJob, cls: Any, target: Target) -> Report:
-    """Where only open fields keep a config from being built, build it as if the trainer left them
-    alone. What fails then is a warning."""
-    report = construct(read.job, target)
-    values = read.assumed
-    if not report.ok or report.config or not values.keys() >= REQUIRED:
-        return report
-    if any(gap.kind not in (Missing.GPU_COUNT, Missing.ARCHITECTURE) for gap in read.gaps):
-        return report  # the file sets more than was read
-    assumed = construct(Job(cls or class_for(values), values), target)
-    doubts = [
-        files.LEFT_TO_TRAINER.diagnostic(
-            f"unless the trainer sets more than the file does, {found.message} ({found.code})",
-            found.fields,
-            found.hint,
-        )
-        for found in assumed.errors
-    ]
-    ignored = target.ignore.union(report.values.get("ignored_rules", ()))
-    findings = report.diagnostics + [found for found in doubts if not is_silenced(found, ignored)]
-    return dataclasses.replace(report, diagnostics=findings, config=assumed.config)
-
-
-def _joined(jobs: list[FileJob], reports: list[Report], main: int, path: str | None) -> Report:
-    """One report for the file. A finding that several jobs share stands once, and names them."""
-    jobs_of: dict[Diagnostic, list[str | None]] = {}
-    unchecked: dict[str, list[str]] = {}
-    for job, report in zip(jobs, reports, strict=True):
-        for found in report.diagnostics:
-            jobs_of.setdefault(_located(found, job, path), []).append(job.name)
-        for cause, codes in report.unchecked.items():
-            unchecked[cause] = list(dict.fromkeys(unchecked.get(cause, []) + codes))
-    findings = []
-    for found, names in jobs_of.items():
-        named = f"{', '.join(map(str, names))}: " if len(jobs) > 1 else ""
-        findings.append(dataclasses.replace(found, message=named + found.message, job=names[0]))
-    findings.sort(key=lambda found: found.severity != "error")
-    config = reports[main].config if Report(findings).ok else None
-    return Report(findings, config, reports[main].values, unchecked)
-
-
-def _located(found: Diagnostic, read: FileJob, path: str | None) -> Diagnostic:
-    """Point a finding of the engine at the user's own lines and words."""
-    if found.location is not None or found in read.job.findings:
-        return found
-    places: list[Place] = [read.places[name] for name in found.fields if name in read.places]
-    locations = [place.location for place in places if place.location]
-    location = min(locations, key=lambda location: location.path != path, default=None)
-    spellings = list(dict.fromkeys(place.spelling for place in places if place.spelling))
-    suffix = f" ({', '.join(spellings[:_MOST_SPELLINGS])})" if spellings and path else ""
-    return dataclasses.replace(found, message=found.message + suffix, location=location)

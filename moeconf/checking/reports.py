@@ -1,0 +1,90 @@
+"""From the jobs of a file to one report, in the file's own lines and words."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from moeconf.classes import class_for
+from moeconf.classes.base import construct
+from moeconf.diagnostics import Diagnostic, Report
+from moeconf.engine import Job, Target, is_silenced
+from moeconf.gaps import Missing
+from moeconf.jobs import FileJob
+from moeconf.jobs.job import REQUIRED
+from moeconf.readers.values import Place
+from moeconf.rules import files
+from moeconf.syntax.source import Source
+from moeconf.syntax.spans import end_of
+
+_MOST_SPELLINGS = 4
+
+
+def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
+    """Where only open fields keep a config from being built, build it as if the trainer left them
+    alone. What fails then is a warning."""
+    report = construct(read.job, target)
+    values = read.assumed
+    if not report.ok or report.config or not values.keys() >= REQUIRED:
+        return report
+    if any(gap.kind not in (Missing.GPU_COUNT, Missing.ARCHITECTURE) for gap in read.gaps):
+        return report  # the file sets more than was read
+    assumed = construct(Job(cls or class_for(values), values), target)
+    doubts = [
+        files.LEFT_TO_TRAINER.diagnostic(
+            f"unless the trainer sets more than the file does, {found.message} ({found.code})",
+            found.fields,
+            found.hint,
+        )
+        for found in assumed.errors
+    ]
+    ignored = target.ignore.union(report.values.get("ignored_rules", ()))
+    findings = report.diagnostics + [found for found in doubts if not is_silenced(found, ignored)]
+    return dataclasses.replace(report, diagnostics=findings, config=assumed.config)
+
+
+def joined(
+    jobs: list[FileJob], reports: list[Report], main: int, path: str | None
+) -> tuple[Report, dict[Diagnostic, list[str | None]]]:
+    """One report for the file, and the jobs that each of its findings is about.
+
+    A finding that several jobs share stands once, and names them.
+    """
+    shared: dict[Diagnostic, list[str | None]] = {}
+    unchecked: dict[str, list[str]] = {}
+    for job, report in zip(jobs, reports, strict=True):
+        for found in report.diagnostics:
+            shared.setdefault(_located(found, job, path), []).append(job.name)
+        for cause, codes in report.unchecked.items():
+            unchecked[cause] = list(dict.fromkeys(unchecked.get(cause, []) + codes))
+    jobs_of = {}
+    for found, names in shared.items():
+        named = f"{', '.join(map(str, names))}: " if len(jobs) > 1 else ""
+        jobs_of[dataclasses.replace(found, message=named + found.message, job=names[0])] = names
+    findings = sorted(jobs_of, key=lambda found: found.severity != "error")
+    config = reports[main].config if Report(findings).ok else None
+    return Report(findings, config, reports[main].values, unchecked), jobs_of
+
+
+def _located(found: Diagnostic, read: FileJob, path: str | None) -> Diagnostic:
+    """Point a finding of the engine at the user's own lines and words."""
+    if found.location is not None or found in read.job.findings:
+        return found
+    places: list[Place] = [read.places[name] for name in found.fields if name in read.places]
+    locations = [place.location for place in places if place.location]
+    location = min(locations, key=lambda location: location.path != path, default=None)
+    spellings = list(dict.fromkeys(place.spelling for place in places if place.spelling))
+    suffix = f" ({', '.join(spellings[:_MOST_SPELLINGS])})" if spellings and path else ""
+    return dataclasses.replace(found, message=found.message + suffix, location=location)
+
+
+def with_ends(findings: list[Diagnostic], sources: Mapping[str, Source]) -> list[Diagnostic]:
+    paths = {found.location.path for found in findings if found.location}
+    lines = {path: sources[path].lines() for path in paths & sources.keys()}
+
+    def with_end(found: Diagnostic) -> Diagnostic:
+        if (start := found.location) is None:
+            return found
+        line = "".join(lines.get(start.path, [])[start.line - 1 : start.line])
+        return dataclasses.replace(found, end=end_of(line, start))
+
+    return list(map(with_end, findings))
