@@ -1,4 +1,4 @@
-"""The experts as one autograd function of the rows, their probabilities and every parameter."""
+"""The experts as one autograd function of the rows, their probabilities and the parameters."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from moeconf_kernels.fused.routing import SortedRows
 from moeconf_kernels.fused.scattered import Scattered, places_of, scattered
 from moeconf_kernels.fused.sort import schedule_sorted
 from moeconf_kernels.megatron import fp8
+from moeconf_kernels.megatron.ddp import untracked_if_idle
 from moeconf_kernels.megatron.projection import Projection, any_trains, require_unchanged
 
 
@@ -25,7 +26,7 @@ class _Call(NamedTuple):
 
 
 def run_experts(
-    config: Any,
+    experts: Any,
     x: Tensor,
     counts: Tensor,
     probs: Tensor,
@@ -35,9 +36,12 @@ def run_experts(
     in_fp8: bool,
 ) -> Tensor:
     """Each row through its expert, times its probability. The caller has checked the shapes."""
+    config = experts.config
     if config.moe_apply_probs_on_input:
         x, probs = (probs[:, None] * x).to(x.dtype), torch.ones_like(probs)
-    tensors = [probs, *fc1.weights, *fc1.biases, *fc2.weights, *fc2.biases]
+    if torch.is_grad_enabled():
+        fc1, fc2 = untracked_if_idle(experts, fc1), untracked_if_idle(experts, fc2)
+    tensors = [probs, *fc1.for_autograd(), *fc2.for_autograd()]
     keep = torch.is_grad_enabled() and (x.requires_grad or any_trains(tensors))
     if keep and config.fp8 and not in_fp8:
         # In a model with FP8, EP overlap frees the rows of every layer, even of one in bf16.

@@ -11,15 +11,17 @@ from torch import Tensor
 from moeconf_kernels.fused.experts import why_not_fused
 from moeconf_kernels.megatron import names, settings
 from moeconf_kernels.megatron.activation import activation_of
+from moeconf_kernels.megatron.ddp import watch_ddp
 from moeconf_kernels.megatron.linear import GroupedLinear
 from moeconf_kernels.megatron.notices import log_first_fused_layer
 from moeconf_kernels.megatron.optimizer_state import guard_optimizers
 from moeconf_kernels.megatron.projection import Projection
 from moeconf_kernels.megatron.weight_cache import cache_within_schedules
 
-# A spec may name the class without any registration.
+# Here and not in `registration`, since a spec may name the class without that.
 guard_optimizers()
 cache_within_schedules()
+watch_ddp()
 
 
 def why_not_built(config: Any) -> str | None:
@@ -82,7 +84,7 @@ class FusedExperts(TEGroupedMLP):  # type: ignore[misc]
             x = x.to(fc1.weights[0].dtype)
         _check_types(x, fc1, fc2)
         in_fp8 = settings.is_in_fp8(self.config, self.layer_number, self.is_mtp_layer)
-        y = run_experts(self.config, x, counts, probs, fc1, fc2, self.activation, in_fp8)
+        y = run_experts(self, x, counts, probs, fc1, fc2, self.activation, in_fp8)
         self.ran_fused = True
         log_first_fused_layer()
         return y, None

@@ -90,7 +90,7 @@ class FusedForward:
             _require_shapes(x, counts, probs, fc1, fc2, config.gated_linear_unit)
             if of_te:
                 te.note_forward(linears, in_fp8)
-            return run_experts(config, x, counts, probs, fc1, fc2, self._activation, in_fp8)
+            return run_experts(experts, x, counts, probs, fc1, fc2, self._activation, in_fp8)
 
         return hooks.call_between_hooks(hooked, compute, x)
 

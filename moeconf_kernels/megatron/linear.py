@@ -74,15 +74,16 @@ class GroupedLinear(nn.Module):
         """It computes nothing: the kernels take both layers at once."""
         weights, biases = self._all("weight"), self._all("bias") if self.use_bias else []
         into_main_grad = self.config.gradient_accumulation_fusion
-        return Projection(weights, biases, scattered(weights), into_main_grad, self._deliver)
+        deliver = self._delay if self.delay_wgrad_compute else at_once
+        return Projection(weights, biases, scattered(weights), into_main_grad, deliver)
 
     def _all(self, kind: str) -> list[Any]:
         return [self._parameters[name] for name in numbered(kind, self.num_gemms)]
 
-    def _deliver(self, projection: Projection, wgrad: Wgrad) -> Gradients:
+    def _delay(self, projection: Projection, wgrad: Wgrad) -> Gradients:
         # Unless DDP has handed over its hooks, it reduces the gradients straight after backward.
         in_ddp = hasattr(projection.weights[0], "grad_added_to_main_grad")
-        if self.delay_wgrad_compute and (self._wgrad_hooks or not in_ddp):
+        if self._wgrad_hooks or not in_ddp:
             self._delayed.append((projection, wgrad))
             return [None] * (len(projection.weights) + len(projection.biases))
         return at_once(projection, wgrad)

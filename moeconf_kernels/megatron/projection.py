@@ -11,9 +11,10 @@ from torch import Tensor
 from moeconf_kernels.fused.scattered import Matrices, Scattered, scattered
 
 Gradients = list[Tensor | None]
-"""What autograd gets for each weight, and then for each bias."""
+"""What autograd gets for each of `Projection.for_autograd`."""
 
 _requires_grad = attrgetter("requires_grad")
+_main_grad = attrgetter("main_grad")
 _version = attrgetter("_version")
 
 
@@ -35,6 +36,11 @@ class Projection(NamedTuple):
     """Megatron's `gradient_accumulation_fusion`."""
     deliver: Callable[["Projection", Wgrad], Gradients]
     """It computes the gradients, or leaves that to `backward_dw`."""
+    is_tracked: bool = True
+    """Whether autograd visits every weight. If not, one of them keeps the layer in the graph."""
+
+    def for_autograd(self) -> list[Tensor]:
+        return (self.weights if self.is_tracked else self.weights[:1]) + self.biases
 
     def stacked_biases(self) -> Tensor | None:
         return torch.stack(self.biases) if self.biases else None
@@ -48,7 +54,15 @@ def any_trains(parameters: Sequence[Tensor]) -> bool:
     return any(map(_requires_grad, parameters))
 
 
+def all_train(parameters: Sequence[Tensor]) -> bool:
+    return all(map(_requires_grad, parameters))
+
+
 def at_once(projection: Projection, wgrad: Wgrad) -> Gradients:
+    if not projection.is_tracked:
+        main_grads = list(map(_main_grad, projection.weights))
+        wgrad.of_weight(_locate_like(projection.weights[0], main_grads), True)
+        return [None, *bias_gradients(projection, wgrad)]
     destination = WeightGradients(projection)
     destination.write(wgrad)
     return destination.for_autograd + bias_gradients(projection, wgrad)
@@ -73,7 +87,7 @@ class WeightGradients:
         self.for_autograd: Gradients = [None] * len(weights)
         self.main_grads = _main_grads(weights) if projection.into_main_grad else None
         if self.main_grads:
-            self.out = scattered(self.main_grads)
+            self.out = _locate_like(weights[0], self.main_grads)
             self.for_autograd = _placeholders(weights)
         elif any_trains(weights):
             self.out = weights[0].new_empty(len(weights), *weights[0].shape)
@@ -91,20 +105,22 @@ def _for_the_trained(parameters: list[Tensor], stacked: Tensor) -> Gradients:
 
 def _main_grads(weights: list[Any]) -> list[Tensor] | None:
     """None unless all weights train and have one."""
-    if not all(map(_requires_grad, weights)):
+    if not all_train(weights):
         return None
-    first = weights[0]
-    if hasattr(first, "__fsdp_param__"):
+    if hasattr(weights[0], "__fsdp_param__"):
         return _lent_by_fsdp(weights)
     buffers: list[Any] = [getattr(weight, "main_grad", None) for weight in weights]
-    if type(None) in map(type, buffers):
-        return None
-    if (buffers[0].shape, buffers[0].device) != (first.shape, first.device):
+    return None if type(None) in map(type, buffers) else buffers
+
+
+def _locate_like(weight: Tensor, main_grads: list[Tensor]) -> Scattered:
+    first = main_grads[0]
+    if (first.shape, first.device) != (weight.shape, weight.device):
         raise ValueError(
-            f"main_grad is {tuple(buffers[0].shape)} on {buffers[0].device}, but its parameter is "
-            f"{tuple(first.shape)} on {first.device}"
+            f"main_grad is {tuple(first.shape)} on {first.device}, but its parameter is "
+            f"{tuple(weight.shape)} on {weight.device}"
         )
-    return buffers
+    return scattered(main_grads)
 
 
 def _lent_by_fsdp(weights: list[Any]) -> list[Tensor]:

@@ -13,14 +13,10 @@ from moeconf_kernels.megatron import names
 from moeconf_kernels.megatron.experts import FusedExperts, why_not_built
 from moeconf_kernels.megatron.forward import FusedForward
 from moeconf_kernels.megatron.notices import CannotFuse, warn_of_fallback
-from moeconf_kernels.megatron.optimizer_state import guard_optimizers
 from moeconf_kernels.megatron.patching import wrap
-from moeconf_kernels.megatron.weight_cache import cache_within_schedules
 
 
 def register(grouped_order: bool) -> None:
-    guard_optimizers()
-    cache_within_schedules()
     wrap(MoELayer, "__init__", _build)
     wrap(MoELayer, "set_layer_number", _set_layer_number)
     if grouped_order:
@@ -41,10 +37,10 @@ def _fuse(experts: Any) -> None:
     forward = FusedForward(experts)
     if isinstance(experts, SequentialMLP | TEGroupedMLP) and "forward" not in vars(experts):
         experts.forward, experts.ran_fused = forward, False
-        if not isinstance(experts, TEGroupedMLP):
-            experts.register_load_state_dict_pre_hook(names.rename_to_sequential)
-        else:
+        if isinstance(experts, TEGroupedMLP):
             experts.register_load_state_dict_pre_hook(names.rename_to_grouped)
+        else:
+            experts.register_load_state_dict_pre_hook(names.rename_to_sequential)
     try:
         forward.check(experts)
     except CannotFuse as obstacle:

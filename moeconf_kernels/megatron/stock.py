@@ -93,12 +93,12 @@ def _require_own_methods(cls: type) -> None:
     for base in cls.__mro__[: cls.__mro__.index(nn.Module)]:
         members = vars(base)
         for name in members.keys() & _METHODS:
-            if not _is_written_in(base, name, members[name]):
+            if not is_written_in(base, name, members[name]):
                 raise CannotFuse(f"{base.__name__}.{name} is patched")
 
 
 @functools.lru_cache(maxsize=256)
-def _is_written_in(cls: type, name: str, method: Any) -> bool:
+def is_written_in(cls: type, name: str, method: Any) -> bool:
     """Whether it comes from the class's body, and has only the libraries' own decorators.
 
     A patch may be older than our import, so there is no original to compare with.

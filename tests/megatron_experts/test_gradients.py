@@ -117,8 +117,27 @@ def test_the_gradient_that_ddp_throws_away_is_one_tensor_for_all_experts():
     ours, seen = plain_and_ours("grouped", fusion=True)[1], []
     for weight in weights_of(ours)[:4]:
         weight.register_post_accumulate_grad_hook(lambda each: seen.append(each.grad))
-    step(in_ddp(ours, overlap_grad_reduce=True))
+    step(in_ddp(ours))
     assert [each.data_ptr() for each in seen] == [seen[0].data_ptr()] * 4
+
+
+@pytest.mark.parametrize(
+    ("obstacle", "visited"), [(None, 2), ("overlap", 8), ("a tensor hook", 5), ("CUDA graphs", 8)]
+)
+def test_autograd_visits_each_weight_only_where_a_hook_has_work(obstacle, visited):
+    plain, ours = plain_and_ours("grouped", fusion=True)
+    ddp = in_ddp(ours, overlap_grad_reduce=obstacle == "overlap")
+    if obstacle == "a tensor hook":
+        weights_of(ours)[2].register_hook(lambda _: None)
+    if obstacle == "CUDA graphs":
+        ours.config.cuda_graph_impl = "local"
+    inputs = torch.randn(8, 32, device=DEVICE), torch.full((4,), 2), torch.rand(8, device=DEVICE)
+    y, expected = (layer.experts(*inputs)[0] for layer in (ours, plain))
+    leaves = [node.variable for node, _ in y.grad_fn.next_functions if node is not None]
+    assert sum(each.dim() == 2 for each in leaves) == visited
+    with ddp.no_sync():
+        (y + expected).sum().backward()
+    assert_same(gradients(ours.experts, "main_grad"), gradients(plain.experts))
 
 
 @pytest.mark.parametrize("overwrite", [False, True])
