@@ -47,7 +47,7 @@ def test_the_readme_links_to_every_page():
     assert {page.resolve() for page in pages} <= {path for path, _ in links(readme)}
 
 
-@each_page(but={"architecture.md"})  # which invents a rule to show how one is added
+@each_page(but={"extending.md"})  # which invents a rule to show how one is added
 def test_cited_rules_exist(page, rule_codes):
     cited = set()
     for topic, *numbers in re.findall(
