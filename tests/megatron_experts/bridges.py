@@ -85,7 +85,7 @@ class McoreBridge:
         self.bridge.load_weights([self.gpt], str(checkpoint))
         if with_lora:
             targets = ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"]
-            lora = peft.LoraConfig(r=RANK, lora_alpha=RANK, target_modules=targets)
+            lora = peft.LoraConfig(r=RANK, lora_alpha=4 * RANK, target_modules=targets)
             peft.get_peft_model(self.gpt, lora)
         self.model = Float16Module(config, self.gpt.cuda())
 

@@ -27,9 +27,13 @@ EAGER_STEPS, REPLAYED_STEPS = 2, 3
 def train_in_graphs(implementation, precision):
     from megatron.core import tensor_parallel
     from megatron.core.full_cuda_graph import FullCudaGraphWrapper
+    from megatron.core.num_microbatches_calculator import init_num_microbatches_calculator
     from megatron.core.transformer.cuda_graphs import TECudaGraphHelper
 
     tensor_parallel.random.initialize_rng_tracker(use_te_rng_tracker=True)
+    init_num_microbatches_calculator(
+        0, global_batch_size=4, micro_batch_size=2, data_parallel_size=1
+    )
     own = make_job(model_config("grouped", precision, **PADDED), fused=False)
     start, steps = master_weights(own), range(EAGER_STEPS + REPLAYED_STEPS)
     for number in steps:
