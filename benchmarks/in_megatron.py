@@ -48,10 +48,17 @@ TOLERANCE = {"bf16": 1e-2, "fp8": 6e-2}
 class Pass:
     """Forward and backward through a MoE layer or its experts alone, under Megatron's DDP."""
 
-    def __init__(self, shape: str, fused: bool, whole_layer: bool = False, **settings: Any) -> None:
+    def __init__(
+        self,
+        shape: str,
+        fused: bool,
+        whole_layer: bool = False,
+        overlap_grad_reduce: bool = False,
+        **settings: Any,
+    ) -> None:
         config = jobs.make_config(**SHAPES[shape]._asdict(), **settings)
         self.layer, self.whole_layer = jobs.build_layer(config, fused), whole_layer
-        self.ddp = jobs.in_ddp(self.layer)
+        self.ddp = jobs.in_ddp(self.layer, overlap_grad_reduce=overlap_grad_reduce)
         self.layer.set_is_first_microbatch()  # has Transformer Engine keep its FP8 weights
         leading = (TOKENS, 1) if whole_layer else (ROWS,)
         self.x = torch.randn(*leading, config.hidden_size, device="cuda", dtype=torch.bfloat16)
@@ -67,7 +74,8 @@ class Pass:
             return self.layer.experts(self.x, self.counts, self.probs)[0]
 
     def __call__(self) -> None:
-        self.forward().backward(self.grad_y)
+        with self.ddp.no_sync():  # as in all micro-batches of a step but the last
+            self.forward().backward(self.grad_y)
 
     def results(self) -> list[Tensor]:
         self.ddp.zero_grad_buffer()
@@ -162,21 +170,30 @@ def time_cells(
 
 def host() -> None:
     """Whether the host's cost follows the number of experts, and whose cost that is."""
-    passes = {shape: Pass(shape, fused=True) for shape in (FEW, MANY)}
-    idle = {f"{shape}, idle": without_computing(each) for shape, each in passes.items()}
-    wall, loads = measure.milliseconds(passes | idle, rounds=5), measure.gpu_loads(passes)
-    columns = "shape", "wall time", "GPU time", "autograd and DDP alone"
-    measure.print_header("The fused experts, ms", *columns)
-    for shape in passes:
-        measure.print_row([shape, wall[shape], loads[shape].milliseconds, wall[f"{shape}, idle"]])
-    ratio = wall[MANY] / max(loads[MANY].milliseconds, wall[FEW])
-    print(f"\nWall time with 128, over the larger of its GPU time and that with 16: {ratio:.2f}")
+    for overlap in False, True:
+        few, many = (Pass(shape, True, overlap_grad_reduce=overlap) for shape in (FEW, MANY))
+        passes = {FEW: few, MANY: many}
+        idle = {f"{shape}, idle": without_computing(each) for shape, each in passes.items()}
+        wall, loads = measure.milliseconds(passes | idle, rounds=5), measure.gpu_loads(passes)
+        columns = "shape", "wall time", "GPU time", "autograd and DDP's hook for every weight"
+        measure.print_header(f"The fused experts, ms, overlap_grad_reduce={overlap}", *columns)
+        for shape, load in loads.items():
+            measure.print_row([shape, wall[shape], load.milliseconds, wall[f"{shape}, idle"]])
+        ratio = wall[MANY] / max(loads[MANY].milliseconds, wall[FEW])
+        print(
+            f"\nWall time with 128, over the larger of its GPU time and that with 16: {ratio:.2f}"
+        )
 
-    few, many = (host_profile(each) for each in passes.values())
-    measure.print_header("Own time under cProfile, ms", "function", "16 experts", "128 experts")
-    for name, milliseconds in many.most_common(15):
-        measure.print_row([name, float(few[name]), milliseconds])
-    measure.print_row(["all", few.total(), many.total()])
+    of_few, of_many = host_profile(few), host_profile(many)
+    measure.print_header(
+        "With overlap_grad_reduce under cProfile, ms",
+        "function, without its callees",
+        "16 experts",
+        "128 experts",
+    )
+    for name, milliseconds in of_many.most_common(15):
+        measure.print_row([name, float(of_few[name]), milliseconds])
+    measure.print_row(["all", of_few.total(), of_many.total()])
 
 
 class _Idle(torch.autograd.Function):
@@ -196,7 +213,12 @@ def without_computing(real: Pass) -> Step:
     parameters = list(real.layer.experts.parameters())
     placeholders = [each.detach() for each in parameters]
     real()  # which marks the gradients as added to `main_grad`
-    return lambda: _Idle.apply(placeholders, *parameters).backward()
+
+    def run() -> None:
+        with real.ddp.no_sync():
+            _Idle.apply(placeholders, *parameters).backward()
+
+    return run
 
 
 def host_profile(run: Callable[[], object], repeats: int = 20) -> Counter[str]:
