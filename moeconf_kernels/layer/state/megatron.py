@@ -27,6 +27,8 @@ _RENAMED = {
     "latent.norm.": "fc2_norm.",
     "latent.up.": "fc2_latent_proj.",
 }
+_WRAPPERS = {"base_layer", "original_module", "parametrizations"}
+"""Under these names, PEFT and torch keep what they have wrapped."""
 _MOST_KEYS_SHOWN = 6
 
 
@@ -50,6 +52,7 @@ class _Entry(NamedTuple):
 
 
 def export_state(layer: _Layer, layout: Layout | None) -> dict[str, Tensor]:
+    _require_unwrapped(layer)
     layout = layout or ("grouped" if layer.config.moe_grouped_gemm else "sequential")
     if layout not in _EXPERT_KEYS:
         raise ValueError(f"layout {layout!r} is none of {', '.join(_EXPERT_KEYS)}")
@@ -62,6 +65,7 @@ def export_state(layer: _Layer, layout: Layout | None) -> dict[str, Tensor]:
 
 def load_state(layer: _Layer, given: Mapping[str, Any]) -> None:
     """Nothing is written unless all of `given` fits."""
+    _require_unwrapped(layer)
     state = _unstacked({k: v for k, v in given.items() if not k.endswith("_extra_state")})
     sequential = any(key.startswith("experts.local_experts.") for key in state)
     layout: Layout = "sequential" if sequential else "grouped"
@@ -75,6 +79,17 @@ def load_state(layer: _Layer, given: Mapping[str, Any]) -> None:
     values = [_fitted(layer, layout, entry, state[entry.key]) for entry in entries]
     for entry, value in zip(entries, values, strict=True):
         entry.tensor.copy_(value)
+
+
+def _require_unwrapped(layer: _Layer) -> None:
+    for name, _ in layer.named_parameters():
+        first, *rest = parts = name.split(".")
+        if _WRAPPERS.intersection(parts) or (first == "experts" and rest[0] not in _EXPERT_PARTS):
+            raise ValueError(
+                f"Megatron's state dict has no place for {name}, which an adapter or another "
+                "wrapper has added. Load before wrapping the layer, and export after unwrapping "
+                "it, as PEFT's merge_and_unload() does."
+            )
 
 
 def _entries(layer: _Layer, layout: Layout, first: int) -> Iterator[_Entry]:
