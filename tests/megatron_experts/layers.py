@@ -82,12 +82,17 @@ def _as_if_fetched(tensor, as_numpy=False, **_):
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
-@contextlib.contextmanager
-def registered():
+def registration_undone():
+    """At the end of this block."""
     from megatron.core.transformer.moe.moe_layer import MoELayer
 
     methods = {name: getattr(MoELayer, name) for name in ("__init__", "set_layer_number")}
-    with mock.patch.multiple(MoELayer, **methods):
+    return mock.patch.multiple(MoELayer, **methods)
+
+
+@contextlib.contextmanager
+def registered():
+    with registration_undone():
         moeconf_kernels.register_megatron()
         yield
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.layer.worlds import run_in_world
+from tests.megatron_experts import stand_ins
 from tests.megatron_experts.layers import (
     assert_same,
     build,
@@ -23,6 +24,7 @@ from tests.megatron_experts.layers import (
 from tests.megatron_experts.training import BF16, Run, assert_equal
 
 EP = {"expert_model_parallel_size": 2}
+OVERLAP = {"overlap_grad_reduce": True, "bucket_size": 2000}
 ETP = {"expert_tensor_parallel_size": 2}
 
 
@@ -110,6 +112,50 @@ def optimizer_state_changes_order(sizes):
         assert_equal(sequential.optimizer_state(), again.optimizer_state())
 
 
+def spec_of(grouped):
+    return stand_ins.grouped_spec() if grouped else None
+
+
+def resumes_both_ways(grouped, sizes):
+    """An unregistered run is resumed by a registered one, and that by an unregistered one."""
+    with megatron_state(**sizes), stand_ins.imported():
+        config = megatron_config(**sizes, **BF16, gradient_accumulation_fusion=grouped)
+        first, second, third = (
+            Run(build(config, seed == 1, seed, spec_of(grouped)), **OVERLAP) for seed in range(3)
+        )
+        if grouped:
+            first.layer.experts.linear_fc1.extra_state = torch.tensor([1, 2, 3], dtype=torch.uint8)
+        first.train()
+        for seed, (saver, loader) in enumerate([(first, second), (second, third)], 1):
+            saver.save(folder := f"resume-{grouped}-{seed}")
+            loader.resume(folder)
+            assert_equal(loader.optimizer_state(), saver.optimizer_state())
+            assert_same(loader.train(seed), saver.train(seed), torch.bfloat16)
+            assert_same(parameters_of(loader.layer), parameters_of(saver.layer), torch.bfloat16)
+        assert is_fused(second.layer)
+        assert not grouped or third.layer.experts.linear_fc1.extra_state.tolist() == [1, 2, 3]
+
+
+def trains_with_overlap(grouped, delay):
+    """Each forward pass must wait for the other rank's share of the weights."""
+    moved = []
+    with megatron_state(), stand_ins.imported():
+        for fused in False, True:
+            config = megatron_config(**BF16, gradient_accumulation_fusion=grouped and fused)
+            config.delay_wgrad_compute = delay and fused
+            layer = build(config, fused, spec=spec_of(grouped))
+            layer.router.requires_grad_(False)  # so that only the experts' own hooks gather
+            run = Run(
+                layer, **OVERLAP, overlap_param_gather=True, delay_wgrad_compute=delay and fused
+            )
+            before = run.optimizer_state()
+            results = [run.train(seed) for seed in range(3)]
+            after = run.optimizer_state()
+            moved.append(results[-1] | {name: after[name] - before[name] for name in before})
+            assert is_fused(layer) == fused
+    assert_same(moved[1], moved[0], torch.bfloat16)
+
+
 SCENARIOS = {
     "data parallel": functools.partial(trains_alike, {}),
     "EP 2": functools.partial(trains_alike, EP, add_bias_linear=True),
@@ -119,6 +165,11 @@ SCENARIOS = {
     "Megatron's at ETP 2 to ours at EP 2": functools.partial(checkpoint_moves, False, ETP, EP),
     "optimizer state, reordered": functools.partial(optimizer_state_changes_order, {}),
     "optimizer state, reordered at EP 2": functools.partial(optimizer_state_changes_order, EP),
+    "resume, sequential": functools.partial(resumes_both_ways, False, {}),
+    "resume, grouped at EP 2": functools.partial(resumes_both_ways, True, EP),
+    "overlap_param_gather, sequential": functools.partial(trains_with_overlap, False, delay=False),
+    "overlap_param_gather, grouped": functools.partial(trains_with_overlap, True, delay=False),
+    "delayed weight gradients": functools.partial(trains_with_overlap, True, delay=True),
 }
 
 

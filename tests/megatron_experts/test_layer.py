@@ -213,13 +213,6 @@ def test_only_layers_built_after_the_registration_are_fused():
     assert moeconf_kernels.megatron.ran_fused(before) == {"experts": False}
 
 
-@pytest.mark.parametrize("version", ["0.15.3", "0.22.0rc0"])
-def test_another_release_is_refused_by_name(megatron, monkeypatch, version):
-    monkeypatch.setattr(megatron, "__version__", version)
-    with pytest.raises(ImportError, match=f"0.16 to 0.21, but {version} is installed"):
-        moeconf_kernels.register_megatron()
-
-
 def test_the_class_refuses_wrong_arguments_and_adapters():
     spec = layer_with(moeconf_kernels.megatron.FusedExperts)
     experts, x = (

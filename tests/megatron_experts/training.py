@@ -38,7 +38,7 @@ class Run:
         precision = {"bf16": layer.config.bf16, "params_dtype": layer.config.params_dtype}
         # With so large an epsilon, a step is as long as its gradient and not only of its sign.
         settings = OptimizerConfig(
-            lr=1.0, adam_eps=1e3, weight_decay=0, clip_grad=0, **precision, **shared
+            lr=10.0, adam_eps=1e3, weight_decay=0, clip_grad=0, **precision, **shared
         )
         with AsIfOnCuda():
             self.optimizer = get_megatron_optimizer(settings, [self.ddp])
@@ -86,6 +86,9 @@ class Run:
     def load_optimizer(self, state):
         with AsIfOnCuda(), _keeping_torchs_step():
             self.optimizer.load_state_dict(state)
+        for part in self.parts:  # Megatron has given torch's Adam one counter for all parameters
+            for moments in part.optimizer.state.values():
+                moments["step"] = moments["step"].clone()
 
     def resume(self, folder, kind="dp_reshardable"):
         state = self.read(folder, kind)
