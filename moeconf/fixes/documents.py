@@ -113,28 +113,18 @@ class DocumentEditor:
         """Whether a `<<` brings the key into the mapping."""
         merged = [value for name, value in mapping.entries if name.text == "<<"]
         bases = [
-            self._anchored(base) if base.kind == "alias" else base
+            base.target or base
             for value in merged
             for base in (value.children if value.kind == "sequence" else [value])
         ]
         return any(base.entry(key) or self._merges(base, key) for base in bases)
 
-    def _anchored(self, alias: Node) -> Node:
-        earlier = (n for n in self.root.walk() if n.kind != "alias" and n.start < alias.start)
-        return [node for node in earlier if node.anchor == alias.anchor][-1]
-
-    def _aliases(self, node: Node) -> list[Node]:
-        if node.kind == "alias" or node.anchor is None:
-            return []
-        named = (n for n in self.root.walk() if n.kind == "alias" and n.anchor == node.anchor)
-        return [alias for alias in named if self._anchored(alias) is node]
-
     def _in_section(self, key: Node, value: Node, changes: Section) -> Iterator[Splice]:
         if value.kind == "mapping":
             yield from self._in_mapping(value, changes)
-        elif value.kind == "alias" and self._aliases(self._anchored(value)) == [value]:
-            self._origins.append(self._anchored(value))
-            yield from self._in_section(key, self._anchored(value), changes)
+        elif value.target and value.target.aliases == [value]:
+            self._origins.append(value.target)
+            yield from self._in_section(key, value.target, changes)
         elif value.kind == "alias":
             entries = yaml_text(_without_removals(changes)).removeprefix("{")
             yield Splice(value.start, value.end, f"{{<<: *{value.anchor}, {entries}")
@@ -166,8 +156,7 @@ class DocumentEditor:
             if start >= 0 and re.fullmatch(r"\w+", str(new)):
                 yield Splice(start + default.start(3), start + default.end(3), str(new))
                 return
-        aliases = self._aliases(value)
-        if not aliases or self._follows_references:
+        if not value.aliases or self._follows_references:
             yield self._new_value(key, value, new)
             return
         # The others keep the old value, so the anchor moves to the first of them.
@@ -175,14 +164,13 @@ class DocumentEditor:
         if "\n" in old:
             raise Blocked(Obstacle.SHARED)
         yield Splice(value.start, value.end, self._text_like(value, new))
-        yield Splice(aliases[0].start, aliases[0].end, old)
+        yield Splice(value.aliases[0].start, value.aliases[0].end, old)
 
     def _origin(self, value: Node) -> tuple[Node, Node] | None:
         """The entry that an alias or an interpolation names."""
-        if value.kind == "alias":
-            anchored = self._anchored(value)
+        if value.target:
             mappings = (node for node in self.root.walk() if node.kind == "mapping")
-            return next((e for m in mappings for e in m.entries if e[1] is anchored), None)
+            return next((e for m in mappings for e in m.entries if e[1] is value.target), None)
         if not (reference := re.fullmatch(r"\$\{([\w.-]+)\}", value.text)):
             return None
         entry: tuple[Node, Node] | None = (self.root, self.root)
@@ -221,7 +209,10 @@ class DocumentEditor:
             return "'{}'".format(str(new).replace("'", "''"))
         if isinstance(new, bool) and old.text in ("True", "False") and not self.is_json:
             return str(new)
-        return json.dumps(new, default=str) if self.is_json else yaml_text(new)
+        has_quoted_items = old.kind == "sequence" and any(n.style == '"' for n in old.children)
+        if self.is_json or (has_quoted_items and isinstance(new, list)):
+            return json.dumps(new, default=str)
+        return yaml_text(new)
 
     def _remove(self, mapping: Node, removed: list[tuple[Node, Node]]) -> Iterator[Splice]:
         entries = mapping.entries

@@ -201,7 +201,7 @@ class Fixer:
         if splices != self._last[0]:
             try:
                 self._last = list(splices), with_text(self.file, spliced(self.source.text, splices))
-            except Refusal:
+            except (Refusal, ValueError):
                 raise Blocked(Obstacle.NOT_VERIFIED) from None
         return self._last[1]
 
@@ -230,7 +230,10 @@ class Fixer:
     def _job_agrees(self, found: _Verdict, index: int, edits: Edits) -> bool:
         alone = self._overridden(index, edits.get(index, {}))
         together = self._overridden(index, self._shared(index, edits))
-        for name in found.values.keys() | alone.values.keys():
+        # A setting that is removed may be left to an unknown word, with all that follows from it.
+        stated = {name for name, value in edits.get(index, {}).items() if value}
+        wanted = stated & alone.values.keys() if self.jobs[index].job.open else alone.values.keys()
+        for name in found.values.keys() | wanted:
             allowed = (alone.values.get(name, ...), together.values.get(name, ...))
             if found.values.get(name, ...) not in allowed:
                 return False

@@ -28,6 +28,10 @@ class Node:
     """A mapping or sequence without brackets."""
     children: "list[Node]" = dataclasses.field(default_factory=list)
     """A sequence's items, or a mapping's keys and values in turn."""
+    target: "Node | None" = None
+    """What an alias names."""
+    aliases: "list[Node]" = dataclasses.field(default_factory=list)
+    """Those that name this node."""
 
     @property
     def entries(self) -> "list[tuple[Node, Node]]":
@@ -52,7 +56,7 @@ def mapping_of(text: str) -> Node:
         return starts[mark.line] + int(mark.column) if mark.line < len(starts) else len(text)
 
     documents = Node("sequence", 0, 0)
-    unclosed = [documents]
+    unclosed, anchored = [documents], dict[str | None, Node]()
     try:
         for event in yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)):
             start, end = offset(event.start_mark), offset(event.end_mark)
@@ -62,6 +66,11 @@ def mapping_of(text: str) -> Node:
             elif isinstance(event, yaml.NodeEvent):
                 node = _node(event, start, len(text[start:end].rstrip()) + start)
                 unclosed[-1].children.append(node)
+                if node.kind != "alias":
+                    anchored[node.anchor] = node
+                elif target := anchored.get(node.anchor):
+                    node.target = target
+                    target.aliases.append(node)
                 if isinstance(event, yaml.CollectionStartEvent):
                     unclosed.append(node)
     except yaml.YAMLError:

@@ -14,7 +14,7 @@ from moeconf.syntax.limits import Refusal
 from moeconf.syntax.shell.builtins import ASSIGNMENT, DECLARATIONS
 from moeconf.syntax.shell.state import Steps
 from moeconf.syntax.shell.tokens import Scanner, Token
-from moeconf.syntax.shell.values import Text
+from moeconf.syntax.shell.values import Piece, Text
 from moeconf.syntax.source import Source
 
 _KEYWORDS = ("if", "then", "elif", "else", "do", "{", "!")
@@ -36,8 +36,8 @@ class Extent(NamedTuple):
     end: int
 
 
-class _Written(NamedTuple):
-    """One token."""
+class _Token(NamedTuple):
+    """A word of the script, before anything in it is expanded."""
 
     start: int
     text: str
@@ -65,7 +65,7 @@ class Outline:
             for written in self._written(statement, number, ending)
         ]
 
-    def _written(self, statement: list[Token], number: int, ending: str) -> Iterator[_Written]:
+    def _written(self, statement: list[Token], number: int, ending: str) -> Iterator[_Token]:
         words = [token.text for token in statement if token.text not in _KEYWORDS] or [""]
         is_stored = any(t.kind == "redirect" and not t.text.endswith("&2") for t in statement)
         is_shown = words[0] in ("echo", "printf") and "-v" not in words
@@ -80,9 +80,7 @@ class Outline:
                 if (start := self.offset(each.location)) is not None:
                     is_arithmetic = words[0] == "let" or re.search(r"\(\(|\[", each.text)
                     variable = assignment[1] if assignment else None
-                    yield _Written(
-                        start, each.text, number, variable, is_shown, bool(is_arithmetic)
-                    )
+                    yield _Token(start, each.text, number, variable, is_shown, bool(is_arithmetic))
 
     def offset(self, location: Location | None) -> int | None:
         """None for a place that is not in this text."""
@@ -90,7 +88,14 @@ class Outline:
             return None
         return self._lines[location.line - 1] + location.column - 1
 
-    def token_at(self, offset: int) -> _Written | None:
+    def literal(self, piece: Piece) -> Extent | None:
+        """Where a piece of a word stands in this text, if it does so letter for letter."""
+        start = self.offset(piece.location)
+        if start is None or not piece.text or not self.text.startswith(piece.text, start):
+            return None
+        return Extent(start, start + len(piece.text))
+
+    def token_at(self, offset: int) -> _Token | None:
         index = bisect.bisect_right(self._tokens, offset, key=lambda token: token.start) - 1
         token = self._tokens[index] if index >= 0 else None
         return token if token and offset < token.start + len(token.text) else None

@@ -63,6 +63,8 @@ def with_text(file: File, text: str) -> File:
     """The file with other contents. Those that it names stay as they were read."""
     assert file.path
     loader = file.loader.with_texts({file.path: text})
+    for path in file.loader.sources:  # a reader may come back to the text of the model
+        loader.read(path)
     return file._replace(document=_document_in(loader.read(file.path)), loader=loader, cache={})
 
 

@@ -1,5 +1,7 @@
 """Edits of YAML and JSON change the value, and leave all other text as it is."""
 
+import json
+
 import pytest
 
 from moeconf import Environment
@@ -21,6 +23,7 @@ SIZES = '"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16'
         ("fp8:\n", {"fp8": "hybrid"}, "fp8: hybrid\n"),
         ("fp8: 'e4m3'\n", {"fp8": "hybrid"}, "fp8: 'hybrid'\n"),
         ("fp8: 'e4m3'\n", {"fp8": None}, "fp8: null\n"),
+        ('cp_comm_type: ["p2p"]\n', {"cp_comm_type": ["a2a"]}, 'cp_comm_type: ["a2a"]\n'),
         ("bf16: False\n", {"bf16": True}, "bf16: True\n"),
         ("bf16: true # é\n\n# end\n", {TP: 2}, f"bf16: true # é\n{TP}: 2\n\n# end\n"),
         ("bf16: true", {TP: 2, CP: 2}, f"bf16: true\n{TP}: 2\n{CP}: 2"),
@@ -121,6 +124,13 @@ def test_nemo_rl_gets_the_sections_that_it_lacks():
     edit = {"recompute_granularity": "full", "recompute_method": "uniform"}
     after = rewritten("a.yaml", child, edit, parent, model=MODEL)
     assert after == child.replace("logger", added + "logger")
+
+
+def test_the_edited_text_is_read_with_the_same_model():
+    text = "policy:\n  hf_config_overrides: {rope_theta: 5000}\n  megatron_cfg: {enabled: true}\n"
+    others = {"config.json": json.dumps(MODEL)}
+    after = rewritten("a.yaml", text, {TP: 2}, others, model="config.json")
+    assert after == text.replace("true}", f"true, {TP}: 2}}")
 
 
 FACTORY = "model_name_or_path: a/b\nexport_hf_on_finish: true\n"

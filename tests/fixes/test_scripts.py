@@ -116,6 +116,10 @@ def test_pasted_text(before, after):
     assert rewritten("flags.txt", full(before), NO_BF16 | {TP: 2}) == full(after)
 
 
+def test_a_flag_is_removed_although_an_unknown_word_may_set_it():
+    assert rewritten("run.sh", full("@ --bf16 $MORE"), NO_BF16) == full("@ $MORE")
+
+
 def test_one_launch_of_two_changes_alone():
     text = full("A=(--tp 4)\n@ ${A[@]} --bf16\n@ ${A[@]} --fp16\n")
     after = rewritten("run.sh", text, {TP: 2}, job="launch 2 (line 3)")
