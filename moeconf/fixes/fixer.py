@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 Edits = Mapping[int, Edit]
 """An edit for each of some jobs, by their positions in the file."""
 _Changes = Mapping[int, Sequence[Change]]
-_UNSET_MEANS = {"cp_comm_type": "p2p"}
+_UNSET_MEANS = {"cp_comm_type": "p2p", "dsa_indexer_loss_coeff": 0.0}
 """Where a command line has a default in place of a null, and Megatron does the same for both."""
 
 

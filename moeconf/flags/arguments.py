@@ -40,7 +40,7 @@ class Unreadable(NamedTuple):
     """More words follow than it takes, and one of them may be meant as a flag."""
 
 
-class Stranger(NamedTuple):
+class UnknownFlag(NamedTuple):
     """A flag that the release's parser does not have."""
 
     words: list[str]
@@ -66,7 +66,7 @@ class Arguments:
         model by itself, so what Megatron's training loop would refuse may not stop it."""
         self.release_is_known = False
         """Whether the release was named, and is not merely assumed."""
-        self.strangers: dict[str, Stranger] = {}
+        self.unknown_flags: dict[str, UnknownFlag] = {}
         self.written: dict[str, Written] = {}
         self.unreadable: dict[str, Unreadable] = {}
         self.reads: dict[str, None] = {}

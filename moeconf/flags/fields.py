@@ -34,7 +34,9 @@ def _activation(a: Arguments) -> str:
         raise Unknown("activation_func")
     if a.squared_relu:
         return "squared_relu"
-    return "quick_gelu" if a.quick_geglu else "silu" if a.swiglu else "gelu"
+    if a.quick_geglu:
+        return "quick_gelu"
+    return "silu" if a.swiglu else "gelu"
 
 
 def _ffn_width(a: Arguments) -> Any:

@@ -110,9 +110,10 @@ def convert(flag: Flag, words: list[str]) -> Any:
         raise BadValue("needs a value")
     wanted = flag.nargs or 1
     if isinstance(wanted, int) and len(words) != wanted:
-        raise BadValue(f"takes {wanted} value{'s' * (wanted > 1)}, not {show(' '.join(words))}")
-    values = [_one_value(flag, word) for word in words]
-    return values if flag.nargs else values[0]
+        values = "value" if wanted == 1 else "values"
+        raise BadValue(f"takes {wanted} {values}, not {show(' '.join(words))}")
+    converted = [_one_value(flag, word) for word in words]
+    return converted if flag.nargs else converted[0]
 
 
 def _one_value(flag: Flag, word: str) -> Any:

@@ -77,7 +77,9 @@ def _interpolate(reading: Reading, file: File) -> set[Any]:
 
 def _holds_interpolation(value: Any) -> bool:
     """A caller's containers may be anything, even circular, so only their entries are looked at."""
-    entries = value.values() if type(value) is dict else value if type(value) is list else [value]
+    if type(value) is dict:
+        value = list(value.values())
+    entries = value if type(value) is list else [value]
     return any(isinstance(entry, str) and "${" in entry for entry in entries)
 
 

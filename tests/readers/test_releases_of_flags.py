@@ -137,5 +137,5 @@ def test_a_trainer_brings_its_words_defaults_flags_and_release():
     )
     assert reading.values["params_dtype"] == "bfloat16"
     assert reading.places["hidden_size"].location.line == 3
-    assert list(reading.views["flags"].strangers) == ["--unheard-of"]
+    assert list(reading.views["flags"].unknown_flags) == ["--unheard-of"]
     assert reading.views["flags"].table.minor == "0.16"

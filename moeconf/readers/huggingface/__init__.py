@@ -6,8 +6,8 @@ from moeconf.config.declare import MAX_LAYERS, NonNegativeFloat, PositiveInt, Ra
 from moeconf.config.plain import show
 from moeconf.readers.huggingface import attention
 from moeconf.readers.huggingface.families import FAMILIES
-from moeconf.readers.huggingface.family import Family
-from moeconf.readers.huggingface.keys import Keys
+from moeconf.readers.huggingface.family import ModelFamily
+from moeconf.readers.huggingface.keys import ModelKeys
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import PRECISION, Place, precision_fields
 from moeconf.rules.files import OTHER_FAMILY
@@ -35,7 +35,7 @@ def read(file: File) -> list[Reading]:
     reading.family = file.document.root["model_type"].removesuffix("_text")
     reading.write = None
     reading.report_duplicates(file.document)
-    keys = Keys(file, family, reading)
+    keys = ModelKeys(file, family, reading)
     reading.values.update(family.fields)
     for part in (_read_decoder, _read_precision, attention.heads, *family.parts):
         part(keys)
@@ -59,7 +59,7 @@ def read(file: File) -> list[Reading]:
     return [reading]
 
 
-def _read_decoder(keys: Keys) -> None:
+def _read_decoder(keys: ModelKeys) -> None:
     keys.copy("num_layers", Annotated[int, Range(ge=1, le=MAX_LAYERS)], "num_hidden_layers")
     keys.copy("hidden_size", PositiveInt, "hidden_size")
     width: Any = PositiveInt | None if keys.has_default("intermediate_size") else PositiveInt
@@ -85,7 +85,7 @@ def _read_decoder(keys: Keys) -> None:
             keys.reading.notes.append("the MTP layers are left out, as this family's trainers do")
 
 
-def _family_of(document: Document) -> Family:
+def _family_of(document: Document) -> ModelFamily:
     name = document.root.get("model_type")
     if isinstance(name, str) and (family := FAMILIES.get(name.removesuffix("_text"))):
         return family
@@ -97,7 +97,7 @@ def _family_of(document: Document) -> Family:
     raise Refusal(OTHER_FAMILY, message, document.location("model_type"), hint)
 
 
-def _read_precision(keys: Keys) -> None:
+def _read_precision(keys: ModelKeys) -> None:
     with keys.making(*sorted(PRECISION)):
         kind = Literal["bfloat16", "float16", "float32"] | None
         # A file without the key is one of quantized weights, such as gpt-oss's, trained in bf16.

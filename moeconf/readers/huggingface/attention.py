@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from moeconf.config.declare import NonNegativeFloat, NonNegativeInt, PositiveInt
-from moeconf.readers.huggingface.keys import Keys
+from moeconf.readers.huggingface.keys import ModelKeys
 
 _LATENT_SIZES = {
     "kv_lora_rank": "kv_lora_rank",
@@ -13,7 +13,7 @@ _LATENT_SIZES = {
 }
 
 
-def heads(keys: Keys) -> None:
+def heads(keys: ModelKeys) -> None:
     keys.copy("num_attention_heads", PositiveInt, "num_attention_heads")
     if "num_query_groups" not in keys.family.fields:
         keys.copy("num_query_groups", PositiveInt | None, "num_key_value_heads")
@@ -25,7 +25,7 @@ def heads(keys: Keys) -> None:
         keys.copy("kv_channels", PositiveInt | None, "head_dim")
 
 
-def _biases(keys: Keys) -> None:
+def _biases(keys: ModelKeys) -> None:
     with keys.making("add_qkv_bias", "add_bias_linear"):
         if "add_qkv_bias" in keys.family.fields:
             return
@@ -41,13 +41,13 @@ def _biases(keys: Keys) -> None:
             keys.cannot_express("a bias on only one of the attention's output and the MLP")
 
 
-def latent(keys: Keys) -> None:
+def latent(keys: ModelKeys) -> None:
     keys.copy("q_lora_rank", PositiveInt | None, "q_lora_rank")
     for field, name in _LATENT_SIZES.items():
         keys.copy(field, NonNegativeInt, name)
 
 
-def olmoe_norms(keys: Keys) -> None:
+def olmoe_norms(keys: ModelKeys) -> None:
     keys.reading.notes.append(
         "OLMoE normalises all heads' queries and keys as one, Megatron by head"
     )
@@ -56,7 +56,7 @@ def olmoe_norms(keys: Keys) -> None:
             keys.cannot_express("clip_qkv")
 
 
-def llama4_layers(keys: Keys) -> None:
+def llama4_layers(keys: ModelKeys) -> None:
     """Most layers rotate and attend within chunks. The others attend to all, without positions."""
     with keys.making("no_rope_freq"):
         # In spite of its name, the key has a 1 for each layer that does rotate.
@@ -77,11 +77,11 @@ def llama4_layers(keys: Keys) -> None:
             keys.cannot_express("an attention temperature that depends on the position")
 
 
-def _windows(default: Callable[[Keys, int], bool] | None) -> Callable[[Keys], None]:
+def _windows(default: Callable[[ModelKeys, int], bool] | None) -> Callable[[ModelKeys], None]:
     """A part for sliding windows. `default` says whether a layer has one where the file has no
     `layer_types`; without it, all do."""
 
-    def read(keys: Keys) -> None:
+    def read(keys: ModelKeys) -> None:
         with keys.making("window_size", "window_attn_skip_freq"):
             width = keys.get(NonNegativeInt | None, "sliding_window")
             switched = keys.has_default("use_sliding_window")
@@ -98,7 +98,7 @@ def _windows(default: Callable[[Keys, int], bool] | None) -> Callable[[Keys], No
     return read
 
 
-def _set_windows(keys: Keys, width: int, pattern: list[int]) -> None:
+def _set_windows(keys: ModelKeys, width: int, pattern: list[int]) -> None:
     if any(pattern):
         keys.set("window_size", [width - 1, 0])  # Megatron does not count the token itself
     if any(pattern) and not all(pattern):
@@ -107,15 +107,15 @@ def _set_windows(keys: Keys, width: int, pattern: list[int]) -> None:
         keys.set("window_attn_skip_freq", period if pattern == regular else pattern)
 
 
-def _is_late(keys: Keys, layer: int) -> bool:
+def _is_late(keys: ModelKeys, layer: int) -> bool:
     return bool(layer >= keys.get(NonNegativeInt, "max_window_layers"))
 
 
-def _is_within_period(keys: Keys, layer: int) -> bool:
+def _is_within_period(keys: ModelKeys, layer: int) -> bool:
     return bool((layer + 1) % keys.get(PositiveInt, "sliding_window_pattern", default=4))
 
 
-def _is_mimo_window(keys: Keys, layer: int) -> bool:
+def _is_mimo_window(keys: ModelKeys, layer: int) -> bool:
     return bool(layer and (layer + 1) % 6)
 
 

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Literal
 
 from moeconf.config.declare import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
-from moeconf.readers.huggingface.keys import Keys
+from moeconf.readers.huggingface.keys import ModelKeys
 
-Part = Callable[[Keys], None]
+Part = Callable[[ModelKeys], None]
 
 
-def sizes(keys: Keys) -> None:
+def sizes(keys: ModelKeys) -> None:
     with keys.making("num_moe_experts"):
         # transformers takes each of these for the other, and saves under the family's choice.
         names = ("num_experts", "num_local_experts")
@@ -37,7 +37,7 @@ def _unless_dense(part: Part) -> Part:
 
 
 @_unless_dense
-def softmax_router(keys: Keys) -> None:
+def softmax_router(keys: ModelKeys) -> None:
     with keys.making("moe_router_pre_softmax"):
         # A softmax over the chosen experts equals one over all, renormalised over the chosen.
         renormalised = not keys.has_default("norm_topk_prob") or keys.get(bool, "norm_topk_prob")
@@ -47,9 +47,9 @@ def softmax_router(keys: Keys) -> None:
             keys.set("moe_input_jitter_eps", keys.get(float, "router_jitter_noise") or None)
 
 
-def _expert_layers(has_experts: Callable[[Keys], list[bool]]) -> Part:
+def _expert_layers(has_experts: Callable[[ModelKeys], list[bool]]) -> Part:
     @_unless_dense
-    def read(keys: Keys) -> None:
+    def read(keys: ModelKeys) -> None:
         with keys.making("moe_layer_freq"):
             pattern = [*map(int, has_experts(keys))]
             keys.set("moe_layer_freq", 1 if all(pattern) else pattern)
@@ -58,14 +58,14 @@ def _expert_layers(has_experts: Callable[[Keys], list[bool]]) -> Part:
 
 
 @_expert_layers
-def every_nth_layer(keys: Keys) -> list[bool]:
+def every_nth_layer(keys: ModelKeys) -> list[bool]:
     dense = set(keys.get(list[int] | None, "mlp_only_layers") or ())
     step = keys.get(PositiveInt, "decoder_sparse_step")
     return [i not in dense and (i + 1) % step == 0 for i in range(keys.layers)]
 
 
 @_expert_layers
-def dense_layers_first(keys: Keys) -> list[bool]:
+def dense_layers_first(keys: ModelKeys) -> list[bool]:
     if keys.has_default("mlp_layer_types") and (
         listed := keys.per_layer("mlp_layer_types", dense=False, sparse=True)
     ):
@@ -83,7 +83,7 @@ def dense_layers_first(keys: Keys) -> list[bool]:
 
 
 @_expert_layers
-def range_of_layers(keys: Keys) -> list[bool]:
+def range_of_layers(keys: ModelKeys) -> list[bool]:
     first = keys.get(NonNegativeInt, "moe_layer_start_index", default=1)
     last = keys.get(int, "moe_layer_end_index", default=-1)
     step = keys.get(PositiveInt, "moe_layer_interval", default=1)
@@ -92,7 +92,7 @@ def range_of_layers(keys: Keys) -> list[bool]:
 
 
 @_expert_layers
-def listed_layers(keys: Keys) -> list[bool]:
+def listed_layers(keys: ModelKeys) -> list[bool]:
     listed = keys.get(list[int] | None, "moe_layers", default=None)
     step = keys.get(PositiveInt, "interleave_moe_layer_step", default=1)
     chosen = set(range(step - 1, keys.layers, step) if listed is None else listed)
@@ -100,7 +100,7 @@ def listed_layers(keys: Keys) -> list[bool]:
 
 
 @_unless_dense
-def gated_shared_expert(keys: Keys) -> None:
+def gated_shared_expert(keys: ModelKeys) -> None:
     with keys.making("moe_shared_expert_intermediate_size", "moe_shared_expert_gate"):
         if width := keys.get(NonNegativeInt, "shared_expert_intermediate_size"):
             keys.set("moe_shared_expert_intermediate_size", width)
@@ -108,7 +108,7 @@ def gated_shared_expert(keys: Keys) -> None:
 
 
 @_unless_dense
-def shared_experts(keys: Keys) -> None:
+def shared_experts(keys: ModelKeys) -> None:
     with keys.making("moe_shared_expert_intermediate_size"):
         if keys.has_default("shared_intermediate_size"):
             width = keys.get(NonNegativeInt, "shared_intermediate_size")
@@ -120,7 +120,7 @@ def shared_experts(keys: Keys) -> None:
 
 
 @_unless_dense
-def scaled_router(keys: Keys) -> None:
+def scaled_router(keys: ModelKeys) -> None:
     """DeepSeek's router, with its groups of experts and its balancing bias."""
     keys.reading.set("moe_router_pre_softmax", True)
     keys.copy("moe_router_topk_scaling_factor", PositiveFloat | None, "routed_scaling_factor")
@@ -148,7 +148,7 @@ def scaled_router(keys: Keys) -> None:
         keys.set("moe_router_load_balancing_type", "seq_aux_loss" if by_sequence else "aux_loss")
 
 
-def _compare_routing(keys: Keys, ranked_by: int) -> None:
+def _compare_routing(keys: ModelKeys, ranked_by: int) -> None:
     """Report where Megatron would route otherwise than a model that ranks each group of experts
     by its best `ranked_by`."""
     values = keys.values

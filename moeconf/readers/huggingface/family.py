@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 
-class Family(NamedTuple):
+class ModelFamily(NamedTuple):
     parts: tuple[Callable[[Any], None], ...] = ()
-    """Each reads one trait of the model from its `Keys`."""
+    """Each reads one trait of the model from its `ModelKeys`."""
     defaults: Mapping[str, Any] = {}
     """What transformers takes for absent keys. Some keys are read only if they are listed here."""
     fields: Mapping[str, Any] = {}
@@ -23,9 +23,9 @@ class Family(NamedTuple):
         spellings: Mapping[str, str] = {},
         inexpressible: str | None = None,
         **defaults: Any,
-    ) -> "Family":
+    ) -> "ModelFamily":
         """A relative with these traits besides. Other keywords are defaults."""
-        return Family(
+        return ModelFamily(
             self.parts + parts,
             {**self.defaults, **defaults},
             {**self.fields, **fields},

@@ -8,7 +8,7 @@ from moeconf.config.catalog import declared
 from moeconf.config.declare import MAX_LAYERS
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.diagnostics import Location
-from moeconf.readers.huggingface.family import Family
+from moeconf.readers.huggingface.family import ModelFamily
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import Place
@@ -20,10 +20,10 @@ REQUIRED: Any = object()
 _LANGUAGE_MODEL: tuple[Path, ...] = (("thinker_config", "text_config"), ("text_config",), ())
 
 
-class Keys:
+class ModelKeys:
     """The language model's keys. A model with a vision part keeps them in `text_config`."""
 
-    def __init__(self, file: File, family: Family, reading: Reading) -> None:
+    def __init__(self, file: File, family: ModelFamily, reading: Reading) -> None:
         self.document, self.overrides, self.release = file.document, file.overrides, file.release
         self.family, self.defaults = family, family.defaults
         self.reading, self.values = reading, reading.values

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from moeconf.config.declare import NonNegativeInt, PositiveInt
-from moeconf.readers.huggingface.keys import Keys
+from moeconf.readers.huggingface.keys import ModelKeys
 from moeconf.rules.files import BAD_MODEL_KEY
 from moeconf.syntax.limits import Refusal
 
@@ -46,7 +46,7 @@ _SYMBOL_OF_BLOCK = {
 }
 
 
-def gated_delta_net(keys: Keys) -> None:
+def gated_delta_net(keys: ModelKeys) -> None:
     for name in _LINEAR_SIZES:
         keys.copy(name, PositiveInt, name)
     with keys.making("linear_attention_freq"):
@@ -57,13 +57,13 @@ def gated_delta_net(keys: Keys) -> None:
         keys.set("linear_attention_freq", pattern)
 
 
-def _indexer(keys: Keys) -> None:
+def _indexer(keys: ModelKeys) -> None:
     keys.copy("dsa_indexer_n_heads", PositiveInt, "index_n_heads")
     keys.copy("dsa_indexer_head_dim", PositiveInt, "index_head_dim", default=128)
     keys.copy("dsa_indexer_topk", PositiveInt, "index_topk", default=2048)
 
 
-def sparse(keys: Keys) -> None:
+def sparse(keys: ModelKeys) -> None:
     """DeepSeek's sparse attention, in which an indexer picks the keys."""
     keys.reading.set("experimental_attention_variant", "dsa")
     _indexer(keys)
@@ -71,7 +71,7 @@ def sparse(keys: Keys) -> None:
         keys.refine(dsa_indexer_k_norm_epsilon=1e-6)
 
 
-def shared_indexers(keys: Keys) -> None:
+def shared_indexers(keys: ModelKeys) -> None:
     """GLM's indexer, whose picks may serve the layers that follow it."""
     with keys.making("dsa_indexer_rope_interleaved"):
         paired = keys.get(bool, "indexer_rope_interleave", default=True)
@@ -99,14 +99,14 @@ def _indexed(layers: int, offset: int, period: int) -> list[bool]:
     return [max(layer + 1 - offset, 0) % period == 0 for layer in range(layers)]
 
 
-def block_sparse(keys: Keys) -> None:
+def block_sparse(keys: ModelKeys) -> None:
     with keys.making("experimental_attention_variant"):
         picks = keys.per_layer("layer_types", minimax_m3_sparse=1, full_attention=0)
         if any(picks) if picks else keys.get(Any, "sparse_attention_config", default=None):
             keys.cannot_express("attention to the blocks of keys that an indexer picks")
 
 
-def compressed(keys: Keys) -> None:
+def compressed(keys: ModelKeys) -> None:
     """DeepSeek-V4's attention, and the hyper-connections and hash routing that go with it."""
     _indexer(keys)
     for field, (name, default) in _COMPRESSED_SIZES.items():
@@ -142,7 +142,7 @@ def compressed(keys: Keys) -> None:
         )
 
 
-def _compression_ratios(keys: Keys) -> list[int]:
+def _compression_ratios(keys: ModelKeys) -> list[int]:
     rates = keys.get(dict[str, Any] | None, "compress_rates", default=None) or {}
     if any(rates.get(kind, ratio) != ratio for kind, ratio in _RATIOS.items()):
         keys.cannot_express("compress_rates other than 4 and 128")
@@ -152,7 +152,7 @@ def _compression_ratios(keys: Keys) -> list[int]:
     return (ratios or usual)[: keys.layers]
 
 
-def mamba_stack(keys: Keys) -> None:
+def mamba_stack(keys: ModelKeys) -> None:
     """Nemotron-H's layers, each of which is Mamba, attention, an MLP or experts."""
     for field, (names, default) in _MAMBA_SIZES.items():
         keys.copy(field, PositiveInt, *names, default=default)
@@ -168,7 +168,7 @@ def mamba_stack(keys: Keys) -> None:
             keys.refine(mtp_use_repeated_layer=True)
 
 
-def _blocks(keys: Keys, listed: str, lettered: str, default: str) -> str:
+def _blocks(keys: ModelKeys, listed: str, lettered: str, default: str) -> str:
     if symbols := keys.kinds(listed, _SYMBOL_OF_BLOCK):
         return "".join(symbols)
     pattern: str = keys.get(str | None, lettered, default=None) or default
@@ -178,7 +178,7 @@ def _blocks(keys: Keys, listed: str, lettered: str, default: str) -> str:
     return pattern
 
 
-def _set_pattern(keys: Keys, decoder: str, depth: str) -> None:
+def _set_pattern(keys: ModelKeys, decoder: str, depth: str) -> None:
     if "num_layers" in keys.overrides:
         decoder = decoder[: keys.layers or None]
     keys.set("num_layers", len(decoder))

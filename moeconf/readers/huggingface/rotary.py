@@ -4,7 +4,7 @@ from typing import Any
 
 from moeconf.config.declare import Fraction, NonNegativeInt, PositiveFloat, PositiveInt
 from moeconf.config.plain import show
-from moeconf.readers.huggingface.keys import Keys
+from moeconf.readers.huggingface.keys import ModelKeys
 from moeconf.readers.values import takes
 
 POSITIONS = "position_embedding_type"
@@ -23,7 +23,7 @@ _FIXED_FOR_LLAMA3 = {
 }
 
 
-def parameters(keys: Keys) -> dict[str, Any]:
+def parameters(keys: ModelKeys) -> dict[str, Any]:
     """transformers 5 saves the older keys inside rope_parameters."""
     older = any(section.get("rope_scaling") for _, section in keys.sections)
     name = "rope_scaling" if older else "rope_parameters"
@@ -31,18 +31,18 @@ def parameters(keys: Keys) -> dict[str, Any]:
     return rope or keys.defaults.get("rope_parameters", {})
 
 
-def _kind(keys: Keys, rope: dict[str, Any], *expressible: str) -> Any:
+def _kind(keys: ModelKeys, rope: dict[str, Any], *expressible: str) -> Any:
     kind = rope.get("rope_type", rope.get("type", "default"))
     if kind not in ("default", *expressible):
         keys.cannot_express(f"{show(kind)} scaling of rotary embeddings")
     return kind
 
 
-def _base(keys: Keys, rope: dict[str, Any]) -> Any:
+def _base(keys: ModelKeys, rope: dict[str, Any]) -> Any:
     return rope.get("rope_theta") or keys.get(PositiveFloat, "rope_theta")
 
 
-def ordinary(keys: Keys) -> None:
+def ordinary(keys: ModelKeys) -> None:
     with keys.making(POSITIONS, "rotary_base", "rotary_percent"):
         rope = parameters(keys)
         kind = _kind(keys, rope, "yarn", "llama3", "mrope")
@@ -62,7 +62,7 @@ def ordinary(keys: Keys) -> None:
         keys.set("rotary_percent", share)
 
 
-def of_full_attention(keys: Keys) -> None:
+def of_full_attention(keys: ModelKeys) -> None:
     """Where each kind of layer has its own, Megatron's one set is that of full attention."""
     with keys.making(POSITIONS, "rotary_base", "rotary_percent"):
         rope = parameters(keys)
@@ -77,7 +77,7 @@ def of_full_attention(keys: Keys) -> None:
             keys.set(field, value[0] if value and isinstance(value, list) else value)
 
 
-def _ordinary_yarn(keys: Keys, rope: dict[str, Any]) -> None:
+def _ordinary_yarn(keys: ModelKeys, rope: dict[str, Any]) -> None:
     unstretched = {"original_max_position_embeddings": keys.values.get("max_position_embeddings")}
     for field, (key, default) in _YARN.items():
         if (value := rope.get(key, unstretched.get(key))) not in (None, default):
@@ -88,7 +88,7 @@ def _ordinary_yarn(keys: Keys, rope: dict[str, Any]) -> None:
         keys.cannot_express("YaRN's attention_factor")
 
 
-def _latent_scaling(keys: Keys, rope: dict[str, Any]) -> None:
+def _latent_scaling(keys: ModelKeys, rope: dict[str, Any]) -> None:
     yarn = _kind(keys, rope, "yarn") == "yarn"
     keys.set(POSITIONS, "rope")
     keys.set("rope_type", "yarn" if yarn else "rope")
@@ -96,13 +96,13 @@ def _latent_scaling(keys: Keys, rope: dict[str, Any]) -> None:
         keys.set(field, default if rope.get(key) is None else rope[key])
 
 
-def latent(keys: Keys) -> None:
+def latent(keys: ModelKeys) -> None:
     with keys.making(POSITIONS, "rotary_base", "rope_type", *_YARN):
         _latent_scaling(keys, rope := parameters(keys))
         keys.set("rotary_base", _base(keys, rope))
 
 
-def compressed(keys: Keys) -> None:
+def compressed(keys: ModelKeys) -> None:
     """DeepSeek-V4 has a second base for the layers that compress, and stretches only those."""
     with keys.making(POSITIONS, "rotary_base", "csa_compress_rotary_base", "rope_type", *_YARN):
         rope = parameters(keys)
@@ -116,7 +116,7 @@ def compressed(keys: Keys) -> None:
         keys.set("csa_compress_rotary_base", other.get("rope_theta") or base)
 
 
-def multimodal(keys: Keys) -> None:
+def multimodal(keys: ModelKeys) -> None:
     """On text alone this equals plain RoPE, which stays where the model can have no sections."""
     if keys.values.get(POSITIONS) != "rope":
         return
@@ -129,7 +129,7 @@ def multimodal(keys: Keys) -> None:
             keys.set("mrope_section", sections)
 
 
-def _rotary_pairs(keys: Keys) -> int | None:
+def _rotary_pairs(keys: ModelKeys) -> int | None:
     share, heads = keys.values.get("rotary_percent"), keys.values.get("num_attention_heads")
     if not heads or not takes("rotary_percent", share):
         return None
@@ -137,7 +137,7 @@ def _rotary_pairs(keys: Keys) -> int | None:
     return int(width * float(share or 0)) // 2
 
 
-def only_in_windows(keys: Keys) -> None:
+def only_in_windows(keys: ModelKeys) -> None:
     """Where some layers have a window, the others have no position embeddings."""
     with keys.making("no_rope_freq"):
         if keys.get(NonNegativeInt | None, "sliding_window"):

@@ -189,12 +189,16 @@ def _set_fields(parser: Parser, fields: dict[str, Field]) -> None:
                 if unknown.name in parser.unsettled and name not in _INCIDENTAL:
                     reading.leave_open([name])
                     gap = parser.unsettled[unknown.name]
-                    reading.gaps += [gap] if gap and gap not in reading.gaps else []
+                    if gap and gap not in reading.gaps:
+                        reading.gaps.append(gap)
                 elif name in _OPTIONAL:
                     reading.leave_open([name])
                 elif name not in _INCIDENTAL:
                     arguments.needed.add(unknown.name)
-                    reading.leave_open([name]) if from_checkpoint else reading.spoil(name)
+                    if from_checkpoint:
+                        reading.leave_open([name])
+                    else:
+                        reading.spoil(name)
                 continue
         _set_field(reading, arguments, field, refused.get(name, value))
 

@@ -4,6 +4,7 @@ import os
 import re
 from difflib import get_close_matches
 
+from moeconf.config.plain import shorten
 from moeconf.flags.table import FlagTable, releases_with
 from moeconf.readers.megatron.words import Use, unset_variables
 from moeconf.readers.reading import Reading
@@ -51,10 +52,10 @@ def own_flags(command: Command, uses: list[Use], reading: Reading, table: FlagTa
     """A script that is not Megatron's may add any flag, so only a very close one is a slip."""
     given = dict.fromkeys(use.name for use in uses if use.name)
     absent = [name for name in table.flags if name not in given]
-    strangers = [name for name in given if not releases_with(name)][:MOST_FINDINGS]
+    unknown = [name for name in given if not releases_with(name)][:MOST_FINDINGS]
     if _is_megatrons_own(command):
-        strangers = [name for name in strangers if re.fullmatch(_OF_MODELOPT, name)]
-    own = [name for name in strangers if not _is_slip(name, absent, table)]
+        unknown = [name for name in unknown if re.fullmatch(_OF_MODELOPT, name)]
+    own = [name for name in unknown if not _is_slip(name, absent, table)]
     if own:
         program = "ModelOpt" if _is_megatrons_own(command) else os.path.basename(command.program)
         reading.notes.append(f"taken as flags of {program}, and not checked: {', '.join(own)}")
@@ -62,7 +63,7 @@ def own_flags(command: Command, uses: list[Use], reading: Reading, table: FlagTa
 
 
 def _is_slip(name: str, absent: list[str], table: FlagTable) -> bool:
-    dashed = "--" + name[:100].lower().strip("-").replace("_", "-")
+    dashed = "--" + shorten(name).lower().strip("-").replace("_", "-")
     if (field := dashed[2:].replace("-", "_")) in FIELDS and table.dest_of(field):
         return True
     alike = [flag for flag in absent if abs(len(flag) - len(dashed)) <= 2]

@@ -4,10 +4,10 @@ import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from moeconf.config.plain import show
+from moeconf.config.plain import shorten, show
 from moeconf.config.suggestions import known_as
 from moeconf.config.typecheck import Mismatch
-from moeconf.flags.arguments import Arguments, Stranger, Unreadable, Written
+from moeconf.flags.arguments import Arguments, UnknownFlag, Unreadable, Written
 from moeconf.flags.table import RENAMED, BadValue, convert, releases_with
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.megatron.words import Use, as_text, has_surplus, unset_variables, use_of
@@ -38,25 +38,26 @@ class Parser:
         """The destinations that an unknown word may set, each with what would settle it."""
 
     def take_flags(self, uses: Iterable[Use], is_own: Callable[[str], bool]) -> None:
-        strangers: list[Use] = []
+        unknown_flags: list[Use] = []
         repeats = 0
         for use in uses:
             if not use.name and use.unknown:
-                self._take_unknown_flags(use, use.unknown)
+                self._take_unknown_word(use, use.unknown)
             elif use.name in self.table.flags:
-                repeats += repeats < MOST_FINDINGS and self._warn_of_repeat(use)
+                if repeats < MOST_FINDINGS and self._warn_of_repeat(use):
+                    repeats += 1
                 self._last[self.table.flags[use.name].dest] = use
             elif use.words is not None and not is_own(use.name):
-                strangers.append(use._replace(location=use.name_at or use.location))
-                if len(strangers) > MOST_FINDINGS:
+                unknown_flags.append(use._replace(location=use.name_at or use.location))
+                if len(unknown_flags) > MOST_FINDINGS:
                     message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
                     raise Refusal(NOT_A_CONFIG, message, use.location)
-        for index, use in enumerate(strangers):
-            self._report_stranger(use, reach=100 if index < _MOST_GUESSES else 2)
+        for index, use in enumerate(unknown_flags):
+            self._report_unknown_flag(use, reach=100 if index < _MOST_GUESSES else 2)
         for use in self._last.values():
             self._take(use)
 
-    def _take_unknown_flags(self, use: Use, word: Word) -> None:
+    def _take_unknown_word(self, use: Use, word: Word) -> None:
         """Flags that are written are believed. Any other may be in the word."""
         if word.among is None:
             self.reading.gaps.append(Gap(Missing.FLAGS, word.text, inputs_among(word.unknown)))
@@ -77,10 +78,12 @@ class Parser:
         self.reading.report(rules.REPEATED_FLAG, message, use.location, [RENAMED.get(dest, dest)])
         return True
 
-    def _report_stranger(self, use: Use, reach: int) -> None:
+    def _report_unknown_flag(self, use: Use, reach: int) -> None:
         meant = None if releases_with(use.name) else self._flag_meant(use.name, reach)
         if meant is None:
-            self.arguments.strangers.setdefault(use.name, Stranger(use.words or [], use.location))
+            self.arguments.unknown_flags.setdefault(
+                use.name, UnknownFlag(use.words or [], use.location)
+            )
             return
         message = f"{show(use.name)} is no flag of megatron-core {self.table.version}"
         self.reading.report(
@@ -122,9 +125,9 @@ class Parser:
                 self._take(use_of(name, text, None, self.table))
             elif key not in FIELDS and releases_with(name):
                 use = use_of(name, "false" if value is None else as_text(value), None, self.table)
-                self.arguments.strangers.pop(name, None)
+                self.arguments.unknown_flags.pop(name, None)
                 if use.words is not None:
-                    self.arguments.strangers[name] = Stranger(use.words, None)
+                    self.arguments.unknown_flags[name] = UnknownFlag(use.words, None)
             elif key in FIELDS and key not in _SET_LAST and (dest := self.table.dest_of(key)):
                 self._take(Use(self.table.names_of(dest)[0], None, None))
                 self.arguments.values[dest] = value
@@ -178,7 +181,7 @@ class Parser:
 
     def _flag_meant(self, name: str, reach: int) -> str | None:
         """`reach` bounds the difference in length, which keeps many guesses quick."""
-        dashed = "--" + name[:100].lower().strip("-\u2013\u2014").replace("_", "-")
+        dashed = "--" + shorten(name).lower().strip("-\u2013\u2014").replace("_", "-")
         if dashed in self.table.flags:
             return dashed
         if releases_with(dashed):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
+from moeconf.config.plain import shorten
 from moeconf.diagnostics import Location
 from moeconf.flags.table import Flag, FlagTable
 from moeconf.syntax.commands import Word
@@ -31,7 +32,7 @@ class Use(NamedTuple):
 
     def __str__(self) -> str:
         text = " ".join([self.name, *(["false"] if self.words is None else self.words)])
-        return text if len(text) <= 80 else f"{text[:77]}..."
+        return shorten(text, 80)
 
 
 class Expander:
@@ -57,7 +58,8 @@ def unset_variables(words: list[str]) -> list[str]:
 
 def has_surplus(use: Use, flag: Flag) -> bool:
     """Whether more words follow a flag than it takes, and one of them may be meant as a flag."""
-    surplus = [] if flag.nargs else (use.words or [])[flag.kind is not None :]
+    taken = 0 if flag.kind is None else 1
+    surplus = [] if flag.nargs else (use.words or [])[taken:]
     return any(word.startswith(("$", "\u2013", "\u2014")) for word in surplus) and not use.in_yaml
 
 
@@ -103,7 +105,9 @@ def use_of(name: str, text: str, location: Location | None, table: FlagTable) ->
         return Use(name, text[1:-1].replace(",", " ").split(), location)
     if flag.kind == "ints":
         text = text.strip("[]")
-    return Use(name, text.split() if flag.nargs else [text] if text else [], location)
+    if flag.nargs or not text:
+        return Use(name, text.split(), location)
+    return Use(name, [text], location)
 
 
 def uses_in_words(command: Iterable[tuple[Any, ...]], table: FlagTable) -> list[Use]:

@@ -3,7 +3,7 @@
 from moeconf.config.plain import show
 from moeconf.config.versions import MINORS, Minor, Span, closest
 from moeconf.diagnostics import Edit
-from moeconf.flags.arguments import Arguments, Stranger
+from moeconf.flags.arguments import Arguments, UnknownFlag
 from moeconf.flags.table import BadChoice, releases_with
 from moeconf.rules.command_line.declare import Messages, flag_rule
 from moeconf.rules.declare import Problem
@@ -39,25 +39,23 @@ _OTHER_CHOICE = {"gdn": "gated_delta_net"}
 def foreign_flag(a: Arguments) -> Messages:
     """Megatron's parser stops at a flag that neither it nor the training script declares."""
     unknown = []
-    for name, stranger in a.strangers.items():
+    for name, flag in a.unknown_flags.items():
         if having := releases_with(name):
-            yield _of_another_release(a, name, stranger, having)
+            yield _of_another_release(a, name, flag, having)
         else:
             unknown.append(name)
     if unknown:
         names = ", ".join(map(show, unknown))
         what = f"{len(unknown)} flags are not in" if unknown[1:] else f"{names} is no flag of"
         message = f"{what} megatron-core {a.table.version}" + (f": {names}" if unknown[1:] else "")
-        yield Problem(message, tuple(unknown), location=a.strangers[unknown[0]].location)
+        yield Problem(message, tuple(unknown), location=a.unknown_flags[unknown[0]].location)
 
 
-def _of_another_release(
-    a: Arguments, name: str, stranger: Stranger, having: list[Minor]
-) -> Problem:
-    problem = Problem(_absence(a, name, having), (name,), location=stranger.location)
+def _of_another_release(a: Arguments, name: str, flag: UnknownFlag, having: list[Minor]) -> Problem:
+    problem = Problem(_absence(a, name, having), (name,), location=flag.location)
     if (other := _OTHER_NAME.get(name, "")) in a.table.flags:
         several = a.table.flags[other].nargs
-        value = _split(stranger.words) if several else " ".join(stranger.words) or True
+        value = _split(flag.words) if several else " ".join(flag.words) or True
         return _renamed(a, problem, other, having, {name: False, other: value})
     advice = f"Use {_NEAREST[name]}" if name in _NEAREST else "Remove it"
     own = " If your training script adds this flag, pass --ignore ARG002."

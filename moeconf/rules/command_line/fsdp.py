@@ -31,11 +31,13 @@ def torch_fsdp_conflict(a: Arguments) -> Messages:
         return
     if flags := a.flags_set(*a.table.rows(_TORCH_FSDP_REFUSES)):
         yield f"--use-torch-fsdp2 does not work with {listed(flags)}"
-    missing = ["--no-gradient-accumulation-fusion"] * a.gradient_accumulation_fusion
-    missing += ["--untie-embeddings-and-output-weights"] * (
-        not a.untie_embeddings_and_output_weights
-    )
-    missing += ["--ckpt-format torch_dist"] * (a.ckpt_format not in ("torch_dist", "torch_dcp"))
+    missing = []
+    if a.gradient_accumulation_fusion:
+        missing.append("--no-gradient-accumulation-fusion")
+    if not a.untie_embeddings_and_output_weights:
+        missing.append("--untie-embeddings-and-output-weights")
+    if a.ckpt_format not in ("torch_dist", "torch_dcp"):
+        missing.append("--ckpt-format torch_dist")
     if missing:
         yield f"--use-torch-fsdp2 needs {listed(missing)}"
 
@@ -68,11 +70,13 @@ def feature_bypasses_fsdp(a: Arguments) -> Messages:
     version 2 of Megatron's also takes Muon with --muon-no-split-qkv."""
     if a.fsdp:
         flags = a.flags_set("moe_shortcut_connection")
-        flags += ["the mok megakernel"] * (a.moe_megakernel_backend == "mok")
+        if a.moe_megakernel_backend == "mok":
+            flags.append("the mok megakernel")
         optimizers = a.table.rows(_OPTIMIZERS)
         if not a.use_torch_fsdp2 and a.megatron_fsdp_version == 2 and not a.muon_split_qkv:
             optimizers += a.table.rows(_OPTIMIZERS_OF_VERSION_2)
-        flags += [f"--optimizer {a.optimizer}"] * (a.optimizer not in optimizers)
+        if a.optimizer not in optimizers:
+            flags.append(f"--optimizer {a.optimizer}")
         if flags:
             yield f"{a.fsdp[0]} does not work with {listed(flags)}"
 

@@ -222,7 +222,9 @@ def legacy_models_lack_feature(a: Arguments) -> Messages:
         "context_parallel_size",
         "moe_latent_size",
     )
-    if flags := flags + ["multi-token prediction"] * bool(a.mtp_layers):
+    if a.mtp_layers:
+        flags.append("multi-token prediction")
+    if flags:
         yield f"--use-legacy-models does not work with {listed(flags)}"
     if a.ckpt_format != "torch":
         yield "--use-legacy-models needs --ckpt-format torch"

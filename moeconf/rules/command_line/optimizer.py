@@ -20,15 +20,23 @@ def gather_overlap_lacks_partners(a: Arguments) -> Messages:
 def _gather_faults(a: Arguments) -> Messages:
     if a.overlap_param_gather:
         sharded = a.use_distributed_optimizer or a.use_megatron_fsdp or a.optimizer == "dist_muon"
-        missing = ["--use-distributed-optimizer"] * (not sharded)
-        missing += ["--overlap-grad-reduce"] * (not a.overlap_grad_reduce)
+        missing = []
+        if not sharded:
+            missing.append("--use-distributed-optimizer")
+        if not a.overlap_grad_reduce:
+            missing.append("--overlap-grad-reduce")
         if missing:
             yield f"--overlap-param-gather needs {listed(missing)}"
     if a.overlap_param_gather_with_optimizer_step:
-        missing = ["--use-distributed-optimizer"] * (not a.use_distributed_optimizer)
-        missing += ["--overlap-param-gather"] * (not a.overlap_param_gather)
-        missing += ["virtual pipeline stages"] * (a.virtual_stages is None)
-        missing += ["--ckpt-format torch"] * (a.ckpt_format != "torch")
+        missing = []
+        if not a.use_distributed_optimizer:
+            missing.append("--use-distributed-optimizer")
+        if not a.overlap_param_gather:
+            missing.append("--overlap-param-gather")
+        if a.virtual_stages is None:
+            missing.append("virtual pipeline stages")
+        if a.ckpt_format != "torch":
+            missing.append("--ckpt-format torch")
         if missing:
             yield f"--overlap-param-gather-with-optimizer-step needs {listed(missing)}"
 

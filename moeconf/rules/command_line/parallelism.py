@@ -94,7 +94,9 @@ def too_few_ranks_to_interleave(a: Arguments) -> Messages:
 def tp_overlap_needs_sequence_parallelism(a: Arguments) -> Messages:
     """The overlap hides the collectives of sequence parallelism, which is off at a TP of 1."""
     if not a.splits_sequence and a.tp_comm_overlap:
-        why = " (Megatron turns it off at a tensor-parallel size of 1)" * a.sequence_parallel
+        why = ""
+        if a.sequence_parallel:
+            why = " (Megatron turns it off at a tensor-parallel size of 1)"
         yield f"--tp-comm-overlap is given without sequence parallelism{why}"
 
 
@@ -126,10 +128,10 @@ def hybrid_context_parallelism_conflict(a: Arguments) -> Messages:
     """Regrouping ranks for each sample needs eager, unpipelined steps and a loss per token."""
     if a.hybrid_context_parallel:
         faults = a.flags_set("pipeline_model_parallel_size", "use_megatron_fsdp")
-        faults += ["CUDA graphs"] * (
-            a.enable_cuda_graph or a.graph_impl in a.table.rows(_GRAPHS_THAT_BAR_REGROUPING)
-        )
-        faults += ["--dataloader-type"] * (a.dataloader_type not in (None, "single"))
+        if a.enable_cuda_graph or a.graph_impl in a.table.rows(_GRAPHS_THAT_BAR_REGROUPING):
+            faults.append("CUDA graphs")
+        if a.dataloader_type not in (None, "single"):
+            faults.append("--dataloader-type")
         if faults:
             yield f"--hybrid-context-parallel does not work with {listed(faults)}"
         if not a.calculate_per_token_loss:
@@ -151,8 +153,10 @@ def dynamic_context_parallelism_conflict(a: Arguments) -> Messages:
             yield "--sequence-packing-scheduler default_dynamic_cp needs --dynamic-context-parallel"
         return
     faults = a.flags_set("use_megatron_fsdp")
-    faults += ["--dataloader-type"] * (a.dataloader_type not in (None, "single"))
-    faults += ["--sequence-packing-scheduler"] * (a.packing_scheduler != "default_dynamic_cp")
+    if a.dataloader_type not in (None, "single"):
+        faults.append("--dataloader-type")
+    if a.packing_scheduler != "default_dynamic_cp":
+        faults.append("--sequence-packing-scheduler")
     if faults:
         yield f"--dynamic-context-parallel does not work with {listed(faults)}"
     if (least := a.min_dynamic_context_parallel_size) != 1:
@@ -173,7 +177,8 @@ def weight_sharding_conflict(a: Arguments) -> Messages:
     if not a.uses_gtp:
         return
     flags = a.flags_set("ddp_average_in_collective")
-    flags += [f"--ckpt-format {a.ckpt_format}"] * (a.ckpt_format not in ("torch", "torch_dist"))
+    if a.ckpt_format not in ("torch", "torch_dist"):
+        flags.append(f"--ckpt-format {a.ckpt_format}")
     if a.dist_ckpt_optim_fully_reshardable:
         flags += a.flags_set("distrib_optim_fully_reshardable_mem_efficient")
     if a.flags_set("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"):

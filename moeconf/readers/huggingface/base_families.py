@@ -1,9 +1,9 @@
-"""What related model families have in common."""
+"""The families that others are built on, and the fields that several of them set."""
 
 from moeconf.readers.huggingface import attention, experts, mixers, rotary
-from moeconf.readers.huggingface.family import Family
+from moeconf.readers.huggingface.family import ModelFamily
 
-DECODER = Family(
+DECODER = ModelFamily(
     fields={
         "normalization": "RMSNorm",
         "gated_linear_unit": True,
@@ -67,7 +67,7 @@ QWEN3_5 = PLAIN.having(
 )
 
 
-def _with_qwen_experts(family: Family) -> Family:
+def _with_qwen_experts(family: ModelFamily) -> ModelFamily:
     return family.having(
         experts.sizes,
         experts.softmax_router,
@@ -79,7 +79,7 @@ def _with_qwen_experts(family: Family) -> Family:
     )
 
 
-def with_qwen3_vision(family: Family) -> Family:
+def with_qwen3_vision(family: ModelFamily) -> ModelFamily:
     return family.having(
         rotary.multimodal,
         fields=QK_NORM,
@@ -109,7 +109,7 @@ MIXTRAL_EXPERTS = PLAIN.having(
 )
 
 
-def with_deepseek_router(family: Family) -> Family:
+def with_deepseek_router(family: ModelFamily) -> ModelFamily:
     return family.having(
         experts.sizes,
         experts.scaled_router,
