@@ -62,5 +62,7 @@ def test_named_tests_and_scripts_exist(page):
     text = page.read_text("utf-8")
     paths = re.findall(r"(?:pytest|python) ((?:tests|benchmarks|scripts)/[\w/.]*\w)", text)
     modules = re.findall(r"-m ((?:benchmarks|scripts)\.\w+)", text)
-    paths += [module.replace(".", "/") + ".py" for module in modules]
+    for module in modules:
+        path = module.replace(".", "/")
+        paths.append(f"{path}/__main__.py" if (ROOT / path).is_dir() else f"{path}.py")
     assert [path for path in paths if not (ROOT / path).exists()] == []
