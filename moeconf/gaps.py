@@ -28,6 +28,9 @@ class Missing(enum.Enum):
     PROGRAM_CONFIG = "the config of {}", "--config-name in the command"
     SOURCED_FILE = "what {} sets", "that file in its place"
     SETTINGS_FILE = "the settings in {}", "that file in place"
+    UNREAD_KEYS = "the settings in {}", "keys in the places that are read"
+    OTHER_BLOCK = "the flags in {}", "a file that has them as its MODEL_ARGS"
+    RECIPE = "what the recipe {} sets", "its run_config.yaml or its ConfigContainer"
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
 
     def __init__(self, phrase: str, usual_remedy: str) -> None:

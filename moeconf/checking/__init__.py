@@ -22,11 +22,12 @@ from moeconf.engine import Job, Target
 from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing, described
 from moeconf.jobs import FileJob, open_file, read_jobs
+from moeconf.jobs.foreign import mentions_megatron
 from moeconf.readers.reading import File
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
 from moeconf.rules.values import unknown_ignored_codes
-from moeconf.syntax.limits import Refusal
+from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.source import Source
 
@@ -51,6 +52,16 @@ class Checked(NamedTuple):
     """That job as flat values, with what its trainer is taken to fill in."""
     opened: "_Opened | None" = None
     gaps: tuple[Gap, ...] = ()
+    refusal: Refusal | None = None
+    """Why the file could not be read, if it could not."""
+
+    @property
+    def is_unrelated(self) -> bool:
+        """Whether the file fails because it is no job that moeconf reads, and not for a mistake."""
+        if self.report.ok or not self.sources:
+            return False
+        source = self.sources.get(self.path) or next(iter(self.sources.values()))
+        return isinstance(self.refusal, Unrelated) or not mentions_megatron(source.text)
 
     def again(self, edit: Edit, gpus: int | None = None) -> "Checked":
         """With more overrides, or on other GPUs. The file is not opened again: it may be a pipe."""
@@ -176,7 +187,7 @@ class _Opened(NamedTuple):
 def _refused(path: str, refusal: Refusal, env: Environment, sources: dict[str, Source]) -> Checked:
     gaps = (Gap(Missing.FILE),)
     report = Report(with_ends([refusal.diagnostic], sources), missing=described(gaps))
-    return Checked(path, report, env, sources, [], FileFixes(), gaps=gaps)
+    return Checked(path, report, env, sources, [], FileFixes(), gaps=gaps, refusal=refusal)
 
 
 def _check_arguments(cls: Any, env: Any, overrides: Any) -> None:

@@ -3,17 +3,13 @@
 import argparse
 import itertools
 import json
-import re
 import sys
 from typing import Any
 
-from moeconf.checking import Checked
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file, environments
 from moeconf.cli.releases import change_lines, changes
-from moeconf.config.catalog import OWNERS, declared
 from moeconf.diagnostics import Report
-from moeconf.rules.files import NOT_A_CONFIG
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     failures, skipped = 0, []
     for path in args.files:
         results = [check_file(args, path, env=env) for env in environments(args)]
-        if args.skip_unrelated and _is_unrelated(results[0]):
+        if args.skip_unrelated and results[0].is_unrelated:
             skipped.append(path)
             continue
         passed = [_passes(checked.report, args) for checked in results]
@@ -63,15 +59,3 @@ def _passes(report: Report, args: argparse.Namespace) -> bool:
     if (args.strict and report.warnings) or (args.require_complete and not report.complete):
         return False
     return report.ok
-
-
-def _is_unrelated(checked: Checked) -> bool:
-    """Whether a file fails because it is something else, and not because it has a mistake."""
-    if checked.report.ok or not checked.sources:
-        return False
-    if [found.code for found in checked.report.errors] == [NOT_A_CONFIG.code]:
-        return True
-    # Short names, such as `bf16` and `num_layers`, are anyone's.
-    telling = {name for name in OWNERS if name.count("_") > 1 and not declared(name).extension}
-    text = next(iter(checked.sources.values())).text.replace("-", "_").lower()
-    return "megatron" not in text and telling.isdisjoint(re.findall(r"[a-z]\w+", text))

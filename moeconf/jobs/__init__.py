@@ -8,7 +8,7 @@ from moeconf.jobs.mappings import read_mapping
 from moeconf.jobs.opening import LogText, open_file
 from moeconf.readers.reading import File, Reading
 from moeconf.rules.files import NOT_A_CONFIG
-from moeconf.syntax.limits import MOST_FINDINGS, Refusal
+from moeconf.syntax.limits import MOST_FINDINGS, Unrelated
 from moeconf.syntax.source import Source
 
 __all__ = ["FileJob", "open_file", "read_jobs"]
@@ -18,7 +18,7 @@ def read_jobs(file: File, cls: Any = None) -> list[FileJob]:
     """Raises `Refusal` for a file that holds none. Without `cls`, the values choose it."""
     readings = _read(file)
     if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
-        raise Refusal(NOT_A_CONFIG, f"the file has {keys:,} keys, and few of them are fields")
+        raise Unrelated(NOT_A_CONFIG, f"the file has {keys:,} keys, and few of them are fields")
     return [finished(reading, file, cls) for reading in readings]
 
 

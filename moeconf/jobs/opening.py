@@ -8,15 +8,21 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from moeconf.environment import Environment
+from moeconf.jobs.foreign import of_python, of_toml
+from moeconf.jobs.mappings import refuse_if_foreign
 from moeconf.readers.opening import document_of, mapping_in, read_path
 from moeconf.readers.reading import File
 from moeconf.syntax.commands import has_command_line, is_mapping, is_pasted, is_script
 from moeconf.syntax.document import Document
-from moeconf.syntax.limits import Refusal
+from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.loader import Loader
+from moeconf.syntax.parsing import parse_yaml
 from moeconf.syntax.source import Source
 from moeconf.trainers import executables
 
+_PYTHON_SUFFIXES = (".py", ".ipynb")
+_PYTHON_SHEBANG = r"#![^\n]*\bpython"
+_PYTHON_START = r"\"{3}|'{3}|(import|def) [\w.]|from [\w.]+ import "
 _TABLE_ROW = r"(?m)^[^#\n]{0,120}?_\w++ \.{4,}+ "
 
 
@@ -48,7 +54,10 @@ def open_file(
         return file
     from moeconf.readers.models import read_model
 
-    return file._replace(model=read_model(model, file))
+    try:
+        return file._replace(model=read_model(model, file))
+    except Unrelated as refusal:  # that is said of the model, and is no reason to skip the file
+        raise Refusal.of(refusal.diagnostic) from None
 
 
 def editable_source(file: File) -> Source | None:
@@ -69,6 +78,10 @@ def with_text(file: File, text: str) -> File:
 
 
 def _document_in(source: Source) -> Document:
+    if source.path.endswith(_PYTHON_SUFFIXES) or re.match(_PYTHON_SHEBANG, source.text):
+        raise of_python(source)
+    if source.path.endswith(".toml"):
+        raise of_toml(source)
     if " ...." in source.text and len(re.findall(_TABLE_ROW, source.text)) > 2:
         return Document(LogText(*source))
     if is_script(source) or (not is_mapping(source) and is_pasted(source, executables())):
@@ -78,6 +91,27 @@ def _document_in(source: Source) -> Document:
     except Refusal:
         has_keys = re.search(r"(?m)^[\w\"]++: ", source.text)
         is_data = has_keys and source.path.endswith((".yaml", ".yml", ".json"))
+        if not is_data and _is_python(source.text):
+            raise of_python(source) from None
         if not is_data and has_command_line(source, executables()):
             return Document(source)
+        _refuse_foreign_yaml(source)
         raise
+
+
+def _is_python(text: str) -> bool:
+    """For text without a telling name, as on standard input. A script may hold some Python too."""
+    first_lines = re.sub(r"(?m)^#.*", "", text).lstrip()
+    return re.match(_PYTHON_START, first_lines) is not None
+
+
+def _refuse_foreign_yaml(source: Source) -> None:
+    """Some trainers write their YAML in braces, which moeconf takes for JSON with a slip in it."""
+    if not source.path.endswith((".yaml", ".yml")):
+        return
+    try:
+        document = parse_yaml(source)
+    except Refusal:
+        return
+    if isinstance(document.root, dict):
+        refuse_if_foreign(document, source.path)

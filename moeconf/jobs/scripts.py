@@ -8,6 +8,7 @@ from typing import cast
 from moeconf.config.plain import shorten
 from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
+from moeconf.jobs.foreign import of_script
 from moeconf.readers import megatron
 from moeconf.readers.reading import File, ListedVariables, Reading
 from moeconf.readers.values import Place
@@ -167,7 +168,9 @@ def _no_launch(script: Script, source: Source) -> Refusal:
     options = inputs_among(list(dict.fromkeys(causes))[:3]).options()
     hint = f"If the launch depends on them, give {options}." if options else None
     message = f"no Megatron launch was found in {source.path}: {'; '.join(clauses)}"
-    return Refusal(SHELL_SCRIPT, message, script.stop, hint)
+    is_all_seen = not (script.stop or script.not_followed or causes)
+    found = SHELL_SCRIPT.diagnostic(message, (), hint, script.stop)
+    return of_script(found, source, commands, is_all_seen)
 
 
 def _name(command: Command) -> str:

@@ -3,22 +3,32 @@
 import re
 from typing import Any
 
-from moeconf.config.plain import show
+from moeconf.config.plain import shorten
 from moeconf.config.suggestions import suggest
+from moeconf.gaps import Gap, Missing
+from moeconf.readers.coverage import Coverage
+from moeconf.readers.misplaced import is_unmistakable
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import FIELDS, Place
-from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG, SURPRISING_NUMBER
+from moeconf.rules.files import BAD_INTERPOLATION, SURPRISING_NUMBER
 from moeconf.syntax.document import Document, Entry
 from moeconf.syntax.interpolation import Resolver
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
-
-_MOST_GUESSES = 10
 
 
 def recognises(document: Document) -> bool:
     """Only a file of nothing but fields. Others come here when no other reader takes them."""
     root = document.root
     return isinstance(root, dict) and "num_layers" in root and root.keys() <= {*FIELDS, "$schema"}
+
+
+def coverage(document: Document) -> Coverage:
+    values = document.root.values()
+    entries = [entry for value in values if type(value) is list for entry in value]
+    texts = [value for value in (*values, *entries) if isinstance(value, str)]
+    found = Coverage(document)
+    found.add((), FIELDS, silent=_keys_named_in(texts) - FIELDS.keys())
+    return found
 
 
 def read(file: File) -> list[Reading]:
@@ -38,9 +48,9 @@ def read(file: File) -> list[Reading]:
     used |= _interpolate(reading, file)
     for key in list(used - FIELDS.keys())[:MOST_FINDINGS]:
         if key in reading.values and _is_helper(key, reading.values):
-            del reading.values[key]
-    if file.path and not (file.overrides or file.model or reading.findings):
-        _refuse_another_kind_of_file(document)
+            helper = reading.values.pop(key)
+            if _hides_a_setting(helper, reading.values):
+                reading.gaps.append(Gap(Missing.UNREAD_KEYS, shorten(str(key))))
     return [reading]
 
 
@@ -72,7 +82,11 @@ def _interpolate(reading: Reading, file: File) -> set[Any]:
     # A helper does not become a stray key because the value that named it is overridden.
     replaced = [file.document.root.get(key) for key in file.overrides]
     texts = [value for value in replaced if isinstance(value, str)]
-    return resolver.referenced.union(re.findall(r"\$\{([\w-]+)", " ".join(texts)))
+    return resolver.referenced | _keys_named_in(texts)
+
+
+def _keys_named_in(texts: list[str]) -> set[str]:
+    return set(re.findall(r"\$\{([\w-]+)", " ".join(texts)))
 
 
 def _holds_interpolation(value: Any) -> bool:
@@ -83,24 +97,15 @@ def _holds_interpolation(value: Any) -> bool:
     return any(isinstance(entry, str) and "${" in entry for entry in entries)
 
 
-def _refuse_another_kind_of_file(document: Document) -> None:
-    """One finding in place of one for each key, where no key is even like a field."""
-    keys = list(document.root)
-    if any(key in FIELDS for key in keys):
-        return
-    for key, section in document.root.items():
-        if isinstance(section, dict) and len(section.keys() & FIELDS.keys()) > 1:
-            message = f"the fields stand below {show(key)}, where they are not read"
-            hint = "Move them to the top level of the file."
-            raise Refusal(NOT_A_CONFIG, message, document.location(key), hint)
-    if not any(suggest(str(key), FIELDS) for key in keys[:_MOST_GUESSES]):
-        message = f"none of the {len(keys):,} keys is a field, and no other format fits the file"
-        raise Refusal(NOT_A_CONFIG, message)
-
-
 def _is_helper(key: Any, values: dict[Any, Any]) -> bool:
     """Whether a key that others draw on is there for that alone, and is no misspelt field."""
     if isinstance(values[key], dict) or str(key).startswith(("_", ".", "x-")):
         return True
     meant = suggest(str(key), FIELDS)
     return meant is None or meant in values
+
+
+def _hides_a_setting(helper: Any, values: dict[Any, Any]) -> bool:
+    """Whether a helper has a setting of Megatron's that never reaches the top level."""
+    names = helper.keys() & FIELDS.keys() if isinstance(helper, dict) else ()
+    return any(is_unmistakable(name) and name not in values for name in names)

@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from moeconf.config.plain import shorten
+from moeconf.gaps import Gap, Missing
 from moeconf.readers.changes import SetOption
 from moeconf.readers.reading import Reading
 from moeconf.readers.spelling import place_of
@@ -36,6 +38,7 @@ def report_misplaced(
         else:
             hint = f"Move it to {proper}."
         reading.report(MISPLACED_SETTING, message, document.location(*path), [field], hint)
+        reading.gaps.append(Gap(Missing.UNREAD_KEYS, shorten(".".join(map(str, path)))))
 
 
 def _fields_named(section: dict[Any, Any], path: Path) -> Iterator[tuple[Path, str]]:

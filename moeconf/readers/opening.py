@@ -8,7 +8,7 @@ from moeconf.config.plain import plain, show
 from moeconf.readers.values import FIELDS
 from moeconf.rules.files import BAD_INTERPOLATION, NOT_A_CONFIG
 from moeconf.syntax.document import Document
-from moeconf.syntax.limits import Refusal
+from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import Source
@@ -29,9 +29,9 @@ def mapping_in(source: Source) -> Document:
     if isinstance(document.root, dict) and document.root:
         return document
     if document.root in (None, {}):
-        raise Refusal(NOT_A_CONFIG, f"{source.path} is empty")
+        raise Unrelated(NOT_A_CONFIG, f"{source.path} is empty")
     kind = "a list" if isinstance(document.root, list) else "a single value"
-    raise Refusal(NOT_A_CONFIG, f"{source.path} holds {kind}, not a mapping")
+    raise Unrelated(NOT_A_CONFIG, f"{source.path} holds {kind}, not a mapping")
 
 
 def document_of(given: Any) -> Document:

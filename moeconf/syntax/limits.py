@@ -28,7 +28,11 @@ class Refusal(Exception):
         return refusal
 
 
-class OtherEngine(Refusal):
+class Unrelated(Refusal):
+    """The file is no job that moeconf reads, as opposed to such a job with a mistake in it."""
+
+
+class OtherEngine(Unrelated):
     """A trainer's job that is known to run without Megatron."""
 
 

@@ -50,7 +50,7 @@ def parse_document(source: Source, trusted_keys: Set[str] = frozenset()) -> Docu
     JSON with a slip in it is read as YAML, if it then has none but `trusted_keys`.
     """
     if not (source.path.endswith(".json") or re.match(r'\s*\{\s*["\u201c]', source.text)):
-        return _parse_yaml(source)
+        return parse_yaml(source)
     from moeconf.syntax.json_document import parse_json
 
     try:
@@ -58,14 +58,14 @@ def parse_document(source: Source, trusted_keys: Set[str] = frozenset()) -> Docu
     except Refusal as refusal:
         # YAML would take damaged JSON, with the damage in a key.
         with contextlib.suppress(Refusal):
-            document = _parse_yaml(source)
+            document = parse_yaml(source)
             root = document.root
             if not isinstance(root, dict) or root.keys() <= trusted_keys:
                 return document
         raise refusal from None
 
 
-def _parse_yaml(source: Source) -> Document:
+def parse_yaml(source: Source) -> Document:
     import yaml
 
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)

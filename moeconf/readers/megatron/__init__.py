@@ -11,10 +11,12 @@ from typing import Any
 
 from moeconf.classes import MoEConfig
 from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, Field
+from moeconf.config.plain import shorten
 from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Edit
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.fields import computed
+from moeconf.gaps import Gap, Missing
 from moeconf.readers.changes import Change
 from moeconf.readers.megatron import comparison, launch, words
 from moeconf.readers.megatron.parsing import Parser
@@ -137,14 +139,21 @@ def _flags_and_variables(
         text = expand(text, document.location("ENV_VARS", name))
         if not words.unset_variables([text]):
             listed[str(name)] = text
-    if later := [str(key) for key in root if str(key).startswith("MODEL_ARGS_")]:
-        reading.notes.append(f"only MODEL_ARGS was checked, not {', '.join(later[:10])}")
     if block is not root:
         for key in root:
+            entry = document.entry(key)
+            is_merged = entry is not None and entry.anchor in document.aliased
+            if not is_merged and _holds_other_flags(root[key], block):
+                reading.gaps.append(Gap(Missing.OTHER_BLOCK, shorten(str(key))))
             if str(key).startswith("--"):
                 message = f"{key} stands outside MODEL_ARGS, so it never reaches Megatron"
                 reading.report(rules.STRAY_FLAG, message, document.location(key), [key])
     return words.uses_in_mapping(document, block, expand, file.release.flags), listed
+
+
+def _holds_other_flags(section: Any, block: dict[Any, Any]) -> bool:
+    flags = [key for key in section if str(key).startswith("--")] if type(section) is dict else []
+    return any(flag not in block or block[flag] != section[flag] for flag in flags)
 
 
 def _note_other_sources(arguments: Arguments, reading: Reading, has_model: bool) -> None:

@@ -1,5 +1,6 @@
 """Megatron Bridge: a dump of its whole config, or the overrides of a Python recipe."""
 
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.document import Document
 from moeconf.trainers.common.record import ConfigFiles, Trainer
@@ -13,10 +14,16 @@ def recognises(document: Document) -> bool:
     )
 
 
+def coverage(document: Document) -> Coverage | None:
+    from moeconf.trainers.bridge import sections
+
+    return sections.coverage(document)
+
+
 def read(file: File) -> list[Reading]:
     from moeconf.trainers.bridge import job
 
     return job.read(file)
 
 
-TRAINER = Trainer("Megatron Bridge", ConfigFiles(recognises, read, ("model",)))
+TRAINER = Trainer("Megatron Bridge", ConfigFiles(recognises, read, ("model",), coverage=coverage))

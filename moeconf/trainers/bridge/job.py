@@ -9,7 +9,7 @@ from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import FIELDS, LATENT_FIELDS, PRECISION, Place, takes
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.document import Path
-from moeconf.syntax.limits import Refusal
+from moeconf.syntax.limits import Unrelated
 from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.precision import QUANTIZATION
 from moeconf.trainers.bridge.sections import mapping_at, read_sections
@@ -46,7 +46,7 @@ def read(file: File) -> list[Reading]:
     has_read_anything = reading.values or reading.findings or reading.open
     if not (has_read_anything or "hf_model_id" in model or file.overrides):
         message = "none of the file's keys is a setting of Megatron's, so nothing was checked"
-        raise Refusal(NOT_A_CONFIG, message, hint="Check that this is the file you meant.")
+        raise Unrelated(NOT_A_CONFIG, message, hint="Check that this is the file you meant.")
     _override(reading, file.overrides)
     if is_dump:
         reading.fill_from(file.model)

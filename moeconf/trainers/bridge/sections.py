@@ -4,13 +4,38 @@ from typing import Any
 
 from moeconf.config.catalog import JOB_SETTINGS
 from moeconf.config.plain import show
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.values import FIELDS
-from moeconf.syntax.document import Path
+from moeconf.syntax.document import Document, Path
 from moeconf.trainers.bridge.paths import BATCH_SIZES, FIELD_OF_KEY, JOB_SECTIONS
 from moeconf.trainers.bridge.precision import apply_recipe
 from moeconf.trainers.bridge.rules import BAD_BRIDGE_SECTION
+from moeconf.trainers.bridge.tables import SECTIONS, keys_of
 from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.settings import Settings, first_few
+
+_OF_MANY_CLASSES = ("dataset", "env_vars", "peft")
+"""Sections whose keys depend on the recipe."""
+
+
+def coverage(document: Document) -> Coverage | None:
+    if document.is_made_by("megatron.bridge."):
+        return None
+    found = Coverage(document)
+    present = [name for name in SECTIONS if document.has_section(name)]
+    found.add((), {*SECTIONS, *FIELDS}, silent=[*present, "hydra"])
+    other_sections = len(found.strange_paths)
+    for name in present:
+        if name in _OF_MANY_CLASSES:
+            continue
+        section = document.root[name]
+        nested = [key for key in section if key in SECTIONS and isinstance(section[key], dict)]
+        found.add((name,), {*keys_of(name), *FIELDS, "transformer"}, silent=nested)
+        for key in nested:  # Bridge has its sections side by side
+            found.add_strange((name, key), section[key])
+    has_strange_keys_inside = len(found.strange_paths) > other_sections
+    found.has_other_outline = other_sections >= len(present) and has_strange_keys_inside
+    return found
 
 
 def mapping_at(settings: Settings, name: str) -> dict[Any, Any]:

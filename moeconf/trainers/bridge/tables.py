@@ -13,6 +13,11 @@ KEYS: dict[str, dict[str, Any]] = _TABLE["keys"]
 RECIPES: Collection[str] = _TABLE["recipes"].keys()
 
 
+def keys_of(section: str) -> list[str]:
+    prefix = f"{section}."
+    return [key.removeprefix(prefix) for key in KEYS if key.startswith(prefix)]
+
+
 def recipe_defaults() -> dict[str, Any]:
     """The keys of `mixed_precision`, with the values that they have where a recipe is silent."""
     prefix = "mixed_precision."

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
@@ -17,6 +18,8 @@ class ConfigFiles(NamedTuple):
     """Top-level keys that mark a file as a job's even while its `defaults:` cannot be found."""
     built_in: Collection[str] = ()
     """The trainer's own Hydra configs, which a `defaults:` list may name without their files."""
+    coverage: Callable[[Document], Coverage | None] = lambda document: None
+    """For a trainer that is recognised by keys which other trainers have too."""
 
 
 class Commands(NamedTuple):

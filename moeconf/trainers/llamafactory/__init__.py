@@ -1,5 +1,6 @@
 """LlamaFactory's training YAML, for its Megatron Bridge and mcore_adapter back ends."""
 
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.document import Document
 from moeconf.trainers.common.record import ConfigFiles, Trainer
@@ -9,10 +10,16 @@ def recognises(document: Document) -> bool:
     return "model_name_or_path" in document.root
 
 
+def coverage(document: Document) -> Coverage | None:
+    from moeconf.trainers.llamafactory import names
+
+    return names.coverage(document)
+
+
 def read(file: File) -> list[Reading]:
     from moeconf.trainers.llamafactory import job
 
     return job.read(file)
 
 
-TRAINER = Trainer("LlamaFactory", ConfigFiles(recognises, read))
+TRAINER = Trainer("LlamaFactory", ConfigFiles(recognises, read, coverage=coverage))

@@ -5,7 +5,10 @@ from typing import Any
 
 from moeconf.config.catalog import JOB_SETTINGS
 from moeconf.config.declare import PositiveInt
+from moeconf.readers.coverage import Coverage
+from moeconf.readers.misplaced import is_unmistakable
 from moeconf.readers.values import FIELDS
+from moeconf.syntax.document import Document
 from moeconf.trainers.common.tables import load_table
 
 _TABLE = load_table("moeconf.trainers.llamafactory").sections
@@ -43,6 +46,17 @@ OWN: dict[str, Any] = {
     "deepspeed": object,
 }
 """The settings that are read and are no fields, each with the type that its value must have."""
+
+
+def coverage(document: Document) -> Coverage:
+    """Any trainer that is built on transformers has most of the keys that are not read."""
+    read = {*FIELDS, *OWN, *FIELD_OF_KEY, *_TABLE["mca"]}
+    found = Coverage(document)
+    found.add((), read, silent=_TABLE["common"].keys() - read)
+    marks = {"stage", "finetuning_type", "template", "cutoff_len", *BRIDGE_ONLY}
+    is_marked = any(key in marks or is_unmistakable(str(key)) for key in document.root)
+    found.has_other_outline = found.strange > 1 and not is_marked
+    return found
 
 
 def default_of(key: str, back_end: BackEnd = BackEnd.BRIDGE) -> Any:

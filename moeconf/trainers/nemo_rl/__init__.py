@@ -2,6 +2,7 @@
 
 import re
 
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
@@ -13,6 +14,12 @@ _PROGRAM = r"(?:^|[/.])run_(\w*(?:grpo|ppo|dpo|sft|rm|distillation)\w*)(?:\.py)?
 
 def recognises(document: Document) -> bool:
     return document.has_section("policy") and "num_layers" not in document.root
+
+
+def coverage(document: Document) -> Coverage | None:
+    from moeconf.trainers.nemo_rl import tables
+
+    return tables.coverage(document)
 
 
 def read(file: File) -> list[Reading]:
@@ -44,5 +51,7 @@ def read_command(command: Command, file: File) -> list[Reading]:
 
 
 TRAINER = Trainer(
-    "NeMo-RL", ConfigFiles(recognises, read, ("policy", "cluster")), Commands(runs, read_command)
+    "NeMo-RL",
+    ConfigFiles(recognises, read, ("policy", "cluster"), coverage=coverage),
+    Commands(runs, read_command),
 )

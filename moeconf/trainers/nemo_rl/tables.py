@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+from moeconf.readers.coverage import Coverage
+from moeconf.syntax.document import Document
 from moeconf.trainers.common.tables import load_table
 
 _TABLE = load_table("moeconf.trainers.nemo_rl").sections
@@ -18,6 +20,14 @@ REQUIRED_KEYS = frozenset(key for key, row in _SETUP.items() if row.get("require
 """The keys of `megatron_cfg` without which the set-up stops."""
 BASE_VALUES: dict[str, Any] = {key: row["base"] for key, row in _SETUP.items() if "base" in row}
 """`megatron_cfg` in the config from which most recipes derive."""
+
+
+def coverage(document: Document) -> Coverage | None:
+    if "megatron_cfg" in document.root["policy"]:
+        return None
+    found = Coverage(document)
+    found.add(("policy",), {key.partition(".")[0] for key in _TABLE["PolicyConfig"]})
+    return found
 
 
 def rows_of(key: str) -> list[dict[str, Any]]:

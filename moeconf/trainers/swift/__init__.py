@@ -1,5 +1,6 @@
 """ms-swift's `megatron sft|pt|rlhf|export`, as a command or as the YAML that the command takes."""
 
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
@@ -11,6 +12,12 @@ def recognises(document: Document) -> bool:
     root = document.root
     names_model = isinstance(root.get("model"), str) and "num_layers" not in root
     return names_model or not root.keys().isdisjoint(("mcore_model", "tuner_type", "rlhf_type"))
+
+
+def coverage(document: Document) -> Coverage | None:
+    from moeconf.trainers.swift import launch
+
+    return launch.coverage(document)
 
 
 def read(file: File) -> list[Reading]:
@@ -31,6 +38,6 @@ def read_command(command: Command, file: File) -> list[Reading]:
 
 TRAINER = Trainer(
     "ms-swift",
-    ConfigFiles(recognises, read),
+    ConfigFiles(recognises, read, coverage=coverage),
     Commands(runs, read_command, executables={"megatron": STAGES}),
 )

@@ -6,14 +6,15 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from moeconf.readers.coverage import Coverage
 from moeconf.readers.misplaced import is_unmistakable, report_misplaced
 from moeconf.readers.opening import mapping_in
 from moeconf.readers.reading import File, ListedVariables, Reading
-from moeconf.readers.values import Place
+from moeconf.readers.values import FIELDS, Place
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.commands import Command, Word
 from moeconf.syntax.document import Document, Path
-from moeconf.syntax.limits import Refusal
+from moeconf.syntax.limits import OtherEngine, Refusal
 from moeconf.trainers.common.settings import Settings
 from moeconf.trainers.swift import table
 from moeconf.trainers.swift.job import fill
@@ -24,11 +25,24 @@ from moeconf.trainers.swift.writing import set_writer
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
+def coverage(document: Document) -> Coverage:
+    names = {*table.declared("sft"), *table.declared("rlhf"), *table.OF_VERSION_3, *FIELDS}
+    found = Coverage(document)
+    found.add((), names, silent=("ENV", "train"))
+    if document.has_section("train"):
+        found.add(("train",), names)
+    else:
+        anyones = {"lr", "optimizer", "micro_batch_size", "global_batch_size"}
+        marks = (table.MEGATRON_ONLY - anyones) | {"tuner_type", "train_type", "rlhf_type"}
+        found.has_other_outline = found.strange > 1 and marks.isdisjoint(document.root)
+    return found
+
+
 def read(file: File) -> list[Reading]:
     root = file.document.root
     if table.MEGATRON_ONLY.isdisjoint(root) and not file.document.has_section("train"):
         message = "this file for ms-swift has no Megatron setting, so it is no Megatron job"
-        raise Refusal(NOT_A_CONFIG, message, hint="Give a file that `megatron sft` takes.")
+        raise OtherEngine(NOT_A_CONFIG, message, hint="Give a file that `megatron sft` takes.")
     return [_read(file, file.document, None, "rlhf" if "rlhf_type" in root else "sft")]
 
 

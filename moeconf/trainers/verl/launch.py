@@ -13,7 +13,7 @@ from moeconf.syntax.document import Path
 from moeconf.syntax.hydra.defaults import compose_primary
 from moeconf.syntax.hydra.overrides import Override, apply, split_words
 from moeconf.syntax.hydra.tree import ABSENT, Tree, Unsettled, path_of
-from moeconf.syntax.limits import Refusal
+from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.keys import HydraLaunch, find_config
 from moeconf.trainers.verl import roles
@@ -57,7 +57,7 @@ def _role_of_file(tree: Tree) -> Role:
     kind = str(tree.root.get("_target_", "Engine")).rpartition(".")[2]
     if "Engine" not in kind:
         message = f"this is verl's {shorten(kind)}, which holds no Megatron job"
-        raise Refusal(NOT_A_CONFIG, message, tree.location("_target_"), "Check the command.")
+        raise Unrelated(NOT_A_CONFIG, message, tree.location("_target_"), "Check the command.")
     return ENGINE_ALONE
 
 
