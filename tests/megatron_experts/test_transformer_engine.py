@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 
 from moeconf_kernels.megatron.notices import warn_of_fallback
 from tests.megatron_experts.with_transformer_engine import (
@@ -282,4 +283,29 @@ def test_delayed_weight_gradients_come_in_backward_dw(precision, in_kernel):
             layer.backward_dw()
             found |= {(micro_batch, name): each for name, each in main_grads(layer).items()}
         results.append(found)
+    assert_all_close(results[1], results[0], TOLERANCE[precision])
+
+
+@each_kind
+@each_precision
+@pytest.mark.parametrize("in_kernel", [False, True], ids=["by autograd", "in the kernel"])
+def test_megatron_fsdp(kind, precision, in_kernel):
+    """Even on one rank, it frees the weights after each pass and lends `main_grad`s on demand."""
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import fully_shard_model
+
+    mesh = init_device_mesh("cuda", (1, 1), mesh_dim_names=("dp", "tp"))
+    meshes = {"device_mesh": mesh, "expt_device_mesh": mesh, "dp_shard_dim": "dp", "tp_dim": "tp"}
+    results = []
+    for fused in False, True:
+        config = small_config(kind, precision, gradient_accumulation_fusion=in_kernel)
+        layer = jobs.build_layer(config, fused)
+        unit = [type(layer)]
+        model = fully_shard_model(torch.nn.Sequential(layer), fsdp_unit_modules=unit, **meshes)
+        model.config = config
+        (first, _), (second, found) = through_layer(model, 0), through_layer(model, 1)
+        assert first == second == int(fused)
+        torch.cuda.synchronize()
+        gradients = {name: each.grad.to_local().clone() for name, each in model.named_parameters()}
+        assert all(each.any() for each in gradients.values())
+        results.append(found | gradients)
     assert_all_close(results[1], results[0], TOLERANCE[precision])
