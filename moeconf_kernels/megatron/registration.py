@@ -35,7 +35,7 @@ def _build(build: Callable[..., None], layer: Any, *args: Any, **named: Any) -> 
 
 def _fuse(experts: Any) -> None:
     forward = FusedForward(experts)
-    if isinstance(experts, SequentialMLP | TEGroupedMLP) and "forward" not in vars(experts):
+    if type(experts) in (SequentialMLP, TEGroupedMLP) and "forward" not in vars(experts):
         experts.forward, experts.ran_fused = forward, False
         if isinstance(experts, TEGroupedMLP):
             experts.register_load_state_dict_pre_hook(names.rename_to_grouped)

@@ -6,8 +6,10 @@ import os
 import pytest
 import torch
 
+import moeconf_kernels
 from tests.layer.worlds import run_in_world
 from tests.megatron_experts import stand_ins
+from tests.megatron_experts.fsdp import trains_under_fsdp
 from tests.megatron_experts.layers import (
     assert_same,
     build,
@@ -26,6 +28,10 @@ from tests.megatron_experts.training import BF16, Run, assert_equal
 EP = {"expert_model_parallel_size": 2}
 OVERLAP = {"overlap_grad_reduce": True, "bucket_size": 2000}
 ETP = {"expert_tensor_parallel_size": 2}
+
+
+def our_spec():
+    return layer_with(moeconf_kernels.megatron.FusedExperts)
 
 
 def trains_alike(sizes, **edit):
@@ -65,12 +71,10 @@ def sharded_state(layer, **metadata):
 
 
 def shards_alike():
-    from moeconf_kernels.megatron import FusedExperts
-
     for sizes in {}, EP, ETP:
         with megatron_state(**sizes):
             config = megatron_config(**sizes, add_bias_linear=sizes != ETP)
-            layers = [build(config, False, spec=spec) for spec in (None, layer_with(FusedExperts))]
+            layers = [build(config, False, spec=spec) for spec in (None, our_spec())]
             for singleton in False, True:
                 own, ours = (sharded_state(x, singleton_local_shards=singleton) for x in layers)
                 assert describe(ours) == describe(own)
@@ -79,31 +83,31 @@ def shards_alike():
 def checkpoint_moves(saved_by_ours, saved_with, loaded_with):
     from megatron.core import dist_checkpointing
 
-    from moeconf_kernels.megatron import FusedExperts
-
-    specs = {True: layer_with(FusedExperts), False: None}
     os.makedirs(folder := f"checkpoint-{saved_by_ours}", exist_ok=True)
     with megatron_state(**saved_with):
-        layer = build(megatron_config(**saved_with), False, 0, specs[saved_by_ours])
+        layer = build(
+            megatron_config(**saved_with), False, 0, our_spec() if saved_by_ours else None
+        )
         for index, parameter in enumerate(parameters_of(layer.experts).values()):
             parameter.data += 0.01 * (index + torch.distributed.get_rank())  # no two are alike
         expected = step(layer)
         dist_checkpointing.save(sharded_state(layer), folder)
     with megatron_state(**loaded_with):
-        layer = build(megatron_config(**loaded_with), False, 1, specs[not saved_by_ours])
+        layer = build(
+            megatron_config(**loaded_with), False, 1, None if saved_by_ours else our_spec()
+        )
         state = dist_checkpointing.load(sharded_state(layer), folder, strict="raise_all")
         layer.load_state_dict({key.removeprefix("mlp."): value for key, value in state.items()})
         assert_same(step(layer), expected)
 
 
 def optimizer_state_changes_order(sizes):
-    """The ranks' shares of the bucket end in the middle of an expert's weight."""
-    from moeconf_kernels.megatron import FusedExperts
-
+    """The ranks' shares end in the middle of a weight. Without a gate, the buckets end alike."""
     with megatron_state(**sizes):
-        config = megatron_config(**sizes, **BF16)
-        grouped = Run(build(config, False, seed=0, spec=layer_with(FusedExperts)))
-        sequential, again = (Run(build(config, False, seed)) for seed in (1, 2))
+        config = megatron_config(**sizes, **BF16, gated_linear_unit=bool(sizes))
+        buckets = {} if sizes else OVERLAP
+        grouped = Run(build(config, False, seed=0, spec=our_spec()), **buckets)
+        sequential, again = (Run(build(config, False, seed), **buckets) for seed in (1, 2))
         grouped.train()
         grouped.save(f"buckets-{len(sizes)}")
         grouped.save(f"named-{len(sizes)}", "fully_reshardable")
@@ -170,6 +174,8 @@ SCENARIOS = {
     "overlap_param_gather, sequential": functools.partial(trains_with_overlap, False, delay=False),
     "overlap_param_gather, grouped": functools.partial(trains_with_overlap, True, delay=False),
     "delayed weight gradients": functools.partial(trains_with_overlap, True, delay=True),
+    "FSDP by layer, grouped": functools.partial(trains_under_fsdp, True, "MoELayer"),
+    "FSDP by expert": functools.partial(trains_under_fsdp, False, "MLP"),
 }
 
 

@@ -101,6 +101,15 @@ def test_a_registered_layer_has_the_modules_and_state_of_an_unregistered_one(spe
     assert facts(fused=True) == facts(fused=False)
 
 
+def test_a_compiled_layer_runs_the_kernels_outside_its_graph():
+    own, ours = (layer.experts for layer in pair())
+    inputs = torch.randn(8, 32, device=DEVICE), torch.full((4,), 2), torch.rand(8, device=DEVICE)
+    with torch.compiler.set_stance("default"):
+        y = torch.compile(lambda *each: 2 * ours(*each)[0], backend="eager")(*inputs)
+    assert_same({"y": y}, {"y": 2 * own(*inputs)[0]})
+    assert ours.ran_fused
+
+
 def as_megatrons(function):
     function.__module__ = "megatron.core.distributed.fsdp"
     return function

@@ -84,7 +84,7 @@ class Run:
             return dist_checkpointing.load(template, str(folder), strict="raise_all")
 
     def load_optimizer(self, state):
-        with AsIfOnCuda(), _keeping_torchs_step():
+        with AsIfOnCuda(), _keeping_torchs_step(), torch.no_grad():  # 0.16 needs it in float32
             self.optimizer.load_state_dict(state)
         for part in self.parts:  # Megatron has given torch's Adam one counter for all parameters
             for moments in part.optimizer.state.values():
