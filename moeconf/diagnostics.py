@@ -59,6 +59,8 @@ class Report:
     """For each fact or field that was not given, the codes of the rules that needed it."""
     missing: dict[str, str] = field(default_factory=dict)
     """What kept the check from being complete, each with the option that would supply it."""
+    matched_by_name: dict[str, str] = field(default_factory=dict)
+    """Each model that had no config.json, with the entry of the catalogue that stood in."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | missing_fields(type(self), state))

@@ -14,7 +14,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from moeconf.checking import Checked, check
+from moeconf.checking import check
+from moeconf.readers.catalogue import entries
+from moeconf.readers.hub import is_hub_id
+from moeconf.readers.reading import ModelSource
 from scripts.evidence import EVIDENCE, rows_of
 
 
@@ -37,7 +40,10 @@ REPOSITORIES = {
     ),
     "Megatron-LM": Repository("megatron/training", ("examples/**/*.sh",), r"pretrain_\w+\.py"),
 }
-COLUMNS = ("recipes", "no job", "read", "complete", "with errors", "expected", "matching")
+COLUMNS = (
+    *("recipes", "no job", "read", "complete", "public model", "complete of those"),
+    *("with errors", "expected", "matching"),
+)
 NO_JOB = ("FIL003", "FIL007")
 
 
@@ -51,24 +57,22 @@ def recipes(repository: Repository) -> set[str]:
     }
 
 
-def check_recipe(path: str, models: list[Path]) -> Checked:
-    """Where the recipe's model is not found, try the file whose name begins the model's."""
-    checked = check(path)
-    if missing := re.search(r"the model (\S+) is no local folder", "\n".join(checked.notes)):
-        name = Path(missing[1]).name.lower()
-        fitting = [model for model in models if name.startswith(model.stem.lower())]
-        if fitting:
-            return check(path, model=max(fitting, key=lambda model: len(model.stem)))
-    return checked
+def is_public(model: ModelSource) -> bool:
+    """A hub id, or a folder that is named after a model, whether the catalogue has it or not."""
+    folder = Path(model.name).name
+    has_a_size = re.search(r"(?i)-\d[\d.]*B\b", folder)
+    is_a_relative = any(folder.lower().startswith(entry.base.lower()) for entry in entries())
+    return bool(model.matched_by_name or is_hub_id(model.name) or has_a_size or is_a_relative)
 
 
 def sweep(
-    name: str, expected: dict[str, dict[str, Any]], models: list[Path], warnings: bool
+    name: str, expected: dict[str, dict[str, Any]], warnings: bool, partial: bool
 ) -> Counter[str]:
     """Check the recipes below the working directory, print what is wrong, and count."""
     counts = Counter({"expected": len(expected)})
     for path in sorted(recipes(REPOSITORIES[name]) | expected.keys()):
-        report = check_recipe(path, models).report
+        checked = check(path)
+        report = checked.report
         counts["recipes"] += 1
         if not report.values and report.errors and report.errors[0].code in NO_JOB:
             counts["no job"] += 1
@@ -78,6 +82,11 @@ def sweep(
             counts["read"] += bool(report.values)
             counts["complete"] += report.complete
             counts["with errors"] += not report.ok
+        if any(map(is_public, checked.models)):
+            counts["public model"] += 1
+            counts["complete of those"] += report.complete
+            if partial and not report.complete:
+                print(f"{name}/{path}: partial: {', '.join(report.missing)}")
         for found in report.diagnostics if warnings else report.errors:
             place = " ({}:{})".format(*found.location) if found.location else ""
             print(f"{name}/{path}: {found.severity} {found.code}: {found.message}{place}")
@@ -101,11 +110,12 @@ def main() -> int:
         default=EVIDENCE / "recipes.jsonl",
         help="JSON lines with repo, path and fields",
     )
-    parser.add_argument("--models", type=Path, help="a folder of files such as Qwen3-8B.json")
+    parser.add_argument(
+        "--partial", action="store_true", help="print what recipes with a public model lack"
+    )
     parser.add_argument("--warnings", action="store_true", help="print warnings as well")
     args = parser.parse_args()
     rows = rows_of(args.expected)
-    models = sorted(args.models.resolve().glob("*.json")) if args.models else []
 
     table = {}
     for checkout in args.checkouts:
@@ -114,7 +124,7 @@ def main() -> int:
             parser.error(f"{checkout} is no checkout of {', '.join(REPOSITORIES)}")
         expected = {row["path"]: row["fields"] for row in rows if row["repo"] == name}
         with contextlib.chdir(checkout):
-            table[name] = sweep(name, expected, models, args.warnings)
+            table[name] = sweep(name, expected, args.warnings, args.partial)
 
     print(f"\n| repository | {' | '.join(COLUMNS)} |\n|---{'|---:' * len(COLUMNS)}|")
     for name, counts in table.items():

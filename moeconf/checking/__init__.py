@@ -23,7 +23,7 @@ from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing, described
 from moeconf.jobs import FileJob, open_file, read_jobs
 from moeconf.jobs.foreign import mentions_megatron
-from moeconf.readers.reading import File
+from moeconf.readers.reading import File, ModelSource
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
 from moeconf.rules.values import unknown_ignored_codes
@@ -52,6 +52,8 @@ class Checked(NamedTuple):
     """That job as flat values, with what its trainer is taken to fill in."""
     opened: "_Opened | None" = None
     gaps: tuple[Gap, ...] = ()
+    models: tuple[ModelSource, ...] = ()
+    """Those that its jobs name, whether they were found or not."""
     refusal: Refusal | None = None
     """Why the file could not be read, if it could not."""
 
@@ -163,7 +165,11 @@ class _Opened(NamedTuple):
         gaps = tuple(gap for each in jobs for gap in each.gaps)
         report, fixes.jobs_of = joined(jobs, reports, main, file.path)
         findings = with_ends(report.diagnostics, sources) + unknown_ignored_codes(ignore)
-        report = dataclasses.replace(report, diagnostics=findings, missing=described(gaps))
+        models = tuple(each.model for each in jobs if each.model)
+        matches = {model.name: model.entry for model in models if model.entry}
+        report = dataclasses.replace(
+            report, diagnostics=findings, missing=described(gaps), matched_by_name=matches
+        )
         binding = ignore.intersection(found.code for found in report.errors)
         notes = list(dict.fromkeys(note for each in jobs for note in each.notes))
         notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
@@ -181,6 +187,7 @@ class _Opened(NamedTuple):
             stated=jobs[main].assumed,
             opened=self,
             gaps=gaps,
+            models=models,
         )
 
 

@@ -12,7 +12,8 @@ from moeconf.gaps import Missing
 from moeconf.jobs import FileJob
 from moeconf.jobs.job import REQUIRED
 from moeconf.readers.values import Place
-from moeconf.rules import files
+from moeconf.rules import all_rules, files
+from moeconf.rules.declare import COMPARES_WITH_MODEL
 from moeconf.syntax.source import Source
 from moeconf.syntax.spans import end_of
 
@@ -23,6 +24,10 @@ def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
     """Where only open fields keep a config from being built, build it as if the trainer left them
     alone. What fails then is a warning."""
     report = construct(read.job, target)
+    ignored = target.ignore.union(report.values.get("ignored_rules", ()))
+    disagreements = [found for found in report.errors if _disagrees_with_a_match(found, read)]
+    if disagreements:
+        report = _with_warnings_for(disagreements, report, ignored)
     values = read.assumed
     if not report.ok or report.config or not values.keys() >= REQUIRED:
         return report
@@ -36,10 +41,36 @@ def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
             found.hint,
         )
         for found in assumed.errors
+        if not _disagrees_with_a_match(found, read)
     ]
-    ignored = target.ignore.union(report.values.get("ignored_rules", ()))
     findings = report.diagnostics + [found for found in doubts if not is_silenced(found, ignored)]
     return dataclasses.replace(report, diagnostics=findings, config=assumed.config)
+
+
+def _disagrees_with_a_match(found: Diagnostic, read: FileJob) -> bool:
+    """Whether the job contradicts a model that was only matched by name, and fails for that."""
+    model = read.model
+    if model is None or not model.matched_by_name:
+        return False
+    if model.contradicted.intersection(found.fields) and model.supplied.intersection(found.fields):
+        return True
+    rule = all_rules().get(found.code)
+    return rule is not None and COMPARES_WITH_MODEL in rule.tags
+
+
+def _with_warnings_for(
+    disagreements: list[Diagnostic], report: Report, ignored: frozenset[str]
+) -> Report:
+    """The job may well be right about its model, so these come without a fix too."""
+    findings = [found for found in report.diagnostics if found not in disagreements]
+    for found in disagreements:
+        if found.code not in ignored:
+            message = f"{found.message}, if the model is the one matched by name"
+            hint = f"{found.hint} If the model is another, give its config.json with --model."
+            findings.append(
+                dataclasses.replace(found, severity="warning", message=message, hint=hint, fix=None)
+            )
+    return dataclasses.replace(report, diagnostics=findings)
 
 
 def joined(

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import moeconf
 
-COMMANDS = ("validate", "resolve", "explain", "plan", "rule", "schema", "run")
+COMMANDS = ("validate", "resolve", "explain", "plan", "models", "rule", "schema", "run")
 _TAKE_A_PATH = ("--model",)
 
 

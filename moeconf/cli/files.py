@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -15,6 +16,7 @@ from moeconf.devices import find_device
 from moeconf.environment import Environment, parse_version
 from moeconf.readers.reading import ListedVariables
 from moeconf.syntax.limits import Refusal
+from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import Source
 
@@ -40,7 +42,10 @@ def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> 
     group = parser.add_argument_group("the config")
     repeatable("--set", "KEY=VALUE", _override, "replace a value of the file; VALUE is YAML")
     group.add_argument(
-        "--model", metavar="config.json", help="take the architecture from a Hugging Face config"
+        "--model", help="the architecture: a config.json, a hub id, or a name of `moeconf models`"
+    )
+    group.add_argument(
+        "--download", action="store_true", help="fetch a hub id's config.json, and nothing else"
     )
     repeatable("--ignore", "CODE", _codes, "silence a warning or a launch error", "extend")
     group = parser.add_argument_group("the target")
@@ -92,7 +97,14 @@ def check_file(
         model=args.model,
         ignore=frozenset([*args.ignore, *ignore]),
         script_args=args.script_args,
+        loader=_loader(args),
     )
+
+
+def _loader(args: argparse.Namespace) -> Loader:
+    if args.download and importlib.util.find_spec("huggingface_hub") is None:
+        args.parser.error("--download needs huggingface_hub: pip install 'moeconf[hub]'")
+    return Loader(download=args.download)
 
 
 def config_or_findings(checked: Checked) -> Any:

@@ -140,6 +140,7 @@ def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
         "ok": passed,
         "complete": checked.report.complete,
         "missing": checked.report.missing,
+        "matched_by_name": checked.report.matched_by_name,
         "megatron": checked.megatron,
         "diagnostics": [_as_json(found, checked) for found in checked.report.diagnostics],
         "unchecked": checked.report.unchecked,

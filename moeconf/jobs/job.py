@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.classes import MoEConfig, class_for
 from moeconf.config.catalog import catalog_of
-from moeconf.config.plain import differs
+from moeconf.config.plain import differs, shorten
 from moeconf.config.versions import is_known
 from moeconf.diagnostics import Edit
 from moeconf.engine import Job
@@ -15,7 +15,7 @@ from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs.opening import editable_source
 from moeconf.readers.changes import Change, SetOption, Writer, without_repeats
-from moeconf.readers.reading import File, Reading
+from moeconf.readers.reading import File, ModelSource, Reading
 from moeconf.readers.values import Place
 from moeconf.releases import release, stated_version
 
@@ -47,6 +47,12 @@ class FileJob(NamedTuple):
     """The command that starts it, in a script."""
     overrides: Mapping[str, Any]
     """The caller's."""
+    model: ModelSource | None
+
+    @property
+    def matched_by_name(self) -> bool:
+        """Whether its model was taken from the catalogue, and so is only assumed."""
+        return self.model is not None and self.model.matched_by_name
 
     def changes(self, edit: Edit) -> list[Change]:
         """What gives these values. One that the caller sets has to change there."""
@@ -70,6 +76,9 @@ class FileJob(NamedTuple):
 
 def finished(reading: Reading, file: File, cls: Any) -> FileJob:
     _settle_release(reading, file.env)
+    model = reading.model or (file.model.model if file.model else None)
+    if model and model.matched_by_name:
+        reading.notes.insert(0, _note_of_the_match(model))
     variables = file.env.variables if reading.variables is None else reading.variables
     env = dataclasses.replace(file.env, gpus=file.env.gpus or reading.gpus, variables=variables)
     filled_in = {name: value for name, value in reading.open.items() if value is not ...}
@@ -86,7 +95,18 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         has_text=reading.write is not None and editable_source(file) is not None,
         launch=reading.launch,
         overrides=file.overrides,
+        model=model,
     )
+
+
+def _note_of_the_match(model: ModelSource) -> str:
+    note = f"the model {shorten(model.name, 200)} was matched by name"
+    if model.name != model.entry:
+        note += f" to {model.entry}"
+    note += " in the catalogue"
+    if model.unconfirmed:
+        note += f", which leaves {' and '.join(sorted(model.unconfirmed))} open"
+    return f"{note}; a real config.json would replace it"
 
 
 def _settle_release(reading: Reading, env: Environment) -> None:

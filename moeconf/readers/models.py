@@ -1,56 +1,87 @@
-"""Find and read the config.json that supplies a job's architecture."""
+"""Find and read the model that supplies a job's architecture.
+
+A real config.json comes first: in a folder, in the Hugging Face cache or, on request, from the hub.
+Only where there is none does the name choose an entry of the catalogue.
+"""
 
 import os
-import re
+from collections.abc import Mapping
 from typing import Any
 
-from moeconf.readers import huggingface
+from moeconf.config.plain import shorten
+from moeconf.readers import hub, huggingface
 from moeconf.readers.opening import document_of, mapping_in, read_path
-from moeconf.readers.reading import File, Reading
+from moeconf.readers.reading import File, ModelSource, Reading
+from moeconf.readers.values import Place
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
+from moeconf.syntax.document import Document
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import STANDARD_INPUT
 
+NOT_FOUND = "is no local folder, and is in neither the Hugging Face cache nor the catalogue"
+
 
 def read_model(given: Any, beside: File) -> Reading:
-    """Read a model that is given as a file, a folder, a hub id or a mapping."""
-    if isinstance(given, str) and given != STANDARD_INPUT and not beside.loader.exists(given):
-        message = f"the model {given} is no file or folder, and is not in the Hugging Face cache"
-        hint = "Give the path of its config.json or of its folder: nothing is downloaded."
-        if (given := find_model(beside._replace(path=None), given)) is None:
-            raise Refusal(UNREADABLE, message, hint=hint)
-    if isinstance(given, str | os.PathLike):
-        source = read_path(given, beside.loader)
-        document, path = mapping_in(source), source.path
-    else:
-        document, path = document_of(given), None
-    if not huggingface.recognises(document):
-        message = f"the model, {path or 'a mapping'}, is no Hugging Face config.json"
+    """Read a model that is given as a file, a folder, a hub id, a catalogue name or a mapping."""
+    if not isinstance(given, str | os.PathLike):
+        return read_source(ModelSource("a mapping", document_of(given)), beside)
+    name = os.fspath(given)
+    if name == STANDARD_INPUT or _is_a_file(name, beside):
+        return read_config_file(name, name, beside)
+    file, failed_download = beside._replace(path=None), None
+    try:
+        if path := find_config(file, name):
+            return read_config_file(name, path, file)
+    except hub.NotDownloaded as refusal:
+        failed_download = refusal
+    if (model := match_by_name(name, file)) is None:
+        hint = "Give the path of its config.json, a name from `moeconf models`, or --download."
+        raise failed_download or Refusal(UNREADABLE, f"the model {name} {NOT_FOUND}", hint=hint)
+    if failed_download:
+        model.notes.append(failed_download.diagnostic.message)
+    return model
+
+
+def _is_a_file(path: str, file: File) -> bool:
+    """A pipe counts as one."""
+    return file.loader.exists(path) and not file.loader.is_folder(path)
+
+
+def find_config(file: File, name: str) -> str | None:
+    """The real config.json of a folder or a hub id. Raises `hub.NotDownloaded`."""
+    return file.find(name, "config.json") or hub.find_config(file, name)
+
+
+def read_config_file(name: str, path: str, beside: File) -> Reading:
+    source = read_path(path, beside.loader)
+    return read_source(ModelSource(name, mapping_in(source), source.path), beside)
+
+
+def match_by_name(name: str, beside: File) -> Reading | None:
+    from moeconf.readers.catalogue import look_up
+
+    if (entry := look_up(name)) is None:
+        return None
+    source = ModelSource(name, Document(entry.config), entry=entry.name, unconfirmed=entry.open)
+    return read_source(source, beside)
+
+
+def read_source(source: ModelSource, beside: File, fields: Mapping[str, Any] = {}) -> Reading:
+    """`fields` replace those that the model's keys give."""
+    document = source.document
+    if document is None or not huggingface.recognises(document):
+        what = source.path or shorten(source.name)
+        message = f"the model, {what}, is no Hugging Face config.json"
         raise Refusal(NOT_A_CONFIG, message, hint="Give a file that has a model_type.")
     depth = {key: beside.overrides[key] for key in ["num_layers"] if key in beside.overrides}
-    return huggingface.read(File(document, path, beside.env, depth, beside.loader, cache={}))[0]
-
-
-def find_model(file: File, name: object) -> str | None:
-    """The config.json of a local folder, or of a hub id in the local Hugging Face cache."""
-    if path := file.find(name, "config.json"):
-        return path
-    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)):
-        return None
-    loader = file.loader
-    repository = os.path.join(_hub_cache(file), f"models--{name.replace('/', '--')}")
-    snapshots = os.path.join(repository, "snapshots")
-    revisions = loader.names_in(snapshots)
-    if loader.is_file(main := os.path.join(repository, "refs", "main")):
-        revisions = [name for name in revisions if name == loader.read(main).text.strip()]
-    paths = (os.path.join(snapshots, revision, "config.json") for revision in revisions)
-    configs = list(filter(loader.is_file, paths))
-    # Of several snapshots that no reference singles out, any might be meant.
-    return configs[0] if len(configs) == 1 else None
-
-
-def _hub_cache(file: File) -> str:
-    user_cache = file.variable("XDG_CACHE_HOME") or "~/.cache"
-    home = file.variable("HF_HOME") or os.path.join(user_cache, "huggingface")
-    cache = file.variable("HF_HUB_CACHE") or file.variable("HUGGINGFACE_HUB_CACHE")
-    return os.path.expanduser(cache or os.path.join(home, "hub"))
+    file = File(document, source.path, beside.env, {**fields, **depth}, beside.loader, cache={})
+    model = huggingface.read(file)[0]
+    model.model = source
+    for field in fields:
+        model.places[field] = Place(None, by_default=True)
+    for field in source.unconfirmed:
+        # A catalogue entry has no lines, so a value that has one is a trainer's override.
+        if model.places.get(field, Place(None)).location is None:
+            model.values.pop(field, None)
+            model.leave_open([field])
+    return model

@@ -5,11 +5,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import UnknownVariable
 from moeconf.diagnostics import Edit
 from moeconf.environment import Environment
 from moeconf.readers.changes import Change, Writer, as_flat_keys
-from moeconf.readers.values import PRECISION, FieldValues
+from moeconf.readers.values import CHOICES_OF_TRAINING, PRECISION, FieldValues
 from moeconf.releases import Release, release, stated_version
 from moeconf.syntax.commands import Word
 from moeconf.syntax.document import Document
@@ -33,6 +34,29 @@ class Pin(NamedTuple):
 
     trainer: str
     version: str
+
+
+class ModelSource(NamedTuple):
+    """The model that a job names, and where its architecture was found, if anywhere."""
+
+    name: str
+    """The folder, hub id or catalogue name, as the user wrote it."""
+    document: Document | None = None
+    """Its config.json, or what the catalogue has of that."""
+    path: str | None = None
+    entry: str | None = None
+    """The name in the catalogue that stood in for the real config.json."""
+    unconfirmed: frozenset[str] = frozenset()
+    """The fields that this entry leaves open."""
+    supplied: frozenset[str] = frozenset()
+    """The job's fields that have their values from the model."""
+    contradicted: frozenset[str] = frozenset()
+    """The fields of the architecture to which the job gives other values."""
+
+    @property
+    def matched_by_name(self) -> bool:
+        """If so, the model that the job really loads may be another."""
+        return self.entry is not None
 
 
 class File(NamedTuple):
@@ -86,6 +110,7 @@ class Reading(FieldValues, Remarks):
         """What to call the job, in a file that holds several."""
         self.family: str | None = None
         """The model_type, in the reading of a config.json."""
+        self.model: ModelSource | None = None
         self.pin: Pin | None = None
         self.gpus: int | None = None
         """The job's GPUs, where the file gives them. Their place is that of the name `gpus`."""
@@ -119,6 +144,7 @@ class Reading(FieldValues, Remarks):
                 self.set(field, value, model.places.get(field))
                 self.implied.add(field)
         self.settle_precision(stated)
+        self.leave_open(model.open)
         self.spoiled |= model.spoiled - self.values.keys()
         self.findings += model.findings
         self.notes += model.notes
@@ -127,5 +153,10 @@ class Reading(FieldValues, Remarks):
             for field, value in model.values.items()
             if value is not None and field not in PRECISION and stated.get(field, value) != value
         ]
+        if model.model:
+            self.model = model.model._replace(
+                supplied=frozenset(model.values.keys() - stated.keys()),
+                contradicted=ARCHITECTURE.intersection(differing) - CHOICES_OF_TRAINING,
+            )
         if differing:
             self.notes.append(f"the model's config.json is overridden for {', '.join(differing)}")

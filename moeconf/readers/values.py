@@ -24,6 +24,11 @@ def precision_fields(dtype: str) -> dict[str, Any]:
 
 
 PRECISION = frozenset(precision_fields("float32"))
+CHOICES_OF_TRAINING = frozenset(
+    {"hidden_dropout", "attention_dropout", "init_method_std", "mtp_num_layers"}
+    | {"moe_aux_loss_coeff", "moe_router_load_balancing_type"}
+)
+"""A job may differ from its model in these, and still load its weights."""
 
 
 class Place(NamedTuple):

@@ -35,6 +35,8 @@ MEGATRON_STACK = "megatron-stack"
 """The tag of rules about Megatron's own transports and kernels, which moeconf's layer lacks."""
 STOPS_THE_LAYER = "stops-the-layer"
 """The tag of rules under which moeconf's layer cannot be built."""
+COMPARES_WITH_MODEL = "compares-with-model"
+"""The tag of rules that fail where a job says one thing of its model, and config.json another."""
 
 
 class Problem(NamedTuple):

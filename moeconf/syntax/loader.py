@@ -19,17 +19,21 @@ STANDARD_INPUT = "-"
 class Loader:
     """Reads each file of one check once."""
 
-    def __init__(self, texts: Mapping[str, str] = {}) -> None:
+    def __init__(self, texts: Mapping[str, str] = {}, *, download: bool = False) -> None:
         """`texts` are taken as the contents of those paths, whether the files exist or not."""
         self._texts = {os.path.realpath(path): text for path, text in texts.items()}
         self.sources: dict[str, Source] = {}
         """The files read so far, the first first."""
         self.stored: dict[str, str] = {}
         """Their texts with the line ends that they came with."""
+        self.downloads: dict[str, str | Refusal] | None = {} if download else None
+        """Each download so far, with its path or its failure. None forbids the network."""
 
     def with_texts(self, texts: Mapping[str, str]) -> "Loader":
         """A loader for another check, in which the other files are as this one read them."""
-        return Loader({**self._texts, **self.stored, **texts})
+        loader = Loader({**self._texts, **self.stored, **texts})
+        loader.downloads = self.downloads
+        return loader
 
     def read(self, path: str) -> Source:
         if path not in self.sources:

@@ -267,7 +267,7 @@ def test_a_device_that_was_given_is_not_asked_for(run):
 
 
 def test_a_hub_name_is_not_taken_for_a_slip_in_a_path(run):
-    assert "nothing is downloaded" in run(DENSE, "validate - --model Qwen/Qwen3-30B-A3B")[1]
+    assert "--download" in run(DENSE, "validate - --model lab/own-model")[1]
 
 
 @pytest.mark.parametrize(("stream", "status"), [("stdin", 1), ("stdout", 2)])

@@ -21,7 +21,7 @@ OWN_SIZES = {
     "llama4": {"num_experts_per_tok": 1, "head_dim": 64},
     "nemotron_h": {"hybrid_override_pattern": "MEM*EM-E"},
 }
-ONLY_TEXT = ("qwen3_5", "llama4", "glm4v", "qwen3_omni")
+ONLY_TEXT = ("qwen3_5", "llama4", "glm4v", "qwen3_omni", "qwen2_5_omni")
 IN_TRANSFORMERS = [
     name for name in FAMILIES if not name.startswith("kimi") and name not in ("mimo", "step3p7")
 ]

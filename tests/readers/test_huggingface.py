@@ -4,7 +4,7 @@ import pytest
 
 from moeconf import validate
 from moeconf.config.catalog import ARCHITECTURE, off_values
-from moeconf.readers.huggingface.families import FAMILIES
+from moeconf.readers.huggingface.families import FAMILIES, WRAPPERS
 from tests.readers.families import IN_TRANSFORMERS, sizes_alone, transformers_config
 from tests.readers.helpers import QWEN3_MOE, assert_values, check, codes, files, only_error
 
@@ -29,7 +29,7 @@ def test_whole_files(path, answer):
 @pytest.mark.parametrize("window", [{}, {"use_sliding_window": True, "max_window_layers": 5}])
 def test_absent_keys_mean_what_they_do_to_transformers(name, window):
     values = sizes_alone(name) | window
-    if name == "qwen3_vl_moe":  # the whole model's default, which its text config contradicts
+    if name in ("qwen3_vl_moe", "qwen2_5_omni"):  # their text configs contradict the whole model
         values["tie_word_embeddings"] = False
     ours, theirs = validate(values), validate(resaved(values))
     assert ours.config is not None, ours.errors
@@ -214,3 +214,33 @@ def test_no_value_of_a_key_raises(name):
         for values in (odd | sizes_alone(name), dict.fromkeys(sizes_alone(name), value) | odd):
             report = validate(values | {"model_type": name})
             assert report.errors or value is None
+
+
+@pytest.mark.parametrize("outer", ["internvl", "internvl_chat"])
+def test_a_wrapper_is_read_as_the_family_inside_it(outer):
+    inner = sizes_alone("qwen3_moe")
+    wrapped = {"model_type": outer, WRAPPERS[outer]: inner, "vision_config": {"hidden_size": 8}}
+    assert validate(wrapped).values == validate(inner).values
+    [error] = validate(wrapped | {WRAPPERS[outer]: {"model_type": "internlm2"}}).errors
+    assert (error.code, "'internlm2'" in error.message) == ("HFC001", True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {
+            "model_type": "internvl_chat",
+            "tie_word_embeddings": True,
+            "llm_config": sizes_alone("qwen3"),
+        },
+        {
+            "model_type": "qwen2_5_omni",
+            "thinker_config": {
+                "tie_word_embeddings": False,
+                "text_config": sizes_alone("qwen2_5_omni") | {"tie_word_embeddings": True},
+            },
+        },
+    ],
+)
+def test_the_part_that_owns_the_output_layer_says_whether_it_is_tied(config):
+    assert validate(config).values["share_embeddings_and_output_weights"] is False

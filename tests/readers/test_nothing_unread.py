@@ -12,7 +12,7 @@ from tests.readers.helpers import MOE, QWEN3_MOE, check, codes, only_error, writ
 
 EP = "expert_model_parallel_size"
 SECTIONS = {"model": yaml.safe_load(MOE)}
-LLAMAFACTORY = {"model_name_or_path": "Qwen/Qwen3-30B-A3B"}
+LLAMAFACTORY = {"model_name_or_path": "lab/own-model"}
 BRIDGE = {"USE_MEGATRON_BRIDGE": "1"}
 DEEPSEEK = {
     "model_type": "deepseek_v3",
@@ -217,9 +217,9 @@ def test_routing_that_megatron_does_otherwise(edit, differs):
 def test_a_hub_id_is_found_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     assert "the architecture" in validate(LLAMAFACTORY).missing
-    folder = tmp_path / "models--Qwen--Qwen3-30B-A3B"
+    folder = tmp_path / "models--lab--own-model"
     write(folder, QWEN3_MOE | {"num_experts": 16}, "snapshots/old/config.json")
     write(folder, QWEN3_MOE, "snapshots/new/config.json")
     write(folder, "new", "refs/main")
     assert validate(LLAMAFACTORY).values["num_moe_experts"] == 24
-    assert validate({EP: 2}, model="Qwen/Qwen3-30B-A3B").values["num_moe_experts"] == 24
+    assert validate({EP: 2}, model="lab/own-model").values["num_moe_experts"] == 24

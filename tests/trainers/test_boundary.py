@@ -25,6 +25,7 @@ SHARED_WORDS = {
         "torch_dtype",
         *FAMILIES,
     },
+    "readers/catalogue/": {"model_type", "quant_method", "quantization_config"},
     "readers/models.py": {"model_type"},
     # What Megatron prints, and a choice of one of its flags.
     "readers/logs.py": {"data_parallel_size"},

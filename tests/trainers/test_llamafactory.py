@@ -17,7 +17,7 @@ from tests.readers.helpers import (
     write,
 )
 
-FACTORY = "model_name_or_path: Qwen/Qwen3-30B-A3B\nstage: sft\ncutoff_len: 2048\nbf16: true\n"
+FACTORY = "model_name_or_path: lab/own-model\nstage: sft\ncutoff_len: 2048\nbf16: true\n"
 
 
 @pytest.fixture(autouse=True)
@@ -49,10 +49,10 @@ def test_without_a_model_the_report_says_what_was_not_checked(tmp_path):
 
 
 def test_a_local_model_folder_is_read(tmp_path):
-    write(tmp_path, QWEN3_MOE, "Qwen/Qwen3-30B-A3B/config.json")
+    write(tmp_path, QWEN3_MOE, "lab/own-model/config.json")
     found = only_error(check(tmp_path, FACTORY + "expert_model_parallel_size: 16\n"))
     assert found.location[:2] == (str(tmp_path / "config.yaml"), 5)
-    write(tmp_path, {"model_type": "qwen2_vl"}, "Qwen/Qwen3-30B-A3B/config.json")
+    write(tmp_path, {"model_type": "qwen2_vl"}, "lab/own-model/config.json")
     assert validate(tmp_path / "config.yaml").ok
 
 

@@ -5,8 +5,7 @@ from typing import Annotated, Any, Literal
 from moeconf.config.declare import MAX_LAYERS, NonNegativeFloat, PositiveInt, Range
 from moeconf.config.plain import show
 from moeconf.readers.huggingface import attention
-from moeconf.readers.huggingface.families import FAMILIES
-from moeconf.readers.huggingface.family import ModelFamily
+from moeconf.readers.huggingface.families import FAMILIES, WRAPPERS
 from moeconf.readers.huggingface.keys import ModelKeys
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import PRECISION, Place, precision_fields
@@ -31,8 +30,9 @@ def recognises(document: Document) -> bool:
 
 
 def read(file: File) -> list[Reading]:
-    family, reading = _family_of(file.document), Reading()
-    reading.family = file.document.root["model_type"].removesuffix("_text")
+    reading = Reading()
+    reading.family = _family_name(file.document)
+    family = FAMILIES[reading.family]
     reading.write = None
     reading.report_duplicates(file.document)
     keys = ModelKeys(file, family, reading)
@@ -69,9 +69,8 @@ def _read_decoder(keys: ModelKeys) -> None:
     keys.copy("layernorm_epsilon", NonNegativeFloat, "rms_norm_eps")
     keys.copy("init_method_std", NonNegativeFloat, "initializer_range")
     with keys.making("share_embeddings_and_output_weights"):
-        # The output layer belongs to the whole model, so the outer key wins over text_config's.
-        outer = keys.document.root.get("tie_word_embeddings")
-        tied = outer if isinstance(outer, bool) else keys.get(bool, "tie_word_embeddings")
+        outer = _outer_tying(keys.document.root)
+        tied = keys.get(bool, "tie_word_embeddings") if outer is None else outer
         keys.set("share_embeddings_and_output_weights", tied)
     with keys.making("activation_func"):
         if "activation_func" not in keys.family.fields:
@@ -85,10 +84,23 @@ def _read_decoder(keys: ModelKeys) -> None:
             keys.reading.notes.append("the MTP layers are left out, as this family's trainers do")
 
 
-def _family_of(document: Document) -> ModelFamily:
+def _outer_tying(root: dict[str, Any]) -> bool | None:
+    """The output layer belongs to the whole model, so a key outside text_config wins."""
+    if "llm_config" in root:  # that is a whole model
+        return None
+    for section in (root.get("thinker_config"), root):
+        if isinstance(section, dict) and isinstance(section.get("tie_word_embeddings"), bool):
+            return bool(section["tie_word_embeddings"])
+    return None
+
+
+def _family_name(document: Document) -> str:
     name = document.root.get("model_type")
-    if isinstance(name, str) and (family := FAMILIES.get(name.removesuffix("_text"))):
-        return family
+    if isinstance(name, str) and name in WRAPPERS:
+        inner = document.root.get(WRAPPERS[name])
+        name = inner.get("model_type") if isinstance(inner, dict) else None
+    if isinstance(name, str) and name.removesuffix("_text") in FAMILIES:
+        return name.removesuffix("_text")
     if name is None:
         message = "the file has no model_type, so the model's family is unknown"
     else:

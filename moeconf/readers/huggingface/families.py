@@ -18,6 +18,13 @@ FAMILIES = {
         max_window_layers=80,
         mrope_section=[16, 24, 24],
     ),
+    "qwen2_5_omni": bases.QWEN2.having(
+        rotary.multimodal,
+        num_key_value_heads=4,
+        rope_theta=1e6,
+        sliding_window=32768,
+        mrope_section=[16, 24, 24],
+    ),
     "qwen3": bases.QWEN.having(fields=bases.QK_NORM, head_dim=128),
     "qwen3_vl": bases.with_qwen3_vision(bases.PLAIN).having(num_key_value_heads=32, head_dim=128),
     "qwen3_5": bases.QWEN3_5,
@@ -254,3 +261,11 @@ FAMILIES = {
         moe_latent_size=None,
     ),
 }
+
+WRAPPERS = {
+    "internvl": "text_config",
+    "internvl_chat": "llm_config",
+    "NemotronH_Nano_Omni_Reasoning_V3": "llm_config",
+    "NemotronH_Super_Omni_Reasoning_V3": "llm_config",
+}
+"""Model types that put encoders before a model of another family, with the key that holds it."""

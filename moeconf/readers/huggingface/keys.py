@@ -17,7 +17,12 @@ from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Refusal
 
 REQUIRED: Any = object()
-_LANGUAGE_MODEL: tuple[Path, ...] = (("thinker_config", "text_config"), ("text_config",), ())
+_LANGUAGE_MODEL: tuple[Path, ...] = (
+    ("thinker_config", "text_config"),
+    ("text_config",),
+    ("llm_config",),
+    (),
+)
 
 
 class ModelKeys:
@@ -36,6 +41,8 @@ class ModelKeys:
                 section = section.get(key) if isinstance(section, dict) else None
             if isinstance(section, dict):
                 self.sections.append((path, section))
+                if path == ("llm_config",):  # a whole model, which takes no key from outside
+                    break
         self._places: list[Place] = []
 
     def _count(self, field: str) -> int:

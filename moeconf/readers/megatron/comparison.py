@@ -9,14 +9,10 @@ from moeconf.flags.arguments import Arguments
 from moeconf.readers.changes import Change, RemoveFlag, RemoveKey, SetOption
 from moeconf.readers.reading import Reading
 from moeconf.readers.spelling import as_override, spelt
-from moeconf.readers.values import Place
+from moeconf.readers.values import CHOICES_OF_TRAINING, Place
 from moeconf.rules.command_line.parser import DIFFERS_FROM_MODEL
 
 _SIZES = frozenset({"num_layers", "hidden_size", "num_attention_heads"})
-_CHOICES_OF_TRAINING = frozenset(
-    {"hidden_dropout", "attention_dropout", "init_method_std", "mtp_num_layers"}
-    | {"moe_aux_loss_coeff", "moe_router_load_balancing_type"}
-)
 
 
 def states_a_model(arguments: Arguments, unsettled: Mapping[str, Any]) -> bool:
@@ -27,7 +23,7 @@ def states_a_model(arguments: Arguments, unsettled: Mapping[str, Any]) -> bool:
 def compare(reading: Reading, model: Reading, fields: Mapping[str, Field]) -> None:
     unknown = (reading.open.keys() | reading.spoiled) - reading.values.keys()
     ours = {name: field.default for name, field in fields.items()} | reading.values
-    compared = (ARCHITECTURE & fields.keys()) - _CHOICES_OF_TRAINING - unknown
+    compared = (ARCHITECTURE & fields.keys()) - CHOICES_OF_TRAINING - unknown
     for name, value in model.values.items():
         if name not in compared or _agree(name, ours, model.values):
             continue

@@ -87,7 +87,7 @@ def _value_of(word: Word, match: re.Match[str], may_sweep: bool, remarks: Remark
     if text is None:
         return None
     if word.unknown:
-        return Unsettled(*word.unknown)
+        return Unsettled(*word.unknown, text=text)
     in_quotes = shorten(shlex.quote(f"{match['sign']}{key}={quoted(text)}"), 400)
     try:
         return parse_value(text)

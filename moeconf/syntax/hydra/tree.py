@@ -29,8 +29,10 @@ def dotted(path: Path) -> str:
 class Unsettled(Exception):
     """A value that only the launch will know. It stands in a tree, and is raised on reading."""
 
-    def __init__(self, *variables: str) -> None:
+    def __init__(self, *variables: str, text: str = "") -> None:
         self.variables = variables
+        self.text = text
+        """The value with its unknown parts as they were written, where a shell gives it."""
 
 
 class Refused(Unsettled):

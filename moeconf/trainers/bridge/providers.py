@@ -7,12 +7,11 @@ from typing import Any
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.fields.job import JobFields, OptimizerFields
 from moeconf.config.plain import shorten
-from moeconf.readers import huggingface
+from moeconf.readers.models import read_source
 from moeconf.readers.reading import Reading
 from moeconf.readers.values import FIELDS, Place
 from moeconf.syntax.hydra.tree import Tree, dotted, path_of
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
-from moeconf.syntax.parsing import parse_document
 from moeconf.trainers.bridge.tables import KEYS, provider_of
 from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import Keys
@@ -42,6 +41,8 @@ OF_THE_FAMILY = (
 )
 """Fields that are taken from the model's provider, and are open without a model."""
 _ALWAYS_OPEN = ("moe_router_dtype", "gradient_accumulation_fusion")
+_LAYOUT_OF_FAMILY = {"deepseek_v4": {"is_hybrid_model": False, "custom_layer_spec": True}}
+"""Bridge builds this as a GPT model, whose layers have both attention and experts."""
 _MOST_ENTRIES = 10 * MOST_FINDINGS
 
 
@@ -52,8 +53,8 @@ def add_provider(keys: Keys, name: Any, hf_overrides: str | None, is_main: bool)
     """
     reading = keys.reading
     model = _find_model(keys, name, is_main)
-    if model is not None and hf_overrides and keys.section(hf_overrides):
-        model = _edited(keys, model, hf_overrides)
+    if model is not None:
+        model = _as_bridge_builds_it(keys, model, hf_overrides)
     if model is None:
         reading.leave_open([*OF_THE_FAMILY, *ARCHITECTURE])
     reading.leave_open(_ALWAYS_OPEN)
@@ -82,28 +83,27 @@ def _find_model(keys: Keys, name: Any, is_main: bool) -> Reading | None:
     entry = (__name__, name, is_main, repr(file.overrides.get("num_layers")))
     if entry not in file.cache:
         scratch = Reading()
-        file.cache[entry] = find_architecture(scratch, file, name), scratch.notes
-    found: tuple[Reading | None, list[str]] = file.cache[entry]
-    model, notes = found
-    keys.reading.notes += notes
+        file.cache[entry] = find_architecture(scratch, file, name), scratch
+    found: tuple[Reading | None, Reading] = file.cache[entry]
+    model, search = found
+    keys.reading.notes += search.notes
+    keys.reading.model = search.model
     return model
 
 
-def _edited(keys: Keys, model: Reading, section: str) -> Reading:
-    """The model, read again from its config.json with the entries of `section` put in."""
-    location = model.places.get("hidden_size", Place(None)).location
-    source = keys.file.loader.sources.get(location.path) if location else None
-    if source is None:
-        keys.reading.notes.append(f"{section} was not applied, since the model is no file")
+def _as_bridge_builds_it(keys: Keys, model: Reading, section: str | None) -> Reading:
+    """The model, read again where the entries of `section`, or Bridge itself, make it differ."""
+    source, fields = model.model, _LAYOUT_OF_FAMILY.get(model.family or "", {})
+    names = keys.section(section) if section else {}
+    if source is None or source.document is None or not (names or fields):
         return model
-    tree = Tree.of(parse_document(source))
-    for name in keys.section(section):
-        key = dotted((*path_of(section), name))
+    tree = Tree.of(source.document)
+    for name in names:
+        key = dotted((*path_of(section or ""), name))
         with keys.making():
             tree.put((name,), keys.get(key), keys.place_of(key).location)
-    depth = {name: value for name, value in keys.file.overrides.items() if name == "num_layers"}
     try:
-        return huggingface.read(keys.file._replace(document=tree, overrides=depth))[0]
+        return read_source(source._replace(document=tree), keys.file, fields)
     except Refusal as refusal:
         keys.reading.notes.append(f"{section} was not applied: {refusal.diagnostic.message}")
         return model

@@ -23,7 +23,7 @@ from moeconf.syntax.hydra.tree import ABSENT, MISSING, Refused, Tree, Unsettled,
 from moeconf.syntax.interpolation import Resolver
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 from moeconf.syntax.remarks import Remarks
-from moeconf.trainers.common.settings import Settings
+from moeconf.trainers.common.settings import Settings, has_a_known_name
 from moeconf.trainers.common.view import Setting, View
 from moeconf.trainers.common.writing import set_writer
 
@@ -177,10 +177,14 @@ class Keys(Settings):
                 self.reading.set(field, value, self.place_of(key, field, value))
 
     def model_name(self, key: str) -> Any:
+        """A path whose start is unknown will do, if it ends in a name that the catalogue has."""
+        written = self.written(key)
+        text = written.text.strip("'\"") if isinstance(written, Unsettled) else str(written)
+        is_named = ("$" in text or isinstance(written, Unsettled)) and has_a_known_name(text)
         try:
-            name = self.get(key, str | None, None, quiet=self.file.model is not None)
+            name = self.get(key, str | None, None, quiet=is_named or self.file.model is not None)
         except Unknown:
-            return None
+            return text if is_named else None
         command = self.launch.command
         if name and command and command.folder:
             inside = os.path.join(command.folder, name)

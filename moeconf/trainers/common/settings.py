@@ -6,8 +6,9 @@ from typing import Any
 
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.plain import shorten, show
-from moeconf.readers.models import find_model, read_model
-from moeconf.readers.reading import File, Reading
+from moeconf.readers.hub import NotDownloaded
+from moeconf.readers.models import NOT_FOUND, find_config, match_by_name, read_config_file
+from moeconf.readers.reading import File, ModelSource, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import Place
 from moeconf.rules.files import MISSPELT_SETTING
@@ -82,21 +83,50 @@ def first_few(names: Sequence[str], most: int) -> str:
 
 
 def find_architecture(reading: Reading, file: File, name: Any) -> Reading | None:
-    """The model that --model gives, or else the folder or hub id `name`. A note says which."""
-    if file.model is not None:
-        return file.model
-    if (path := find_model(file, name)) is None:
-        if isinstance(name, str):
-            where = "is no local folder, and is not in the Hugging Face cache"
-            reading.notes.append(f"the model {name} {where}")
-        return None
+    """The model that --model gives, or else the folder or hub id `name`. A note says which.
+
+    A real config.json wins over the catalogue, even where --model names an entry of that.
+    """
+    model = file.model
+    if isinstance(name, str) and (model is None or _is_from_the_catalogue(model)):
+        model = _model_named(name, reading, file)
+    if model is not None:
+        reading.model = model.model
+    elif isinstance(name, str):
+        reading.model = ModelSource(name)
+    return model
+
+
+def _is_from_the_catalogue(model: Reading) -> bool:
+    return model.model is not None and model.model.matched_by_name
+
+
+def _model_named(name: str, reading: Reading, file: File) -> Reading | None:
     try:
-        model = read_model(path, file)
+        path = find_config(file, name)
+    except NotDownloaded as refusal:
+        reading.notes.append(refusal.diagnostic.message)
+        path = None
+    if path is None:
+        model = file.model or match_by_name(name, file)
+        if model is None:
+            reading.notes.append(f"the model {shorten(name, 200)} {NOT_FOUND}")
+        return model
+    try:
+        model = read_config_file(name, path, file)
     except Refusal as refusal:  # the trainer may well support a model that we cannot map
         reading.notes.append(f"{path} was not used: {refusal.diagnostic.message}")
-        return None
-    reading.notes.append(f"the architecture was read from {path}")
+        return file.model
+    instead = ", which wins over the name in --model" if file.model else ""
+    reading.notes.append(f"the architecture was read from {path}{instead}")
     return model
+
+
+def has_a_known_name(partly_known: str) -> bool:
+    """Whether a path such as `$MODELS/Qwen3-8B` ends in a name that the catalogue has."""
+    from moeconf.readers.catalogue import look_up
+
+    return "/" in partly_known and look_up(partly_known) is not None
 
 
 def add_model(reading: Reading, file: File, name: Any) -> None:

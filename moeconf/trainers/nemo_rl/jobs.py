@@ -87,7 +87,7 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
     _read_variables(keys, f"{cfg}.env_vars")
 
     name = keys.model_name(f"{role}.model_name")
-    is_main = role == main or name == keys.maybe(f"{main}.model_name")
+    is_main = role == main or name == keys.model_name(f"{main}.model_name")
     add_provider(keys, name, f"{role}.hf_config_overrides", is_main)
     for section in ("", role, f"{role}.dtensor_cfg"):
         strays = keys.strays(section)

@@ -70,6 +70,8 @@ class OwnFlags:
             name: declared()[flag].default for flag, name in READ.items()
         }
         self.places: dict[str, Place] = {}
+        self.partly_known: dict[str, str] = {}
+        """The values that could not be read, as they were written."""
         self._unknown: dict[str, tuple[str, ...]] = {}
         for use in uses:
             if use.name in READ:
@@ -85,6 +87,7 @@ class OwnFlags:
             names = [READ[flag] for flag in word.among if flag in READ]
         for name in names:
             self.values.pop(name, None)
+            self.partly_known.pop(name, None)
             self._unknown[name] = word.unknown
 
     def _take(self, name: str, use: Use, reading: Reading) -> None:
@@ -96,6 +99,7 @@ class OwnFlags:
             self.values[name] = flag.const
         elif use.unknown:
             self._unknown[name] = use.unknown.unknown
+            self.partly_known[name] = use.unknown.text
             if _needs_a_gap(name):
                 reading.gaps.append(Gap(Missing.VALUE, use.name, inputs_among(use.unknown.unknown)))
         elif flag.nargs:

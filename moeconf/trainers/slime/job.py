@@ -8,14 +8,14 @@ from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import Use, uses_in_words
-from moeconf.readers.models import find_model, read_model
 from moeconf.readers.opening import mapping_in
 from moeconf.readers.reading import File, ListedVariables, Pin, Reading
 from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.commands import Command, inputs_among
-from moeconf.syntax.limits import OtherEngine, Refusal
+from moeconf.syntax.limits import OtherEngine
+from moeconf.trainers.common.settings import find_architecture, has_a_known_name
 from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_unknown_flags
 from moeconf.trainers.slime.rules import NO_EFFECT
 from moeconf.trainers.slime.table import megatron_defaults
@@ -39,7 +39,7 @@ def read_job(command: Command, file: File) -> Reading:
         uses = [use for use in uses if use.name != "--bf16"]
 
     # The flags are the architecture. A config.json stands in only where there are none.
-    model = _checkpoint(own.values.get("hf_checkpoint"), reading, file)
+    model = _checkpoint(own, reading, file)
     from_files = _settings_in_files(own, reading, command, file, table)
     file = file._replace(
         model=None if "--num-layers" in given else model,
@@ -92,20 +92,15 @@ def _defaults(given: dict[str, Use], own: OwnFlags) -> dict[str, Any]:
     return defaults
 
 
-def _checkpoint(name: str | None, reading: Reading, file: File) -> Reading | None:
+def _checkpoint(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
     """The model that the flags are compared with. A note says why there is none."""
-    if file.model is not None or name is None:
-        return file.model
-    path = find_model(file, name)
-    if path is None:
-        reason = f"the model {name} is no local folder, and is not in the Hugging Face cache"
-    else:
-        try:
-            return read_model(path, file)
-        except Refusal as refusal:  # slime may well support a model that we cannot map
-            reason = f"{path} was not used: {refusal.diagnostic.message}"
-    reading.notes.append(f"{reason}, so the flags were not compared with it")
-    return None
+    name = own.values.get("hf_checkpoint")
+    if name is None and has_a_known_name(text := own.partly_known.get("hf_checkpoint", "")):
+        name = text
+    model = find_architecture(reading, file, name)
+    if model is None and name is not None:
+        reading.notes[-1] += ", so the flags were not compared with it"
+    return model
 
 
 def _settings_in_files(

@@ -3,7 +3,14 @@
 import functools
 
 from moeconf.config.subject import Subject
-from moeconf.rules.declare import Problem, Problems, launch_error, reported, schema_error
+from moeconf.rules.declare import (
+    COMPARES_WITH_MODEL,
+    Problem,
+    Problems,
+    launch_error,
+    reported,
+    schema_error,
+)
 from moeconf.rules.edits import CP, PP
 from moeconf.trainers.common.stages import STAGE_SIZES, stage_sizes_at_one_stage
 from moeconf.trainers.slime.view import SlimeView
@@ -119,6 +126,7 @@ def slime_trains_missing_mtp_layers(c: Subject) -> Problems:
     "SLM009",
     hint="Source the model file that belongs to this checkpoint, or correct the flag.",
     bad="--hf-checkpoint a-model-of-12-layers --num-layers 8",
+    tags=(COMPARES_WITH_MODEL,),
 )
 def slime_flags_contradict_the_checkpoint(c: Subject) -> Problems:
     """slime takes the architecture from the flags, and compares it with the checkpoint's
@@ -144,6 +152,7 @@ def _has_dense_layers(c: Subject) -> bool:
     "SLM010",
     hint="Remove --allgather-cp.",
     bad="--hf-checkpoint a-model-without-dsa --allgather-cp --context-parallel-size 2",
+    tags=(COMPARES_WITH_MODEL,),
 )
 def slime_gathers_context_without_dsa(c: Subject) -> Problems:
     """Only sparse attention reads the tokens in the order in which --allgather-cp leaves them."""

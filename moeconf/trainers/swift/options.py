@@ -16,7 +16,7 @@ from moeconf.syntax.commands import Word, inputs_among
 from moeconf.syntax.document import Document
 from moeconf.syntax.limits import MOST_FINDINGS
 from moeconf.trainers.common.declared import Declared
-from moeconf.trainers.common.settings import Settings
+from moeconf.trainers.common.settings import Settings, has_a_known_name
 from moeconf.trainers.swift import rules, table
 
 UNKNOWN: Any = ...
@@ -84,6 +84,14 @@ def _as_text(entry: Any) -> str:
     return json.dumps(entry, default=str) if isinstance(entry, dict) else str(entry)
 
 
+def _with_a_named_model(option: Option) -> Option:
+    """A path whose start is unknown will do, if it ends in a name that the catalogue has."""
+    words = list(option.words)
+    if words and words[0].unknown and has_a_known_name(words[0].text):
+        words[0] = Word(words[0].text, words[0].location)
+    return option._replace(words=words)
+
+
 class Parsed:
     """The values of the options that were given, under their fields' names where they have one."""
 
@@ -130,6 +138,8 @@ class Parsed:
         if negated != option.name and negated in table.OPTIONS and not option.words:
             option = option._replace(name=negated, words=[Word("false")])
         name = self._name_of(option)
+        if name == "model":
+            option = _with_a_named_model(option)
         values = self._words_of_the_value(option, is_read=name is not None)
         if not option.name and option.words and not any(word.unknown for word in option.words):
             message = f"{show(option.words[0].text)} follows no option"

@@ -71,7 +71,7 @@ def _read_job(keys: Keys, role: Role) -> None:
 
 def _add_model(keys: Keys, role: Role, main: Role) -> Reading | None:
     name = keys.model_name(f"{role.model}.path") if role.model else None
-    is_main = role.model == main.model or name in (None, keys.maybe(f"{main.model}.path"))
+    is_main = role.model == main.model or name in (None, keys.model_name(f"{main.model}.path"))
     model = add_provider(keys, name, _model_config_edits(keys, role), is_main)
     if role is CRITIC:
         keys.set("share_embeddings_and_output_weights", False)

@@ -4,7 +4,14 @@ import functools
 
 from moeconf.config.subject import Subject
 from moeconf.model.grids import batch_shards
-from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, reported
+from moeconf.rules.declare import (
+    COMPARES_WITH_MODEL,
+    Problem,
+    Problems,
+    launch_error,
+    launch_warning,
+    reported,
+)
 from moeconf.rules.edits import CP, EP, PP, TP, VPP
 from moeconf.trainers.verl.view import VerlView
 
@@ -144,6 +151,7 @@ def bridge_is_needed(c: Subject) -> Problems:
     "VRL010",
     hint="Set model.mtp.enable=False.",
     bad=_example(_DYNAMIC, f"{_MODEL}.path=Qwen3-30B-A3B", f"{_MODEL}.mtp.enable=True"),
+    tags=(COMPARES_WITH_MODEL,),
 )
 def model_has_no_mtp_layer(c: Subject) -> Problems:
     """verl trains the multi-token prediction layers that a checkpoint has, and adds none."""
