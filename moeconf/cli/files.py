@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import importlib.util
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -102,8 +101,11 @@ def check_file(
 
 
 def _loader(args: argparse.Namespace) -> Loader:
-    if args.download and importlib.util.find_spec("huggingface_hub") is None:
-        args.parser.error("--download needs huggingface_hub: pip install 'moeconf[hub]'")
+    if args.download:
+        from importlib.util import find_spec
+
+        if find_spec("huggingface_hub") is None:
+            args.parser.error("--download needs huggingface_hub: pip install 'moeconf[hub]'")
     return Loader(download=args.download)
 
 

@@ -18,8 +18,6 @@ from moeconf.syntax.document import Document
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import STANDARD_INPUT
 
-NOT_FOUND = "is no local folder, and is in neither the Hugging Face cache nor the catalogue"
-
 
 def read_model(given: Any, beside: File) -> Reading:
     """Read a model that is given as a file, a folder, a hub id, a catalogue name or a mapping."""
@@ -36,10 +34,17 @@ def read_model(given: Any, beside: File) -> Reading:
         failed_download = refusal
     if (model := match_by_name(name, file)) is None:
         hint = "Give the path of its config.json, a name from `moeconf models`, or --download."
-        raise failed_download or Refusal(UNREADABLE, f"the model {name} {NOT_FOUND}", hint=hint)
+        raise failed_download or Refusal(UNREADABLE, why_not_found(name, file), hint=hint)
     if failed_download:
         model.notes.append(failed_download.diagnostic.message)
     return model
+
+
+def why_not_found(name: str, file: File) -> str:
+    model = f"the model {shorten(name, 200)}"
+    if file.loader.is_folder(name):
+        return f"{model} is a folder without a config.json, and is not in the catalogue"
+    return f"{model} is no local folder, and is in neither the Hugging Face cache nor the catalogue"
 
 
 def _is_a_file(path: str, file: File) -> bool:

@@ -92,6 +92,8 @@ def test_a_folder_without_a_config_is_matched(script, tmp_path):
     (tmp_path / NAME).mkdir()
     assert validate(script(VERL, NAME)).complete
     assert validate({"bf16": True}, model=NAME).values["num_layers"] == 48
+    [error] = validate({"bf16": True}, model=tmp_path).errors
+    assert "a folder without a config.json" in error.message
 
 
 def test_the_option_takes_a_name(script):

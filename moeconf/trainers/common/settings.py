@@ -7,7 +7,7 @@ from typing import Any
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.plain import shorten, show
 from moeconf.readers.hub import NotDownloaded
-from moeconf.readers.models import NOT_FOUND, find_config, match_by_name, read_config_file
+from moeconf.readers.models import find_config, match_by_name, read_config_file, why_not_found
 from moeconf.readers.reading import File, ModelSource, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import Place
@@ -110,7 +110,7 @@ def _model_named(name: str, reading: Reading, file: File) -> Reading | None:
     if path is None:
         model = file.model or match_by_name(name, file)
         if model is None:
-            reading.notes.append(f"the model {shorten(name, 200)} {NOT_FOUND}")
+            reading.notes.append(why_not_found(name, file))
         return model
     try:
         model = read_config_file(name, path, file)
