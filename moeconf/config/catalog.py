@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from moeconf.config.declare import (
+    Affects,
     Architecture,
     Default,
     Deprecated,
@@ -109,6 +110,10 @@ class Field:
     @property
     def extension(self) -> bool:
         return Extension in self.markers or JobSetting in self.markers
+
+    @property
+    def affects(self) -> list[Affects]:
+        return [Affects.MODEL] if Architecture in self.markers else self.all_of(Affects)
 
     @property
     def deprecated(self) -> str | None:

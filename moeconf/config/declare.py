@@ -5,6 +5,7 @@ A field is an annotated attribute of a `topic` class, with a docstring below it.
 """
 
 import dataclasses
+import enum
 import importlib
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar, dataclass_transform
@@ -112,6 +113,19 @@ class JobSetting:
 
 class Architecture:
     """Marks a field that defines the model. A config.json supplies it, and fixes leave it alone."""
+
+
+class Affects(enum.Enum):
+    """Marks a field that is more than a way to run the job. `--fix` leaves those to the user."""
+
+    MODEL = enum.auto()
+    """The model, its loss or its optimizer. An `Architecture` field needs no such mark."""
+    BATCH = enum.auto()
+    PRECISION = enum.auto()
+    LAYOUT = enum.auto()
+    """Which rank holds which tensor, and in what shape or order. A checkpoint may depend on it."""
+    STATE = enum.auto()
+    """Whether a checkpoint's contents are loaded or saved."""
 
 
 PositiveInt = Annotated[int, Range(ge=1)]

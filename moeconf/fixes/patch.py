@@ -63,6 +63,7 @@ class Obstacle(enum.Enum):
     FROM_OUTSIDE = "the value comes from a variable or an argument that the file does not set"
     OTHER_FILE = "the setting stands in another file"
     SHARED = "the text also sets something else"
+    NOT_NAMED = "another file builds on this one, which was only found in a folder"
     NOT_VERIFIED = "no edit was found that gives these values and changes nothing else"
 
 
@@ -109,6 +110,11 @@ def edited_text(text: str, edits: Iterable[TextEdit]) -> str:
 
 def edited_bytes(data: bytes, edits: Iterable[TextEdit]) -> bytes:
     """The same for a file's bytes, which keep their encoding and their byte order mark."""
-    mark = next(filter(data.startswith, _MARKS), b"")
-    encoding = _MARKS.get(mark) or json.detect_encoding(data)
+    mark, encoding = encoding_of(data)
     return mark + edited_text(data[len(mark) :].decode(encoding), edits).encode(encoding)
+
+
+def encoding_of(data: bytes) -> tuple[bytes, str]:
+    """A file's byte order mark, which may be empty, and the encoding of what follows it."""
+    mark = next(filter(data.startswith, _MARKS), b"")
+    return mark, _MARKS.get(mark) or json.detect_encoding(data)

@@ -16,6 +16,7 @@ from moeconf.gaps import Gap, Missing
 from moeconf.jobs.opening import editable_source
 from moeconf.readers.changes import Change, SetOption, Writer, without_repeats
 from moeconf.readers.reading import File, ModelSource, Reading
+from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.values import Place
 from moeconf.releases import release, stated_version
 
@@ -45,6 +46,8 @@ class FileJob(NamedTuple):
     """Whether there is a text in which those can be tried."""
     launch: "ScriptLaunch | None"
     """The command that starts it, in a script."""
+    checkpoint: Checkpoint | None
+    """The one that it loads, if it is told to or is seen to have saved one."""
     overrides: Mapping[str, Any]
     """The caller's."""
     model: ModelSource | None
@@ -94,6 +97,7 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         write=reading.write,
         has_text=reading.write is not None and editable_source(file) is not None,
         launch=reading.launch,
+        checkpoint=reading.checkpoint,
         overrides=file.overrides,
         model=model,
     )

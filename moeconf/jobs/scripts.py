@@ -84,7 +84,9 @@ def _read_launch(launch: ScriptLaunch, read: _ReadCommand, file: File) -> list[R
 def _followed(source: Source, file: File) -> Script:
     if (key := (__name__, source)) not in file.cache:
         variables = {name: str(value) for name, value in (file.env.variables or {}).items()}
-        file.cache[key] = follow(source, file.loader, variables, file.script_args, executables())
+        file.cache[key] = follow(
+            source, file.loader, variables, file.script_args, executables(), file.unknown_variables
+        )
     return cast(Script, file.cache[key])
 
 

@@ -10,6 +10,7 @@ from moeconf.config.subject import UnknownVariable
 from moeconf.diagnostics import Edit
 from moeconf.environment import Environment
 from moeconf.readers.changes import Change, Writer, as_flat_keys
+from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.values import CHOICES_OF_TRAINING, PRECISION, FieldValues
 from moeconf.releases import Release, release, stated_version
 from moeconf.syntax.commands import Word
@@ -74,6 +75,8 @@ class File(NamedTuple):
     """What a shell script gets as `$1`, `$2` and so on."""
     reworded: Mapping[int, list[Word]] = {}
     """Words that stand in for those of a script's commands, by their positions, to try a fix."""
+    unknown_variables: frozenset[str] = frozenset()
+    """Those that a script must not take as unset, to see what rests on that."""
 
     @property
     def version(self) -> Any:
@@ -93,11 +96,19 @@ class File(NamedTuple):
 
     def find(self, name: object, *inside: str) -> str | None:
         """A file that this one names, from the working directory or else from beside this one."""
-        if not isinstance(name, str) or "\0" in name:
-            return None
-        folders = ["", os.path.dirname(self.path or "")]
-        paths = (os.path.join(folder, os.path.expanduser(name), *inside) for folder in folders)
+        paths = (os.path.join(path, *inside) for path in self._places_of(name))
         return next(filter(self.loader.is_file, paths), None)
+
+    def has_entry(self, folder: object, prefix: str) -> bool:
+        """Whether a folder that this file names is here, and holds a name that starts so."""
+        names = (name for path in self._places_of(folder) for name in self.loader.names_in(path))
+        return any(name.startswith(prefix) for name in names)
+
+    def _places_of(self, name: object) -> list[str]:
+        if not isinstance(name, str) or "\0" in name:
+            return []
+        folders = ["", os.path.dirname(self.path or "")]
+        return [os.path.join(folder, os.path.expanduser(name)) for folder in folders]
 
 
 class Reading(FieldValues, Remarks):
@@ -121,6 +132,7 @@ class Reading(FieldValues, Remarks):
         self.write: Writer | None = as_flat_keys
         """How the file takes new values. None if it has no place for a job's settings."""
         self.launch: ScriptLaunch | None = None
+        self.checkpoint: Checkpoint | None = None
 
     def changes(self, edit: Edit) -> list[Change]:
         return self.write(edit) if self.write else []

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from moeconf.config.declare import (
     MAX_LAYERS,
     ActivationName,
+    Affects,
     Architecture,
     Deprecated,
     Fraction,
@@ -37,10 +38,10 @@ class ArchitectureFields:
     hidden_dropout: Annotated[Fraction, Architecture] = 0.1
     """Dropout rate on each branch's output before it joins the residual stream."""
 
-    fp32_residual_connection: bool = False
+    fp32_residual_connection: Annotated[bool, Affects.PRECISION] = False
     """Carry the residual stream in float32, also between pipeline stages."""
 
-    apply_residual_connection_post_layernorm: bool = False
+    apply_residual_connection_post_layernorm: Annotated[bool, Affects.MODEL] = False
     """Take the residual from the norm's output instead of its input, as BERT does."""
 
     normalization: Annotated[Normalization, Architecture] = "LayerNorm"
@@ -64,7 +65,7 @@ class ArchitectureFields:
     activation_func: Annotated[ActivationName | Hook, Architecture] = "gelu"
     """Non-linearity of dense MLPs and experts: a name, or in Python any callable."""
 
-    activation_func_fp8_input_store: bool = False
+    activation_func_fp8_input_store: Annotated[bool, Affects.PRECISION] = False
     """Keep SwiGLU's input for the backward pass in FP8, which saves memory."""
 
     glu_linear_offset: Annotated[float, Architecture] = 0.0
@@ -84,22 +85,22 @@ class ArchitectureFields:
     ] = None
     """The same soft limit for the linear half of SiTU-GLU."""
 
-    calculate_per_token_loss: bool = False
+    calculate_per_token_loss: Annotated[bool, Affects.MODEL] = False
     """Average the loss over the real tokens of the whole global batch, leaving out padding."""
 
     is_hybrid_model: Annotated[bool, Architecture] = False
     """The stack mixes kinds of layer, such as Mamba and attention, each with a single residual
     branch."""
 
-    heterogeneous_block_specs: bool = False
+    heterogeneous_block_specs: Annotated[bool, Affects.MODEL] = False
     """Layers may differ from each other in shape, as in searched architectures."""
 
     hetereogenous_dist_checkpoint: bool = False
     """Save each layer under its own checkpoint key. The spelling is Megatron's."""
 
-    transformer_impl: Literal["local", "transformer_engine", "inference_optimized"] = (
-        "transformer_engine"
-    )
+    transformer_impl: Annotated[
+        Literal["local", "transformer_engine", "inference_optimized"], Affects.LAYOUT
+    ] = "transformer_engine"
     """Whose modules make up a layer: Megatron's own, Transformer Engine's, or those tuned for
     inference."""
 
@@ -125,40 +126,40 @@ class MultiTokenPredictionFields:
     )
     """Extra prediction depths after the decoder, each looking one token further ahead."""
 
-    mtp_loss_scaling_factor: NonNegativeFloat | None = 0.1
+    mtp_loss_scaling_factor: Annotated[NonNegativeFloat | None, Affects.MODEL] = 0.1
     """Weight of the mean MTP loss in the training loss."""
 
-    mtp_ce_loss_weight: Annotated[NonNegativeFloat, Since("0.21")] = 1.0
+    mtp_ce_loss_weight: Annotated[NonNegativeFloat, Since("0.21"), Affects.MODEL] = 1.0
     """Share of the MTP loss that comes from predicting the true tokens."""
 
-    mtp_kl_loss_weight: Annotated[NonNegativeFloat, Since("0.21")] = 0.0
+    mtp_kl_loss_weight: Annotated[NonNegativeFloat, Since("0.21"), Affects.MODEL] = 0.0
     """Share of the MTP loss that comes from imitating the main model."""
 
-    mtp_kd_logit_temperature: Annotated[PositiveFloat, Since("0.21")] = 1.0
+    mtp_kd_logit_temperature: Annotated[PositiveFloat, Since("0.21"), Affects.MODEL] = 1.0
     """Softens both distributions before MTP imitates the main model."""
 
-    mtp_kd_loss_scale: Annotated[NonNegativeFloat | None, Since("0.21")] = None
+    mtp_kd_loss_scale: Annotated[NonNegativeFloat | None, Since("0.21"), Affects.MODEL] = None
     """Further factor on that imitation loss. Unset means the square of the temperature."""
 
-    mtp_normalize_loss_by_main_tokens: Annotated[bool, Since("0.21")] = False
+    mtp_normalize_loss_by_main_tokens: Annotated[bool, Since("0.21"), Affects.MODEL] = False
     """Divide the MTP loss by the whole step's token count, and not by each micro-batch's own."""
 
     mtp_loss_early_backward: Annotated[bool, Since("0.21")] = False
     """Take each MTP head's gradient at once, so that its logits need not be kept."""
 
-    mtp_use_repeated_layer: Annotated[bool, Since("0.17")] = False
+    mtp_use_repeated_layer: Annotated[bool, Since("0.17"), Affects.MODEL] = False
     """All MTP depths share one set of weights."""
 
-    freeze_base_model_for_mtp: Annotated[bool, Since("0.20")] = False
+    freeze_base_model_for_mtp: Annotated[bool, Since("0.20"), Affects.MODEL] = False
     """Train the MTP layers alone."""
 
-    keep_mtp_in_bf16: Annotated[bool, Since("0.20")] = False
+    keep_mtp_in_bf16: Annotated[bool, Since("0.20"), Affects.PRECISION] = False
     """Exempt the MTP layers from FP8 and FP4."""
 
-    mtp_detach_heads: Annotated[bool, Since("0.19")] = False
+    mtp_detach_heads: Annotated[bool, Since("0.19"), Affects.MODEL] = False
     """Stop the MTP loss's gradient at the decoder's output."""
 
-    mtp_hsm: Annotated[bool, Since("0.20")] = False
+    mtp_hsm: Annotated[bool, Since("0.20"), Affects.MODEL] = False
     """Hidden state mixing: in training, each token's MTP input comes from a randomly chosen earlier
     depth."""
 
@@ -166,5 +167,6 @@ class MultiTokenPredictionFields:
         str | None,
         Deprecated("Put the MTP layers in the model's hybrid layer pattern."),
         Since("0.17"),
+        Affects.MODEL,
     ] = None
     """Layer pattern of a hybrid model's MTP block, as old checkpoints record it."""

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     Architecture,
     Default,
     DType,
@@ -49,7 +50,7 @@ class AttentionFields:
     flash_attention_version: Annotated[Literal[2, 3, 4] | None, Since("0.19")] = None
     """Force one generation of FlashAttention for both training and inference."""
 
-    softmax_scale: PositiveFloat | None = None
+    softmax_scale: Annotated[PositiveFloat | None, Affects.MODEL] = None
     """Factor on the attention logits. Unset means one over the root of the head width, or muP's
     factor."""
 
@@ -57,7 +58,7 @@ class AttentionFields:
     """Adds an attention sink to the softmax's denominator: none, a constant 1, or one learnt for
     each head."""
 
-    attn_logit_softcapping: Annotated[PositiveFloat | None, Since("0.20")] = None
+    attn_logit_softcapping: Annotated[PositiveFloat | None, Since("0.20"), Affects.MODEL] = None
     """Soft limit `c` on attention logits, applied as `c * tanh(x / c)`."""
 
     attention_dropout: Annotated[Fraction, Architecture] = 0.1
@@ -66,10 +67,10 @@ class AttentionFields:
     add_qkv_bias: Annotated[bool, Architecture] = False
     """Give the QKV projection a bias even when `add_bias_linear` is off."""
 
-    rotary_interleaved: bool = False
+    rotary_interleaved: Annotated[bool, Affects.MODEL] = False
     """RoPE pairs neighbouring channels, instead of channel `i` with its twin in the second half."""
 
-    mrope_section: list[NonNegativeInt] | None = None
+    mrope_section: Annotated[list[NonNegativeInt] | None, Affects.MODEL] = None
     """Rotary channels given to time, height and width in multimodal RoPE."""
 
     no_rope_freq: Annotated[
@@ -88,16 +89,16 @@ class AttentionFields:
     qk_layernorm: Annotated[bool, Architecture] = False
     """Pass queries and keys through a norm of the model's kind."""
 
-    qk_l2_norm: bool = False
+    qk_l2_norm: Annotated[bool, Affects.MODEL] = False
     """Normalize queries and keys without a learnt gain, as Llama 4 does."""
 
-    qk_clip: bool = False
+    qk_clip: Annotated[bool, Affects.MODEL] = False
     """Shrink the query and key weights of heads whose logits grow too large (MuonClip)."""
 
-    qk_clip_alpha: Fraction = 0.5
+    qk_clip_alpha: Annotated[Fraction, Affects.MODEL] = 0.5
     """The queries' share of that shrinking, as an exponent; the keys take the rest."""
 
-    qk_clip_threshold: PositiveFloat = 100
+    qk_clip_threshold: Annotated[PositiveFloat, Affects.MODEL] = 100
     """Largest attention logit that `qk_clip` leaves alone."""
 
     log_max_attention_logit: bool = False
@@ -110,11 +111,11 @@ class AttentionFields:
     """Use multi-latent attention (MLA), which passes queries, keys and values through low-rank
     projections."""
 
-    apply_query_key_layer_scaling: bool = False
+    apply_query_key_layer_scaling: Annotated[bool, Affects.PRECISION] = False
     """Divide logits by the layer's number before the softmax undoes it, to keep float16 in
     range."""
 
-    attention_softmax_in_fp32: bool = True
+    attention_softmax_in_fp32: Annotated[bool, Affects.PRECISION] = True
     """Mask and normalize logits in float32. Forced on by `apply_query_key_layer_scaling`."""
 
     experimental_attention_variant: Annotated[
@@ -133,7 +134,7 @@ class AttentionFields:
 class SparseAttentionFields:
     """DeepSeek sparse attention (DSA) and compressed sparse attention (CSA)."""
 
-    dsa_indexer_n_heads: PositiveInt | None = None
+    dsa_indexer_n_heads: Annotated[PositiveInt | None, Affects.MODEL] = None
     """Heads of the indexer, the small attention that picks which tokens to attend to."""
 
     dsa_indexer_mode: Annotated[Literal["standard", "simplified"], Architecture, Since("0.21")] = (
@@ -141,22 +142,22 @@ class SparseAttentionFields:
     )
     """`simplified` scores keys with a single query head and nothing but a dot product."""
 
-    dsa_indexer_head_dim: PositiveInt | None = None
+    dsa_indexer_head_dim: Annotated[PositiveInt | None, Affects.MODEL] = None
     """Width of one indexer head."""
 
-    dsa_indexer_topk: PositiveInt | None = None
+    dsa_indexer_topk: Annotated[PositiveInt | None, Affects.MODEL] = None
     """Tokens that the indexer keeps for each query."""
 
-    dsa_indexer_topk_freq: Annotated[PositiveInt, Since("0.19")] = 1
+    dsa_indexer_topk_freq: Annotated[PositiveInt, Since("0.19"), Affects.MODEL] = 1
     """Run the indexer in every Nth layer; those between reuse its picks."""
 
-    dsa_indexer_skip_topk_offset: Annotated[NonNegativeInt, Since("0.19")] = 0
+    dsa_indexer_skip_topk_offset: Annotated[NonNegativeInt, Since("0.19"), Affects.MODEL] = 0
     """Layer from which that reuse is counted."""
 
-    dsa_indexer_loss_coeff: NonNegativeFloat | None = None
+    dsa_indexer_loss_coeff: Annotated[NonNegativeFloat | None, Affects.MODEL] = None
     """Weight of the KL loss that teaches the indexer to imitate attention."""
 
-    dsa_indexer_use_sparse_loss: bool = False
+    dsa_indexer_use_sparse_loss: Annotated[bool, Affects.MODEL] = False
     """Take that loss over the picked tokens only."""
 
     dsa_kernel_backend: Annotated[
@@ -169,57 +170,63 @@ class SparseAttentionFields:
     """Fused sparse-attention kernels; `none` is plain torch. Unset means `cudnn` for `dsv4_hybrid`,
     else `none`."""
 
-    dsa_indexer_rope_interleaved: Annotated[bool, Since("0.19")] = False
+    dsa_indexer_rope_interleaved: Annotated[bool, Since("0.19"), Affects.MODEL] = False
     """The indexer's RoPE pairs channels the way MLA does."""
 
-    dsa_indexer_rotate_activation: Annotated[bool, Since("0.19")] = True
+    dsa_indexer_rotate_activation: Annotated[bool, Since("0.19"), Affects.MODEL] = True
     """Put the indexer's queries and keys through a Hadamard transform."""
 
-    dsa_indexer_scoring_relu: Annotated[bool, Since("0.19")] = True
+    dsa_indexer_scoring_relu: Annotated[bool, Since("0.19"), Affects.MODEL] = True
     """Zero the indexer's negative scores before its heads are summed."""
 
-    dsa_indexer_k_norm_epsilon: Annotated[NonNegativeFloat | None, Since("0.19")] = None
+    dsa_indexer_k_norm_epsilon: Annotated[NonNegativeFloat | None, Since("0.19"), Affects.MODEL] = (
+        None
+    )
     """Epsilon of the norm on the indexer's keys. Unset means `layernorm_epsilon`."""
 
-    dsa_indexer_k_norm_fp32: Annotated[bool, Since("0.19")] = False
+    dsa_indexer_k_norm_fp32: Annotated[bool, Since("0.19"), Affects.PRECISION] = False
     """Compute that norm in float32."""
 
-    dsa_indexer_weights_proj_use_quantization: Annotated[bool, Since("0.20")] = True
+    dsa_indexer_weights_proj_use_quantization: Annotated[bool, Since("0.20"), Affects.PRECISION] = (
+        True
+    )
     """The projection that weighs the indexer's heads runs in FP8 or FP4 when the model does."""
 
-    dsa_indexer_weights_proj_output_dtype: Annotated[Literal["bf16", "fp32"], Since("0.20")] = (
-        "bf16"
-    )
+    dsa_indexer_weights_proj_output_dtype: Annotated[
+        Literal["bf16", "fp32"], Since("0.20"), Affects.PRECISION
+    ] = "bf16"
     """Element type which that projection returns."""
 
-    dsa_indexer_qk_proj_use_quantization: Annotated[bool, Since("0.21")] = True
+    dsa_indexer_qk_proj_use_quantization: Annotated[bool, Since("0.21"), Affects.PRECISION] = True
     """The indexer's query and key GEMMs follow the model into FP8 or FP4."""
 
     dsa_indexer_kpool: Annotated[PositiveInt, Architecture, Since("0.21")] = 1
     """The indexer picks keys in groups of this many neighbours."""
 
-    dsa_indexer_kpool_use_quantization: Annotated[bool, Since("0.21")] = False
+    dsa_indexer_kpool_use_quantization: Annotated[bool, Since("0.21"), Affects.PRECISION] = False
     """Score those groups in FP8."""
 
-    dsa_indexer_kpool_always_select_tail: Annotated[bool, Since("0.21")] = True
+    dsa_indexer_kpool_always_select_tail: Annotated[bool, Since("0.21"), Affects.MODEL] = True
     """A query also attends to its own, unfinished group."""
 
-    dsa_fwd_use_dense_attn: Annotated[bool, Since("0.21")] = False
+    dsa_fwd_use_dense_attn: Annotated[bool, Since("0.21"), Affects.MODEL] = False
     """Attend to every key while the indexer warms up. For the `min-memory` backends."""
 
-    dsa_reset_indexer_on_load: Annotated[bool, Since("0.21")] = False
+    dsa_reset_indexer_on_load: Annotated[bool, Since("0.21"), Affects.MODEL] = False
     """Start the indexer afresh instead of taking it from the checkpoint."""
 
-    csa_window_size: Annotated[PositiveInt, Since("0.20")] = 128
+    csa_window_size: Annotated[PositiveInt, Since("0.20"), Affects.MODEL] = 128
     """Recent tokens that CSA sees uncompressed."""
 
-    csa_compress_ratios: Annotated[list[NonNegativeInt] | None, Expression, Since("0.20")] = None
+    csa_compress_ratios: Annotated[
+        list[NonNegativeInt] | None, Expression, Since("0.20"), Affects.MODEL
+    ] = None
     """Tokens merged into one key in each layer, MTP layers last: 4, 128, or 0 for none."""
 
-    csa_compress_rotary_base: Annotated[PositiveFloat, Since("0.20")] = 40000.0
+    csa_compress_rotary_base: Annotated[PositiveFloat, Since("0.20"), Affects.MODEL] = 40000.0
     """RoPE base in layers that compress."""
 
-    csa_dense_mode: Annotated[bool, Since("0.20")] = False
+    csa_dense_mode: Annotated[bool, Since("0.20"), Affects.MODEL] = False
     """Attend to every compressed key, without an indexer."""
 
 
@@ -261,19 +268,21 @@ class LinearAttentionFields:
     gdn_conv_pad_alignment: Annotated[PositiveInt | None, Since("0.21")] = None
     """Round packed tokens up to a multiple of this before Gated DeltaNet's convolution."""
 
-    mamba_state_dim: PositiveInt = 128
+    mamba_state_dim: Annotated[PositiveInt, Affects.MODEL] = 128
     """Size of Mamba's recurrent state for each channel."""
 
-    mamba_head_dim: PositiveInt = 64
+    mamba_head_dim: Annotated[PositiveInt, Affects.MODEL] = 64
     """Channels in one Mamba head."""
 
-    mamba_num_groups: PositiveInt = 8
+    mamba_num_groups: Annotated[PositiveInt, Affects.MODEL] = 8
     """Groups of Mamba heads that share their B and C projections."""
 
-    mamba_num_heads: PositiveInt | None = None
+    mamba_num_heads: Annotated[PositiveInt | None, Affects.MODEL] = None
     """Mamba's heads. Unset, they fill its expanded width."""
 
-    mamba_training_ssm_states_dtype: Annotated[DType | None, Since("0.19")] = None
+    mamba_training_ssm_states_dtype: Annotated[DType | None, Since("0.19"), Affects.PRECISION] = (
+        None
+    )
     """Element type of the states that Mamba keeps between chunks. Unset means that of the
     activations."""
 
@@ -283,7 +292,7 @@ class LinearAttentionFields:
     mamba_kernel_backend: Annotated[Literal["triton", "cudnn"], Since("0.21")] = "triton"
     """Whose kernels train the Mamba layers. `cudnn` needs Blackwell."""
 
-    gdp_num_householder: Annotated[PositiveInt, Since("0.20")] = 3
+    gdp_num_householder: Annotated[PositiveInt, Since("0.20"), Affects.MODEL] = 3
     """Householder steps that GDP takes for each token."""
 
     gdp_cutedsl_kernel: Annotated[bool, Since("0.20")] = False
@@ -292,5 +301,5 @@ class LinearAttentionFields:
     gdp_num_chunk_states_to_recompute: Annotated[NonNegativeInt, Since("0.20")] = 2
     """Chunk states which that kernel rebuilds for each one that it stores, at most 64."""
 
-    gdp_g_clamp_value: Annotated[PositiveFloat | None, Since("0.21")] = None
+    gdp_g_clamp_value: Annotated[PositiveFloat | None, Since("0.21"), Affects.MODEL] = None
     """Keep the logarithm of Gated DeltaProduct's decay above minus this."""

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     Default,
     Only,
     PositiveInt,
@@ -61,7 +62,9 @@ class InferenceFields:
     inference_moe_router_backend: Annotated[Literal["torch", "triton"], Since("0.21")] = "triton"
     """Whose kernels pick the experts in `inference_optimized` layers."""
 
-    inference_moe_nvfp4_recipe: Annotated[Literal["per_token"] | None, Since("0.21")] = None
+    inference_moe_nvfp4_recipe: Annotated[
+        Literal["per_token"] | None, Since("0.21"), Affects.PRECISION
+    ] = None
     """Generate with experts in NVFP4, with one scale for each token."""
 
     batch_invariant_mode: bool = False

@@ -6,6 +6,7 @@ Each has the name of Megatron's argument, where there is one. None means that it
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     Architecture,
     Extension,
     Fraction,
@@ -30,22 +31,22 @@ Positions = Literal["learned_absolute", "rope", "yarn", "mrope", "relative", "no
 class JobFields:
     """The size and kind of the job."""
 
-    seq_length: Annotated[PositiveInt | None, Extension] = None
+    seq_length: Annotated[PositiveInt | None, Extension, Affects.BATCH] = None
     """Tokens in each training sequence."""
 
-    micro_batch_size: Annotated[PositiveInt | None, Extension] = None
+    micro_batch_size: Annotated[PositiveInt | None, Extension, Affects.BATCH] = None
     """Sequences that one data-parallel rank handles in one forward pass."""
 
-    global_batch_size: Annotated[PositiveInt | None, Extension] = None
+    global_batch_size: Annotated[PositiveInt | None, Extension, Affects.BATCH] = None
     """Sequences in one optimizer step, over all ranks."""
 
-    max_tokens_per_gpu: Count = None
+    max_tokens_per_gpu: Annotated[Count, Affects.BATCH] = None
     """With dynamic batching, the tokens that one GPU handles in one forward pass."""
 
     vocab_size: Annotated[PositiveInt | None, Extension, Architecture] = None
     """Rows of the embedding table."""
 
-    make_vocab_size_divisible_by: Count = None
+    make_vocab_size_divisible_by: Annotated[Count, Affects.MODEL] = None
     """The launcher pads the vocabulary to a multiple of this times TP."""
 
     share_embeddings_and_output_weights: Annotated[bool, Extension, Architecture] = False
@@ -58,10 +59,12 @@ class JobFields:
     forward_only: Switch = None
     """The job runs no backward pass, as a reference model or an evaluation does."""
 
-    finetuning_type: Annotated[Literal["full", "lora", "freeze"] | None, JobSetting] = None
+    finetuning_type: Annotated[
+        Literal["full", "lora", "freeze"] | None, JobSetting, Affects.MODEL
+    ] = None
     """Whether all weights train, only adapters, or only some of the model's own weights."""
 
-    lora_rank: Count = None
+    lora_rank: Annotated[Count, Affects.MODEL] = None
     """Rank of the adapters, where `finetuning_type` is `lora`."""
 
     custom_layer_spec: Switch = None
@@ -82,7 +85,7 @@ class PositionFields:
     rotary_percent: Annotated[Fraction, Architecture] = 1.0
     """Share of a head's channels that RoPE rotates. Megatron's config holds it only for MLA."""
 
-    max_position_embeddings: Count = None
+    max_position_embeddings: Annotated[Count, Affects.MODEL] = None
     """The longest sequence that the model is made for."""
 
     use_rope_scaling: Annotated[Switch, Architecture] = None
@@ -118,37 +121,41 @@ class PositionFields:
 class OptimizerFields:
     """The optimizer and data parallelism."""
 
-    optimizer: Annotated[Optimizer | None, JobSetting] = None
+    optimizer: Annotated[Optimizer | None, JobSetting, Affects.MODEL] = None
     """The optimizer's algorithm."""
 
-    use_distributed_optimizer: Switch = None
+    use_distributed_optimizer: Annotated[Switch, Affects.LAYOUT] = None
     """Shard the optimizer's state over the data-parallel ranks."""
 
-    num_distributed_optimizer_instances: Count = None
+    num_distributed_optimizer_instances: Annotated[Count, Affects.LAYOUT] = None
     """Keep this many copies of that state, each sharded over its share of the ranks."""
 
-    use_precision_aware_optimizer: Switch = None
+    use_precision_aware_optimizer: Annotated[Switch, Affects.PRECISION] = None
     """Let the optimizer keep its state in the four dtypes below."""
 
-    main_grads_dtype: Annotated[Literal["fp32", "bf16"] | None, JobSetting] = None
+    main_grads_dtype: Annotated[Literal["fp32", "bf16"] | None, JobSetting, Affects.PRECISION] = (
+        None
+    )
     """Dtype of the gradients that the optimizer reads."""
 
-    main_params_dtype: Annotated[Literal["fp32", "fp16"] | None, JobSetting] = None
+    main_params_dtype: Annotated[Literal["fp32", "fp16"] | None, JobSetting, Affects.PRECISION] = (
+        None
+    )
     """Dtype of the optimizer's copy of the weights."""
 
-    exp_avg_dtype: Moment = None
+    exp_avg_dtype: Annotated[Moment, Affects.PRECISION] = None
     """Dtype of Adam's first moment."""
 
-    exp_avg_sq_dtype: Moment = None
+    exp_avg_sq_dtype: Annotated[Moment, Affects.PRECISION] = None
     """Dtype of Adam's second moment."""
 
-    optimizer_cpu_offload: Switch = None
+    optimizer_cpu_offload: Annotated[Switch, Affects.LAYOUT] = None
     """Keep optimizer state in host memory, and step it there."""
 
     optimizer_offload_fraction: Annotated[Fraction | None, JobSetting] = None
     """The share of that state which is offloaded."""
 
-    grad_reduce_in_bf16: Switch = None
+    grad_reduce_in_bf16: Annotated[Switch, Affects.PRECISION] = None
     """Accumulate and reduce gradients in bf16 instead of float32."""
 
     overlap_grad_reduce: Switch = None
@@ -160,14 +167,14 @@ class OptimizerFields:
     ddp_average_in_collective: Switch = None
     """Let the collective average the gradients, instead of scaling them and summing."""
 
-    use_tp_pp_dp_mapping: Switch = None
+    use_tp_pp_dp_mapping: Annotated[Switch, Affects.LAYOUT] = None
     """Number the ranks by pipeline stage before data-parallel replica, and not after it."""
 
-    use_megatron_fsdp: Switch = None
+    use_megatron_fsdp: Annotated[Switch, Affects.LAYOUT] = None
     """Shard with Megatron's own FSDP."""
 
-    use_torch_fsdp2: Switch = None
+    use_torch_fsdp2: Annotated[Switch, Affects.LAYOUT] = None
     """Shard with torch's FSDP2."""
 
-    data_parallel_sharding_strategy: Annotated[Sharding | None, JobSetting] = None
+    data_parallel_sharding_strategy: Annotated[Sharding | None, JobSetting, Affects.LAYOUT] = None
     """What Megatron's FSDP shards."""

@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     Architecture,
     Default,
     Deprecated,
@@ -48,23 +49,23 @@ class ExpertsFields:
     Triton on CUDA with `moe_grouped_gemm`, and torch otherwise. For a Megatron job, `triton` tells
     the memory estimate that `register_megatron` is called."""
 
-    moe_grouped_gemm: Annotated[bool, Default(True, since="0.21")] = False
+    moe_grouped_gemm: Annotated[bool, Default(True, since="0.21"), Affects.LAYOUT] = False
     """Multiply for all of a rank's experts in one launch instead of one by one."""
 
-    moe_use_legacy_grouped_gemm: Annotated[bool, Until("0.16")] = False
+    moe_use_legacy_grouped_gemm: Annotated[bool, Until("0.16"), Affects.LAYOUT] = False
     """Group the experts' GEMMs with the grouped_gemm package instead of Transformer Engine."""
 
     moe_use_grouped_tensor: Annotated[bool, Since("0.20")] = False
     """Hand Transformer Engine the experts' token counts on the device, so that the grouped GEMM can
     be graphed."""
 
-    moe_single_grouped_weight: Annotated[bool, Since("0.18")] = False
+    moe_single_grouped_weight: Annotated[bool, Since("0.18"), Affects.LAYOUT] = False
     """Hold all local experts' weights in one parameter."""
 
-    moe_single_grouped_bias: Annotated[bool, Since("0.18")] = False
+    moe_single_grouped_bias: Annotated[bool, Since("0.18"), Affects.LAYOUT] = False
     """Hold all local experts' biases in one parameter."""
 
-    moe_mlp_glu_interleave_size: Annotated[PositiveInt | None, Since("0.18")] = None
+    moe_mlp_glu_interleave_size: Annotated[PositiveInt | None, Since("0.18"), Affects.LAYOUT] = None
     """An expert's gate and linear rows alternate in blocks of this size, instead of filling a half
     each."""
 
@@ -74,7 +75,7 @@ class ExpertsFields:
     moe_latent_size: Annotated[PositiveInt | None, Architecture] = None
     """Project tokens down to this width for the routed experts, and back up afterwards."""
 
-    moe_use_norm_before_up_proj: Annotated[bool, Since("0.20")] = False
+    moe_use_norm_before_up_proj: Annotated[bool, Since("0.20"), Affects.MODEL] = False
     """Normalize the experts' combined output before it leaves that width."""
 
     gtp_remat_opt_in_modules: Annotated[list[Literal["moe_latent_proj"]], Since("0.20")] = field(
@@ -99,7 +100,9 @@ class ExpertsFields:
     use_grouped_gemm_for_shared_expert: Annotated[bool, Since("0.19")] = False
     """Run the shared expert as a group of one, to reach the fused grouped SwiGLU kernel."""
 
-    moe_shared_expert_glu_interleave_size: Annotated[PositiveInt | None, Since("0.19")] = None
+    moe_shared_expert_glu_interleave_size: Annotated[
+        PositiveInt | None, Since("0.19"), Affects.LAYOUT
+    ] = None
     """`moe_mlp_glu_interleave_size` for a shared expert that is run that way."""
 
     moe_shortcut_connection: Annotated[bool, Architecture, Since("0.20")] = False
@@ -112,7 +115,7 @@ class ExpertsFields:
     moe_shortcut_parallel: Annotated[bool, Since("0.20")] = False
     """Move a shortcut layer's all-to-alls to a side stream."""
 
-    moe_shortcut_disable_mtp: Annotated[bool, Since("0.21")] = False
+    moe_shortcut_disable_mtp: Annotated[bool, Since("0.21"), Affects.MODEL] = False
     """MTP layers go without the shortcut that the other layers have."""
 
     moe_megakernel_backend: Annotated[Literal["mok"] | None, Since("0.20")] = None
@@ -144,7 +147,7 @@ class RouterFields:
     moe_router_topk_scaling_factor: Annotated[NonNegativeFloat | None, Architecture] = None
     """Factor on the weights of the chosen experts."""
 
-    moe_router_dtype: Literal["fp32", "fp64"] | None = None
+    moe_router_dtype: Annotated[Literal["fp32", "fp64"] | None, Affects.PRECISION] = None
     """Precision of the router's logits and weights. Unset means that of the activations."""
 
     moe_router_num_groups: Annotated[NonNegativeInt | None, Architecture] = None
@@ -155,7 +158,9 @@ class RouterFields:
     """Groups from which one token's experts may come. Setting it turns group-limited routing on."""
 
     moe_router_topk_limited_devices: Annotated[
-        NonNegativeInt | None, Deprecated("Use moe_router_group_topk and moe_router_num_groups.")
+        NonNegativeInt | None,
+        Deprecated("Use moe_router_group_topk and moe_router_num_groups."),
+        Affects.MODEL,
     ] = None
     """EP ranks from which one token's experts may come."""
 
@@ -169,52 +174,52 @@ class RouterFields:
     moe_aux_loss_coeff: Annotated[NonNegativeFloat | list[NonNegativeFloat], Architecture] = 0.0
     """Weight of the balancing loss, often 0.01; a list has one for each balancing type."""
 
-    moe_z_loss_coeff: NonNegativeFloat | None = None
+    moe_z_loss_coeff: Annotated[NonNegativeFloat | None, Affects.MODEL] = None
     """Weight of the z-loss, which keeps the router's logits small; often 0.001."""
 
-    moe_input_jitter_eps: NonNegativeFloat | None = None
+    moe_input_jitter_eps: Annotated[NonNegativeFloat | None, Affects.MODEL] = None
     """Multiply the router's input by uniform noise within this distance of 1."""
 
     moe_router_enable_expert_bias: Annotated[bool, Architecture] = False
     """Balance without a loss: a bias for each expert sways which are picked, but not their
     weights."""
 
-    moe_router_bias_update_rate: NonNegativeFloat = 1e-3
+    moe_router_bias_update_rate: Annotated[NonNegativeFloat, Affects.MODEL] = 1e-3
     """Step by which that bias rises for idle experts, and falls for busy ones, after each global
     batch."""
 
-    moe_router_quantile_balancing_ema: Annotated[Fraction, Since("0.19")] = 0.0
+    moe_router_quantile_balancing_ema: Annotated[Fraction, Since("0.19"), Affects.MODEL] = 0.0
     """Share of the old bias that quantile balancing keeps at each update."""
 
     moe_router_quantile_balancing_estimation_scope: Annotated[
-        Literal["micro_batch", "global_batch"], Since("0.21")
+        Literal["micro_batch", "global_batch"], Since("0.21"), Affects.MODEL
     ] = "micro_batch"
     """Whether quantile balancing takes exact quantiles of each micro-batch, or one from a histogram
     of the whole step."""
 
-    moe_router_qb_num_bins: Annotated[PositiveInt, Since("0.21")] = 1000
+    moe_router_qb_num_bins: Annotated[PositiveInt, Since("0.21"), Affects.MODEL] = 1000
     """Bins of that histogram, for each expert."""
 
-    moe_router_force_load_balancing: bool = False
+    moe_router_force_load_balancing: Annotated[bool, Affects.MODEL] = False
     """Route at random. For benchmarks only."""
 
-    moe_router_force_biased: Annotated[float | None, Since("0.17")] = None
+    moe_router_force_biased: Annotated[float | None, Since("0.17"), Affects.MODEL] = None
     """Skew routing by a random bias of this spread, drawn anew each pass or, if negative, once. For
     benchmarks only."""
 
-    moe_router_skip_muon: Annotated[bool, Since("0.20")] = False
+    moe_router_skip_muon: Annotated[bool, Since("0.20"), Affects.MODEL] = False
     """Keep the router's weight away from the Muon optimizer."""
 
-    moe_enable_routing_replay: bool = False
+    moe_enable_routing_replay: Annotated[bool, Affects.MODEL] = False
     """Let routing decisions be recorded and played back."""
 
     moe_num_hash_layers: Annotated[NonNegativeInt, Architecture, Since("0.20")] = 0
     """The first so many MoE layers pick experts from a table of token ids."""
 
-    hash_moe_vocab_size: Annotated[PositiveInt | None, Since("0.20")] = None
+    hash_moe_vocab_size: Annotated[PositiveInt | None, Since("0.20"), Affects.MODEL] = None
     """Rows of that table."""
 
-    moe_expert_capacity_factor: float | None = None
+    moe_expert_capacity_factor: Annotated[float | None, Affects.MODEL] = None
     """Most tokens that an expert takes, as a multiple of an even share; the rest are dropped. Unset
     or negative drops none."""
 
@@ -224,10 +229,10 @@ class RouterFields:
     moe_pad_experts_for_cuda_graph_inference: Annotated[bool, Since("0.17")] = False
     """While decoding, pad every expert to the most tokens it could get, so it can be graphed."""
 
-    moe_token_drop_policy: Literal["probs", "position"] = "probs"
+    moe_token_drop_policy: Annotated[Literal["probs", "position"], Affects.MODEL] = "probs"
     """Which tokens a full expert drops: the least weighted, or the last."""
 
-    moe_token_dropping: bool = False
+    moe_token_dropping: Annotated[bool, Affects.MODEL] = False
     """Has no effect; `moe_expert_capacity_factor` is what drops tokens."""
 
     moe_router_padding_for_quantization: bool | None = False
@@ -319,13 +324,15 @@ class DispatchFields:
     moe_virtual_expert_load_balance: Annotated[bool, Since("0.21")] = False
     """HybridEP lends copies of busy experts to idle ranks."""
 
-    moe_dispatch_fwd_dtype: Annotated[WireDType, Since("0.20")] = "bf16"
+    moe_dispatch_fwd_dtype: Annotated[WireDType, Since("0.20"), Affects.PRECISION] = "bf16"
     """Format in which NCCL EP sends tokens to experts."""
 
-    moe_combine_bwd_dtype: Annotated[WireDType, Since("0.20")] = "bf16"
+    moe_combine_bwd_dtype: Annotated[WireDType, Since("0.20"), Affects.PRECISION] = "bf16"
     """Format in which NCCL EP sends output gradients to experts."""
 
-    moe_expert_rank_capacity_factor: Annotated[PositiveFloat | None, Since("0.18")] = None
+    moe_expert_rank_capacity_factor: Annotated[
+        PositiveFloat | None, Since("0.18"), Affects.MODEL
+    ] = None
     """Most tokens that a rank receives under HybridEP or NCCL EP, as a multiple of an even share.
     It makes shapes static."""
 

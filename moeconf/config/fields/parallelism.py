@@ -3,6 +3,7 @@
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     Formerly,
     Only,
     PositiveInt,
@@ -19,14 +20,16 @@ CPLayout = Literal["contiguous", "zigzag"]
 class ParallelismFields:
     """Parallel sizes."""
 
-    tensor_model_parallel_size: PositiveInt = 1
+    tensor_model_parallel_size: Annotated[PositiveInt, Affects.LAYOUT] = 1
     """Tensor parallelism (TP): how many ranks share each attention and dense MLP weight matrix."""
 
-    tensor_parallel_num_weight_shards: Annotated[PositiveInt | None, Since("0.19")] = None
+    tensor_parallel_num_weight_shards: Annotated[
+        PositiveInt | None, Since("0.19"), Affects.LAYOUT
+    ] = None
     """Pieces into which each dense weight is cut, counting TP and generalized TP (GTP). A multiple
     of TP; anything above TP turns GTP on."""
 
-    gtp_weight_remat_size: Annotated[PositiveInt, Since("0.19")] = 1
+    gtp_weight_remat_size: Annotated[PositiveInt, Since("0.19"), Affects.LAYOUT] = 1
     """Ranks that each store a slice of a TP shard and gather it before use. Worked out from
     `tensor_parallel_num_weight_shards` when that is set."""
 
@@ -42,10 +45,10 @@ class ParallelismFields:
     """Library that carries tensors between pipeline stages. Unset uses that of the default process
     group."""
 
-    pipeline_model_parallel_size: PositiveInt = 1
+    pipeline_model_parallel_size: Annotated[PositiveInt, Affects.LAYOUT] = 1
     """Pipeline parallelism (PP): how many ranks the stack of layers is dealt out to."""
 
-    virtual_pipeline_model_parallel_size: PositiveInt | None = None
+    virtual_pipeline_model_parallel_size: Annotated[PositiveInt | None, Affects.LAYOUT] = None
     """Virtual pipeline size (VPP): separate chunks of layers on each pipeline rank. Setting it
     selects the interleaved schedule, which idles less."""
 
@@ -53,18 +56,18 @@ class ParallelismFields:
     """Split norms and dropout along the sequence over the TP ranks, which saves activation
     memory."""
 
-    context_parallel_size: PositiveInt = 1
+    context_parallel_size: Annotated[PositiveInt, Affects.LAYOUT] = 1
     """Context parallelism (CP): how many ranks share each sequence, attention included."""
 
     hierarchical_context_parallel_sizes: list[PositiveInt] | None = None
     """Group sizes for `a2a+p2p` context parallelism, the all-to-all level first. Their product is
     CP."""
 
-    max_seqlen_per_dp_cp_rank: PositiveInt | None = None
+    max_seqlen_per_dp_cp_rank: Annotated[PositiveInt | None, Affects.BATCH] = None
     """Token budget of one rank when sequences are packed; usually the longest sequence divided by
     CP."""
 
-    max_seq_length_per_sample: Annotated[PositiveInt | None, Since("0.21")] = None
+    max_seq_length_per_sample: Annotated[PositiveInt | None, Since("0.21"), Affects.BATCH] = None
     """Longest sequence of the job, by which NCCL EP sizes its buffers if no token budget is set."""
 
     hybrid_context_parallel: Annotated[bool, Until("0.20")] = False
@@ -82,6 +85,7 @@ class ParallelismFields:
         Literal["dp_balanced", "default_dynamic_cp"] | None,
         Since("0.20"),
         Only(("default_dynamic_cp",), since="0.21"),
+        Affects.BATCH,
     ] = None
     """Pack sequences of different lengths, evening out the load over data-parallel ranks. Turns on
     `variable_seq_lengths`."""
@@ -90,18 +94,20 @@ class ParallelismFields:
     """Round each rank's packed tokens up to a multiple of this, or with `max` up to its whole token
     budget."""
 
-    expert_model_parallel_size: PositiveInt = 1
+    expert_model_parallel_size: Annotated[PositiveInt, Affects.LAYOUT] = 1
     """Expert parallelism (EP): how many ranks the experts of a layer are dealt out to."""
 
-    expert_tensor_parallel_size: PositiveInt | None = None
+    expert_tensor_parallel_size: Annotated[PositiveInt | None, Affects.LAYOUT] = None
     """Expert tensor parallelism (ETP): how many ranks share each expert's matrices. Unset means
     TP."""
 
-    expert_tensor_parallel_num_weight_shards: Annotated[PositiveInt | None, Since("0.19")] = None
+    expert_tensor_parallel_num_weight_shards: Annotated[
+        PositiveInt | None, Since("0.19"), Affects.LAYOUT
+    ] = None
     """Pieces into which each expert weight is cut, counting ETP and expert GTP. A multiple of
     ETP."""
 
-    expert_gtp_weight_remat_size: Annotated[PositiveInt, Since("0.19")] = 1
+    expert_gtp_weight_remat_size: Annotated[PositiveInt, Since("0.19"), Affects.LAYOUT] = 1
     """Ranks that each store a slice of an ETP shard. Worked out from
     `expert_tensor_parallel_num_weight_shards` when that is set."""
 

@@ -1,6 +1,9 @@
 """Pipeline schedules, and which stage holds which layer."""
 
+from typing import Annotated
+
 from moeconf.config.declare import (
+    Affects,
     DType,
     NonNegativeInt,
     PositiveInt,
@@ -55,19 +58,19 @@ class PipelineScheduleFields:
 class PipelineSplitFields:
     """Layers of each pipeline stage."""
 
-    num_layers_in_first_pipeline_stage: PositiveInt | None = None
+    num_layers_in_first_pipeline_stage: Annotated[PositiveInt | None, Affects.LAYOUT] = None
     """Layers on the first pipeline rank, when it should differ from the rest."""
 
-    num_layers_in_last_pipeline_stage: PositiveInt | None = None
+    num_layers_in_last_pipeline_stage: Annotated[PositiveInt | None, Affects.LAYOUT] = None
     """Layers on the last pipeline rank, when it should differ from the rest."""
 
-    pipeline_model_parallel_layout: str | list[list[str]] | None = None
+    pipeline_model_parallel_layout: Annotated[str | list[list[str]] | None, Affects.LAYOUT] = None
     """The contents of every stage, such as `Et*3|(tt|)*29,m|L`: `E` embedding, `t` decoder, `m`
     MTP, `L` loss, `|` next stage, `*n` repeats. Or a list of stages, each a list of `embedding`,
     `decoder`, `mtp` and `loss`."""
 
-    account_for_embedding_in_pipeline_split: bool = False
+    account_for_embedding_in_pipeline_split: Annotated[bool, Affects.LAYOUT] = False
     """Count the embedding as one layer when dealing layers to stages."""
 
-    account_for_loss_in_pipeline_split: bool = False
+    account_for_loss_in_pipeline_split: Annotated[bool, Affects.LAYOUT] = False
     """Count the output layer and loss as one layer when dealing layers to stages."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     Architecture,
     NonNegativeFloat,
     PositiveInt,
@@ -40,13 +41,13 @@ class ResidualsFields:
     enable_mhc_connections: Annotated[bool, Architecture, Since("0.20")] = False
     """Carry several residual streams, mixed at each layer by a learnt doubly stochastic matrix."""
 
-    mhc_num_residual_streams: Annotated[PositiveInt, Since("0.20")] = 4
+    mhc_num_residual_streams: Annotated[PositiveInt, Since("0.20"), Affects.MODEL] = 4
     """How many streams hyper-connections carry."""
 
-    mhc_sinkhorn_iterations: Annotated[PositiveInt, Since("0.20")] = 20
+    mhc_sinkhorn_iterations: Annotated[PositiveInt, Since("0.20"), Affects.MODEL] = 20
     """Rounds of row and column normalization that produce the mixing matrix."""
 
-    mhc_init_gating_factor: Annotated[NonNegativeFloat, Since("0.20")] = 0.01
+    mhc_init_gating_factor: Annotated[NonNegativeFloat, Since("0.20"), Affects.MODEL] = 0.01
     """Starting weight of the part of the mixing that depends on the input."""
 
     use_fused_mhc: Annotated[bool, Since("0.20")] = False
@@ -63,13 +64,13 @@ class ResidualsFields:
     mhc_recompute_attn_cuda_graph_split: Annotated[bool, Since("0.21")] = False
     """Leave the mixing of streams outside attention's CUDA graph, so that it can be recomputed."""
 
-    mhc_norm_eps_inside_sqrt: Annotated[bool, Since("0.21")] = False
+    mhc_norm_eps_inside_sqrt: Annotated[bool, Since("0.21"), Affects.MODEL] = False
     """The norm before the mixing adds its epsilon under the root, as RMSNorm does."""
 
-    mhc_keep_mappings_in_fp32: Annotated[bool, Since("0.21")] = False
+    mhc_keep_mappings_in_fp32: Annotated[bool, Since("0.21"), Affects.PRECISION] = False
     """Mix the streams in float32."""
 
-    mhc_learned_output_contract: Annotated[bool, Since("0.21")] = True
+    mhc_learned_output_contract: Annotated[bool, Since("0.21"), Affects.MODEL] = True
     """After the last layer, merge the streams with learned gates instead of by their mean."""
 
     wide_residual: Annotated[WideResidualConfig | None, Architecture, Since("0.20")] = None

@@ -4,6 +4,7 @@ from dataclasses import field
 from typing import Annotated, Literal
 
 from moeconf.config.declare import (
+    Affects,
     DType,
     Extension,
     Hook,
@@ -25,13 +26,13 @@ class TrainingFields:
     use_cpu_initialization: bool | None = False
     """Draw initial weights on the host: slower, but the same for every TP size."""
 
-    fp16: bool = False
+    fp16: Annotated[bool, Affects.PRECISION] = False
     """Mixed-precision training in float16."""
 
-    bf16: bool = False
+    bf16: Annotated[bool, Affects.PRECISION] = False
     """Mixed-precision training in bfloat16."""
 
-    params_dtype: DType = "float32"
+    params_dtype: Annotated[DType, Affects.PRECISION] = "float32"
     """Element type in which parameters are created."""
 
     timers: Hook | None = None
@@ -63,10 +64,10 @@ class TrainingFields:
     deterministic_mode: bool = False
     """Prefer code paths that give the same bits on every run, at some cost in speed."""
 
-    enable_autocast: bool = False
+    enable_autocast: Annotated[bool, Affects.PRECISION] = False
     """Wrap each forward step in `torch.autocast`."""
 
-    autocast_dtype: DType | None = None
+    autocast_dtype: Annotated[DType | None, Affects.PRECISION] = None
     """Element type that autocast computes in. Unset means `params_dtype`."""
 
     num_microbatches_with_partial_activation_checkpoints: NonNegativeInt | None = None

@@ -21,6 +21,7 @@ from moeconf.readers.changes import Change
 from moeconf.readers.megatron import comparison, launch, words
 from moeconf.readers.megatron.parsing import Parser
 from moeconf.readers.reading import File, ListedVariables, Reading
+from moeconf.readers.resuming import checkpoint_of_flags
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import LATENT_FIELDS, PRECISION, Place
 from moeconf.releases import release
@@ -102,6 +103,7 @@ def read_flags(
         parser.take_model(file.model)
     _note_other_sources(arguments, reading, has_model=file.model is not None)
     _set_fields(parser, target.catalog(MoEConfig).fields)
+    reading.checkpoint = checkpoint_of_flags(arguments)
     for name, value in settings.items():
         reading.set(name, value)
     reading.override(overrides)

@@ -45,10 +45,11 @@ def follow(
     variables: Mapping[str, str],
     arguments: Sequence[str],
     executables: Executables,
+    unknown: frozenset[str] = frozenset(),
 ) -> Script:
     """A script that stops for want of a variable is followed again, with that one unknown."""
     Budget().spend(len(source.text.split(maxsplit=MAX_NODES)), 0, None)
-    steps, required = Steps(), frozenset[str]()
+    steps, required = Steps(), unknown
     for _ in range(_MOST_ATTEMPTS):
         given = tuple(map(literal, arguments))
         if "@" in required:

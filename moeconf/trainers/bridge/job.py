@@ -12,6 +12,7 @@ from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Unrelated
 from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.precision import QUANTIZATION
+from moeconf.trainers.bridge.resuming import checkpoint_of
 from moeconf.trainers.bridge.sections import mapping_at, read_sections
 from moeconf.trainers.bridge.startup import finalize
 from moeconf.trainers.bridge.tables import SECTIONS
@@ -56,6 +57,7 @@ def read(file: File) -> list[Reading]:
     train = mapping_at(settings, "train")
     if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
         reading.set("global_batch_size", None)
+    reading.checkpoint = checkpoint_of(file)
     finalize(reading)
     return [reading]
 

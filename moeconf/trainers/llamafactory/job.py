@@ -22,6 +22,7 @@ from moeconf.trainers.llamafactory.names import (
     BackEnd,
     default_of,
 )
+from moeconf.trainers.llamafactory.resuming import checkpoint_of
 from moeconf.trainers.llamafactory.rules import bad_llamafactory_setting
 from moeconf.trainers.llamafactory.view import LlamaFactoryView
 from moeconf.trainers.llamafactory.writing import set_writer
@@ -80,6 +81,7 @@ def read(file: File) -> list[Reading]:
         reading.set("finetuning_type", default_of("finetuning_type"))
     elif reading.values["finetuning_type"] == "oft":  # adapters too, on a frozen model
         reading.set("finetuning_type", "lora")
+    reading.checkpoint = checkpoint_of(file, keys)
     finalize(reading)
     return [reading]
 

@@ -17,6 +17,7 @@ from moeconf.trainers.common.keys import HydraLaunch, Keys, edited, edits_for
 from moeconf.trainers.nemo_rl import names, tables
 from moeconf.trainers.nemo_rl.batches import read_batches
 from moeconf.trainers.nemo_rl.cluster import read_gpus
+from moeconf.trainers.nemo_rl.resuming import checkpoint_of
 from moeconf.trainers.nemo_rl.rules import REPEATED_OVERRIDE
 from moeconf.trainers.nemo_rl.view import NemoView
 
@@ -83,6 +84,7 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
         keys.set("forward_only", True)
     else:
         _read_optimizer(keys, cfg)
+        reading.checkpoint = checkpoint_of(keys)
     read_gpus(keys)
     _read_variables(keys, f"{cfg}.env_vars")
 

@@ -9,6 +9,7 @@ from moeconf.config.plain import shorten, show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
+from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place, takes
 from moeconf.rules.declare import Rule
@@ -92,6 +93,21 @@ def _with_a_named_model(option: Option) -> Option:
     return option._replace(words=words)
 
 
+def _checkpoint_of(options: list[Option], is_version_3: bool) -> Checkpoint | None:
+    """Without `finetune`, ms-swift loads the optimizer too. Version 4 has it on by default."""
+    given = {option.name: option for option in options}
+    finetunes = not is_version_3 and "no_finetune" not in given
+    if "finetune" in given:
+        words = given["finetune"].words
+        finetunes = not words or words[0].text.lower() in ("true", "1", "yes")
+    for name in ("mcore_adapter", "adapter_load", "mcore_model", "load"):
+        if (option := given.get(name)) and option.words:
+            folder = None if option.words[0].unknown else option.words[0].text
+            setting = name if option.in_yaml else f"--{name}"
+            return Checkpoint(setting, folder, option.location, only_weights=finetunes)
+    return None
+
+
 class Parsed:
     """The values of the options that were given, under their fields' names where they have one."""
 
@@ -110,6 +126,7 @@ class Parsed:
         self._lenient = lenient or "ignore_args_error" in names
         for option in options:
             self._take(option)
+        self.reading.checkpoint = _checkpoint_of(options, self.is_version_3)
 
     def __getitem__(self, name: str) -> Any:
         """The value of an option, given or default, or else `UNKNOWN`."""

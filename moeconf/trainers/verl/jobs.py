@@ -10,6 +10,7 @@ from moeconf.trainers.bridge.providers import add_provider
 from moeconf.trainers.common.keys import HydraLaunch, Keys, edits_for
 from moeconf.trainers.verl.engine import read_engine
 from moeconf.trainers.verl.optimizer import read_adapters, read_optimizer, read_sharding
+from moeconf.trainers.verl.resuming import checkpoint_of
 from moeconf.trainers.verl.roles import ACTOR, CRITIC, GRID, REF, Role
 from moeconf.trainers.verl.sizes import read_batches, read_gpus
 from moeconf.trainers.verl.translation import translate
@@ -56,6 +57,7 @@ def _jobs_of_ppo(keys: Keys) -> tuple[list[Role], list[str]]:
 
 def _read_job(keys: Keys, role: Role) -> None:
     keys.reading.name, keys.reading.pin = role.name, Pin("verl", "0.18")
+    keys.reading.checkpoint = checkpoint_of(keys, role)
     read_engine(keys, role)
     if role is REF or keys.is_on(role.key("forward_only")):
         keys.set("forward_only", True)
