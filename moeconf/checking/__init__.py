@@ -103,6 +103,7 @@ def check(
     ignore: frozenset[str] = frozenset(),
     script_args: Sequence[str] = (),
     loader: Loader | None = None,
+    models: Mapping[str, str] = {},
 ) -> Checked:
     """Read and check a file or mapping of any format. `loader` may hold text that is not saved."""
     _check_arguments(cls, env, overrides)
@@ -118,7 +119,7 @@ def check(
     loader = loader or Loader()
     path = os.fspath(given) if isinstance(given, str | os.PathLike) else "<mapping>"
     try:
-        file = open_file(given, env, overrides or {}, loader, model, script_args)
+        file = open_file(given, env, overrides or {}, loader, model, script_args, models)
     except Refusal as refusal:
         return _refused(path, refusal, env, loader.sources)
     return _Opened(path, file, cls, ignore).check()

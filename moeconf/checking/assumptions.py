@@ -54,6 +54,15 @@ def culprits(names: list[str], matter: Callable[[list[str]], bool]) -> list[str]
     return found or names  # they may matter only together
 
 
+def matched_models(jobs: Sequence[FileJob]) -> tuple[str, ...]:
+    return tuple({job.model.entry: None for job in jobs if job.model and job.model.entry})
+
+
+def without_matching(file: File) -> File:
+    """A name that the user gave, in --model or the project file, still counts."""
+    return file._replace(matches_by_name=False, cache={})
+
+
 def assumes_release(job: FileJob) -> bool:
     return stated_version(job.job.values, job.env) is None
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from moeconf.checking import Checked, assumptions
@@ -111,13 +111,7 @@ class _Trial:
         return stated + [name for name in old if name in new and differs(old[name], new[name])]
 
     def assumptions_of_fix(self, found: Diagnostic) -> Iterator[Hazard]:
-        def matter(names: list[str]) -> bool:
-            doubted = assumptions.with_unknown(self.file, self.jobs, names)
-            return found.code not in self._cleared(doubted, found)
-
-        variables = assumptions.assumed_variables(self.file, self.jobs)
-        if names := assumptions.culprits(variables, matter):
-            yield Hazard(Risk.ASSUMED_VARIABLE, tuple(names))
+        yield from self._assumed(lambda file: found.code not in self._cleared(file, found))
         if any(map(assumptions.assumes_release, self.jobs)):
             others = (assumptions.on_release(self.file, minor) for minor in MINORS)
             # Another release may have the same fault under another code.
@@ -125,15 +119,22 @@ class _Trial:
                 yield Hazard(Risk.ASSUMED_RELEASE, (self.checked.megatron,))
 
     def assumptions_of_job(self) -> Iterator[Hazard]:
-        def matter(names: list[str]) -> bool:
-            doubted = self._jobs_of(assumptions.with_unknown(self.file, self.jobs, names))
-            return _facts(doubted) != _facts(self.jobs)
-
-        variables = assumptions.assumed_variables(self.file, self.jobs)
-        if names := assumptions.culprits(variables, matter):
-            yield Hazard(Risk.ASSUMED_VARIABLE, tuple(names))
+        yield from self._assumed(lambda file: _facts(self._jobs_of(file)) != _facts(self.jobs))
         if any(map(assumptions.assumes_release, self.jobs)):
             yield Hazard(Risk.ASSUMED_RELEASE, (self.checked.megatron,))
+
+    def _assumed(self, matters: Callable[[File], bool]) -> Iterator[Hazard]:
+        """`matters` is handed the file as it is read without an assumption."""
+        file, jobs = self.file, self.jobs
+        variables = assumptions.culprits(
+            assumptions.assumed_variables(file, jobs),
+            lambda names: matters(assumptions.with_unknown(file, jobs, names)),
+        )
+        if variables:
+            yield Hazard(Risk.ASSUMED_VARIABLE, tuple(variables))
+        models = assumptions.matched_models(jobs)
+        if models and matters(assumptions.without_matching(file)):
+            yield Hazard(Risk.ASSUMED_MODEL, models)
 
     def _cleared(self, file: File, found: Diagnostic) -> set[str]:
         """The codes of the findings, as grave as `found`, that the patch clears in `file`."""
@@ -144,12 +145,12 @@ class _Trial:
         return set(_tally(before, found.severity) - _tally(after, found.severity))
 
     def _lacks(self, file: File, found: Diagnostic) -> bool:
-        """Whether a release refuses the very settings in another way, and so is not the job's."""
+        """Whether a release is not the job's, since it lacks its settings or refuses these anew."""
         known = {other.code for other in self.checked.report.errors}
         return any(
-            other.code not in known and not set(other.fields).isdisjoint(found.fields)
+            other.origin == "schema" or not set(other.fields).isdisjoint(found.fields)
             for other in self._findings(file)
-            if other.severity == "error"
+            if other.severity == "error" and other.code not in known
         )
 
     def _jobs_of(self, file: File) -> list[FileJob]:

@@ -37,6 +37,7 @@ def open_file(
     loader: Loader,
     model: Any = None,
     script_args: Sequence[str] = (),
+    models: Mapping[str, str] = {},
 ) -> File:
     """The root of the result's document is a mapping, a `Namespace`, a log or a script."""
     path = None
@@ -49,7 +50,9 @@ def open_file(
         document = Document(Source("<arguments>", shlex.join(map(str, given))))
     else:
         document = document_of(given)
-    file = File(document, path, env, overrides, loader, {}, script_args=tuple(script_args))
+    file = File(
+        document, path, env, overrides, loader, {}, script_args=tuple(script_args), models=models
+    )
     if model is None:
         return file
     from moeconf.readers.models import read_model

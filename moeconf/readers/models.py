@@ -1,9 +1,10 @@
 """Find and read the model that supplies a job's architecture.
 
 A real config.json comes first: in a folder, in the Hugging Face cache or, on request, from the hub.
-Only where there is none does the name choose an entry of the catalogue.
+Only where there is none does the name choose a model: in the project's map, or in the catalogue.
 """
 
+import fnmatch
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -62,10 +63,27 @@ def read_config_file(name: str, path: str, beside: File) -> Reading:
     return read_source(ModelSource(name, mapping_in(source), source.path), beside)
 
 
+def mapped_model(name: str, file: File) -> str | None:
+    """What the project's map has for a name: under that very name, or else the first pattern."""
+    models = {_plain(key): model for key, model in file.models.items()}
+    name = _plain(name)
+    matching = (model for key, model in models.items() if fnmatch.fnmatchcase(name, key))
+    return models.get(name) or next(matching, None)
+
+
+def _plain(path: str) -> str:
+    return os.path.normpath(path).replace("${", "$").replace("}", "")
+
+
 def match_by_name(name: str, beside: File) -> Reading | None:
     from moeconf.readers.catalogue import look_up
 
-    if (entry := look_up(name)) is None:
+    mapped = mapped_model(name, beside)
+    if mapped and beside.loader.exists(mapped):
+        model = read_config_file(name, mapped, beside)
+        model.notes.append(f"the project file gives {mapped} for {shorten(name, 200)}")
+        return model
+    if not (mapped or beside.matches_by_name) or (entry := look_up(mapped or name)) is None:
         return None
     source = ModelSource(name, Document(entry.config), entry=entry.name, unconfirmed=entry.open)
     return read_source(source, beside)

@@ -77,6 +77,10 @@ class File(NamedTuple):
     """Words that stand in for those of a script's commands, by their positions, to try a fix."""
     unknown_variables: frozenset[str] = frozenset()
     """Those that a script must not take as unset, to see what rests on that."""
+    matches_by_name: bool = True
+    """Off, to see what rests on a model that the catalogue stands in for."""
+    models: Mapping[str, str] = {}
+    """The project's own: for paths, hub ids or patterns, a config.json or a catalogue name."""
 
     @property
     def version(self) -> Any:

@@ -93,11 +93,20 @@ def test_a_variable_of_an_interpolation_counts_too(monkeypatch):
 def test_the_release_counts_only_if_another_would_judge_otherwise():
     assert reasons(checked("job.yaml", f"{FLAT}{TP}: 3\n")) is None
     text = FLAT + (
-        "cuda_graph_impl: local\nrecompute_granularity: full\n"
-        "recompute_method: uniform\nrecompute_num_layers: 1\n"
+        "num_moe_experts: 8\nmoe_deepep_num_sms: 20\nmoe_hybridep_num_sms: 16\n"
+        "add_bias_linear: false\n"
     )
     assert reasons(checked("job.yaml", text)) == {Risk.ASSUMED_RELEASE: ("0.20",)}
     assert reasons(checked("job.yaml", text, env=NAMED)) is None
+
+
+def test_a_model_that_was_matched_by_name_counts_only_if_the_fix_rests_on_it():
+    launch = "megatron sft --model /models/Qwen3-8B"
+    script = f"{launch} --{TP} 3"
+    assert reasons(checked("run.sh", script)) == {Risk.ASSUMED_MODEL: ("Qwen3-8B",)}
+    assert reasons(checked("run.sh", script, model="Qwen3-8B")) is None
+    assert reasons(checked("run.sh", script, models={"/models/*": "Qwen3-8B"})) is None
+    assert reasons(checked("run.sh", f"{launch} --recompute_granularity full")) is None
 
 
 def with_tp_3(name, *settings, **options):

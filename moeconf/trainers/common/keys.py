@@ -180,7 +180,8 @@ class Keys(Settings):
         """A path whose start is unknown will do, if it ends in a name that the catalogue has."""
         written = self.written(key)
         text = written.text.strip("'\"") if isinstance(written, Unsettled) else str(written)
-        is_named = ("$" in text or isinstance(written, Unsettled)) and has_a_known_name(text)
+        is_open = "$" in text or isinstance(written, Unsettled)
+        is_named = is_open and has_a_known_name(text, self.file)
         try:
             name = self.get(key, str | None, None, quiet=is_named or self.file.model is not None)
         except Unknown:

@@ -7,7 +7,13 @@ from typing import Any
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.plain import shorten, show
 from moeconf.readers.hub import NotDownloaded
-from moeconf.readers.models import find_config, match_by_name, read_config_file, why_not_found
+from moeconf.readers.models import (
+    find_config,
+    mapped_model,
+    match_by_name,
+    read_config_file,
+    why_not_found,
+)
 from moeconf.readers.reading import File, ModelSource, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import Place
@@ -122,10 +128,12 @@ def _model_named(name: str, reading: Reading, file: File) -> Reading | None:
     return model
 
 
-def has_a_known_name(partly_known: str) -> bool:
-    """Whether a path such as `$MODELS/Qwen3-8B` ends in a name that the catalogue has."""
+def has_a_known_name(partly_known: str, file: File) -> bool:
+    """Whether a path such as `$MODELS/Qwen3-8B` ends in a name that stands for a model."""
     from moeconf.readers.catalogue import look_up
 
+    if partly_known and mapped_model(partly_known, file):
+        return True
     return "/" in partly_known and look_up(partly_known) is not None
 
 

@@ -95,7 +95,8 @@ def _defaults(given: dict[str, Use], own: OwnFlags) -> dict[str, Any]:
 def _checkpoint(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
     """The model that the flags are compared with. A note says why there is none."""
     name = own.values.get("hf_checkpoint")
-    if name is None and has_a_known_name(text := own.partly_known.get("hf_checkpoint", "")):
+    text = own.partly_known.get("hf_checkpoint", "")
+    if name is None and has_a_known_name(text, file):
         name = text
     model = find_architecture(reading, file, name)
     if model is None and name is not None:

@@ -9,6 +9,7 @@ from moeconf.config.plain import shorten, show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
+from moeconf.readers.reading import File
 from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place, takes
@@ -85,10 +86,10 @@ def _as_text(entry: Any) -> str:
     return json.dumps(entry, default=str) if isinstance(entry, dict) else str(entry)
 
 
-def _with_a_named_model(option: Option) -> Option:
+def _with_a_named_model(option: Option, file: File) -> Option:
     """A path whose start is unknown will do, if it ends in a name that the catalogue has."""
     words = list(option.words)
-    if words and words[0].unknown and has_a_known_name(words[0].text):
+    if words and words[0].unknown and has_a_known_name(words[0].text, file):
         words[0] = Word(words[0].text, words[0].location)
     return option._replace(words=words)
 
@@ -156,7 +157,7 @@ class Parsed:
             option = option._replace(name=negated, words=[Word("false")])
         name = self._name_of(option)
         if name == "model":
-            option = _with_a_named_model(option)
+            option = _with_a_named_model(option, self.settings.file)
         values = self._words_of_the_value(option, is_read=name is not None)
         if not option.name and option.words and not any(word.unknown for word in option.words):
             message = f"{show(option.words[0].text)} follows no option"
