@@ -84,7 +84,7 @@ def explain(
 
     Raises `ConfigError` with every error.
     """
-    from moeconf.planning.advice import explanation
+    from moeconf.planning.explanation import explanation
 
     checked = check(path_or_mapping, cls, env, overrides, model, script_args=script_args).complete()
     if checked.report.config is None:

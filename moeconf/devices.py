@@ -16,7 +16,13 @@ class Device(NamedTuple):
     memory_gib: float | None = None
     """What the usual model of the name reports, rounded up."""
 
+    @property
+    def gpus_per_host(self) -> int:
+        """How many of them share the memory of one node, as a rule."""
+        return _PER_HOST.get(self.name, 8)
 
+
+_PER_HOST = {"gh200": 4, "gb200": 4, "gb300": 4, "910c": 16}
 DeviceType = Literal["cpu", "cuda", "npu", "xpu", "mps", "hpu", "mlu", "musa", "xla", "meta"]
 DEVICE_TYPES = get_args(DeviceType)
 _MEMORY: dict[tuple[str, tuple[int, int] | None], dict[str, int]] = {
@@ -34,13 +40,22 @@ _MEMORY: dict[tuple[str, tuple[int, int] | None], dict[str, int]] = {
         "h200": 141,
         "h200-nvl": 141,
         "gh200": 144,
+        "gh200-120gb": 96,
         "gh200-480gb": 96,
     },
     ("cuda", (10, 0)): {"b100": 178, "b200": 178, "gb200": 185},
     ("cuda", (10, 3)): {"b300": 269, "gb300": 278},
     ("cuda", (12, 0)): {"rtx5090": 32, "rtxpro6000": 96},
     # torch calls AMD's GPUs cuda too.
-    ("cuda", None): {"mi210": 64, "mi250x": 64, "mi300x": 192, "mi325x": 256, "mi355x": 288},
+    ("cuda", None): {
+        "mi210": 64,
+        "mi250x": 64,
+        "mi300x": 192,
+        "mi308x": 192,
+        "mi325x": 256,
+        "mi350x": 288,
+        "mi355x": 288,
+    },
     ("npu", None): {"910b": 64, "910b1": 64, "910b2": 64, "910b3": 64, "910b4": 32, "910c": 64},
 }
 DEVICES = {name: Device(name, name) for name in DEVICE_TYPES} | {
@@ -49,7 +64,7 @@ DEVICES = {name: Device(name, name) for name in DEVICE_TYPES} | {
     for name, size in sizes.items()
 }
 _NO_PART_OF_THE_MODEL = r"""(?x) nvidia|tesla|geforce|amd|instinct|huawei|ascend|generation
-    |blackwell|server|workstation|edition|max-q|oam|pcie|sxm\d?|hbm\de?
+    |blackwell|server|workstation|edition|max-q|oam|pcie|sxm\d?|hbm\de?|\b(?:[alp]c|ls|vf)\b
     |(?<=\d)\ ?d\b|rtx(?=\ ?a\d)"""
 
 

@@ -38,13 +38,15 @@ class Environment:
     network_link: float | None = None
     """For planning: the GPUs that NVLink joins, and a GPU's GB/s in one direction inside and
     between those nodes. Unset, they are the device's usual ones."""
+    host_memory: float | None = None
+    """The memory of one node, in GiB."""
 
     def __post_init__(self) -> None:
         if self.gpus is not None:
             if not isinstance(self.gpus, numbers.Integral) or self.gpus is True or self.gpus < 1:
                 raise ValueError(f"gpus must be a whole number of at least 1, not {self.gpus!r}")
             object.__setattr__(self, "gpus", int(self.gpus))
-        for name in "memory_gib", "gpus_per_node", "node_link", "network_link":
+        for name in "memory_gib", "gpus_per_node", "node_link", "network_link", "host_memory":
             if (amount := getattr(self, name)) is not None and not 0 < amount < 10**6:
                 raise ValueError(f"{name} must be a positive amount, not {amount!r}")
         if self.device is not None:
@@ -57,6 +59,12 @@ class Environment:
         if self.memory_gib is None:
             return None if self.device is None else find_device(self.device)
         return find_device(self.device or "cuda")._replace(memory_gib=self.memory_gib)
+
+    @property
+    def capacity(self) -> float | None:
+        """The bytes of one device, where they are known."""
+        device = self.accelerator
+        return device.memory_gib * 2**30 if device and device.memory_gib else None
 
     @property
     def megatron(self) -> str | None:

@@ -32,6 +32,10 @@ class Missing(enum.Enum):
     OTHER_BLOCK = "the flags in {}", "a file that has them as its MODEL_ARGS"
     RECIPE = "what the recipe {} sets", "its run_config.yaml or its ConfigContainer"
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
+    DEVICE_MEMORY = "the device's memory", "--device-memory"
+    MEMORY_SETTING = "{} (for the memory)", "--set"
+    ROOM = "room for {}", "a leaner layout (or --ignore MEM501 once it has run)"
+    ESTIMATE = "your own word for the memory", "--ignore MEM501"
 
     def __init__(self, phrase: str, usual_remedy: str) -> None:
         self.phrase, self.usual_remedy = phrase, usual_remedy
@@ -69,6 +73,10 @@ class Gap(NamedTuple):
         if options and self.kind is Missing.GPU_COUNT:
             return f"{usual} or {options}"
         return options or usual
+
+
+ABOUT_MEMORY = (Missing.DEVICE_MEMORY, Missing.MEMORY_SETTING, Missing.ROOM, Missing.ESTIMATE)
+"""The gaps that leave the job itself whole."""
 
 
 def described(gaps: Iterable[Gap]) -> dict[str, str]:

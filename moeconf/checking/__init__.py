@@ -6,9 +6,10 @@ import functools
 import os
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.checking.fixing import FileFixes
+from moeconf.checking.memory import with_memory
 from moeconf.checking.reports import joined, judge_job, with_ends
 from moeconf.classes import MoEConfig, class_like
 from moeconf.classes.base import SelfChecking
@@ -20,16 +21,22 @@ from moeconf.config.versions import Minor
 from moeconf.diagnostics import Edit, Report
 from moeconf.engine import Job, Target
 from moeconf.environment import Environment
-from moeconf.gaps import Gap, Missing, described
+from moeconf.gaps import ABOUT_MEMORY, Gap, Missing, described
 from moeconf.jobs import FileJob, open_file, read_jobs
 from moeconf.jobs.foreign import mentions_megatron
 from moeconf.readers.reading import File, ModelSource
 from moeconf.releases import release, stated_version
 from moeconf.rules import files
+from moeconf.rules.launch.memory import MEMORY
 from moeconf.rules.values import unknown_ignored_codes
 from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.source import Source
+
+if TYPE_CHECKING:
+    from moeconf.sizing.whole import Sizing
+
+_BESIDE_THE_CONFIG = (Missing.GPU_COUNT, *ABOUT_MEMORY)
 
 Input = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | argparse.Namespace
 
@@ -54,6 +61,9 @@ class Checked(NamedTuple):
     gaps: tuple[Gap, ...] = ()
     models: tuple[ModelSource, ...] = ()
     """Those that its jobs name, whether they were found or not."""
+    jobs: Sequence[FileJob] = ()
+    reports: Sequence[Report] = ()
+    """Each job of the file, and its own report, which says nothing of memory."""
     refusal: Refusal | None = None
     """Why the file could not be read, if it could not."""
 
@@ -72,7 +82,35 @@ class Checked(NamedTuple):
     def jobs_with(self, edit: Edit, gpus: int | None = None) -> list[FileJob]:
         """The jobs that `again` would judge. Raises `Refusal`."""
         assert self.opened, "the file could not be read"
-        return read_jobs(self.opened.edited(edit, gpus).file, self.opened.cls)
+        return self.opened.jobs_with(edit, gpus)
+
+    @property
+    def ignored(self) -> frozenset[str]:
+        return self.opened.ignore if self.opened else frozenset()
+
+    def sizing(self) -> "Sizing":
+        """The memory of the main job, with all its models and phases."""
+        from moeconf.sizing.runs import sizing_of_job
+
+        return sizing_of_job(self.job, self.jobs, self.reports)
+
+    def despite_memory(self) -> "Checked":
+        """The same, but a job that is too large gets only a warning, and keeps its config.
+
+        `again` then leaves memory alone.
+        """
+        if self.opened is None:
+            return self
+        findings = [
+            dataclasses.replace(found, severity="warning") if found.code in MEMORY else found
+            for found in self.report.diagnostics
+        ]
+        main = next(i for i, each in enumerate(self.jobs) if each.name == self.job)
+        config = self.reports[main].config if Report(findings).ok else None
+        return self._replace(
+            report=dataclasses.replace(self.report, diagnostics=findings, config=config),
+            opened=self.opened._replace(ignore=self.ignored | MEMORY),
+        )
 
     @property
     def megatron(self) -> Minor:
@@ -80,16 +118,18 @@ class Checked(NamedTuple):
         return release(stated_version(self.report.values, self.env)).minor
 
     def complete(self) -> "Checked":
-        """The same, but with an error if the file leaves too much open to build a config."""
-        report = self.report
+        """For those who need a config: with an error if the file leaves too much open to build
+        one, and with none for memory."""
+        checked = self.despite_memory()
+        report = checked.report
         if not report.ok or report.config is not None:
-            return self
+            return checked
         missing = [name for name in catalog_of(MoEConfig).required if name not in report.values]
-        gaps = described(gap for gap in self.gaps if gap.kind is not Missing.GPU_COUNT)
+        gaps = described(gap for gap in self.gaps if gap.kind not in _BESIDE_THE_CONFIG)
         what = ", ".join(missing or gaps) or "settings that its trainer fills in"
         hint = None if missing or not gaps else f"Give {', '.join(dict.fromkeys(gaps.values()))}."
         found = files.INCOMPLETE.diagnostic(f"the file does not give {what}", missing, hint)
-        return self._replace(
+        return checked._replace(
             report=dataclasses.replace(report, diagnostics=[*report.diagnostics, found])
         )
 
@@ -139,9 +179,12 @@ class _Opened(NamedTuple):
         file = file._replace(overrides={**file.overrides, **edit}, env=env)
         return self._replace(file=file, tries_text=False)
 
+    def jobs_with(self, edit: Edit, gpus: int | None = None) -> list[FileJob]:
+        return read_jobs(self.edited(edit, gpus).file, self.cls)
+
     def reread(self, index: int, edit: Edit) -> Job:
         try:
-            return read_jobs(self.edited(edit).file, self.cls)[index].job
+            return self.jobs_with(edit)[index].job
         except Refusal as refusal:
             return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
 
@@ -163,8 +206,9 @@ class _Opened(NamedTuple):
             reports.append(judge_job(each._replace(job=job), cls, Target(each.env, ignore)))
         training = (i for i, each in enumerate(jobs) if not each.job.values.get("forward_only"))
         main = next(training, 0)
-        gaps = tuple(gap for each in jobs for gap in each.gaps)
-        report, fixes.jobs_of = joined(jobs, reports, main, file.path)
+        memory = with_memory(jobs, reports, self.jobs_with, ignore)
+        gaps = tuple(gap for each in jobs for gap in each.gaps) + memory.gaps
+        report, fixes.jobs_of = joined(jobs, memory.reports, main, file.path)
         findings = with_ends(report.diagnostics, sources) + unknown_ignored_codes(ignore)
         models = tuple(each.model for each in jobs if each.model)
         matches = {model.name: model.entry for model in models if model.entry}
@@ -173,6 +217,7 @@ class _Opened(NamedTuple):
         )
         binding = ignore.intersection(found.code for found in report.errors)
         notes = list(dict.fromkeys(note for each in jobs for note in each.notes))
+        notes += memory.notes
         notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
         if file.path not in (None, path):
             notes.append(f"of the folder {path}, only its config.json was checked")
@@ -189,6 +234,8 @@ class _Opened(NamedTuple):
             opened=self,
             gaps=gaps,
             models=models,
+            jobs=jobs,
+            reports=reports,
         )
 
 

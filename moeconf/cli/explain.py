@@ -14,12 +14,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from moeconf.cli.tables import as_text
-    from moeconf.planning.advice import explanation
+    from moeconf.planning.explanation import explanation
 
     checked = check_file(args)
     if config_or_findings(checked) is None:
         return 1
-    summary = explanation(checked)
+    summary = explanation(checked.complete())
     if args.format == "json":
         print(json.dumps(summary, indent=2))
         return 0

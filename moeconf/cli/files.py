@@ -53,6 +53,7 @@ def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> 
     group.add_argument(
         "--device-memory", metavar="GIB", type=_gib, help="if it is not the usual one"
     )
+    group.add_argument("--host-memory", metavar="GIB", type=_gib, help="the memory of one node")
     again = "; give it again to compare releases" if several else ""
     repeatable("--megatron", "VERSION", megatron_version, f"{MEGATRON_HELP}{again}")
     repeatable("--version-of", "PACKAGE=VERSION", _version, "a package's version, or none")
@@ -64,6 +65,7 @@ def environments(args: argparse.Namespace) -> list[Environment]:
     variables = ListedVariables(args.var) if args.var else None
     versions = dict(args.version_of)
     env = Environment(args.gpus, args.device, versions or None, variables, args.device_memory)
+    env = dataclasses.replace(env, host_memory=args.host_memory)
     if not args.megatron:
         return [env]
     if env.megatron:

@@ -15,9 +15,11 @@ from moeconf.cli.files import add_file_options, check_file, environment, positiv
 from moeconf.diagnostics import ConfigError, Report
 from moeconf.readers.spelling import as_override, lines_to_paste
 from moeconf.releases import release
+from moeconf.rules.launch.memory import MEMORY
 
 if TYPE_CHECKING:
     from moeconf.planning.planner import Plan, Ranked
+    from moeconf.sizing.whole import Sizing
 
 _QUIET_SECONDS = 1.0
 _SMALLEST_PART = 0.005
@@ -50,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
     links = {name: getattr(args, name) for name in ("gpus_per_node", "node_link", "network_link")}
     env = dataclasses.replace(environment(args), **links)
-    checked, progress = check_file(args, env=env), _progress()
+    checked, progress = check_file(args, env=env, ignore=MEMORY), _progress()
     try:
         plan = make_plan(checked, args.top, args.keep, frozenset(args.ignore), progress)
     except ConfigError as error:
@@ -107,13 +109,21 @@ def _table(plan: "Plan") -> Iterator[str]:
         remarks = [str(recompute)]
         if offloaded:
             remarks.append(f"{offloaded:.0%} of the optimizer offloaded")
-        if any(found.code == "MEM501" for found in ranked.checked.report.warnings):
-            remarks.append("does not fit")
-        figures = [f"{ranked.memory.peak / GIB:.1f} GiB", f"{ranked.seconds:.3g} s"]
+        if not ranked.memory.is_within_bounds():
+            remarks.append(_misfit(ranked.memory))
+        figures = [f"{ranked.memory.training().peak / GIB:.1f} GiB", f"{ranked.seconds:.3g} s"]
         speed = f"{plan.layouts[0].seconds / ranked.seconds:.2f}"
         sizes = map(str, (tp, cp, pp, split.vpp, ep, etp, micro_batch))
         rows.append([name, *sizes, *figures, speed, "; ".join(remarks)])
     yield from (line.rstrip() for line in output.table(rows, "<" + ">" * len(heads) + "<"))
+
+
+def _misfit(memory: "Sizing") -> str:
+    if not memory.is_within(memory.env.capacity or 0, "low"):
+        return "does not fit"
+    if not memory.host_is_within_bounds("low"):
+        return "does not fit the host"
+    return "tight" if memory.verdict == "tight" else "may not fit"
 
 
 def _best(best: "Ranked", original: Checked) -> Iterator[str]:

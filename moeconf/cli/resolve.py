@@ -12,6 +12,7 @@ from moeconf.config.catalog import ARCHITECTURE, declared
 from moeconf.config.versions import USUAL
 from moeconf.readers.spelling import as_override
 from moeconf.releases import release
+from moeconf.rules.launch.memory import MEMORY
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    checked = check_file(args)
+    checked = check_file(args).despite_memory()
     output.print_findings(checked, sys.stderr)
     report = checked.report
     if not report.ok:
@@ -76,7 +77,9 @@ def _as_args(values: dict[str, Any], checked: Checked, notes: list[str]) -> str:
         target = {"megatron_version": checked.megatron}
         notes += [
             f"with these flags alone, {found.message} ({found.code})"
-            for found in check(line.words, env=checked.env, overrides=target).report.diagnostics
+            for found in check(
+                line.words, None, checked.env, target, ignore=MEMORY
+            ).report.diagnostics
             if found.severity == "error" or found.code == required_flag_is_missing.code
         ]
     return line.text()

@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from moeconf.cli.output import table
-from moeconf.model.memory import GIB, PARTS
+from moeconf.model.memory import GIB
+from moeconf.model.phases import PARTS
 from moeconf.model.summary import Section
 
 _WIDEST_PICTURE = 64
@@ -12,6 +13,12 @@ _LEGEND = "E embedding, D dense layer, M MoE layer, P MTP layer, L output and lo
 _HYBRID_LEGEND = "A attention, S state-space or linear-attention layer"
 _BAR = 32
 _LARGEST_TERMS = 8
+_HOST_VERDICTS = {
+    "over": "The host runs out of memory.",
+    "tight": "The host may run out of memory.",
+    "fits": "The host has room.",
+    None: "No verdict on the host: the unknowns decide.",
+}
 
 
 def as_text(summary: Section) -> str:
@@ -22,6 +29,8 @@ def as_text(summary: Section) -> str:
         "parameters": ("Parameters", _parameters),
         "memory": ("Peak memory per GPU", _memory),
     }
+    if summary["phases"]:
+        sections["host"] = ("Phases and the host", _phases)
     if summary["backend"].get("used"):
         sections["backend"] = ("Backend of the MoE layer", _backend)
     blocks = []
@@ -125,22 +134,88 @@ def _memory(summary: Section) -> Iterator[str]:
     yield from table(rows, ">>>>>>><")
     end = f"; | is the {memory['device'] or 'device'}'s memory" if capacity else ""
     yield f"Sizes are in GiB, and the bars use their initials{end}."
-    yield ""
-    yield f"The largest terms of stage {memory['fullest_stage']}:"
-    terms = memory["terms"][:_LARGEST_TERMS]
-    yield from table([("", t["part"], t["name"], _gib(t["bytes"])) for t in terms], "<<<>")
+    yield from _largest_terms(f"stage {memory['fullest_stage']}", memory["terms"])
     yield ""
     yield from _verdict(memory)
-    if advice := memory.get("advice"):
-        yield ""
-        yield "Changes that free memory, the cheapest first:"
-        rows = [["", "saves", "fits", "slowdown", "change"]]
-        for change in advice:
-            first, *more = change["written"]
-            fits = "yes" if change["fits"] else "no"
-            rows.append(["", _gib(change["saves"]), fits, change["cost"], first])
-            rows += [["", "", "", "", setting] for setting in more]
-        yield from table(rows, "<><<<")
+
+
+def _phases(summary: Section) -> Iterator[str]:
+    memory, phases, host = summary["memory"], summary["phases"], summary["host"]
+    capacity, limit = memory["device_bytes"], host["host_bytes"]
+    step = max(*(phase["peak"] for phase in phases), capacity or 0) / _BAR
+    rows = [["", "peak", "needs", "", "largest term"]]
+    for phase in phases:
+        figures = (f"{phase[key] / GIB:,.1f}" for key in ("peak", "needed"))
+        bar = _bar(_by_part(phase), step, capacity)
+        rows.append([phase["name"], *figures, bar, _largest(phase)])
+    bar = _bar(_by_part(host), max(host["peak"], limit or 0) / _BAR, limit)
+    rows.append(["host", f"{host['peak'] / GIB:,.1f}", "", bar, _largest(host)])
+    yield from table(rows, "<>><<")
+    yield (
+        f"Each phase is for its fullest GPU. The host is the fullest node, with {host['gpus']} "
+        f"GPUs, in the {host['phase']} phase."
+    )
+    fullest = max(phases, key=lambda phase: phase["needed"])
+    if fullest["name"] != "train":
+        yield from _largest_terms(f"the {fullest['name']} phase", fullest["terms"])
+    if len(host["terms"]) > 1:
+        yield from _largest_terms("the host", host["terms"])
+    yield ""
+    for phase in phases:
+        if "sequences" in phase:
+            yield f"Sequences of full length in the engine's cache: {phase['sequences']:,}."
+    yield from _whole_verdict(memory, fullest)
+    yield _HOST_VERDICTS[host["verdict"]] if limit else "Give --host-memory to judge the host."
+    if host["unmodelled"]:
+        yield f"Not modelled on the host: {'; '.join(host['unmodelled'])}."
+    if memory["advice"]:
+        yield from _advice(memory["advice"])
+
+
+def _by_part(place: Section) -> Section:
+    return {part: sum(t["bytes"] for t in place["terms"] if t["part"] == part) for part in PARTS}
+
+
+def _largest(place: Section) -> str:
+    return "{name} ({part})".format(**place["terms"][0]) if place["terms"] else ""
+
+
+def _largest_terms(owner: str, terms: list[Section]) -> Iterator[str]:
+    yield ""
+    yield f"The largest terms of {owner}:"
+    rows = [("", t["part"], t["name"], _gib(t["bytes"])) for t in terms[:_LARGEST_TERMS]]
+    yield from table(rows, "<<<>")
+
+
+def _whole_verdict(memory: Section, fullest: Section) -> Iterator[str]:
+    certain, low, high = (memory["range"][end] for end in ("certain", "low", "high"))
+    if high is None:
+        yield f"The peak is at least {_gib(low)}, and has no upper bound."
+    elif high > 1.01 * low:
+        yield f"The unknowns leave the peak between {_gib(low)} and {_gib(high)}."
+    if memory["verdict"] == "over":
+        yield f"Verdict: over. {_gib(certain)} of the peak are certain."
+    elif memory["verdict"] == "tight":
+        yield f"Verdict: tight. The {fullest['name']} phase may run out of memory."
+    elif memory["verdict"] == "fits":
+        yield "Verdict: every phase fits the device."
+    elif memory["device_bytes"]:
+        causes = ", ".join(memory["depends_on"][:_LARGEST_TERMS]) or "what was not read or given"
+        yield f"No verdict: it depends on {causes}."
+
+
+def _advice(advice: list[Section]) -> Iterator[str]:
+    yield ""
+    yield "Changes that free memory, the cheapest first:"
+    rows = [["", "saves", "in", "fits", "slowdown", "change"]]
+    for change in advice:
+        first, *more = change["written"]
+        fits = "yes" if change["fits"] else "no"
+        if change["fits"] and change["verdict"] == "tight":
+            fits = "tightly"
+        rows.append(["", _gib(change["saves"]), change["phase"], fits, change["cost"], first])
+        rows += [["", "", "", "", "", setting] for setting in more]
+    yield from table(rows, "<><<<<")
 
 
 def _bar(stage: Section, step: float, capacity: int | None) -> str:
@@ -175,7 +250,7 @@ def _verdict(memory: Section) -> Iterator[str]:
     if memory["assumed"]:
         yield f"Assumed: {'; '.join(memory['assumed'])}."
     if memory["unmodelled"]:
-        yield f"Not modelled, so there is no verdict: {'; '.join(memory['unmodelled'])}."
+        yield f"Not modelled, so the peak is a range: {'; '.join(memory['unmodelled'])}."
 
 
 def _backend(summary: Section) -> Iterator[str]:

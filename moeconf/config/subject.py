@@ -178,6 +178,12 @@ class Subject(_Fields):
         copy.__dict__ = {**defaults, **vars(self)}
         return copy
 
+    def replacing(self, values: Mapping[str, Any]) -> "Subject":
+        """A copy with other values. Nothing is derived again."""
+        copy = Subject({})
+        copy.__dict__ = {**vars(self), **values}
+        return copy
+
     def changed(self, name: str) -> bool:
         """Whether a field was set to something other than its default and its derived value."""
         return self._differs(name, getattr(self.given, name))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.classes import MoEConfig, class_for
@@ -21,6 +21,7 @@ from moeconf.readers.values import Place
 from moeconf.releases import release, stated_version
 
 if TYPE_CHECKING:
+    from moeconf.model.phases import Role, Run
     from moeconf.syntax.shell.script import ScriptLaunch
 
 REQUIRED = frozenset(catalog_of(MoEConfig).required)
@@ -50,6 +51,8 @@ class FileJob(NamedTuple):
     """The one that it loads, if it is told to or is seen to have saved one."""
     overrides: Mapping[str, Any]
     """The caller's."""
+    phases: "Callable[[], Run] | None"
+    role: "Role"
     model: ModelSource | None
 
     @property
@@ -100,6 +103,8 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         checkpoint=reading.checkpoint,
         overrides=file.overrides,
         model=model,
+        phases=reading.phases,
+        role=reading.role,
     )
 
 

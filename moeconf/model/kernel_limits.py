@@ -1,4 +1,4 @@
-"""What rules out each of Transformer Engine's attention kernels, in versions 2.9 to 2.20.
+"""What rules out each of Transformer Engine's attention kernels, in versions 2.9 to 2.21.
 
 The table follows `get_attention_backend`, `nvte_get_fused_attn_backend` and the assertions of
 `attn_forward_func_with_cp`. It assumes the newest cuDNN and every FlashAttention package, so a
@@ -18,7 +18,7 @@ Capability = tuple[int, int]
 AMPERE, HOPPER, BLACKWELL, RTX_BLACKWELL = (8, 0), (9, 0), (10, 0), (12, 0)
 GENERATIONS = (HOPPER, BLACKWELL, AMPERE, RTX_BLACKWELL)
 """Those that are tried where the target names no GPU."""
-VERSIONS = range(9, 21)
+VERSIONS = range(9, 22)
 """The minor numbers of Transformer Engine 2."""
 
 FA2, FA3, FA4 = FLASH = ("FlashAttention 2", "FlashAttention 3", "FlashAttention 4")
@@ -179,7 +179,9 @@ LIMITS = (
     *(limit for kernel in FLASH for limit in _generation_limits(kernel)),
     Limit((FA3, FA4), "attention_dropout", "attention_dropout", lambda k: k.dropout),
     Limit((FA4,), "context parallelism", _CP,
-          lambda k: k.exchange and not k.c.batch_invariant_mode),
+          lambda k: k.exchange and not k.c.batch_invariant_mode, until=20),
+    Limit((FA4,), "cp_comm_type a2a+p2p", "cp_comm_type", lambda k: k.exchange == "a2a+p2p",
+          since=21),
     # Head sizes
     Limit((FA2,), _HEADS, _SIZES, lambda k: k.qk != k.v, until=16),
     Limit((FA2,), _HEADS, _SIZES, lambda k: not _suits_flash_2(k)),

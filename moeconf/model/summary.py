@@ -1,19 +1,16 @@
-"""Everything that `moeconf explain` shows, as plain JSON values."""
+"""What `moeconf explain` shows of one config, as plain JSON values."""
 
-import bisect
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from moeconf.config.subject import Subject, Unknown, exactly
 from moeconf.environment import Environment
-from moeconf.model import grids, layers, memory
+from moeconf.model import grids, layers
 from moeconf.model.backend import choose_backend, has_our_experts, named_backend
 from moeconf.model.blocks import Kind
 from moeconf.model.blocks.sheet import ways
 from moeconf.model.dtype import working_dtype
-from moeconf.model.memory import limits
 from moeconf.model.parameters import Model, why_uncountable
 from moeconf.model.support import refusals
 
@@ -36,7 +33,7 @@ def summarize(values: Mapping[str, Any], env: Environment) -> Section:
         "batch": _section(lambda: _batch(c, gpus)),
         "pipeline": _section(lambda: _pipeline(c), unplaced),
         "parameters": _section(lambda: _parameters(c), uncountable),
-        "memory": _section(lambda: _memory(c, gpus, env), uncountable),
+        "memory": _section(lambda: _memory(c, env), uncountable),
         "backend": _section(
             lambda: _backend(c, env), None if c.num_moe_experts else "the model has no experts"
         ),
@@ -117,54 +114,18 @@ def _parameters(c: Subject) -> Section:
     return found
 
 
-def _memory(c: Subject, gpus: int, env: Environment) -> Section:
+def _memory(c: Subject, env: Environment) -> Section:
+    """The peaks depend on the whole job, and are added to this."""
     model, shards = Model(c), ways(c)
     held = [model.held(chunks) for chunks in model.stages()]
-    capacity = env.accelerator and env.accelerator.memory_gib
     return {
         "dtype": working_dtype(c),
         "parameters_per_gpu": [
             sum(count // shards[term.split] for term, count in counts.items()) for counts in held
         ],
         "device": env.device,
-        "device_bytes": capacity and int(capacity * memory.GIB),
-    } | _peaks(c, gpus, capacity and capacity * memory.GIB)
-
-
-def _peaks(c: Subject, gpus: int, capacity: float | None) -> Section:
-    found, left_out = memory.estimate(c, gpus), limits.leaves_out(c)
-    fits = None
-    if capacity and not found.unmodelled and (found.needed > capacity or not left_out):
-        fits = found.needed <= capacity
-    keys = ("stage", *memory.PARTS, "peak")
-    terms = found.fullest.terms.items()
-    return {
-        "stages": [{key: getattr(stage, key) for key in keys} for stage in found.stages],
-        "fullest_stage": found.fullest.stage,
-        "terms": [{"part": part, "name": name, "bytes": size} for (part, name), size in terms],
-        "peak": found.peak,
-        "allowance": found.needed - found.peak,
-        "needed": found.needed,
-        "fits": fits,
-        "imbalance": _imbalance(c, gpus, capacity) if fits and capacity else None,
-        "assumed": limits.assumptions(c),
-        "unmodelled": found.unmodelled,
-        "peak_leaves_out": left_out,
+        "device_bytes": env.capacity and int(env.capacity),
     }
-
-
-def _imbalance(c: Subject, gpus: int, capacity: float) -> Section | None:
-    """How many times the average load a rank's experts can take, in every layer at once."""
-    if not c.num_moe_experts or (ranks := c.expert_model_parallel_size) == 1:
-        return None
-    worst = min(ranks, c.num_moe_experts / c.moe_router_topk)  # a token picks an expert only once
-
-    def overflows(percent: int) -> bool:
-        return memory.estimate(c, gpus, percent / 100).needed > capacity
-
-    percents = range(100, math.ceil(100 * worst) + 1)
-    fitting = percents[bisect.bisect(percents, False, key=overflows) - 1]
-    return {"fits_up_to": min(fitting / 100, worst), "worst": worst}
 
 
 def _backend(c: Subject, env: Environment) -> Section:

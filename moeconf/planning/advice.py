@@ -1,103 +1,108 @@
-"""The explanation of a job, with the changes that would help it fit."""
+"""The changes that would help a job fit, each checked by reading the file again with it."""
 
-from collections import Counter
-from collections.abc import Callable
+import functools
 from typing import NamedTuple
 
 from moeconf.checking import Checked
-from moeconf.config.subject import Subject, Unknown
-from moeconf.diagnostics import Edit, Report
-from moeconf.environment import Environment
-from moeconf.model.grids import fewest_gpus
-from moeconf.model.memory import estimate
-from moeconf.model.summary import Section, summarize
+from moeconf.diagnostics import Edit
+from moeconf.model.memory import GIB
+from moeconf.model.phases import COSTS, Cost
+from moeconf.model.summary import Section
 from moeconf.readers.spelling import spelt
-from moeconf.rules.launch.memory import model_does_not_fit
-from moeconf.rules.launch.savings import COSTS, Saving, savings
+from moeconf.sizing.changes import Trials, previewed
+from moeconf.sizing.whole import FULL, Sizing
 
 NEARLY_FULL = 0.9
-"""The share of the device above which a job gets advice."""
+"""The share of the device, or of the node, above which a job gets advice."""
 _LEAST_SAVING = 0.01
-"""A change that saves a smaller share of the peak is not worth naming."""
+"""A change that saves a smaller share of a peak is not worth naming."""
 
 
-class _TriedSaving(NamedTuple):
-    saving: Saving
-    job: Subject
-    peak: int
-    needed: int
+class _Outcome(NamedTuple):
+    cost: Cost
+    edit: Edit
+    job: Sizing
+    place: str
+    """The fullest phase that it lowers, or `host`."""
+
+    @property
+    def price(self) -> int:
+        return COSTS.index(self.cost)
 
 
-def explanation(checked: Checked) -> Section:
-    """All that `moeconf explain` says of a job that has a config."""
-    summary = summarize(checked.report.config.to_dict(), checked.env)
-    memory = summary["memory"]
-    if "unavailable" not in memory:
-        has_verdict = memory["fits"] is not None
-        tight = has_verdict and memory["needed"] > NEARLY_FULL * memory["device_bytes"]
-        memory["advice"] = _advice(checked, summary["gpus"], memory) if tight else []
-    return summary | {"notes": checked.notes}
-
-
-def _advice(checked: Checked, gpus: int, memory: Section) -> list[Section]:
+def advice(checked: Checked, gpus: int) -> list[Section]:
     """Each change that helps. Also several together, where that is the cheapest way to fit."""
-    known, capacity = _codes(checked.report), memory["device_bytes"]
-
-    def attempt(saving: Saving, peak: int) -> _TriedSaving | None:
-        after = checked.again(saving.edit).report
-        if after.config is None or not _codes(after) <= known:
-            return None
-        job = _subject(after, checked.env)
-        try:
-            if gpus % fewest_gpus(job):  # an assumed GPU count is no fact for the engine
-                return None
-            found = estimate(job, gpus)
-        except Unknown:
-            return None
-        helps = found.peak < peak - _LEAST_SAVING * memory["peak"]
-        return _TriedSaving(saving, job, found.peak, found.needed) if helps else None
-
-    def cheapest_first(job: Subject, earlier: Edit, peak: int) -> list[_TriedSaving]:
-        tried = (attempt(Saving(cost, {**earlier, **edit}), peak) for cost, edit in savings(job))
-        return sorted(filter(None, tried), key=lambda o: (_price(o), o.peak))
-
-    outcomes = cheapest_first(_subject(checked.report, checked.env), {}, memory["peak"])
-    if outcomes and (together := _combined(outcomes[0], cheapest_first, capacity)):
-        alone = [_price(outcome) for outcome in outcomes if outcome.needed <= capacity]
-        if _price(together) < min(alone, default=len(COSTS)):
-            outcomes = sorted([*outcomes, together], key=_price)
+    job = checked.sizing()
+    if not _fuller_than(job, NEARLY_FULL):
+        return []
+    lead = next(each for each in checked.jobs if each.name == checked.job)
+    if job.env.gpus is None:  # a change must not make the job that was assumed any larger
+        job = job.edited({}, gpus)
+    trials = Trials(lead, functools.partial(checked.jobs_with, gpus=gpus), checked.ignored)
+    outcomes = _cheapest_first(trials, job, {}, _fuller_than(job, NEARLY_FULL))
+    if together := _combined(trials, job):
+        alone = [outcome.price for outcome in outcomes if outcome.job.is_within_bounds()]
+        if together.price < min(alone, default=len(COSTS)):
+            outcomes = sorted([*outcomes, together], key=lambda outcome: outcome.price)
     return [
         {
-            "overrides": dict(outcome.saving.edit),
-            "written": list(map(spelt, checked.fixes.changes(outcome.saving.edit, checked.job))),
-            "saves": memory["peak"] - outcome.peak,
-            "fits": outcome.needed <= capacity,
-            "cost": outcome.saving.cost,
+            "overrides": dict(edit),
+            "written": list(map(spelt, checked.fixes.changes(edit, checked.job))),
+            "phase": place,
+            "saves": job.peak_of(place) - after.peak_of(place),
+            "fits": not _fuller_than(after, 1),
+            "verdict": after.verdict,
+            "cost": cost,
         }
-        for outcome in outcomes
+        for cost, edit, after, place in outcomes
     ]
 
 
-def _combined(
-    best: _TriedSaving, options: Callable[[Subject, Edit, int], list[_TriedSaving]], capacity: int
-) -> _TriedSaving | None:
+def _fuller_than(job: Sizing, share: float) -> list[str]:
+    """The phases that need more than a share of the device, the fullest first, and the host."""
+    capacity, host = job.env.capacity, job.env.host_memory
+    phases = sorted(job.phases(), key=lambda phase: -phase.needed)
+    places: list[str] = [p.name for p in phases if capacity and p.needed > share * capacity]
+    if host and job.host().peak > share * host * GIB:
+        places.append("host")
+    return places
+
+
+def _cheapest_first(
+    trials: Trials, job: Sizing, earlier: Edit, places: list[str]
+) -> list[_Outcome]:
+    def lowered(after: Sizing | None) -> str | None:
+        for place in places:
+            if after and after.peak_of(place) < (1 - _LEAST_SAVING) * job.peak_of(place):
+                return place
+        return None
+
+    outcomes = []
+    for change in trials.changes(job):
+        if change.lever is None and not lowered(previewed(job, change)):
+            continue
+        edit = {**earlier, **change.edit}
+        after = trials.after(edit)
+        if after and (place := lowered(after)) and not _overflows_elsewhere(job, after):
+            outcomes.append(_Outcome(change.cost, edit, after, place))
+    return sorted(outcomes, key=lambda o: (o.price, places.index(o.place), o.job.peak_of(o.place)))
+
+
+def _overflows_elsewhere(before: Sizing, after: Sizing) -> bool:
+    """Whether a change only moves the trouble, as offloading does to a small host."""
+    return not set(_fuller_than(after, FULL)) <= set(_fuller_than(before, FULL))
+
+
+def _combined(trials: Trials, job: Sizing) -> _Outcome | None:
     """Add the cheapest change that is left, until the job fits."""
-    while best.needed > capacity:
-        if not (further := options(best.job, best.saving.edit, best.peak)):
+    if not (places := _fuller_than(job, FULL)):
+        return None
+    best, tried = _Outcome("none", {}, job, places[0]), []
+    while places := _fuller_than(best.job, FULL):
+        further = _cheapest_first(trials, best.job, best.edit, places[:1])
+        if not further or further[0].edit in tried:
             return None
-        cost = COSTS[max(_price(best), _price(further[0]))]
-        best = further[0]._replace(saving=Saving(cost, further[0].saving.edit))
-    return best
-
-
-def _price(outcome: _TriedSaving) -> int:
-    return COSTS.index(outcome.saving.cost)
-
-
-def _subject(report: Report, env: Environment) -> Subject:
-    return Subject.resolved(report.config.to_dict(), env)
-
-
-def _codes(report: Report) -> Counter[str]:
-    codes = (found.code for found in report.diagnostics)
-    return Counter(code for code in codes if code != model_does_not_fit.code)
+        tried.append(further[0].edit)
+        cost = COSTS[max(best.price, further[0].price)]
+        best = further[0]._replace(cost=cost, place=best.place)
+    return best if len(tried) > 1 else None

@@ -9,13 +9,14 @@ from moeconf.classes import class_for
 from moeconf.config.catalog import catalog_of
 from moeconf.config.fields import TransformerFields
 from moeconf.config.subject import Subject
-from moeconf.diagnostics import ConfigError, Diagnostic
+from moeconf.diagnostics import ConfigError, Diagnostic, Edit
 from moeconf.engine import Job, Target, evaluate
 from moeconf.environment import Environment
 from moeconf.jobs import FileJob
 from moeconf.model.dtype import working_dtype
 from moeconf.model.layers import Chunk
 from moeconf.model.parameters import why_uncountable
+from moeconf.model.phases import Lever
 from moeconf.planning.layouts import (
     MICRO,
     OFFLOAD_FIELDS,
@@ -28,7 +29,8 @@ from moeconf.planning.layouts import (
 from moeconf.releases import release, stated_version
 from moeconf.rules.edits import EP, ETP
 from moeconf.rules.files import CANNOT_PLAN
-from moeconf.rules.launch.memory import model_does_not_fit
+from moeconf.sizing.runs import sizing_of_job
+from moeconf.sizing.whole import Sizing
 from moeconf.syntax.limits import Refusal
 
 SOUND_FOR_ALL = {
@@ -61,8 +63,8 @@ class Launched(NamedTuple):
 
     overrides: dict[str, Any]
     errors: list[Diagnostic]
-    c: Subject | None
-    """The main job. None if there are errors."""
+    memory: Sizing | None
+    """None if there are errors."""
 
 
 class PlannedJob:
@@ -70,7 +72,7 @@ class PlannedJob:
 
     def __init__(self, checked: Checked, kept: Collection[str], ignore: frozenset[str]) -> None:
         self.checked, self.kept = checked, kept
-        self._ignore = ignore | {model_does_not_fit.code}
+        self._ignore = ignore
         self.stated = dict(checked.stated)
         if malformed := [found for found in checked.report.errors if found.origin == "schema"]:
             raise ConfigError(malformed)
@@ -88,6 +90,31 @@ class PlannedJob:
             raise ConfigError([e for e in checked.report.errors if e.code in codes] or lasting)
         if obstacle := why_uncountable(self.alone):
             raise refusal(f"the memory cannot be estimated: {obstacle}")
+        self._open = next(job for job in checked.jobs if job.name == checked.job).job.open
+        self._anchors: dict[str, Sizing] = {}
+
+    def previewed(self, layout: Layout, levers: Edit, gpus: int) -> Sizing:
+        """A layout's memory. This is quick: it reads no file, and runs no rule."""
+        names = (*layout.fields(), *_UNCHANGED)
+        stated = {name: self.stated.get(name, self._defaults[name]) for name in names}
+        return self._anchor(levers).edited(stated | self.overrides(layout), gpus)
+
+    def _anchor(self, levers: Edit) -> Sizing:
+        """The whole job with some of its trainer's own settings changed, and no parallelism."""
+        if (key := repr(levers)) not in self._anchors:
+            jobs = self.checked.jobs_with({**levers, **self.sound, **_ONE_GPU.fields()})
+            self._anchors[key] = sizing_of_job(self.checked.job, jobs)
+        return self._anchors[key]
+
+    def layout_levers(self) -> list[Lever]:
+        """The trainer's offload settings and token budgets, less those that change a kept field."""
+
+        def is_free(lever: Lever) -> bool:
+            main = self._read(dict(lever.edit), None)[0] if self.kept else None
+            return not main or all(main.assumed.get(k) == self.stated.get(k) for k in self.kept)
+
+        levers = self.checked.sizing().run.levers
+        return [lever for lever in levers if lever.is_layout and is_free(lever)]
 
     def _sound_settings(self) -> dict[str, Any]:
         """Those that the file leaves open, and that add no error."""
@@ -115,29 +142,32 @@ class PlannedJob:
         values = evaluate(job, self._release, Target(env), rules=False).values
         return Subject.resolved(values, env)
 
-    def launched(self, layout: Layout, gpus: int) -> Launched:
+    def launched(self, layout: Layout, levers: Edit, gpus: int) -> Launched:
         """Read the file with a layout, and run every rule that `validate` would but for memory."""
-        overrides = self.overrides(layout)
+        overrides = self.overrides(layout) | dict(levers)
         try:
-            main, others = self._read(overrides, gpus)
+            main, jobs = self._read(overrides, gpus)
             drifted = [name for name in _UNCHANGED if main.assumed.get(name) != self.stated[name]]
             if drifted:
                 overrides |= {name: self.stated[name] for name in drifted}
-                main, others = self._read(overrides, gpus)
+                main, jobs = self._read(overrides, gpus)
         except Refusal as refused:
             return Launched(overrides, [refused.diagnostic], None)
         c, errors = self._judge(main.job, main.env)
-        for other in others:
-            errors += self._judge(other.job, other.env).errors
+        for other in jobs:
+            if other is not main:
+                errors += self._judge(other.job, other.env).errors
         if not errors and not _is_complete(c, main.job):
             c, errors = self._judge(Job(self._cls, main.assumed), main.env)
-        return Launched(overrides, errors, None if errors else c)
+        if errors:
+            return Launched(overrides, errors, None)
+        return Launched(overrides, [], sizing_of_job(main.name, jobs))
 
-    def _read(self, overrides: dict[str, Any], gpus: int) -> tuple[FileJob, list[FileJob]]:
-        """The main job, and those beside it, such as a reference model."""
+    def _read(self, overrides: dict[str, Any], gpus: int | None) -> tuple[FileJob, list[FileJob]]:
+        """The main job, and all of the file's."""
         jobs = self.checked.jobs_with(overrides, gpus)
         main = next(job for job in jobs if job.name == self.checked.job)
-        return main, [job for job in jobs if job is not main]
+        return main, jobs
 
     def _judge(self, job: Job, env: Environment) -> Judged:
         targeted = release(stated_version(job.values, env))
@@ -149,7 +179,7 @@ class PlannedJob:
     def overrides(self, layout: Layout) -> dict[str, Any]:
         """What turns the file's job into this layout."""
         wanted = self.sound | layout.fields() | self._along_with(layout)
-        always = {*SIZE_FIELDS, MICRO}
+        always = {*SIZE_FIELDS, MICRO} | (self._open & SEARCHED)
         if not self.stated.get("num_moe_experts"):
             always -= {EP, ETP}
         return {
@@ -176,7 +206,9 @@ class PlannedJob:
             found["distribute_saved_activations"] = False
         if sizes.cp > 1 and (c.softmax_type != "vanilla" or c.window_size):  # a ring has neither
             found["cp_comm_type"] = "a2a"
-        if layout.offloaded != offloaded_share(c):
+        if offloaded_share(c) and not layout.offloaded:
+            found["optimizer_cpu_offload"] = False
+        elif layout.offloaded != offloaded_share(c):
             found |= dict(zip(OFFLOAD_FIELDS, (True, layout.offloaded), strict=True))
             found["use_precision_aware_optimizer"] = True  # Megatron offloads only this one
         return found

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.model.layers import COUNTED, EDGES, Chunk
+from moeconf.model.memory.state import offloaded_share
 from moeconf.model.parameters import Model
 from moeconf.rules.edits import CP, EP, ETP, LAYOUT, PP, TP, VPP, layout_text
 
@@ -93,13 +94,6 @@ def sizes_of(c: Subject) -> Sizes:
 def recompute_of(c: Subject) -> Recompute:
     modules = tuple(c.recompute_modules) if c.recompute_granularity == "selective" else ()
     return Recompute(c.recompute_granularity, modules, c.recompute_method, c.recompute_num_layers)
-
-
-def offloaded_share(c: Subject) -> float:
-    if not c.optimizer_cpu_offload:
-        return 0.0
-    share = c.optimizer_offload_fraction
-    return 1.0 if share is None else share
 
 
 def balanced_depths(layers: int, ranks: int, tail: float) -> list[int]:

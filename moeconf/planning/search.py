@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 
 from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import FACTS, Subject, Unknown
-from moeconf.diagnostics import Diagnostic
-from moeconf.model.memory import GIB, Estimate, estimate
+from moeconf.diagnostics import Diagnostic, Edit
 from moeconf.planning.hardware import Rates
 from moeconf.planning.job import SEARCHED, PlannedJob
 from moeconf.planning.layouts import SPLIT_FIELDS, LayerSplit, Layout, Sizes
@@ -23,6 +22,7 @@ from moeconf.planning.reasons import BrokenRule, Misfit, Reason
 from moeconf.planning.space import SearchSpace
 from moeconf.planning.step_time import StepTime
 from moeconf.rules import TRAINERS, all_rules
+from moeconf.sizing.whole import Sizing
 
 
 class Candidate(NamedTuple):
@@ -30,7 +30,16 @@ class Candidate(NamedTuple):
 
     layout: Layout
     overrides: dict[str, Any]
-    memory: Estimate
+    memory: Sizing
+
+
+class Concessions(NamedTuple):
+    """What a search gives up for memory, beside the layout."""
+
+    offloaded: float
+    """The share of the optimizer that is kept in host memory."""
+    levers: Edit
+    """Changes to the trainer's own offload settings and token budgets."""
 
 
 class _Failure(NamedTuple):
@@ -42,14 +51,22 @@ class _Failure(NamedTuple):
 
 class Search:
     def __init__(
-        self, job: PlannedJob, space: SearchSpace, rates: Rates, gpus: int, offloaded: float
+        self,
+        job: PlannedJob,
+        space: SearchSpace,
+        rates: Rates,
+        gpus: int,
+        concessions: Concessions,
+        has_room: Callable[[Sizing], bool] = Sizing.is_within_bounds,
     ) -> None:
-        self._job, self._space, self.gpus, self._offloaded = job, space, gpus, offloaded
+        self._job, self._space, self.gpus, self._has_room = job, space, gpus, has_room
+        self.concessions = concessions
+        self._offloaded, self._levers = concessions
         self.time = StepTime(job.alone, rates, gpus)
-        self.capacity = (job.alone.device.memory_gib or 0) * GIB
+        self.capacity = job.alone.env.capacity or 0
         self.rejected = Counter[Reason]()
-        self.nearest: Estimate | None = None
-        """Of the layouts that were checked and do not fit, the smallest."""
+        self.nearest: Sizing | None = None
+        """Of the layouts that were checked and do not fit, the one that trains in the least."""
         self.checks = 0
         self.settled: set[tuple[int, ...]] = set()
         """Families of which the caller wants no more."""
@@ -58,8 +75,10 @@ class Search:
         """Those that the trainer refuses whatever the other sizes are, each with the code."""
         self._may_fit = functools.cache(self._may_fit_uncached)
 
-    def best_first(self, tick: Callable[[], None] = lambda: None) -> Iterator[Candidate]:
-        """Every layout that starts and fits, the quickest first.
+    def best_first(
+        self, tick: Callable[[], None] = lambda: None, within: float = math.inf
+    ) -> Iterator[Candidate]:
+        """Every layout that starts and fits, the quickest first, up to a step of `within` seconds.
 
         Sizes wait in the queue at the least time that they could take, and then give way to their
         layouts.
@@ -69,7 +88,7 @@ class Search:
             (self._least_time(sizes), next(order), sizes) for sizes in self.all_sizes()
         ]
         heapq.heapify(queue)
-        while queue:
+        while queue and queue[0][0] <= within:
             _, _, item = heapq.heappop(queue)
             if family(item if isinstance(item, Sizes) else item.sizes) in self.settled:
                 continue
@@ -147,11 +166,10 @@ class Search:
         if not all(map(self._may_fit, (smallest, plain, layout))):
             return Misfit.MEMORY
         self.checks += 1
-        overrides, errors, c = self._job.launched(layout, self.gpus)
-        if c is None:
+        overrides, errors, memory = self._job.launched(layout, self._levers, self.gpus)
+        if memory is None:
             self._record_failures(layout, errors)
             return BrokenRule(errors[0].code)
-        memory = estimate(c, self.gpus)
         return Candidate(layout, overrides, memory) if self._fits(memory) else Misfit.MEMORY
 
     def _record_failures(self, layout: Layout, errors: list[Diagnostic]) -> None:
@@ -179,15 +197,15 @@ class Search:
     def _may_fit_uncached(self, layout: Layout) -> bool:
         self.checks += 1
         try:
-            c = self._job.resolved(self._job.overrides(layout), self.gpus)
-            return self._fits(estimate(c, self.gpus))
+            return self._fits(self._job.previewed(layout, self._levers, self.gpus))
         except Unknown:  # it is invalid, as its own check will find
             return True
 
-    def _fits(self, memory: Estimate) -> bool:
-        if memory.needed <= self.capacity:
+    def _fits(self, memory: Sizing) -> bool:
+        if self._has_room(memory):
             return True
-        if self.nearest is None or memory.peak < self.nearest.peak:
+        least = self.nearest.training("high").needed if self.nearest else math.inf
+        if memory.training("high").needed < least:
             self.nearest = memory
         return False
 

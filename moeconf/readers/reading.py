@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.config.catalog import ARCHITECTURE
@@ -20,6 +20,7 @@ from moeconf.syntax.loader import Loader
 from moeconf.syntax.remarks import Remarks
 
 if TYPE_CHECKING:
+    from moeconf.model.phases import Role, Run
     from moeconf.syntax.shell.script import ScriptLaunch
 
 
@@ -137,6 +138,10 @@ class Reading(FieldValues, Remarks):
         """How the file takes new values. None if it has no place for a job's settings."""
         self.launch: ScriptLaunch | None = None
         self.checkpoint: Checkpoint | None = None
+        self.phases: Callable[[], Run] | None = None
+        """Describes the whole job that trains this model. It is called only to size the job."""
+        self.role: Role = "actor"
+        """Any other makes this a model of the last job before it that has `phases`."""
 
     def changes(self, edit: Edit) -> list[Change]:
         return self.write(edit) if self.write else []

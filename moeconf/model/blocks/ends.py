@@ -1,9 +1,10 @@
 """What stands before and after the layers: the embedding, the MTP's own parts, and the loss."""
 
 from moeconf.config.subject import Subject, Unknown
-from moeconf.model.blocks.sheet import FLOAT32, Sheet, Term
+from moeconf.model.blocks.sheet import FLOAT32, INT64, Sheet, Term
+from moeconf.model.phases import Logits, Loss
 
-_LOGITS = "logits"
+LOGITS = "logits"
 
 
 def padded_vocabulary(c: Subject) -> int:
@@ -42,16 +43,33 @@ def loss(s: Sheet) -> None:
     logits = s.tokens * rows
     gradient = 0 if c.gradient_accumulation_fusion else rows * c.hidden_size
     fusion = c.cross_entropy_fusion_impl if c.cross_entropy_loss_fusion else None
-    for _ in range(1 + (c.mtp_num_layers or 0)):
+    for _ in range((c.mtp_num_layers or 0) + (1 if s.load.loss is None else 0)):
         s.keep("output layer", s.hidden)
         s.scratch("output layer", (logits + gradient + s.tokens * c.hidden_size) * s.item)
         if fusion == "te" and not _has_float32_gradient(c):  # it is written over the logits
-            s.keep(_LOGITS, logits * s.item)
+            s.keep(LOGITS, logits * s.item)
             continue
-        s.keep(_LOGITS, logits * FLOAT32)
+        s.keep(LOGITS, logits * FLOAT32)
         # The logits stay beside their float32 copy. Compiled, the softmax is not done in place.
         narrow = s.item if s.item < FLOAT32 else 0
-        s.scratch(_LOGITS, logits * (narrow + (FLOAT32 if fusion == "native" else 0)))
+        s.scratch(LOGITS, logits * (narrow + (FLOAT32 if fusion == "native" else 0)))
+    if s.load.loss is not None:
+        s.keep("output layer", s.hidden)
+        s.scratch("output layer", (gradient + s.tokens * c.hidden_size) * s.item)
+        _trainers_loss(s, s.load.loss)
+
+
+def _trainers_loss(s: Sheet, declared: Loss) -> None:
+    s.keep(LOGITS, sum(_bytes_of(s, logits) for logits in declared.kept))
+    for moment in (*declared.moments, ()):
+        s.scratch(LOGITS, sum(_bytes_of(s, logits) for logits in moment))
+
+
+def _bytes_of(s: Sheet, logits: Logits) -> float:
+    item = {"float32": FLOAT32, "model": s.item, "bool": 1, "int64": INT64}[logits.dtype]
+    columns = padded_vocabulary(s.c) / (1 if logits.gathered else s.tp)
+    rows = min(s.tokens, logits.rows or s.tokens)
+    return logits.copies * rows * min(columns, logits.columns or columns) * item
 
 
 def _has_float32_gradient(c: Subject) -> bool:

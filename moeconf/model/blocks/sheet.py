@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.model.dtype import working_dtype
+from moeconf.model.phases import Loss
 
 Split = Literal["none", "tp", "ep", "ep+etp"]
 """The parallel sizes that share out a tensor."""
@@ -32,6 +33,8 @@ class Load(NamedTuple):
     """The attention kernel: `fused`, `flash` or `unfused`."""
     imbalance: float = 1.0
     """The rows that this rank's experts get, over the average."""
+    loss: Loss | None = None
+    """A trainer's own, in place of Megatron's."""
 
 
 def ways(c: Subject) -> dict[Split, int]:

@@ -1,27 +1,21 @@
 """The peak of `torch.cuda.max_memory_allocated` on each pipeline rank. docs/memory.md explains."""
 
 import operator
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from moeconf.config.subject import Subject, Unknown
 from moeconf.model import grids
 from moeconf.model.blocks.sheet import Load
 from moeconf.model.dtype import working_dtype
-from moeconf.model.memory import limits
 from moeconf.model.memory.activations import ChunkPass
 from moeconf.model.memory.schedule import moments
 from moeconf.model.memory.state import StateBytes, StateMemory, Terms
 from moeconf.model.memory.workspaces import deferred_logits, workspaces
 from moeconf.model.parameters import Contents, Model
+from moeconf.model.phases import Loss, Part
 
 GIB = 2**30
-FRAGMENTATION = 0.05
-"""What the caching allocator reserves beyond the peak, as a share of it, at best."""
-OUTSIDE_TORCH = 2 * GIB
-"""The CUDA context and NCCL's buffers."""
-
-Part = Literal["weights", "gradients", "optimizer", "activations", "transient"]
-PARTS: tuple[Part, ...] = ("weights", "gradients", "optimizer", "activations", "transient")
 
 
 class Stage(NamedTuple):
@@ -42,38 +36,31 @@ class Stage(NamedTuple):
     def peak(self) -> int:
         return self.weights + self.gradients + self.optimizer + self.activations + self.transient
 
-    @property
-    def terms(self) -> dict[tuple[Part, str], int]:
-        """The peak, term by term, the largest first."""
-        kept: Terms = {}
+    def working_terms(self) -> Iterator[tuple[Part, str, float]]:
+        """The activations and the temporary tensors, term by term."""
         for count, one in self.in_flight:
-            for name, size in one.kept.items():
-                kept[name] = kept.get(name, 0) + count * size
-        state = self.state
-        each = (state.weights, state.gradients, state.optimizer, kept, self.temporary)
-        parts = zip(PARTS, each, strict=True)
-        found = {(part, name): int(size) for part, terms in parts for name, size in terms.items()}
-        return {key: found[key] for key in sorted(found, key=lambda k: -found[k]) if found[key] > 0}
+            yield from (("activations", name, count * size) for name, size in one.kept.items())
+        yield from (("transient", name, size) for name, size in self.temporary.items())
 
 
-class Estimate:
-    def __init__(self, stages: list[Stage], unmodelled: list[str]) -> None:
-        self.stages = stages
-        self.unmodelled = unmodelled
-        """With any of these, no verdict may rest on the figures."""
-        self.fullest = max(stages, key=operator.attrgetter("peak"))
-        self.peak = self.fullest.peak
-        self.needed = int(self.peak * (1 + FRAGMENTATION)) + OUTSIDE_TORCH
-        """The peak, with the allowance for what `max_memory_allocated` does not see."""
+class Estimate(NamedTuple):
+    stages: list[Stage]
+
+    @property
+    def peak(self) -> int:
+        return max(stage.peak for stage in self.stages)
 
 
-def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
+def estimate(
+    c: Subject, gpus: int | None, imbalance: float = 1.0, loss: Loss | None = None
+) -> Estimate:
     """Estimate a model whose parameters can be counted, from its resolved values.
 
     Without `gpus`, this is the least that a job of any size needs. `imbalance` is the load of each
-    rank's experts over the average. Raises `Unknown` if the layers do not split into stages.
+    rank's experts over the average, and `loss` a trainer's own. Raises `Unknown` if the layers do
+    not split into stages.
     """
-    model = Model(c, _load(c, imbalance))
+    model = Model(c, _load(c, imbalance, loss))
     state_memory = StateMemory(c, model, gpus)
     ranks = [tuple(map(model.contents, chunks)) for chunks in model.stages()]
     group = c.microbatch_group_size_per_vp_stage or len(ranks)
@@ -108,7 +95,7 @@ def estimate(c: Subject, gpus: int | None, imbalance: float = 1.0) -> Estimate:
             temporary=temporary,
         )
         stages.append(stage)
-    return Estimate(stages, limits.unmodelled(c))
+    return Estimate(stages)
 
 
 def _fullest_moment(
@@ -126,11 +113,11 @@ def _fullest_moment(
     return fullest
 
 
-def _load(c: Subject, imbalance: float) -> Load:
+def _load(c: Subject, imbalance: float, loss: Loss | None) -> Load:
     split = c.context_parallel_size
     tokens = c.max_tokens_per_gpu or (c.seq_length or 0) * (c.micro_batch_size or 1) // split
     sequence = min(c.seq_length or tokens * split, tokens * split)
-    return Load(tokens, sequence, _kernel(c), imbalance)
+    return Load(tokens, sequence, _kernel(c), imbalance, loss)
 
 
 def _kernel(c: Subject) -> str:

@@ -19,6 +19,8 @@ class _Run(NamedTuple):
     cause: str
     """The most that one holds at once, and the step at which it does."""
     times: int = 1
+    offloaded: float = 0
+    """What each one has sent to the host."""
 
 
 class ChunkPass:
@@ -27,7 +29,8 @@ class ChunkPass:
     def __init__(self, c: Subject, model: Model, held: Contents) -> None:
         kept: dict[str, float] = {}
         total, top, cause = 0.0, 0.0, ""
-        for tensors, own_top, own_cause, times in _runs(c, model, held):
+        self.offloaded = 0.0
+        for tensors, own_top, own_cause, times, offloaded in _runs(c, model, held):
             if c.forward_only:  # nothing is kept, and a layer takes at most what training would
                 top, cause = max((top, cause), (own_top, own_cause))
                 continue
@@ -35,6 +38,7 @@ class ChunkPass:
             if (highest := total + each * (times - 1) + own_top) > top:
                 top, cause = highest, own_cause
             total += each * times
+            self.offloaded += offloaded * times
             for name, size in tensors.items():
                 kept[name] = kept.get(name, 0) + size * times
         self.kept, self.total, self.cause = kept, total, cause
@@ -48,7 +52,7 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         top = sheet.top + sheet.offloaded  # the next layer's tensors are on their way back
         if c.overlap_moe_expert_parallel_comm and isinstance(block, Kind):
             top += sum(sheet.kept.values())  # another micro-batch goes forward meanwhile
-        return _Run(sheet.kept, top, sheet.top_name, times)
+        return _Run(sheet.kept, top, sheet.top_name, times, sheet.offloaded)
 
     if held.embedding:
         yield plain(ends.embedding)
@@ -62,7 +66,9 @@ def _runs(c: Subject, model: Model, held: Contents) -> Iterator[_Run]:
         layers = layers[covered:]
     elif c.cpu_offloading and c.cpu_offloading_activations:
         parked: tuple[Kind, ...] = layers[: c.cpu_offloading_num_layers]
-        yield from (plain(kind)._replace(kept={}) for kind in set(parked))
+        for kind in set(parked):
+            run = plain(kind, parked.count(kind))
+            yield run._replace(kept={}, offloaded=sum(run.kept.values()))
         layers = layers[len(parked) :]
     for kind, same in itertools.groupby(layers):
         yield plain(kind, len(list(same)))

@@ -23,6 +23,10 @@ class StateBytes(NamedTuple):
     """The whole weights and gradients that FSDP holds for the layers at work."""
     step: float
     """Float32 copies of narrower gradients and state, which live while the optimizer steps."""
+    offloaded: float
+    """The parameters that the optimizer steps on the host."""
+    on_host: float
+    """The bytes of their float32 copies and moments."""
 
 
 class _Counts(NamedTuple):
@@ -48,6 +52,13 @@ def is_distributed(c: Subject) -> bool:
     sharded = c.use_megatron_fsdp and c.data_parallel_sharding_strategy != "no_shard"
     stated = sharded or c.use_torch_fsdp2 or c.optimizer == "dist_muon"
     return bool(stated) or c.use_distributed_optimizer is not False
+
+
+def offloaded_share(c: Subject) -> float:
+    if not c.optimizer_cpu_offload:
+        return 0.0
+    share = c.optimizer_offload_fraction
+    return 1.0 if share is None else share
 
 
 class StateMemory:
@@ -96,13 +107,21 @@ class StateMemory:
             for block, times in model.blocks(held).items():
                 counts = counts.plus(self._counts_of(block), times)
                 blocks.add(block)
+        offloaded = counts.stepped * offloaded_share(c)
+        moments = 1 if c.optimizer in _ONE_MOMENT else 2
         return StateBytes(
             weights=self._weights(counts, embeddings),
             gradients=self._gradients(counts, blocks, any(held.loss for held in chunks)),
             optimizer=self._optimizer(counts.stepped, counts.stepped_matrices),
             gathered=self._gathered(blocks, embeddings),
             step=counts.stepped * FLOAT32 * self._copies_for_step(),
+            offloaded=offloaded,
+            on_host=offloaded * FLOAT32 * (1 + moments),
         )
+
+    def share_on_gpu(self) -> float:
+        """Of the optimizer's state for a GPU's dense parameters, the part that this GPU holds."""
+        return self._part["tp"] * (1 - offloaded_share(self._c))
 
     def _weights(self, counts: _Counts, embeddings: float) -> Terms:
         parameters = {
@@ -223,8 +242,7 @@ class StateMemory:
         first: float = FLOAT32
         second = first
         if c.optimizer_cpu_offload:
-            fraction = c.optimizer_offload_fraction
-            stays = 0 if fraction is None else 1 - fraction
+            stays = 1 - offloaded_share(c)
             first, second = first * stays, second * stays
             main *= stays if _optimizer_owns_main_weights(c) else 1
         elif c.use_precision_aware_optimizer:

@@ -1,66 +1,38 @@
-"""The job's peak memory against the GPU's."""
+"""A job's peak memory against the GPU's and the node's. moeconf.sizing works these out."""
 
-from collections.abc import Iterator
-
-from moeconf.config.catalog import declared
-from moeconf.config.subject import Subject, Unknown
-from moeconf.diagnostics import Edit
-from moeconf.rules.declare import Problem, Problems, launch_warning
-from moeconf.rules.edits import EP, PP, TP
+from moeconf.rules.declare import reported
+from moeconf.rules.edits import EP
 from moeconf.rules.launch.examples import BF16, MOE
 
-_SIZES = ("seq_length", "max_tokens_per_gpu", "micro_batch_size", "vocab_size")
-_MINOR = (
-    *_SIZES,
-    "global_batch_size",
-    "gradient_accumulation_fusion",
-    "make_vocab_size_divisible_by",
-    "max_position_embeddings",
-    "moe_permute_fusion",
-    "position_embedding_type",
-)
-"""Where a file leaves these to its trainer, their defaults give a lower bound or nearly one."""
+_SIZED = {"seq_length": 1024, "micro_batch_size": 1, "vocab_size": 32000}
+_WIDE = {**MOE, **BF16, **_SIZED, "hidden_size": 8192, "moe_ffn_hidden_size": 16384}
 
-
-@launch_warning(
+MODEL_DOES_NOT_FIT = reported(
     "MEM501",
-    hint="`moeconf explain` shows what takes the memory, and the changes that free the most.",
-    bad={**MOE, **BF16, "hidden_size": 8192, "moe_ffn_hidden_size": 16384},
+    "model_does_not_fit",
+    """Every phase of the job must fit the device. This is an error where even the certain part of
+    the peak is more than 10% too large. It is a warning where the peak, with an allowance for the
+    allocator, NCCL and the CUDA context, takes more than 97% of the device. Where unknown settings
+    decide, the check is partial. It never stops `explain`, `plan`, `resolve`, `run` or `load`.""",
+    "`moeconf explain` shows what takes the memory, and the changes that free the most.",
+    origin="launch",
+    bad=_WIDE,
     good={EP: 8},
     env={"gpus": 8, "device": "h100"},
 )
-def model_does_not_fit(c: Subject) -> Problems:
-    """The predicted peak of the fullest pipeline stage, with an allowance for the allocator, NCCL
-    and the CUDA context, must fit the device. It is an estimate for balanced routing, so this is
-    only a warning, and there is none for a job that uses something which is not modelled."""
-    if c.device.type == "cpu":
-        return
-    if (capacity := c.device.memory_gib) is None:
-        raise Unknown("device")
-    # Only a check for a device pays for these.
-    from moeconf.model.memory import GIB, estimate
-    from moeconf.model.parameters import why_uncountable
 
-    job = c.assuming({name: declared(name).default for name in _MINOR})
-    if why_uncountable(job) or (found := estimate(job, c.env.gpus)).unmodelled:
-        return
-    if found.needed > capacity * GIB:
-        least = "about" if c.env.gpus else "at least"
-        yield Problem(
-            f"stage {found.fullest.stage} peaks at {least} {found.peak / GIB:,.1f} GiB of memory "
-            f"on each GPU, and needs {found.needed / GIB:,.1f} GiB with the allowance, but the "
-            f"{c.device.name} has {capacity:g} GiB",
-            (EP, PP, TP, "device", "gpus"),
-            fixes=_fixes(c) if c.env.gpus else (),
-        )
-    elif c.env.gpus is None:
-        raise Unknown("gpus")
-    else:
-        for name in _SIZES:
-            getattr(c, name)  # that a lower bound fits is no verdict
+HOST_DOES_NOT_FIT = reported(
+    "MEM502",
+    "host_memory_runs_out",
+    """A node must hold what its GPUs' processes offload, back up and save. This is judged as MEM501
+    is, once the target gives a node's memory. No measurement stands behind the figure, so it is a
+    warning unless half of it is still too large.""",
+    "`moeconf explain` shows what takes it. Offload less, or spread the job over more nodes.",
+    origin="launch",
+    bad={**_WIDE, EP: 8, "optimizer_cpu_offload": True, "use_precision_aware_optimizer": True},
+    good={"optimizer_cpu_offload": False},
+    env={"gpus": 8, "host_memory": 64},
+)
 
-
-def _fixes(c: Subject) -> Iterator[Edit]:
-    from moeconf.rules.launch.savings import savings
-
-    yield from (saving.edit for saving in savings(c))
+MEMORY = frozenset({MODEL_DOES_NOT_FIT.code, HOST_DOES_NOT_FIT.code})
+"""Their codes."""

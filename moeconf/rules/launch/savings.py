@@ -1,16 +1,14 @@
 """Changes that free memory and leave the model, the global batch and the precision alone."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.model.layers import has_experts
+from moeconf.model.memory.state import offloaded_share
+from moeconf.model.phases import Cost
 from moeconf.rules.edits import CP, EP, PP, TP
-
-Cost = Literal["none", "slight", "moderate", "high", "very high"]
-"""How much slower a step gets."""
-COSTS: tuple[Cost, ...] = get_args(Cost)
 
 
 class Saving(NamedTuple):
@@ -67,3 +65,6 @@ def _proposals(c: Subject) -> Iterator[tuple[Cost, object, Edit]]:
         "optimizer_offload_fraction": 1.0,
     }
     yield "very high", not c.forward_only, offload
+    # These two free the host.
+    yield "none", c.optimizer_cpu_offload, {"optimizer_cpu_offload": False}
+    yield "none", offloaded_share(c) > 0.5, {"optimizer_offload_fraction": 0.5}

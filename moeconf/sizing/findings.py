@@ -1,0 +1,240 @@
+"""The findings and the gaps that a file's memory gives."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from moeconf.config.catalog import ARCHITECTURE
+from moeconf.config.subject import Unknown
+from moeconf.diagnostics import Diagnostic, Edit, Report
+from moeconf.gaps import Gap, Missing
+from moeconf.jobs import FileJob
+from moeconf.jobs.job import REQUIRED
+from moeconf.model.memory import GIB
+from moeconf.model.phases.gpu import PricedPhase
+from moeconf.model.phases.terms import largest_first
+from moeconf.rules.edits import EP, PP, TP
+from moeconf.rules.launch.memory import HOST_DOES_NOT_FIT, MODEL_DOES_NOT_FIT
+from moeconf.sizing.runs import Members, runs_among, sizing_of
+from moeconf.sizing.whole import FULL, Cause, Sizing, Uncountable, Verdict
+
+_MOST_CAUSES = 3
+_OFFLOAD = ("optimizer_cpu_offload", "optimizer_offload_fraction")
+
+
+class Judged(NamedTuple):
+    """What memory adds to the check of one run."""
+
+    lead: int
+    findings: list[Diagnostic]
+    gaps: list[Gap]
+    notes: list[str]
+    unchecked: list[str]
+    """The facts and the fields for want of which there is no verdict on the GPUs."""
+
+
+def judge_memory(
+    jobs: Sequence[FileJob],
+    reports: Sequence[Report],
+    reread: Callable[[Edit], Sequence[FileJob]],
+    ignore: frozenset[str],
+) -> Iterator[Judged]:
+    for members in runs_among(jobs):
+        lead = jobs[members.lead]
+        ignored = ignore.union(reports[members.lead].values.get("ignored_rules", ()))
+        judged = Judged(members.lead, [], [], [], [])
+        errors = [error for i in members.by_role.values() for error in reports[i].errors]
+        if not any(map(_spoils_the_estimate, errors)):
+            _Judge(members, jobs, reports, reread, ignored, judged).judge(has_errors=bool(errors))
+        if lead.name and len(jobs) > len(members.by_role):
+            judged.notes[:] = [f"{lead.name}: {note}" for note in judged.notes]
+        yield judged
+
+
+def _spoils_the_estimate(error: Diagnostic) -> bool:
+    """A figure for a job that was misread, or whose layout has to change, would only mislead."""
+    about_layout = any(name == "gpus" or name.endswith("_parallel_size") for name in error.fields)
+    return error.origin == "schema" or about_layout
+
+
+class _Judge:
+    def __init__(
+        self,
+        members: Members,
+        jobs: Sequence[FileJob],
+        reports: Sequence[Report],
+        reread: Callable[[Edit], Sequence[FileJob]],
+        ignored: frozenset[str],
+        judged: Judged,
+    ) -> None:
+        self._jobs = [jobs[index] for index in members.by_role.values()]
+        self._lead, self._reread, self._ignored = jobs[members.lead], reread, ignored
+        self._judged = judged
+        self._sizing = sizing_of(members, jobs, reports)
+
+    def judge(self, has_errors: bool) -> None:
+        judged, env = self._judged, self._lead.env
+        device = env.accelerator
+        on_gpus = device and device.type != "cpu" and MODEL_DOES_NOT_FIT.code not in self._ignored
+        on_host = env.host_memory and HOST_DOES_NOT_FIT.code not in self._ignored
+        if on_gpus and env.capacity is None:
+            judged.gaps.append(Gap(Missing.DEVICE_MEMORY))
+            judged.unchecked.append("device")
+            on_gpus = False
+        if not (on_gpus or on_host):
+            return
+        if absent := [name for job in self._jobs for name in REQUIRED - job.assumed.keys()]:
+            judged.unchecked.append(min(absent))  # the architecture is a gap already
+            return
+        try:
+            if on_gpus:
+                self._judge_gpus()
+            if on_host:
+                self._judge_host()
+        except Uncountable as obstacle:
+            judged.gaps.append(Gap(Missing.ESTIMATE))
+            judged.notes.append(f"the memory cannot be estimated: {obstacle.name}")
+        except Unknown as unknown:
+            if not has_errors:  # one was ignored
+                judged.gaps.append(Gap(Missing.ESTIMATE))
+                judged.notes.append(f"the memory cannot be estimated without the {unknown.name}")
+
+    def _judge_gpus(self) -> None:
+        sizing, judged = self._sizing, self._judged
+        if sizing.verdict in ("over", "tight"):
+            judged.findings.append(self._on_gpus())
+        elif sizing.verdict is None:
+            causes = sizing.causes()
+            if sizing.env.gpus is None and not sizing.unbounded:
+                judged.unchecked.append("gpus")
+                return
+            self._add_gaps(causes)
+            judged.unchecked.extend(c.name for c in causes[:_MOST_CAUSES] if c.is_setting)
+            high = (
+                None if sizing.unbounded or not sizing.is_whole else sizing.fullest("high").needed
+            )
+            needs = _range(sizing.fullest("low").needed, high)
+            judged.notes.append(f"with the allowance, a GPU needs {needs}")
+
+    def _judge_host(self) -> None:
+        sizing = self._sizing
+        if sizing.host_verdict in ("over", "tight"):
+            self._judged.findings.append(self._on_host())
+        elif sizing.host_verdict is None and sizing.env.gpus:
+            self._add_gaps(sizing.causes_on_host())
+            self._judged.notes.append(f"a node needs {_range(sizing.host('low').peak, None)}")
+
+    def _add_gaps(self, causes: list[Cause]) -> None:
+        gaps = self._judged.gaps
+        if len(ARCHITECTURE.intersection(cause.name for cause in causes)) > _MOST_CAUSES:
+            gaps.append(Gap(Missing.ARCHITECTURE))
+        elif self._sizing.is_whole:  # or else a gap names what was not read
+            for name, is_setting in list(dict.fromkeys(causes))[:_MOST_CAUSES]:
+                gaps.append(Gap(Missing.MEMORY_SETTING if is_setting else Missing.ROOM, name))
+
+    def _on_gpus(self) -> Diagnostic:
+        sizing = self._sizing
+        capacity = sizing.env.capacity or 0
+        failing = [phase for phase in sizing.phases("low") if phase.needed > FULL * capacity]
+        worst = max(failing, key=lambda phase: phase.needed)
+        message = _on_gpus(sizing, worst, [each for each in failing if each is not worst])
+        fix, helping = self._remedies(worst.name)
+        fields = (*_keys_of(worst), *helping, EP, PP, TP, "device", "gpus")
+        found = MODEL_DOES_NOT_FIT.diagnostic(message, dict.fromkeys(fields))
+        return _completed(found, sizing.verdict, fix, helping)
+
+    def _on_host(self) -> Diagnostic:
+        sizing = self._sizing
+        node = sizing.host("low")
+        (_, name), size = next(iter(largest_first(node.terms).items()))
+        offloads = _OFFLOAD if sizing.models["actor"].stated.optimizer_cpu_offload else ()
+        cause = f" ({offloads[0]})" if offloads and name == "offloaded optimizer" else ""
+        message = (
+            f"the fullest node needs {_least(sizing)} {_gib(node.peak)} of host memory for its "
+            f"{node.gpus} GPUs in the {node.phase} phase, "
+            f"{_against(node.peak, (sizing.env.host_memory or 0) * GIB, 'node')}; "
+            f"the largest term is {name}{cause}, with {_gib(size)}"
+        )
+        fix, helping = self._remedies("host")
+        found = HOST_DOES_NOT_FIT.diagnostic(message, (*offloads, *helping, "gpus"))
+        return _completed(found, sizing.host_verdict, fix, helping)
+
+    def _remedies(self, place: str) -> tuple[Edit | None, list[str]]:
+        """One change with which all fits, and the trainer's keys that lower `place`."""
+        from moeconf.sizing.changes import Trials, previewed  # most jobs fit
+
+        sizing, fix, helping = self._sizing, None, []
+        if sizing.env.gpus is None:
+            return None, []
+        trials = Trials(self._lead, self._reread, self._ignored)
+        for change in trials.changes(sizing):
+            if change.lever:
+                if place not in change.lever.lowers:
+                    continue
+            elif fix or not ((quick := previewed(sizing, change)) and quick.is_within_bounds()):
+                continue
+            if fix and set(change.edit) <= set(helping):
+                continue
+            if (after := trials.after(change.edit)) is None:
+                continue
+            if change.lever and after.peak_of(place) < sizing.peak_of(place):
+                helping += [key for key in change.edit if key not in helping]
+            if fix is None and after.is_within_bounds():
+                fix = change.edit
+        return fix, helping
+
+
+def _on_gpus(sizing: Sizing, worst: PricedPhase, others: list[PricedPhase]) -> str:
+    gpu = max(worst.gpus, key=lambda gpu: gpu.needed)
+    c = sizing.models["actor"].stated
+    where = f"stage {gpu.stage}" if worst.declared.work or len(worst.gpus) == 1 else "a GPU"
+    has_phases = any(phase.name not in ("train", "save") for phase in sizing.run.phases)
+    if has_phases or worst.name != "train":
+        where = f"in the {worst.name} phase, {where}"
+    message = (
+        f"{where} peaks at {_least(sizing)} {_gib(gpu.peak)} of memory on each GPU, and needs "
+        f"{_gib(gpu.needed)} with the allowance, "
+        f"{_against(gpu.needed, sizing.env.capacity or 0, c.device.name)}"
+    )
+    if has_phases:
+        (part, name), size = next(iter(largest_first(gpu.terms).items()))
+        message += f"; the largest term is {name} ({part}), with {_gib(size)}"
+    if others and has_phases:
+        listed = ", ".join(f"{phase.name} needs {_gib(phase.needed)}" for phase in others)
+        message += f"; also, {listed}"
+    return message
+
+
+def _keys_of(phase: PricedPhase) -> list[str]:
+    """The settings that give the micro-batch of a phase."""
+    batch = phase.declared.work and phase.declared.work.batch
+    if not batch:
+        return []
+    return list(filter(None, [batch.key, *(length.key for length in batch.sample)]))
+
+
+def _completed(
+    found: Diagnostic, verdict: Verdict, fix: Edit | None, helping: list[str]
+) -> Diagnostic:
+    hint = f"These settings lower it: {', '.join(helping)}. {found.hint}" if helping else found.hint
+    severity = "error" if verdict == "over" else "warning"
+    return dataclasses.replace(found, severity=severity, hint=hint, fix=dict(fix) if fix else None)
+
+
+def _least(sizing: Sizing) -> str:
+    is_exact = sizing.env.gpus and sizing.peak("low") >= 0.99 * sizing.peak("stated")
+    return "about" if is_exact and not sizing.unbounded else "at least"
+
+
+def _against(needed: float, capacity: float, holder: str) -> str:
+    if needed > capacity:
+        return f"but the {holder} has {capacity / GIB:g} GiB"
+    return f"which is more than {FULL:.0%} of the {holder}'s {capacity / GIB:g} GiB"
+
+
+def _range(low: float, high: float | None) -> str:
+    return f"at least {_gib(low)}" if high is None else f"{low / GIB:,.1f} to {_gib(high)}"
+
+
+def _gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
