@@ -12,7 +12,7 @@ from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import Subject
 from moeconf.devices import DEVICES
 from moeconf.flags.writing import as_flags
-from moeconf.model.memory import GIB, estimate
+from moeconf.model.memory import estimate
 from moeconf.planning.hardware import SHEETS, rates_of
 from moeconf.planning.job import PlannedJob
 from moeconf.planning.layouts import Layout, layout_of
@@ -50,7 +50,7 @@ def test_every_layout_starts_and_fits_and_keeps_the_job(release):
     assert (len(seconds), seconds) == (5, sorted(seconds))
     for layout in found["layouts"]:
         report = validate(QWEN3_MOE, env=env, overrides=layout["overrides"])
-        assert report.errors == []
+        assert (report.errors, report.complete) == ([], True)
         assert "MEM501" not in [warning.code for warning in report.warnings]
         assert layout["peak"] == estimate(Subject.resolved(report.values, env), env.gpus).peak
         for name in {*ARCHITECTURE, *JOB, "params_dtype", "fp8"} & before.keys():
@@ -73,8 +73,8 @@ def test_pruning_loses_nothing(memory_gib, edit):
                     layout = Layout(sizes, split, micro_batch, recompute)
                     seconds = time.seconds(layout)
                     if seconds < best.get(family(sizes), 1e9):
-                        _, errors, c = job.launched(layout, env.gpus)
-                        if not errors and estimate(c, env.gpus).needed <= memory_gib * GIB:
+                        _, errors, memory = job.launched(layout, {}, env.gpus)
+                        if not errors and memory.verdict == "fits":
                             best[family(sizes)] = seconds
     found = plan(QWEN3_MOE, env, JOB | edit, top=1000)["layouts"]
     assert [layout["step_seconds"] for layout in found] == pytest.approx(sorted(best.values()))

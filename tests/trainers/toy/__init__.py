@@ -1,8 +1,11 @@
 """A whole trainer: `toy fit NAME=VALUE ...`, or YAML with those names below `toy:`."""
 
+import functools
+
 from moeconf.readers.reading import Reading
 from moeconf.readers.values import Place
 from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from tests.trainers.toy.phases import declare
 from tests.trainers.toy.view import ToyView
 
 FIELD_OF = {"depth": "num_layers", "width": "hidden_size", "heads": "num_attention_heads"}
@@ -12,9 +15,13 @@ def job(file, settings, locations):
     reading = Reading()
     for key, field in FIELD_OF.items():
         reading.set(field, settings[key], Place(locations[key], f"{key}: {settings[key]}"))
-    reading.override(file.overrides)
+    own = {key: value for key, value in file.overrides.items() if key in ToyView.__annotations__}
+    settings = settings | own
+    reading.override({key: value for key, value in file.overrides.items() if key not in own})
     reading.gpus = settings["cards"]
-    reading.views[ToyView.scope] = ToyView(settings, locations)
+    reading.views[ToyView.scope] = toy = ToyView(settings, locations)
+    if "answer" in settings:
+        reading.phases = functools.partial(declare, toy)
     return [reading]
 
 
