@@ -51,7 +51,6 @@ _MEMORY: dict[tuple[str, tuple[int, int] | None], dict[str, int]] = {
         "mi210": 64,
         "mi250x": 64,
         "mi300x": 192,
-        "mi308x": 192,
         "mi325x": 256,
         "mi350x": 288,
         "mi355x": 288,

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.checking.fixing import FileFixes
-from moeconf.checking.memory import with_memory
+from moeconf.checking.memory import overflows, with_memory
 from moeconf.checking.reports import joined, judge_job, with_ends
 from moeconf.classes import MoEConfig, class_like
 from moeconf.classes.base import SelfChecking
@@ -199,7 +199,9 @@ class _Opened(NamedTuple):
         fixes, reports = FileFixes(file, jobs, cls, ignore), []
         for index, each in enumerate(jobs):
             job = each.job._replace(
-                reread=functools.partial(self.reread, index), characters=characters
+                reread=functools.partial(self.reread, index),
+                characters=characters,
+                overflows=functools.partial(overflows, each, self.jobs_with),
             )
             if self.tries_text and each.has_text:
                 job = job._replace(written=functools.partial(fixes.written, index))

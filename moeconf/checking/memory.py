@@ -5,10 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from moeconf.config.catalog import catalog_of
+from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Edit, Report
 from moeconf.gaps import Gap
 from moeconf.jobs import FileJob
 from moeconf.rules.launch.memory import MODEL_DOES_NOT_FIT
+from moeconf.syntax.limits import Refusal
 
 
 class WithMemory(NamedTuple):
@@ -40,6 +42,18 @@ def with_memory(
         reports[run.lead] = dataclasses.replace(report, diagnostics=findings)
     gaps = tuple(gap for run in runs for gap in run.gaps)
     return WithMemory(reports, gaps, tuple(note for run in runs for note in run.notes))
+
+
+def overflows(job: FileJob, reread: Callable[[Edit], list[FileJob]], edit: Edit) -> bool:
+    """Whether a job does not fit once an edit has changed its layout."""
+    if job.env.capacity is None or not any(name.endswith("_parallel_size") for name in edit):
+        return False
+    from moeconf.sizing.runs import sizing_of_job
+
+    try:
+        return sizing_of_job(job.name, reread(edit)).verdict in ("over", "tight")
+    except (Refusal, Unknown):
+        return False
 
 
 def _unchecked(report: Report, wanting: list[str], ignore: frozenset[str]) -> Report:

@@ -130,7 +130,7 @@ class _Search:
             return None
         sizes = {name for name in found.fields if name.endswith("_parallel_size")}
         unsettled = any(d.severity == "error" and sizes.intersection(d.fields) for d in together)
-        adds_warnings = not _tally(after) <= self.before - own
+        adds_warnings = not _tally(after) <= self.before - own or self.job.overflows(edit)
         flaws = _Flaws(Written.WHOLLY, adds_warnings, leaves_sizes_wrong=unsettled)
         return _Outcome(edit, after, _tally(together), flaws)
 

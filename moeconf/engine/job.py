@@ -37,6 +37,9 @@ class Job(NamedTuple):
     written: Callable[[Edit], Written] | None = None
     """Tries an edit in the file's own text. None where there is no such text."""
 
+    overflows: Callable[[Edit], bool] = lambda edit: False
+    """Whether the job is too large for its device with an edit. A fix had better avoid that."""
+
     def edited(self, edit: Edit) -> "Job":
         return self.reread(edit) if self.reread else self._replace(values={**self.values, **edit})
 

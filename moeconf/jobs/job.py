@@ -53,6 +53,7 @@ class FileJob(NamedTuple):
     """The caller's."""
     phases: "Callable[[], Run] | None"
     role: "Role"
+    tower_parameters: int | None
     model: ModelSource | None
 
     @property
@@ -105,6 +106,7 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         model=model,
         phases=reading.phases,
         role=reading.role,
+        tower_parameters=reading.tower_parameters,
     )
 
 

@@ -1,6 +1,7 @@
 """The changes that would help a job fit, each checked by reading the file again with it."""
 
 import functools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from moeconf.checking import Checked
@@ -71,8 +72,8 @@ def _fuller_than(job: Sizing, share: float) -> list[str]:
 def _cheapest_first(
     trials: Trials, job: Sizing, earlier: Edit, places: list[str]
 ) -> list[_Outcome]:
-    def lowered(after: Sizing | None) -> str | None:
-        for place in places:
+    def lowered(after: Sizing | None, meant: Collection[str] = ()) -> str | None:
+        for place in sorted(places, key=lambda place: place not in meant):
             if after and after.peak_of(place) < (1 - _LEAST_SAVING) * job.peak_of(place):
                 return place
         return None
@@ -83,7 +84,8 @@ def _cheapest_first(
             continue
         edit = {**earlier, **change.edit}
         after = trials.after(edit)
-        if after and (place := lowered(after)) and not _overflows_elsewhere(job, after):
+        place = lowered(after, change.lever.lowers if change.lever else ())
+        if after and place and not _overflows_elsewhere(job, after):
             outcomes.append(_Outcome(change.cost, edit, after, place))
     return sorted(outcomes, key=lambda o: (o.price, places.index(o.place), o.job.peak_of(o.place)))
 

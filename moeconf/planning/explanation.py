@@ -77,8 +77,8 @@ def _verdict(job: Sizing) -> Section:
     return {
         "verdict": job.verdict,
         "range": {
-            "certain": job.peak("certain"),
-            "low": job.peak("low"),
+            "certain": 0 if job.undecided else job.peak("certain"),
+            "low": 0 if job.undecided else job.peak("low"),
             "high": job.peak("high") if is_bounded else None,
         },
         "depends_on": list(dict.fromkeys(cause.name for cause in causes)),

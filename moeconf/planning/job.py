@@ -15,6 +15,7 @@ from moeconf.environment import Environment
 from moeconf.jobs import FileJob
 from moeconf.model.dtype import working_dtype
 from moeconf.model.layers import Chunk
+from moeconf.model.memory.state import offloaded_share
 from moeconf.model.parameters import why_uncountable
 from moeconf.model.phases import Lever
 from moeconf.planning.layouts import (
@@ -24,7 +25,6 @@ from moeconf.planning.layouts import (
     LayerSplit,
     Layout,
     Sizes,
-    offloaded_share,
 )
 from moeconf.releases import release, stated_version
 from moeconf.rules.edits import EP, ETP

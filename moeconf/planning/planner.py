@@ -12,6 +12,7 @@ from moeconf.config.suggestions import suggest
 from moeconf.diagnostics import ConfigError
 from moeconf.model.layers import EDGES
 from moeconf.model.memory import GIB
+from moeconf.model.memory.state import offloaded_share
 from moeconf.model.phases import COSTS
 from moeconf.model.phases.terms import largest_first
 from moeconf.planning.hardware import rates_of
@@ -23,7 +24,6 @@ from moeconf.planning.layouts import (
     LayerSplit,
     Layout,
     layout_of,
-    offloaded_share,
     recompute_of,
     sizes_of,
 )

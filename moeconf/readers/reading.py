@@ -142,6 +142,8 @@ class Reading(FieldValues, Remarks):
         """Describes the whole job that trains this model. It is called only to size the job."""
         self.role: Role = "actor"
         """Any other makes this a model of the last job before it that has `phases`."""
+        self.tower_parameters: int | None = None
+        """Those of the model's vision tower, if it has one. 0 where its size is not known."""
 
     def changes(self, edit: Edit) -> list[Change]:
         return self.write(edit) if self.write else []
@@ -159,6 +161,7 @@ class Reading(FieldValues, Remarks):
         """Take from the model's config.json whatever this file does not say itself."""
         if model is None:
             return
+        self.tower_parameters = model.tower_parameters
         stated = dict(self.values)
         for field, value in model.values.items():
             if field not in stated and field not in self.spoiled:

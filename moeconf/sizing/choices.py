@@ -10,7 +10,8 @@ from moeconf.readers.values import precision_fields
 from moeconf.rules.edits import CP, EP, ETP, LAYOUT, PP, TP, VPP
 
 Choices = tuple[Edit, ...]
-"""Values for fields that act together. Only those of them that are open get the value."""
+"""Values for fields that act together. Only those of them that are open get the value.
+Of two that weigh the same in a job, the later counts as the heavier."""
 
 _MOST_GPUS = 4096
 """Bounds the parallel sizes of a job whose GPU count is unknown."""
@@ -39,17 +40,17 @@ CHOICES: tuple[Choices, ...] = (
         ("e4m3", "blockwise", True),
     ),
     _together(("fp4", "fp4_param"), (None, False)),
-    _together(_RECOMPUTE, (None, "block", 1), ("full", "uniform", 1), ("full", "uniform", 10**6)),
-    _each("recompute_modules", [], _MODULES),
+    _together(_RECOMPUTE, ("full", "uniform", 1), ("full", "uniform", 10**6), (None, "block", 1)),
+    _each("recompute_modules", _MODULES, []),
     _together(
         ("cross_entropy_loss_fusion", "cross_entropy_fusion_impl"),
+        (True, "te"),
         (False, "native"),
         (True, "native"),
-        (True, "te"),
     ),
-    _each("moe_token_dispatcher_type", "allgather", "alltoall", "flex"),
+    _each("moe_token_dispatcher_type", "flex", "alltoall", "allgather"),
     _each("moe_router_dtype", None, "fp64"),
-    _each("moe_expert_capacity_factor", None, 1.0),
+    _each("moe_expert_capacity_factor", 1.0, None),
     _each("attention_backend", "auto", "flash", "unfused"),
     _each("transformer_impl", "transformer_engine", "local"),
     _each("cp_comm_type", "p2p", "all_gather"),

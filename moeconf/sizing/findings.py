@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import Unknown
-from moeconf.diagnostics import Diagnostic, Edit, Report
+from moeconf.diagnostics import Diagnostic, Edit, Report, Severity
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs import FileJob
 from moeconf.jobs.job import REQUIRED
@@ -109,6 +109,8 @@ class _Judge:
                 judged.unchecked.append("gpus")
                 return
             self._add_gaps(causes)
+            if sizing.undecided:
+                return
             judged.unchecked.extend(c.name for c in causes[:_MOST_CAUSES] if c.is_setting)
             high = (
                 None if sizing.unbounded or not sizing.is_whole else sizing.fullest("high").needed
@@ -122,7 +124,6 @@ class _Judge:
             self._judged.findings.append(self._on_host())
         elif sizing.host_verdict is None and sizing.env.gpus:
             self._add_gaps(sizing.causes_on_host())
-            self._judged.notes.append(f"a node needs {_range(sizing.host('low').peak, None)}")
 
     def _add_gaps(self, causes: list[Cause]) -> None:
         gaps = self._judged.gaps
@@ -217,7 +218,7 @@ def _completed(
     found: Diagnostic, verdict: Verdict, fix: Edit | None, helping: list[str]
 ) -> Diagnostic:
     hint = f"These settings lower it: {', '.join(helping)}. {found.hint}" if helping else found.hint
-    severity = "error" if verdict == "over" else "warning"
+    severity: Severity = "error" if verdict == "over" else "warning"
     return dataclasses.replace(found, severity=severity, hint=hint, fix=dict(fix) if fix else None)
 
 

@@ -22,6 +22,7 @@ from moeconf.releases import release, stated_version
 from moeconf.rules.edits import LAYOUT, PP, VPP, layout_text
 from moeconf.sizing import choices
 
+_FEW = 2
 _ANY_SPLIT = Unmodelled("the split of the layers", 0, PARTS, less=0.1, more=1, setting=LAYOUT)
 """No stage is taken to get more than twice its even share."""
 _ANY_INTERLEAVING = Unmodelled("virtual stages", 0, ("activations",), more=1, setting=VPP)
@@ -72,7 +73,7 @@ class ModelRange:
         gpus = self.env.gpus
         if gpus is None and level in ("stated", "high"):  # a larger job needs no more on a GPU
             gpus = grids.fewest_gpus(c)
-        key = (repr(edit), gpus)
+        key = (repr(edit), gpus, vision)
         if key not in self._priced:
             self._priced[key] = PricedModel(c, gpus, vision)
         return self._priced[key]
@@ -113,7 +114,8 @@ class ModelRange:
         others = self._read_by_the_estimate(open_fields - choices.COVERED)
         switches = [name for name in others if admits(declared(name).shape, True)]
         unbounded = [name for name in others if name in choices.LEAST]
-        undecided = [name for name in others if name not in switches + unbounded]
+        if undecided := [name for name in others if name not in switches + unbounded]:
+            return _without_a_range(undecided)
         likely = [*choices.CHOICES, *(({name: False}, {name: True}) for name in switches)]
         if open_fields:
             likely += choices.parallel_sizes(c, open_fields)
@@ -132,8 +134,18 @@ class ModelRange:
         certain = dict(low)
         for edits in self._of_open_fields([*choices.UNLIKELY, choices.smallest_batch(c)]):
             certain |= edits[0]
-        edits_by_level: dict[Level, Edit] = {"certain": certain, "low": low, "high": high}
-        return Ends(edits_by_level, weights, tuple(unbounded), tuple(undecided))
+        ends: dict[Level, Edit] = {"certain": certain, "low": low, "high": high}
+        if len(weights) > _FEW and not all(map(self._can_be_priced, ends.values())):
+            return _without_a_range(weights)
+        return Ends(ends, weights, tuple(unbounded))
+
+    def _can_be_priced(self, edit: Edit) -> bool:
+        """Values that each make a job may contradict one another."""
+        try:
+            self._weight(self._subject(edit))
+        except Unknown:
+            return False
+        return True
 
     def _of_open_fields(self, groups: Iterable[choices.Choices]) -> Iterator[list[Edit]]:
         for group in groups:
@@ -187,6 +199,10 @@ class ModelRange:
         found = evaluate(closed, targeted, Target(self.env), rules=False).values
         c = Subject.resolved(found, self.env)
         return _with_any_split(c) if job.open.intersection([PP, *choices.SPLIT_FIELDS]) else c
+
+
+def _without_a_range(undecided: Iterable[str]) -> Ends:
+    return Ends({"certain": {}, "low": {}, "high": {}}, {}, undecided=tuple(undecided))
 
 
 def _with_any_split(c: Subject) -> Subject:

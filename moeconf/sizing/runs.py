@@ -80,10 +80,13 @@ def _run(read: FileJob) -> Run:
     if read.phases is None:
         return _plain_run(read)
     try:
-        return read.phases()
+        run = read.phases()
     except Unknown as unknown:
         left_out = (Unmodelled("the trainer's other phases", setting=unknown.name),)
         return _plain_run(read)._replace(unmodelled=left_out, unmodelled_on_host=left_out)
+    if run.vision is None or read.tower_parameters is None:
+        return run._replace(vision=None)
+    return run._replace(vision=run.vision._replace(parameters=read.tower_parameters))
 
 
 def _plain_run(read: FileJob) -> Run:

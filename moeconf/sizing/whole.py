@@ -135,7 +135,7 @@ class Sizing:
     @functools.cached_property
     def verdict(self) -> Verdict:
         capacity = self.env.capacity
-        if capacity is None or self._undecided:
+        if capacity is None or self.undecided:
             return None
         if not self.is_within(FULL * capacity, "low"):
             is_over = self.is_whole and self.peak("certain") > OVER * capacity
@@ -146,7 +146,7 @@ class Sizing:
     @functools.cached_property
     def host_verdict(self) -> Verdict:
         limit = self.env.host_memory
-        if limit is None or self._undecided:
+        if limit is None or self.undecided:
             return None
         if not self.host_is_within_bounds("low"):
             is_over = self.is_whole and self.host("certain").peak > OVER * limit * GIB
@@ -155,7 +155,8 @@ class Sizing:
         return "fits" if fits else None
 
     @functools.cached_property
-    def _undecided(self) -> list[Cause]:
+    def undecided(self) -> list[Cause]:
+        """What leaves the peak with no bound at all."""
         self.priced_models("stated")
         names = (name for model in self.models.values() for name in model.ends.undecided)
         return [Cause(name, is_setting=True) for name in dict.fromkeys(names)]
@@ -168,7 +169,7 @@ class Sizing:
     @functools.cached_property
     def unbounded(self) -> list[Cause]:
         """What leaves the peak with no upper bound."""
-        return self._undecided + [_cause(e) for e in self._unmodelled if not is_bounded(e)]
+        return self.undecided + [_cause(e) for e in self._unmodelled if not is_bounded(e)]
 
     @functools.cached_property
     def _unbounded_on_host(self) -> list[Cause]:
@@ -177,7 +178,7 @@ class Sizing:
             causes += [Cause(name, is_setting=True) for name in model.ends.unbounded]
             if self.priced_models("high")[role].c.vocab_size is None:
                 causes.append(Cause("vocab_size", is_setting=True))
-        return self._undecided + causes
+        return self.undecided + causes
 
     def causes(self) -> list[Cause]:
         """The unknowns on which a verdict of None hangs, the weightiest first."""

@@ -83,10 +83,14 @@ def test_only_adapters_train():
     assert stage(finetuning_type="lora", lora_rank=4).gradients == 4 * adapters
 
 
+def terms_of(stage):
+    return {(part, name): size for part, name, size in stage.working_terms()}
+
+
 def test_logits_by_implementation():
     def logits(env=None, **settings):
-        terms = memory.estimate(subject(env, **settings), 1).stages[0].terms
-        return sum(size for (_, name), size in terms.items() if name == "logits") / 4096 / 32000
+        terms = memory.estimate(subject(env, **settings), 1).stages[0].working_terms()
+        return sum(size for _, name, size in terms if name == "logits") / 4096 / 32000
 
     fused = {"cross_entropy_loss_fusion": True}
     assert (logits(), logits(**fused)) == (6, 10)
@@ -120,7 +124,9 @@ def test_an_interleaved_rank_holds_its_warmup_and_one_more():
 def test_offloaded_modules_leave_the_gpu():
     offload = {"fine_grained_activation_offloading": True}
     offload["offload_modules"] = ["expert_fc1"]
-    before, after = (s.terms["activations", "routed experts"] for s in (stage(), stage(**offload)))
+    before, after = (
+        terms_of(s)["activations", "routed experts"] for s in (stage(), stage(**offload))
+    )
     assert before - after == 8 * 4096 * 2 * 1024 * 2
 
 
@@ -149,7 +155,7 @@ def test_the_rows_that_each_dispatcher_holds_at_once(dispatcher, ep, rows):
     sheet = model.sheet(model.kinds[0])
     assert sheet.top_name == "token dispatch"
     assert sheet.top - sum(sheet.kept.values()) == rows * 1024 * 2
-    assert ("transient", "token dispatch") in memory.estimate(job, ep).stages[0].terms
+    assert ("transient", "token dispatch") in terms_of(memory.estimate(job, ep).stages[0])
 
 
 def test_the_shortcut_to_the_fused_kernel_agrees_with_the_table():

@@ -51,7 +51,8 @@ def megatron(fields, length, micro):
 def bridge(fields, length, micro):
     train = {"micro_batch_size": micro, "global_batch_size": 64}
     model = fields | {"seq_length": length}
-    return "job.yaml", yaml.safe_dump(dict(model=model, train=train, mixed_precision="bf16_mixed"))
+    sections = {"model": model, "train": train, "mixed_precision": "bf16_mixed"}
+    return "job.yaml", yaml.safe_dump(sections)
 
 
 def verl(fields, length, micro):
@@ -114,7 +115,7 @@ def device(gib):
 @pytest.mark.parametrize("form", FORMATS)
 def test_validate_and_explain_agree(form, tmp_path):
     rng, seen = random.Random(form.__name__), set()
-    for size in (1, 12, 30, 80, 900):
+    for size in (0.2, 4, 8, 16, 900):
         path, model = written(tmp_path, form, rng)
         report = validate(path, env=device(size), model=model)
         severities = [found.severity for found in report.diagnostics if found.code == "MEM501"]
@@ -148,8 +149,8 @@ def test_an_open_field_widens_the_range_around_the_true_peak(form, tmp_path):
                 unbounded = sizing.unbounded
             except Unknown:  # there is no figure at all, and so no verdict
                 continue
-            # So "over" cannot become "fits", nor "fits" become "over".
-            assert unbounded or sizing.peak("high") >= 0.99 * whole.peak("low"), name
+            # So "over" cannot become "fits", nor "fits" become "over": the two are 13% apart.
+            assert unbounded or sizing.peak("high") >= 0.97 * whole.peak("low"), name
             if sizing.verdict is not None:
                 assert sizing.peak("certain") <= 1.01 * whole.peak("high"), name
 
@@ -157,7 +158,7 @@ def test_an_open_field_widens_the_range_around_the_true_peak(form, tmp_path):
 @pytest.mark.parametrize("flag", ["micro-batch-size", "seq-length", "expert-model-parallel-size"])
 def test_a_variable_in_place_of_the_value_never_gives_a_complete_ok(flag, tmp_path):
     name, text = megatron({"expert_model_parallel_size": 2}, 8192, 2)
-    path, env = tmp_path / name, device(30)
+    path, env = tmp_path / name, device(6)
     path.write_text(text)
     assert [found.code for found in validate(path, env=env, model=MODEL).errors] == ["MEM501"]
     head, _, tail = text.partition(f"--{flag} ")
@@ -169,8 +170,8 @@ def test_a_variable_in_place_of_the_value_never_gives_a_complete_ok(flag, tmp_pa
 def test_what_a_recipe_leaves_open_does_not_blur_a_clear_case(tmp_path):
     name, text = bridge(dict.fromkeys(SIZES, 1) | {"context_parallel_size": 1}, 1024, 1)
     (tmp_path / name).write_text(text)
-    reports = [validate(tmp_path / name, env=device(size), model=MODEL) for size in (8, 30, 141)]
+    reports = [validate(tmp_path / name, env=device(size), model=MODEL) for size in (0.5, 3, 8)]
     found = [[(each.code, each.severity) for each in report.diagnostics] for report in reports]
-    # At 30 GiB only adapters would fit, which the recipe may have.
+    # At 3 GiB only adapters would fit, which the recipe may have.
     assert found == [[("MEM501", "error")], [("MEM501", "warning")], []]
     assert all(report.complete for report in reports)

@@ -150,7 +150,7 @@ def test_every_launch_of_a_script_is_judged(tmp_path):
     # Flags that were not read may be the very ones that make it fit.
     path.write_text(launch.format(64, "$(more_flags)"))
     report = validate(path, env=Environment(device="h100"))
-    assert (report.ok, "MEM501" in [found.code for found in report.warnings]) == (True, True)
+    assert (report.diagnostics, list(report.missing)) == ([], ["the flags in $(more_flags)"])
 
 
 @pytest.mark.parametrize("name", ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"])

@@ -173,10 +173,10 @@ def test_flags_outside_the_model_never_stop_validation(tmp_path):
     assert codes(report.diagnostics) == ["ARG004"]
 
 
-@pytest.mark.parametrize(("optimizer", "warned"), [("adam", True), ("soap", False)])
-def test_no_memory_warning_for_an_optimizer_that_is_not_modelled(tmp_path, optimizer, warned):
+@pytest.mark.parametrize("optimizer", ["adam", "soap"])
+def test_an_optimizer_that_is_not_modelled_can_only_add_memory(tmp_path, optimizer):
     added = f"--ffn-hidden-size 2000000 --optimizer {optimizer}"
-    assert ("MEM501" in codes(flags(tmp_path, added, device="h100").warnings)) == warned
+    assert "MEM501" in codes(flags(tmp_path, added, device="h100").errors)
 
 
 def test_missing_sizes(tmp_path):

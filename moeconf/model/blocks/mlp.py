@@ -140,12 +140,15 @@ def _experts(s: Sheet, rows: float, outer: int, width: int) -> None:
 
 
 def _fused_experts(s: Sheet, rows: float, outer: int, width: int) -> None:
-    """Ours in their place. They rebuild the activation, and add straight into `main_grad`."""
+    """Ours in their place. They rebuild the activation instead of keeping it."""
     c, name = s.c, ROUTED.name
     experts, etp = c.num_moe_experts or 1, c.expert_tensor_parallel_size
     inner = width * (2 if c.gated_linear_unit else 1)
     s.matrix(ROUTED, outer, inner, experts)
     s.matrix(ROUTED, width, outer, experts)
-    s.keep(name, rows * (outer + inner / etp) * s.item)
+    s.keep(name, rows * (outer * s.operand + inner / etp * s.item))
     # Beside the output's gradient: first the activation and its input's gradient, then the rows'.
-    s.scratch(name, rows * (outer + max((width + inner) / etp, outer)) * s.item)
+    flow = rows * (outer + max((width + inner) / etp, outer))
+    if not c.gradient_accumulation_fusion:  # autograd gets one projection's gradients at once
+        flow += outer * inner * experts / s.ways[ROUTED.split]
+    s.scratch(name, flow * s.item)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from moeconf.config.subject import Subject
+from moeconf.diagnostics import Edit
 from moeconf.model.backend import asks_for_our_experts, why_not_as_asked
 from moeconf.model.memory.state import ASSUMED_LORA_RANK
 from moeconf.model.parameters import Model
@@ -38,9 +39,9 @@ def unmodelled(c: Subject) -> list[Unmodelled]:
     return [cause for cause, applies in causes.items() if applies]
 
 
-def bracketing_jobs(c: Subject) -> list[dict[str, object]]:
+def bracketing_jobs(c: Subject) -> list[Edit]:
     """For what is not modelled but lies between jobs that are: the fields of those jobs."""
-    jobs: list[dict[str, object]] = []
+    jobs: list[Edit] = []
     if _is_partly_frozen(c):
         jobs += [{"finetuning_type": "freeze"}, {"finetuning_type": "full"}]
     if c.num_microbatches_with_partial_activation_checkpoints:

@@ -111,10 +111,10 @@ Unit = Literal["bytes", "largest weight", "largest layer", "rank's weights", "wh
 
 
 class Buffer(NamedTuple):
-    """Memory that is no model's state: `count` times a unit, on each GPU or for each rank."""
+    """Memory that is no model's state: so many `times` a unit, on each GPU or for each rank."""
 
     name: str
-    count: float
+    times: float
     unit: Unit = "bytes"
     role: Role = "actor"
     """The model that the unit refers to."""
@@ -162,13 +162,13 @@ class Copy(NamedTuple):
 
 
 class Vision(NamedTuple):
-    """A vision tower, which the first stage of each model holds."""
+    """How the trainer builds a vision tower, for a model that has one. The first stage holds it."""
 
-    parameters: int | None
-    """None where its size is not known."""
     trained: bool = False
     split: bool = False
     """TP shares it out."""
+    parameters: int = 0
+    """Filled in from the model's config.json. 0 where that does not give the size."""
 
 
 class Lever(NamedTuple):

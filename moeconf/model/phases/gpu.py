@@ -107,11 +107,11 @@ def _buffer(
     model = models[buffer.role]
     if buffer.unit == "free":
         free = max(0, (capacity or 0) - total(rest) - OUTSIDE_TORCH)
-        return Term("transient", buffer.name, buffer.count * free, buffer.measured, reserved=True)
+        return Term("transient", buffer.name, buffer.times * free, buffer.measured, reserved=True)
     unit = 1.0
     if buffer.unit != "bytes":
         unit = model.size_of(buffer.unit, stages_beside(stage, stages, model)[0])
-    return Term("transient", buffer.name, buffer.count * unit, buffer.measured)
+    return Term("transient", buffer.name, buffer.times * unit, buffer.measured)
 
 
 def _add_engine(
@@ -139,7 +139,7 @@ def _add_engine(
 def _unmodelled(run: Run, phase: Phase, worker: PricedModel) -> Iterator[Unmodelled]:
     yield from run.unmodelled
     yield from phase.unmodelled
-    if run.vision and run.vision.parameters is None:
+    if run.vision and not run.vision.parameters:
         yield _TOWER
     if phase.work is None:
         return

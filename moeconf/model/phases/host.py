@@ -166,4 +166,4 @@ def _rounded_up(size: float) -> float:
 
 def _buffer(buffer: Buffer, models: Models, stage: int) -> Term:
     unit = 1 if buffer.unit == "bytes" else models[buffer.role].size_of(buffer.unit, stage)
-    return Term("transient", buffer.name, buffer.count * unit, measured=False)
+    return Term("transient", buffer.name, buffer.times * unit, measured=False)

@@ -54,7 +54,7 @@ class PricedModel:
     def _tower(self, vision: Vision, part: StatePart) -> float:
         c = self.c
         ways = c.tensor_model_parallel_size if vision.split else 1
-        parameters = (vision.parameters or 0) / ways
+        parameters = vision.parameters / ways
         if part == "weights":
             return parameters * _WEIGHT
         if not vision.trained or c.forward_only:
@@ -78,8 +78,8 @@ class PricedModel:
 
     @functools.cached_property
     def _parameters(self) -> int:
-        tower = self._vision.parameters if self._vision else None
-        return self.model.backbone().total() + self.model.mtp().total() + (tower or 0)
+        tower = self._vision.parameters if self._vision else 0
+        return self.model.backbone().total() + self.model.mtp().total() + tower
 
     def working(self, work: Pass, level: Level, imbalance: float = 1.0) -> list[list[Term]]:
         """For each stage, the activations and the temporary tensors of a pass."""

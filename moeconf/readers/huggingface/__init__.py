@@ -7,6 +7,7 @@ from moeconf.config.plain import show
 from moeconf.readers.huggingface import attention
 from moeconf.readers.huggingface.families import FAMILIES, WRAPPERS
 from moeconf.readers.huggingface.keys import ModelKeys
+from moeconf.readers.huggingface.vision import tower_parameters
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import PRECISION, Place, precision_fields
 from moeconf.rules.files import OTHER_FAMILY
@@ -52,6 +53,7 @@ def read(file: File) -> list[Reading]:
             reading.set("rope_type", "rope", Place(None, by_default=True))
     if "vision_config" in file.document.root or "thinker_config" in file.document.root:
         reading.notes.append("only the language model was read, not vision_config")
+        reading.tower_parameters = tower_parameters(file.document.root)
 
     reading.implied.update(reading.values)
     reading.override(file.overrides)
