@@ -104,8 +104,10 @@ def test_a_setting_that_was_not_read_leaves_no_upper_bound(job):
 
 
 def test_the_planner_pulls_only_the_levers_that_it_needs(job):
+    sizes = ["tensor_model_parallel_size", "pipeline_model_parallel_size"]
+
     def best(**settings):
-        found = plan(job, H100, FIELDS | settings, keep=["tensor_model_parallel_size"], top=1)
+        found = plan(job, H100, FIELDS | settings, keep=sizes, top=1)
         (layout,) = found["layouts"]
         after = explained(job, **layout["overrides"])
         assert (after["memory"]["verdict"], after["memory"]["peak"]) == ("fits", layout["peak"])

@@ -4,12 +4,13 @@ import re
 
 import pytest
 
-from moeconf import Environment, MoEConfig
+from moeconf import Environment, MoEConfig, validate
 from moeconf.classes import class_for
 from moeconf.classes.base import construct
 from moeconf.config.catalog import OWNERS
 from moeconf.engine import Job, Target
 from moeconf.rules import all_rules
+from moeconf.rules.launch.memory import MEMORY
 from moeconf.rules.layer import Processes
 from moeconf.rules.reference import examples
 
@@ -17,6 +18,8 @@ WITH_EXAMPLES = [rule for rule in all_rules().values() if examples(rule)]
 
 
 def check(rule, values):
+    if rule.code in MEMORY:  # it is judged for a whole file
+        return validate(values, env=Environment(**rule.env))
     cls = MoEConfig if rule.scope == "moe" else class_for(values)
     views = {"layer": Processes()} if rule.scope == "layer" else {}
     return construct(Job(cls, values, views=views), Target(Environment(**rule.env or {})))
