@@ -61,6 +61,8 @@ class Report:
     """What kept the check from being complete, each with the option that would supply it."""
     matched_by_name: dict[str, str] = field(default_factory=dict)
     """Each model that had no config.json, with the entry of the catalogue that stood in."""
+    ignored: list[Diagnostic] = field(default_factory=list)
+    """The errors that were ignored, on a command line or in a trainer's file."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | missing_fields(type(self), state))

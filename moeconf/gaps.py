@@ -31,6 +31,11 @@ class Missing(enum.Enum):
     UNREAD_KEYS = "the settings in {}", "keys in the places that are read"
     OTHER_BLOCK = "the flags in {}", "a file that has them as its MODEL_ARGS"
     RECIPE = "what the recipe {} sets", "its run_config.yaml or its ConfigContainer"
+    CHOICE = "a value that moeconf models for {}", "--set"
+    PERMISSION = "permission to pass over {}", "--ignore"
+    RELEASE = "a release that moeconf models", "--megatron"
+    TRAINER_RELEASE = "a release of {} that moeconf models", "--version-of"
+    UNRESOLVED = "values from which the other settings follow", "--set"
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
     DEVICE_MEMORY = "the device's memory", "--device-memory"
     MEMORY_SETTING = "{} (for the memory)", "--set"
@@ -62,6 +67,8 @@ class Gap(NamedTuple):
     name: str = ""
     """The flag, key or file, as the user wrote it."""
     depends_on: Inputs = Inputs()
+    waived_by: str = ""
+    """The code of a rule. Who ignores it accepts the gap, and gets a complete check."""
 
     @property
     def what(self) -> str:
@@ -70,6 +77,8 @@ class Gap(NamedTuple):
     @property
     def remedy(self) -> str:
         usual, options = self.kind.usual_remedy, self.depends_on.options()
+        if self.waived_by:
+            return f"{usual} {self.waived_by}"
         if options and self.kind is Missing.GPU_COUNT:
             return f"{usual} or {options}"
         return options or usual

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.checking.fixing import FileFixes
 from moeconf.checking.memory import overflows, with_memory
-from moeconf.checking.reports import joined, judge_job, with_ends
+from moeconf.checking.reports import gaps_of, joined, judge_job, with_ends
 from moeconf.classes import MoEConfig, class_like
 from moeconf.classes.base import SelfChecking
 from moeconf.classes.export import is_megatrons, megatron_values
@@ -26,7 +26,7 @@ from moeconf.jobs import FileJob, open_file, read_jobs
 from moeconf.jobs.foreign import mentions_megatron
 from moeconf.readers.reading import File, ModelSource
 from moeconf.releases import release, stated_version
-from moeconf.rules import files
+from moeconf.rules import all_rules, files
 from moeconf.rules.launch.memory import MEMORY
 from moeconf.rules.values import unknown_ignored_codes
 from moeconf.syntax.limits import Refusal, Unrelated
@@ -116,6 +116,12 @@ class Checked(NamedTuple):
     def megatron(self) -> Minor:
         """The release by which the file was judged."""
         return release(stated_version(self.report.values, self.env)).minor
+
+    @property
+    def softened(self) -> set[str]:
+        """The codes of errors that are warnings here, since the job may run on other code."""
+        rules = [all_rules()[found.code] for found in self.report.warnings]
+        return {rule.code for rule in rules if (rule.severity, rule.about) == ("error", "feature")}
 
     def complete(self) -> "Checked":
         """For those who need a config: with an error if the file leaves too much open to build
@@ -209,7 +215,9 @@ class _Opened(NamedTuple):
         training = (i for i, each in enumerate(jobs) if not each.job.values.get("forward_only"))
         main = next(training, 0)
         memory = with_memory(jobs, reports, self.jobs_with, ignore)
-        gaps = tuple(gap for each in jobs for gap in each.gaps) + memory.gaps
+        judged = zip(jobs, reports, strict=True)
+        gaps = tuple(gap for each, report in judged for gap in gaps_of(each, report, ignore))
+        gaps += memory.gaps
         report, fixes.jobs_of = joined(jobs, memory.reports, main, file.path)
         findings = with_ends(report.diagnostics, sources) + unknown_ignored_codes(ignore)
         models = tuple(each.model for each in jobs if each.model)
@@ -220,7 +228,10 @@ class _Opened(NamedTuple):
         binding = ignore.intersection(found.code for found in report.errors)
         notes = list(dict.fromkeys(note for each in jobs for note in each.notes))
         notes += memory.notes
-        notes += [f"{code} cannot be ignored: only launch errors can" for code in sorted(binding)]
+        why = "only launch errors can"
+        if jobs[main].job.standing.may_be_patched:
+            why = "errors of reading and of type never can"
+        notes += [f"{code} cannot be ignored: {why}" for code in sorted(binding)]
         if file.path not in (None, path):
             notes.append(f"of the folder {path}, only its config.json was checked")
         return Checked(

@@ -7,20 +7,49 @@ from typing import Any
 from moeconf.classes import class_for
 from moeconf.classes.base import construct
 from moeconf.diagnostics import Diagnostic, Report
-from moeconf.engine import Job, Target, is_silenced
-from moeconf.gaps import Missing
+from moeconf.engine import Job, Target, ignored_errors, is_silenced
+from moeconf.gaps import Gap, Missing
 from moeconf.jobs import FileJob
 from moeconf.jobs.job import REQUIRED
-from moeconf.readers.values import Place
+from moeconf.readers.values import FIELDS, Place
+from moeconf.releases import release, stated_version
 from moeconf.rules import all_rules, files
 from moeconf.rules.declare import COMPARES_WITH_MODEL
 from moeconf.syntax.source import Source
 from moeconf.syntax.spans import end_of
 
 _MOST_SPELLINGS = 4
+_ABOUT_THE_TARGET = (
+    Missing.GPU_COUNT,
+    Missing.PERMISSION,
+    Missing.RELEASE,
+    Missing.TRAINER_RELEASE,
+)
 
 
 def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
+    report, job = _with_a_config(read, cls, target), read.job
+    if not job.standing.may_be_patched:
+        return report
+    judged_by = release(stated_version(job.values, target.env))
+    ignored = ignored_errors(job, judged_by, target, report.values.get("ignored_rules", ()))
+    return dataclasses.replace(report, ignored=ignored)
+
+
+def gaps_of(read: FileJob, report: Report, ignore: frozenset[str]) -> list[Gap]:
+    """Those that the user has not waived, and one for values that an ignored error left unknown."""
+    ignored = ignore.union(report.values.get("ignored_rules", ()))
+    gaps = [gap for gap in read.gaps if gap.waived_by not in ignored]
+    if report.ok and (report.ignored or read.job.standing.evidence):
+        involved = {field for found in report.ignored for field in found.fields} & FIELDS.keys()
+        unknown = (involved & read.job.open | read.job.spoiled) - report.values.keys()
+        is_explained = any(gap.kind not in _ABOUT_THE_TARGET for gap in gaps)
+        if unknown or not (report.config or is_explained):
+            gaps.append(Gap(Missing.UNRESOLVED))
+    return gaps
+
+
+def _with_a_config(read: FileJob, cls: Any, target: Target) -> Report:
     """Where only open fields keep a config from being built, build it as if the trainer left them
     alone. What fails then is a warning."""
     report = construct(read.job, target)
@@ -29,11 +58,12 @@ def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
     if disagreements:
         report = _with_warnings_for(disagreements, report, ignored)
     values = read.assumed
-    if not report.ok or report.config or not values.keys() >= REQUIRED:
+    if not report.ok or report.config or read.job.spoiled or not values.keys() >= REQUIRED:
         return report
-    if any(gap.kind not in (Missing.GPU_COUNT, Missing.ARCHITECTURE) for gap in read.gaps):
+    if any(gap.kind not in (*_ABOUT_THE_TARGET, Missing.ARCHITECTURE) for gap in read.gaps):
         return report  # the file sets more than was read
-    assumed = construct(Job(cls or class_for(values), values), target)
+    standing = read.job.standing
+    assumed = construct(Job(cls or class_for(values), values, standing=standing), target)
     doubts = [
         files.LEFT_TO_TRAINER.diagnostic(
             f"unless the trainer sets more than the file does, {found.message} ({found.code})",
@@ -43,7 +73,9 @@ def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
         for found in assumed.errors
         if not _disagrees_with_a_match(found, read)
     ]
-    findings = report.diagnostics + [found for found in doubts if not is_silenced(found, ignored)]
+    findings = report.diagnostics + [
+        found for found in doubts if not is_silenced(found, ignored, standing)
+    ]
     return dataclasses.replace(report, diagnostics=findings, config=assumed.config)
 
 
@@ -82,7 +114,9 @@ def joined(
     """
     shared: dict[Diagnostic, list[str | None]] = {}
     unchecked: dict[str, list[str]] = {}
+    ignored: dict[Diagnostic, None] = {}
     for job, report in zip(jobs, reports, strict=True):
+        ignored |= dict.fromkeys(_located(found, job, path) for found in report.ignored)
         for found in report.diagnostics:
             shared.setdefault(_located(found, job, path), []).append(job.name)
         for cause, codes in report.unchecked.items():
@@ -93,7 +127,7 @@ def joined(
         jobs_of[dataclasses.replace(found, message=named + found.message, job=names[0])] = names
     findings = sorted(jobs_of, key=lambda found: found.severity != "error")
     config = reports[main].config if Report(findings).ok else None
-    return Report(findings, config, reports[main].values, unchecked), jobs_of
+    return Report(findings, config, reports[main].values, unchecked, ignored=list(ignored)), jobs_of
 
 
 def _located(found: Diagnostic, read: FileJob, path: str | None) -> Diagnostic:

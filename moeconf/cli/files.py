@@ -46,7 +46,7 @@ def add_file_options(parser: argparse.ArgumentParser, several: bool = False) -> 
     group.add_argument(
         "--download", action="store_true", help="fetch a hub id's config.json, and nothing else"
     )
-    repeatable("--ignore", "CODE", _codes, "silence a warning or a launch error", "extend")
+    repeatable("--ignore", "CODE", _codes, "silence a rule; `moeconf rule` says which", "extend")
     group = parser.add_argument_group("the target")
     group.add_argument("--gpus", metavar="N", type=_gpus, help="the GPUs of the whole job")
     group.add_argument("--device", metavar="NAME", type=_device, help="h100, b200, cuda, npu, ...")

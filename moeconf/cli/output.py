@@ -90,6 +90,8 @@ def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
     if checked.env.megatron or checked.megatron != USUAL:
         verdict += f" on Megatron {checked.megatron}"
     verdict += f" ({tally})" if tally else ""
+    if ignored := list(dict.fromkeys(found.code for found in checked.report.ignored)):
+        verdict += f", with {_listed(ignored)} ignored"
     if checked.report.ok and (missing := checked.report.missing):
         remedies = _listed(list(dict.fromkeys(missing.values())))
         verdict += printable(
@@ -107,7 +109,9 @@ def _listed(names: list[str]) -> str:
 
 
 def remarks(checked: Checked) -> Iterator[str]:
-    """What was not checked, with the option that would supply it, and the reader's notes."""
+    """The ignored errors, what was not checked for lack of which option, and the reader's notes."""
+    for found in checked.report.ignored:
+        yield f"ignored error {found.code}: {found.message}"
     unchecked = checked.report.unchecked
     causes_by_option: dict[str, list[str]] = {}
     for cause in unchecked:
@@ -143,6 +147,7 @@ def as_json(checked: Checked, passed: bool) -> dict[str, Any]:
         "matched_by_name": checked.report.matched_by_name,
         "megatron": checked.megatron,
         "diagnostics": [_as_json(found, checked) for found in checked.report.diagnostics],
+        "ignored": [_as_json(found, checked) for found in checked.report.ignored],
         "unchecked": checked.report.unchecked,
         "notes": checked.notes,
     }

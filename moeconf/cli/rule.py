@@ -41,13 +41,23 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _silencing(rule: Rule) -> str:
+    if rule.ignorable:
+        return f"Silence it with --ignore {rule.code}, or in ignored_rules."
+    if rule.about == "input":
+        return "It cannot be silenced."
+    return (
+        "It cannot be silenced in a config. On a command line or in a trainer's file, "
+        f"--ignore {rule.code} does that."
+    )
+
+
 def _explanation(rule: Rule, minor: Minor | None) -> str:
-    silencing = f"Silence it with --ignore {rule.code}, or in ignored_rules."
     paragraphs = [
         reason(rule),
         f"Hint: {rule.hint}",
         f"{rule.severity.capitalize()} of origin {rule.origin}: {ORIGINS[rule.origin]}. "
-        + (silencing if rule.ignorable else "It cannot be silenced."),
+        + _silencing(rule),
     ]
     if rule.span:
         outside = f", and not to {minor}" if minor and minor not in rule.span else ""

@@ -25,7 +25,8 @@ else:
 
 FACTS = ("gpus", "device")
 """What a finding may name beside fields."""
-_CONTEXT = ("given", "mla", "env", "release", "views", "defaulted", "_differs", *FACTS)
+_OF_THE_JOB = ("views", "defaulted", "may_be_patched", "_differs")
+_CONTEXT = ("given", "mla", "env", "release", *_OF_THE_JOB, *FACTS)
 _ANY_TARGET = Environment()
 
 
@@ -118,6 +119,8 @@ class Subject(_Fields):
     """What the job has beside its fields, such as its flags, by the scope of the rules on it."""
     defaulted: Collection[str]
     """Fields whose value is a file format's default, and not the user's choice."""
+    may_be_patched: bool
+    """Whether the job is a command line or a trainer's file, which can ignore more rules."""
     _differs: Callable[[str, Any], bool]
 
     def __init__(self, values: Mapping[str, Any], env: Environment = _ANY_TARGET) -> None:
@@ -145,7 +148,7 @@ class Subject(_Fields):
     ) -> "Subject":
         """Type-checked values, for derivation to fill in. `given` keeps them as they are now.
 
-        `context` sets the attributes that only rules read: `views`, `defaulted` and `_differs`.
+        `context` sets the attributes that only rules read, such as `views` and `defaulted`.
         """
         subject = Subject(values, env)
         vars(subject).update(context, given=Subject(values), release=release, mla=mla)

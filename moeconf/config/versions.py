@@ -63,12 +63,29 @@ def version_text(version: Any) -> str:
 
 
 def is_known(version: Any) -> bool:
-    return parse_version(version_text(version))[:2] == parse_version(minor_of(version))[:2]
+    return _numbers(version) == _numbers(minor_of(version))
+
+
+def is_early(version: Any) -> bool:
+    """Whether it came before the releases that moeconf models."""
+    return _numbers(version) < _numbers(MINORS[0])
+
+
+def early_version(version: Any) -> str | None:
+    """The version as text if it is an early one. It may be None, or any value of a user's."""
+    try:
+        return version_text(version) if version is not None and is_early(version) else None
+    except ValueError:  # the type check reports it
+        return None
+
+
+def _numbers(version: Any) -> tuple[int, ...]:
+    return parse_version(version_text(version))[:2]
 
 
 def minor_of(version: Any) -> Minor:
     """The release whose rules a version takes: its own, or else the nearest."""
     if version is None:
         return USUAL
-    wanted = parse_version(version_text(version))[:2]
-    return next((minor for minor in MINORS if parse_version(minor)[:2] >= wanted), MINORS[-1])
+    wanted = _numbers(version)
+    return next((minor for minor in MINORS if _numbers(minor) >= wanted), MINORS[-1])

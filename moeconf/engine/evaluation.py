@@ -1,5 +1,6 @@
 """Check types, derive, run rules: the one path from values to findings."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Container, Iterable
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from moeconf.config.versions import USUAL, version_text
 from moeconf.diagnostics import Diagnostic
 from moeconf.engine.job import Finding, Job, Target
 from moeconf.engine.keys import check_types
+from moeconf.engine.standing import Standing
 from moeconf.releases import Release
 from moeconf.rules import CONFIG, all_rules
 from moeconf.rules.declare import Rule
@@ -47,7 +49,12 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
         return bool(value != getattr(resolve(values | {name: defaults[name]})[0], name))
 
     def resolve(values: dict[str, Any]) -> tuple[Subject, dict[str, Need]]:
-        context = {"views": job.views, "defaulted": job.defaulted, "_differs": differs}
+        context: dict[str, Any] = {
+            "views": job.views,
+            "defaulted": job.defaulted,
+            "_differs": differs,
+        }
+        context["may_be_patched"] = job.standing.may_be_patched
         mla = "mla" in scopes
         subject = Subject.to_derive(values, target.env, release=release.minor, mla=mla, **context)
         return subject, derive(subject, release.steps, scopes)
@@ -61,16 +68,22 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
     for name, off in catalog.lacking.items():
         resolved[name] = off.copy() if type(off) is list else off
 
-    ignored = target.ignore.union(values.get("ignored_rules", ()))
-    findings = [Finding(found) for found in job.findings if not is_silenced(found, ignored)]
-    findings += mistakes
+    ignored, standing = target.ignore.union(values.get("ignored_rules", ())), job.standing
+    findings = [
+        _weighed(finding, standing)
+        for finding in (*map(Finding, job.findings), *mistakes)
+        if not is_silenced(finding.diagnostic, ignored, standing)
+    ]
     unchecked: dict[str, list[str]] = {}
     covered: set[str] = set()
+    # An error that became a warning must not keep the rules on sizes from running.
+    for_sizes = subject
     for rule in release.rules(scopes) if rules else ():
-        if rule.code in ignored and rule.ignorable:
+        if standing.silences(rule, ignored):
             continue
+        seen = for_sizes if standing.evidence and rule.about == "sizes" else subject
         try:
-            for _ in rule.check(subject):  # type: ignore[misc]
+            for _ in rule.check(seen):  # type: ignore[misc]
                 break
             else:
                 continue
@@ -82,13 +95,47 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
         if rule.code in covered:
             continue
         # The rule failed. Run it again, this time noting what it reads.
-        for message, fields, hint, fixes, location in rule.problems(subject):
-            message += _dependence(rule, fields, given, release, job.cls)
-            found = rule.diagnostic(message, fields, hint, location)
-            findings.append(Finding(found, itertools.chain(fixes, filter(None, [rule.fix]))))
-        covered.update(rule.covers)
-        subject = subject.without(rule.spoils) if rule.spoils else subject
+        for problem in rule.problems(seen):
+            if standing.silences(rule, ignored, problem.topic):
+                continue
+            message = problem.message + _dependence(rule, problem.fields, given, release, job.cls)
+            found = rule.diagnostic(message, problem.fields, problem.hint, problem.location)
+            if problem.severity:
+                found = dataclasses.replace(found, severity=problem.severity)
+            fixes = itertools.chain(problem.fixes, filter(None, [rule.fix]))
+            findings.append(_weighed(Finding(found, fixes), standing))
+        if rule.spoils:
+            subject = subject.without(rule.spoils)
+        if standing.doubt(rule):
+            covered.update(code for code in rule.covers if all_rules()[code].about != "sizes")
+        else:
+            covered.update(rule.covers)
+            for_sizes = for_sizes.without(rule.spoils) if rule.spoils else for_sizes
     return Evaluation(findings, resolved, unchecked)
+
+
+def _weighed(finding: Finding, standing: Standing) -> Finding:
+    softened = standing.softened(finding.diagnostic)
+    return Finding(softened, finding.candidates, is_softened=softened is not finding.diagnostic)
+
+
+def ignored_errors(
+    job: Job, release: Release, target: Target, listed: Collection[str]
+) -> list[Diagnostic]:
+    """The errors that the target's codes and those `listed` in `ignored_rules` keep quiet."""
+    codes = target.ignore.union(listed)
+    job = job._replace(values={**job.values, "ignored_rules": []})
+    remaining = evaluate(job, release, target._replace(ignore=codes)).findings if codes else []
+    reported = [finding.diagnostic for finding in remaining]
+    errors = []
+    for code in sorted(codes & all_rules().keys()) if codes else ():
+        findings = evaluate(job, release, target._replace(ignore=codes - {code})).findings
+        errors += [
+            found
+            for found in (finding.diagnostic for finding in findings)
+            if found.code == code and found.severity == "error" and found not in reported
+        ]
+    return errors
 
 
 def _dependence(
@@ -106,5 +153,5 @@ def _dependence(
     return f" ({'; '.join(remarks)})" if remarks else ""
 
 
-def is_silenced(found: Diagnostic, ignored: Collection[str]) -> bool:
-    return found.code in ignored and all_rules()[found.code].ignorable
+def is_silenced(found: Diagnostic, ignored: Collection[str], standing: Standing) -> bool:
+    return found.code in ignored and standing.silences(all_rules()[found.code], ignored)

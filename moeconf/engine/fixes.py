@@ -78,7 +78,7 @@ class _Search:
         self, job: Job, findings: list[Finding], recheck: Callable[[Edit], list[Finding]], size: int
     ):
         self.job, self.recheck = job, recheck
-        self.before = _tally(finding.diagnostic for finding in findings)
+        self.before = _tally(map(_as_published, findings))
         self.chosen: list[Edit] = []
         self.left = self.before
         """The findings that remain once all chosen edits are applied."""
@@ -136,7 +136,7 @@ class _Search:
 
     def _findings(self, edit: Edit) -> list[Diagnostic]:
         self.rechecks_left -= 1
-        return [finding.diagnostic for finding in self.recheck(edit)]
+        return [_as_published(finding) for finding in self.recheck(edit)]
 
     def _candidates(self, edits: Iterable[Edit]) -> Iterator[Edit]:
         try:
@@ -148,6 +148,13 @@ class _Search:
                 yield {k: v for k, v in edit.items() if v is not None or k not in unwritten}
         except Unknown:  # a lazy candidate needed a value that is not to be had
             return
+
+
+def _as_published(finding: Finding) -> Diagnostic:
+    """A fix must not rest on the hope that a fork allows more."""
+    if finding.is_softened:
+        return dataclasses.replace(finding.diagnostic, severity="error")
+    return finding.diagnostic
 
 
 def _binding(diagnostics: list[Diagnostic], fixed: Diagnostic) -> _Tally:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.diagnostics import Diagnostic, Edit
+from moeconf.engine.standing import Standing
 from moeconf.environment import Environment
 
 
@@ -36,6 +37,7 @@ class Job(NamedTuple):
     """The length of what `reread` goes through."""
     written: Callable[[Edit], Written] | None = None
     """Tries an edit in the file's own text. None where there is no such text."""
+    standing: Standing = Standing()
 
     overflows: Callable[[Edit], bool] = lambda edit: False
     """Whether the job is too large for its device with an edit. A fix had better avoid that."""
@@ -55,3 +57,5 @@ class Finding(NamedTuple):
 
     diagnostic: Diagnostic
     candidates: Iterable[Edit] = ()
+    is_softened: bool = False
+    """It is an error in the published code, and a warning only because the job's is other."""

@@ -261,7 +261,7 @@ class Fixer:
         judged_by = release(stated_version(read.job.values, read.env))
         findings, values, _ = evaluate(read.job, judged_by, Target(read.env, self.ignore))
         codes = {"error": Counter[str](), "warning": Counter[str]()}
-        for found, _ in findings:
+        for found in (finding.diagnostic for finding in findings):
             codes[found.severity][found.code] += 1
         values |= {name: same for name, same in _UNSET_MEANS.items() if values.get(name, 0) is None}
         return _Verdict(values, codes["error"], codes["warning"], len(read.gaps))

@@ -36,8 +36,12 @@ class Unreadable(NamedTuple):
 
     flag: str
     cause: BadValue | str
-    hides_flags: bool
+    words: list[str]
+    hides_flags: bool = False
     """More words follow than it takes, and one of them may be meant as a flag."""
+    is_foreign: bool = False
+    """A fork or another release may take the value."""
+    is_misspelt: bool = False
 
 
 class UnknownFlag(NamedTuple):
@@ -45,6 +49,12 @@ class UnknownFlag(NamedTuple):
 
     words: list[str]
     location: Location | None
+    is_readable: bool = True
+    """Whether its words are all known."""
+    is_certain: bool = False
+    """Whether the code that runs the job is known to lack it too."""
+    meant: str | None = None
+    """A flag that it resembles."""
 
 
 class Arguments:
@@ -65,7 +75,7 @@ class Arguments:
         """A trainer that brings its own defaults also sets the run's length, saves and wraps the
         model by itself, so what Megatron's training loop would refuse may not stop it."""
         self.release_is_known = False
-        """Whether the release was named, and is not merely assumed."""
+        """Whether the user or a trainer named the release, and moeconf models it."""
         self.unknown_flags: dict[str, UnknownFlag] = {}
         self.written: dict[str, Written] = {}
         self.unreadable: dict[str, Unreadable] = {}

@@ -16,7 +16,7 @@ Table = dict[str, dict[str, Any]]
 
 
 @functools.cache
-def _load(name: str) -> Any:
+def load(name: str) -> Any:
     with open(os.path.join(os.path.dirname(__file__), name), encoding="utf-8") as file:
         return json.load(file)
 
@@ -24,8 +24,8 @@ def _load(name: str) -> Any:
 @functools.cache
 def stored_tables() -> dict[str, Table]:
     """The table of each minor release, the oldest first."""
-    tables = {BASE: _load("flags.json")}
-    for minor, change in _load("differences.json").items():
+    tables = {BASE: load("flags.json")}
+    for minor, change in load("differences.json").items():
         tables[minor] = {
             section: {key: row for key, row in rows.items() if key not in change["lacks"]}
             | change[section]

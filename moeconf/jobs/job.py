@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from moeconf.classes import MoEConfig, class_for
 from moeconf.config.catalog import catalog_of
 from moeconf.config.plain import differs, shorten
-from moeconf.config.versions import is_known
+from moeconf.config.versions import early_version, is_known, minor_of
 from moeconf.diagnostics import Edit
 from moeconf.engine import Job
+from moeconf.engine.standing import Evidence, Sign, Standing
 from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs.opening import editable_source
 from moeconf.readers.changes import Change, SetOption, Writer, without_repeats
-from moeconf.readers.reading import File, ModelSource, Reading
+from moeconf.readers.reading import File, ModelSource, Pin, Reading
 from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.values import Place
-from moeconf.releases import release, stated_version
+from moeconf.releases import Basis, release, stated_version
 
 if TYPE_CHECKING:
     from moeconf.model.phases import Role, Run
@@ -51,6 +52,8 @@ class FileJob(NamedTuple):
     """The one that it loads, if it is told to or is seen to have saved one."""
     overrides: Mapping[str, Any]
     """The caller's."""
+    basis: Basis
+    """Why it is judged by its release. A fix that rests on an assumed one may not be wanted."""
     phases: "Callable[[], Run] | None"
     role: "Role"
     tower_parameters: int | None
@@ -82,7 +85,7 @@ class FileJob(NamedTuple):
 
 
 def finished(reading: Reading, file: File, cls: Any) -> FileJob:
-    _settle_release(reading, file.env)
+    basis = _settle_release(reading, file.env)
     model = reading.model or (file.model.model if file.model else None)
     if model and model.matched_by_name:
         reading.notes.insert(0, _note_of_the_match(model))
@@ -103,6 +106,7 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         launch=reading.launch,
         checkpoint=reading.checkpoint,
         overrides=file.overrides,
+        basis=basis,
         model=model,
         phases=reading.phases,
         role=reading.role,
@@ -120,15 +124,30 @@ def _note_of_the_match(model: ModelSource) -> str:
     return f"{note}; a real config.json would replace it"
 
 
-def _settle_release(reading: Reading, env: Environment) -> None:
-    """Take the trainer's release unless one is named."""
-    if reading.pin and stated_version(reading.values, env) is None:
-        trainer, version = reading.pin
-        reading.set("megatron_version", minor := release(version).minor)
-        nearest = "" if is_known(version) else ", the nearest that moeconf knows"
-        judged = f"{trainer} pins Megatron {version}, so this was judged as {minor}{nearest}"
-        reading.notes.append(f"{judged}; --megatron names another release")
+def _settle_release(reading: Reading, env: Environment) -> Basis:
+    """Unless a release is named, take the trainer's, or the one that the reader found."""
+    version, basis = stated_version(reading.values, env), Basis.NAMED
+    if version is None and reading.pin:
+        basis = Basis.PINNED
+        _take_pin(reading, reading.pin)
+    elif version is None and reading.release:
+        version, basis = reading.release
+        # A fit has a warning of its own, and needs none about a release that is not modelled.
+        reading.set("megatron_version", minor_of(version) if basis is Basis.FITTED else version)
+    elif version is None:
+        basis = Basis.USUAL
+    if reading.may_be_patched and (early := early_version(version)):
+        reading.evidence.insert(0, Evidence(Sign.EARLY_RELEASE, early))
+        reading.gaps.append(Gap(Missing.RELEASE))
     reading.adapt_to(release(stated_version(reading.values, env)).minor)
+    return basis
+
+
+def _take_pin(reading: Reading, pin: Pin) -> None:
+    reading.set("megatron_version", minor := release(pin.version).minor)
+    nearest = "" if is_known(pin.version) else ", the nearest that moeconf knows"
+    judged = f"{pin.trainer} pins Megatron {pin.version}, so this was judged as {minor}{nearest}"
+    reading.notes.append(f"{judged}; --megatron names another release")
 
 
 def _for_the_engine(reading: Reading, cls: Any) -> Job:
@@ -145,6 +164,7 @@ def _for_the_engine(reading: Reading, cls: Any) -> Job:
         defaulted=defaulted,
         views=reading.views,
         findings=tuple(reading.findings),
+        standing=Standing(reading.may_be_patched, tuple(reading.evidence)),
     )
 
 

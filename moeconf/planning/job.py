@@ -11,6 +11,7 @@ from moeconf.config.fields import TransformerFields
 from moeconf.config.subject import Subject
 from moeconf.diagnostics import ConfigError, Diagnostic, Edit
 from moeconf.engine import Job, Target, evaluate
+from moeconf.engine.standing import Standing
 from moeconf.environment import Environment
 from moeconf.jobs import FileJob
 from moeconf.model.dtype import working_dtype
@@ -72,7 +73,9 @@ class PlannedJob:
 
     def __init__(self, checked: Checked, kept: Collection[str], ignore: frozenset[str]) -> None:
         self.checked, self.kept = checked, kept
-        self._ignore = ignore
+        # What a fork is taken to allow in the file, it allows in a plan, and no more than that.
+        self._ignore = ignore.union(checked.softened)
+        self._standing = Standing(any(job.job.standing.may_be_patched for job in checked.jobs))
         self.stated = dict(checked.stated)
         if malformed := [found for found in checked.report.errors if found.origin == "schema"]:
             raise ConfigError(malformed)
@@ -171,6 +174,7 @@ class PlannedJob:
 
     def _judge(self, job: Job, env: Environment) -> Judged:
         targeted = release(stated_version(job.values, env))
+        job = job._replace(standing=self._standing)
         evaluation = evaluate(job, targeted, Target(env, self._ignore))
         found = (finding.diagnostic for finding in evaluation.findings)
         errors = [each for each in found if each.severity == "error"]

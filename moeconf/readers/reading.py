@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import UnknownVariable
 from moeconf.diagnostics import Edit
+from moeconf.engine.standing import Evidence
 from moeconf.environment import Environment
 from moeconf.readers.changes import Change, Writer, as_flat_keys
 from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.values import CHOICES_OF_TRAINING, PRECISION, FieldValues
-from moeconf.releases import Release, release, stated_version
+from moeconf.releases import Chosen, Release, release, stated_version
 from moeconf.syntax.commands import Word
 from moeconf.syntax.document import Document
 from moeconf.syntax.limits import Refusal
@@ -128,6 +129,11 @@ class Reading(FieldValues, Remarks):
         """The model_type, in the reading of a config.json."""
         self.model: ModelSource | None = None
         self.pin: Pin | None = None
+        self.release: Chosen | None = None
+        """The version of Megatron, where neither the user nor a trainer gives one."""
+        self.may_be_patched = False
+        self.evidence: list[Evidence] = []
+        """These two become the job's `Standing`."""
         self.gpus: int | None = None
         """The job's GPUs, where the file gives them. Their place is that of the name `gpus`."""
         self.variables: Mapping[str, str] | None = None

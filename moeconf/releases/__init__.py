@@ -1,8 +1,9 @@
 """A release of Megatron: the fields, derivations, rules and flags that a job is judged by."""
 
+import enum
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.config.catalog import Catalog, catalog_of
 from moeconf.config.derive import STEPS
@@ -13,6 +14,27 @@ from moeconf.rules.declare import Rule
 
 if TYPE_CHECKING:
     from moeconf.flags.table import FlagTable
+
+
+class Basis(enum.Enum):
+    """Why a job is judged by its release."""
+
+    NAMED = "the user named it"
+    PINNED = "the trainer installs it"
+    CHECKOUT = "a checkout beside the script has that version"
+    FITTED = "the flags fit it best"
+    USUAL = "nothing points to another"
+
+    @property
+    def is_assumed(self) -> bool:
+        return self in (Basis.FITTED, Basis.USUAL)
+
+
+class Chosen(NamedTuple):
+    """A version that a reader has worked out."""
+
+    version: str
+    basis: Basis
 
 
 class Release:

@@ -11,7 +11,7 @@ GROUPS = {
         command_line.parser command_line.foreign command_line.model command_line.parallelism
         command_line.fsdp command_line.optimizer command_line.determinism command_line.training
         command_line.graphs command_line.rotary command_line.gradients command_line.schedule
-        command_line.checkpoints command_line.unreadable""",
+        command_line.batches command_line.checkpoints command_line.unreadable""",
     "layer": "layer",
     CONFIG: """
         values megatron.parallelism megatron.context megatron.pipeline megatron.attention
@@ -38,6 +38,7 @@ TRAINERS: dict[str, tuple[str, str]] = {}
 def add_group(group: str, package: str, modules: str) -> None:
     TRAINERS[group] = package, modules
     all_rules.cache_clear()
+    trainers_codes.cache_clear()
 
 
 def groups() -> list[str]:
@@ -54,3 +55,8 @@ def rules_in(group: str) -> list[Rule]:
 def all_rules() -> dict[str, Rule]:
     """Every rule, by its code."""
     return {rule.code: rule for group in groups() for rule in rules_in(group)}
+
+
+@functools.cache
+def trainers_codes() -> frozenset[str]:
+    return frozenset(rule.code for group in TRAINERS for rule in rules_in(group))

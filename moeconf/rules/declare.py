@@ -17,7 +17,7 @@ the finding's `fields`.
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol, TypedDict, Unpack
+from typing import Any, Literal, NamedTuple, Protocol, TypedDict, Unpack, get_args
 
 from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import FACTS, Recorder, Scope, Subject, Unknown
@@ -30,6 +30,17 @@ EXAMPLE_BASE = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16}
 RuleScope = Scope | str
 """A rule applies to a kind of config, or to a job that has the view of this name: `flags`, `layer`,
 or the name of a trainer's package."""
+
+Topic = Literal["input", "spelling", "sizes", "feature"]
+"""What a rule is about, which decides how far its errors bind a command line or a trainer's file.
+
+input     The file cannot be read, or a value has the wrong type. Never ignored.
+spelling  A name or a choice that the code lacks. It can be ignored.
+sizes     Grids, divisibility and memory, which no fork escapes. It can be ignored.
+feature   What Megatron or a trainer supports. It can be ignored, and on a fork it is a warning.
+"""
+_CODES_ON_SIZES = ("BAT", "MEM", "PAR", "PIP", "SEQ")
+_SCOPES_OF_NO_TRAINER = (*get_args(Scope), "flags", "layer")
 
 MEGATRON_STACK = "megatron-stack"
 """The tag of rules about Megatron's own transports and kernels, which moeconf's layer lacks."""
@@ -50,6 +61,9 @@ class Problem(NamedTuple):
     """Edits to try, the best first. A generator costs nothing until the search runs."""
     location: Location | None = None
     """Where the fault is written, if the fields do not tell."""
+    severity: Severity | None = None
+    topic: Topic | None = None
+    """These replace the rule's, for this problem alone."""
 
 
 Problems = Iterator[str | Problem]
@@ -66,6 +80,7 @@ class Details(TypedDict, total=False):
     spoils: tuple[str, ...]
     covers: tuple[str, ...]
     tags: tuple[str, ...]
+    topic: Topic
     since: Minor
     until: Minor
 
@@ -98,13 +113,24 @@ class Rule(NamedTuple):
     until: Minor | None = None
     """The first and the last release in which the fault exists. A rule that only a missing field
     could set off needs neither."""
+    topic: Topic | None = None
+    """Where `about` would not tell it from the origin and the code."""
 
     @property
     def span(self) -> Span:
         return Span(self.since, self.until)
 
     @property
+    def about(self) -> Topic:
+        if self.topic:
+            return self.topic
+        if self.origin == "schema" and self.scope in _SCOPES_OF_NO_TRAINER:
+            return "input"
+        return "sizes" if self.code.startswith(_CODES_ON_SIZES) else "feature"
+
+    @property
     def ignorable(self) -> bool:
+        """In any config. A command line or a trainer's file can ignore more."""
         return self.severity == "warning" or self.origin == "launch"
 
     def problems(self, subject: Subject) -> Iterator[Problem]:

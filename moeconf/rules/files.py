@@ -106,4 +106,5 @@ MISSPELT_SETTING = reported(
     "misspelt_setting",
     "A key that is nearly a field's name leaves that field as it was, or stops the trainer.",
     "Correct the key.",
+    topic="spelling",
 )

@@ -22,6 +22,7 @@ ABSENT_KEY = reported(
     "Hydra lets `key=value` change, and `~key` delete, only a key that the config has.",
     "Write `+key=value` to add it.",
     origin="launch",
+    topic="spelling",
 )
 PRESENT_KEY = reported(
     "HYD004",
@@ -29,6 +30,7 @@ PRESENT_KEY = reported(
     "Hydra refuses `+key=value` where the key has a value other than null.",
     "Drop the `+`, or write `++`.",
     origin="launch",
+    topic="spelling",
 )
 BAD_VALUE = reported(
     "HYD005",

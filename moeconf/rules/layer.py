@@ -41,6 +41,7 @@ def not_built(c: Subject) -> Problems:
     good={EP: 1},
     scope="layer",
     tags=(STOPS_THE_LAYER,),
+    topic="sizes",
 )
 def ranks_do_not_fit(c: Subject) -> Problems:
     """One copy of the layer's experts spreads over expert_model_parallel_size times

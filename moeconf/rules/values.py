@@ -89,14 +89,18 @@ def moe_config_needs_experts(c: Subject) -> Problems:
     scope="parallel",
 )
 def ignored_rule_has_no_effect(c: Subject) -> Problems:
-    """Only warnings and launch errors can be silenced: Megatron itself would refuse the rest."""
+    """A config can silence only warnings and launch errors: Megatron itself would refuse the rest.
+    A command line or a trainer's file can silence all but errors of reading and of type."""
     codes = c.ignored_rules
     if unknown := [code for code in codes if code not in all_rules()]:
         yield f"ignored_rules lists {show(unknown)}, but no rule has such a code"
-    if binding := [
-        code for code in codes if code not in unknown and not all_rules()[code].ignorable
-    ]:
-        yield f"ignored_rules lists {show(binding)}, but such errors cannot be silenced"
+    rules = [all_rules()[code] for code in codes if code not in unknown]
+    binding = [rule for rule in rules if not rule.ignorable]
+    if binding and c.may_be_patched:
+        binding = [rule for rule in binding if rule.about == "input" and rule.scope != "flags"]
+    if binding:
+        listed = show([rule.code for rule in binding])
+        yield f"ignored_rules lists {listed}, but such errors cannot be silenced"
 
 
 def unknown_ignored_codes(codes: Collection[str]) -> list[Diagnostic]:
@@ -123,6 +127,7 @@ FIELD_OF_ANOTHER_RELEASE = reported(
     "Remove the keys, or name the release that the job runs on with --megatron.",
     bad={"megatron_version": "0.16", "mtp_detach_heads": False},
     good={"mtp_detach_heads": ...},
+    topic="feature",
 )
 CHOICE_OF_ANOTHER_RELEASE = reported(
     "CFG012",
@@ -131,6 +136,7 @@ CHOICE_OF_ANOTHER_RELEASE = reported(
     "Choose another value, or name the release that the job runs on with --megatron.",
     bad={"cross_entropy_fusion_impl": "liger"},
     good={"cross_entropy_fusion_impl": "te"},
+    topic="feature",
 )
 
 

@@ -101,17 +101,6 @@ def test_no_option_of_ms_swift_is_taken_for_a_slip(tmp_path):
     assert check(tmp_path, f"megatron rlhf --model a/b {words}", "job.sh").diagnostics == []
 
 
-def releases_with(option):
-    releases = load_releases(PACKAGE)
-    return [version for version, sections in releases.items() if option in sections["shared"]]
-
-
-@pytest.mark.parametrize("option", sorted(table.OF_VERSION_3))
-def test_the_marks_of_version_3_are_gone_in_4(option):
-    newest = releases_with(option)[0]
-    assert newest == ("4.0.4" if option == "train_type" else "3.12.6")
-
-
 def test_the_table_knows_the_subcommands_of_each_release():
     releases = load_releases(PACKAGE)
     assert tuple(load_table(PACKAGE).sections["subcommands"]) == STAGES

@@ -1,6 +1,8 @@
 """Megatron's command line, as `MODEL_ARGS` YAML or as the words of a launch.
 
 words.py groups it, and parsing.py fills the `Arguments`, from which the fields are worked out.
+fitting.py chooses the release, and unknown.py deals with the flags that it lacks. Both may ask
+checkout.py about the code beside the script.
 A reader that comes upon flags elsewhere calls `words.uses_in_words` and then `read_flags`.
 """
 
@@ -13,13 +15,18 @@ from moeconf.classes import MoEConfig
 from moeconf.config.catalog import ARCHITECTURE, JOB_SETTINGS, Field
 from moeconf.config.plain import shorten
 from moeconf.config.subject import Unknown
+from moeconf.config.versions import early_version, is_known
 from moeconf.diagnostics import Edit
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.fields import computed
+from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.changes import Change
 from moeconf.readers.megatron import comparison, launch, words
+from moeconf.readers.megatron.checkout import LaunchedCode
+from moeconf.readers.megatron.fitting import choose_release
 from moeconf.readers.megatron.parsing import Parser
+from moeconf.readers.megatron.unknown import UnknownFlags
 from moeconf.readers.reading import File, ListedVariables, Reading
 from moeconf.readers.resuming import checkpoint_of_flags
 from moeconf.readers.spelling import as_override
@@ -39,6 +46,8 @@ _NOT_OPENED = {
     "te_precision_config_file": "the recipe of --te-precision-config-file",
 }
 
+_UsesByTable = Callable[[FlagTable], Iterable[words.Use]]
+
 
 def recognises(document: Document) -> bool:
     root = document.root
@@ -48,12 +57,14 @@ def recognises(document: Document) -> bool:
 
 
 def read(file: File) -> list[Reading]:
-    reading = Reading()
-    uses, listed = _flags_and_variables(file, reading)
+    reading, code = Reading(), LaunchedCode.of(file)
+    uses_by, listed = _flags_and_variables(file, reading)
+    uses = _uses_in_the_release(uses_by, file, code, reading)
     reading.variables = ListedVariables({**listed, **(file.env.variables or {})})
     # Megatron-LM's own tests mark with MODE the files that go to an inference script.
     inference = isinstance(root := file.document.root, dict) and root.get("MODE") == "inference"
-    return [read_flags(uses, file, reading, settings={"forward_only": True} if inference else {})]
+    settings = {"forward_only": True} if inference else {}
+    return [read_flags(uses, file, reading, code=code, settings=settings)]
 
 
 def runs(command: Command) -> bool:
@@ -61,12 +72,33 @@ def runs(command: Command) -> bool:
 
 
 def read_command(command: Command, file: File) -> list[Reading]:
-    reading, table = Reading(), file.release.flags
+    reading, code = Reading(), LaunchedCode.of(file, command)
     reading.variables = ListedVariables({**(file.env.variables or {}), **command.variables})
-    uses = words.uses_in_words(launch.words_of(command), table)
-    own = launch.own_flags(command, uses, reading, table)
-    settings = {} if launch.trains(command) else {"forward_only": True}
-    return [read_flags(uses, file, reading, is_own=own.__contains__, settings=settings)]
+    uses_by = functools.partial(words.uses_in_words, launch.words_of(command))
+    uses = _uses_in_the_release(uses_by, file, code, reading)
+    program = launch.program_of(command, uses)
+    settings = {}
+    if program.is_a_tool and "forward_only" not in file.overrides:
+        settings["forward_only"] = True
+        reading.notes.append(
+            f"{program.name} gets no learning rate or run length, so it was taken not to train; "
+            "--set forward_only=false says otherwise"
+        )
+    return [read_flags(uses, file, reading, code=code, program=program, settings=settings)]
+
+
+def _version_of(reading: Reading, file: File) -> Any:
+    found = reading.pin or reading.release
+    return file.version or (found and found.version)
+
+
+def _uses_in_the_release(
+    uses_by: _UsesByTable, file: File, code: LaunchedCode, reading: Reading
+) -> list[words.Use]:
+    """Choose the release. Which words belong to a flag depends on it."""
+    uses = list(uses_by(file.release.flags))
+    choose_release(uses, file, code, reading)
+    return list(uses_by(release(reading.release.version).flags)) if reading.release else uses
 
 
 def read_flags(
@@ -77,41 +109,56 @@ def read_flags(
     defaults: Mapping[str, Any] = {},
     is_own: Callable[[str], bool] = lambda name: False,
     settings: Mapping[str, Any] = {},
+    code: LaunchedCode | None = None,
+    program: launch.Program = launch.PRETRAIN,
 ) -> Reading:
     """The job that some flags describe, with the overrides and the model of `file`.
 
     `reading` may come with findings, the variables of the job, and a trainer's pin. `defaults`
     replaces the parser's, by destination. `is_own` picks out the flags that the training script
-    adds, which are passed over. `settings` are fields that it sets after parsing.
+    adds, which are passed over. `settings` are fields that it sets after parsing. `code` may
+    declare further flags.
     """
     reading = reading or Reading()
-    version = file.version or (reading.pin and reading.pin.version)
-    target = release(version)
+    reading.may_be_patched = True
+    target = release(version := _version_of(reading, file))
     if reading.variables is None:
         reading.variables = ListedVariables(file.env.variables or {})
     env = dataclasses.replace(file.env, variables=reading.variables)
     arguments = Arguments(target.flags, env, defaults)
-    arguments.release_is_known = version is not None
+    arguments.release_is_known = _is_named_and_modelled(reading, file)
     reading.views["flags"], uses = arguments, list(uses)
     reading.write = functools.partial(_changes, arguments, uses, file.document)
 
     parser = Parser(arguments, reading)
     parser.take_flags(uses, is_own)
     overrides = parser.take_overrides(file.overrides)
+    fields = target.catalog(MoEConfig).fields
+    code = code or LaunchedCode(file._replace(path=None), None)
+    UnknownFlags(parser, early_version(version), code, program).settle(fields)
     compared = file.model if comparison.states_a_model(arguments, parser.unsettled) else None
     if file.model and not compared:
         parser.take_model(file.model)
     _note_other_sources(arguments, reading, has_model=file.model is not None)
-    _set_fields(parser, target.catalog(MoEConfig).fields)
+    _set_fields(parser, fields)
     reading.checkpoint = checkpoint_of_flags(arguments)
     for name, value in settings.items():
         reading.set(name, value)
     reading.override(overrides)
     if compared:
-        comparison.compare(reading, compared, target.catalog(MoEConfig).fields)
+        comparison.compare(reading, compared, fields)
     else:
         _prefer_model_to_defaults(reading, file.model)
     return reading
+
+
+def _is_named_and_modelled(reading: Reading, file: File) -> bool:
+    if file.version is None:
+        return reading.pin is not None
+    try:
+        return is_known(file.version)
+    except ValueError:  # the type check reports it
+        return False
 
 
 def _changes(
@@ -123,9 +170,7 @@ def _changes(
     return writing.as_keys(changes, document) if isinstance(document.root, dict) else changes
 
 
-def _flags_and_variables(
-    file: File, reading: Reading
-) -> tuple[Iterable[words.Use], dict[str, str]]:
+def _flags_and_variables(file: File, reading: Reading) -> tuple[_UsesByTable, dict[str, str]]:
     document, root = file.document, file.document.root
     listed: dict[str, str] = {}
     expand = words.Expander(
@@ -150,7 +195,7 @@ def _flags_and_variables(
             if str(key).startswith("--"):
                 message = f"{key} stands outside MODEL_ARGS, so it never reaches Megatron"
                 reading.report(rules.STRAY_FLAG, message, document.location(key), [key])
-    return words.uses_in_mapping(document, block, expand, file.release.flags), listed
+    return functools.partial(words.uses_in_mapping, document, block, expand), listed
 
 
 def _holds_other_flags(section: Any, block: dict[Any, Any]) -> bool:
@@ -217,7 +262,9 @@ def _set_fields(parser: Parser, fields: dict[str, Field]) -> None:
 def _set_field(reading: Reading, arguments: Arguments, field: Field, value: Any) -> None:
     name = field.name
     sources = [arguments.written[dest] for dest in arguments.reads if dest in arguments.written]
-    if value is None and field.required:
+    if value is None and field.required and reading.evidence:
+        reading.leave_open([name])  # a fork's own flags may give the model
+    elif value is None and field.required:
         reading.places[name] = Place(None, arguments.table.names_of(name)[0])
     elif sources and name != "hash_moe_vocab_size":  # which merely echoes --vocab-size
         reading.set(name, value, Place(*sources[0]))

@@ -1,26 +1,37 @@
-"""Tell a launch of Megatron-LM from other commands, and its script's own flags from slips."""
+"""Tell a launch of Megatron-LM from other commands, and what kind of program it starts."""
 
 import os
 import re
-from difflib import get_close_matches
+from typing import NamedTuple
 
 from moeconf.config.plain import shorten
-from moeconf.flags.table import FlagTable, releases_with
+from moeconf.flags.table import releases_with
 from moeconf.readers.megatron.words import Use, unset_variables
-from moeconf.readers.reading import Reading
-from moeconf.readers.values import FIELDS
 from moeconf.syntax.commands import Command, Word
-from moeconf.syntax.limits import MOST_FINDINGS
 
 _ENTRY_POINT = r"pretrain_(gpt|mamba|hybrid|bert|t5)(\.py)?|"
-# Where ModelOpt is installed, Megatron's own scripts add these.
-_OF_MODELOPT = r"--((export|finetune-(hf|data)|qad|modelopt|freeze-base)-.*|enable-gpt-oss)"
-_NO_TRAINING = r"inference|generat|convert|export|evaluat"
+_TASK_OF_A_TOOL = r"infer(ence)?|generat(e|ion)|conver(t|t[eo]r|sion)|export|eval(uat(e|ion))?"
+_NAME_OF_A_TOOL = rf"(?<![a-z])({_TASK_OF_A_TOOL})(?![a-z])"
+_NAME_OF_A_TRAINER = r"train|tun(e|ing)|sft|distill"
+_OF_TRAINING = ("--lr", "--train-iters", "--train-samples")
 # Other programs have --lr and --seed too.
 _TELLING = re.compile(
     r"--(num-(layers|attention-heads|experts)|(ffn-)?hidden-size|max-position-embeddings|swiglu"
     r"|seq-length|(micro|global)-batch-size|\w+-model-parallel-size|use-checkpoint-args|moe-.*)"
 )
+
+
+class Program(NamedTuple):
+    """What a launch starts."""
+
+    name: str
+    is_megatrons: bool
+    is_a_tool: bool
+    """It generates, evaluates or converts, and trains nothing."""
+
+
+PRETRAIN = Program("pretrain_gpt.py", is_megatrons=True, is_a_tool=False)
+"""What flags are for, where no command says."""
 
 
 def is_megatron(command: Command) -> bool:
@@ -37,8 +48,14 @@ def _is_megatrons_own(command: Command) -> bool:
     return re.fullmatch(_ENTRY_POINT, os.path.basename(command.program)) is not None
 
 
-def trains(command: Command) -> bool:
-    return not re.search(_NO_TRAINING, os.path.basename(command.program))
+def program_of(command: Command, uses: list[Use]) -> Program:
+    """A name alone never makes a tool: the flags must also leave it nothing to train with."""
+    name = os.path.basename(command.program)
+    may_train = re.search(_NAME_OF_A_TRAINER, name.lower()) or any(
+        use.name in _OF_TRAINING or not use.name for use in uses
+    )
+    is_a_tool = not may_train and re.search(_NAME_OF_A_TOOL, name.lower()) is not None
+    return Program(shorten(name), _is_megatrons_own(command), is_a_tool)
 
 
 def words_of(command: Command) -> list[Word]:
@@ -46,25 +63,3 @@ def words_of(command: Command) -> list[Word]:
     if command.program:
         return command.words
     return [Word(*word[:2]) if unset_variables([word.text]) else word for word in command.words]
-
-
-def own_flags(command: Command, uses: list[Use], reading: Reading, table: FlagTable) -> set[str]:
-    """A script that is not Megatron's may add any flag, so only a very close one is a slip."""
-    given = dict.fromkeys(use.name for use in uses if use.name)
-    absent = [name for name in table.flags if name not in given]
-    unknown = [name for name in given if not releases_with(name)][:MOST_FINDINGS]
-    if _is_megatrons_own(command):
-        unknown = [name for name in unknown if re.fullmatch(_OF_MODELOPT, name)]
-    own = [name for name in unknown if not _is_slip(name, absent, table)]
-    if own:
-        program = "ModelOpt" if _is_megatrons_own(command) else os.path.basename(command.program)
-        reading.notes.append(f"taken as flags of {program}, and not checked: {', '.join(own)}")
-    return set(own)
-
-
-def _is_slip(name: str, absent: list[str], table: FlagTable) -> bool:
-    dashed = "--" + shorten(name).lower().strip("-").replace("_", "-")
-    if (field := dashed[2:].replace("-", "_")) in FIELDS and table.dest_of(field):
-        return True
-    alike = [flag for flag in absent if abs(len(flag) - len(dashed)) <= 2]
-    return bool(get_close_matches(dashed, alike, 1, 0.92))

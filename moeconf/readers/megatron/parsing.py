@@ -1,16 +1,21 @@
 """Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
 
-import difflib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from moeconf.config.plain import shorten, show
-from moeconf.config.suggestions import known_as
 from moeconf.config.typecheck import Mismatch
 from moeconf.flags.arguments import Arguments, UnknownFlag, Unreadable, Written
-from moeconf.flags.table import RENAMED, BadValue, convert, releases_with
+from moeconf.flags.history import declarations_of
+from moeconf.flags.table import RENAMED, BadValue, convert
 from moeconf.gaps import Gap, Missing
-from moeconf.readers.megatron.words import Use, as_text, has_surplus, unset_variables, use_of
+from moeconf.readers.megatron.words import (
+    Use,
+    flag_named,
+    has_surplus,
+    known_words,
+    unset_variables,
+    use_in_override,
+)
 from moeconf.readers.reading import Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS
@@ -19,7 +24,6 @@ from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.commands import Word, inputs_among
 from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 
-_MOST_GUESSES = 20
 # Their flags count only beside another, so the field is set after the flags are worked through.
 _SET_LAST = ("num_query_groups",)
 # Rare flags that change what the others mean. Were they unknown too, nothing could be checked.
@@ -33,29 +37,35 @@ class Parser:
     def __init__(self, arguments: Arguments, reading: Reading) -> None:
         self.arguments, self.reading = arguments, reading
         self.table = arguments.table
-        self._last: dict[str, Use] = {}
+        self.names: set[str] = set()
+        """The flags that are given."""
+        self.last: dict[str, Use] = {}
         self.unsettled: dict[str, Gap | None] = {}
         """The destinations that an unknown word may set, each with what would settle it."""
 
     def take_flags(self, uses: Iterable[Use], is_own: Callable[[str], bool]) -> None:
-        unknown_flags: list[Use] = []
         repeats = 0
         for use in uses:
+            self.names.add(use.name)
             if not use.name and use.unknown:
                 self._take_unknown_word(use, use.unknown)
             elif use.name in self.table.flags:
                 if repeats < MOST_FINDINGS and self._warn_of_repeat(use):
                     repeats += 1
-                self._last[self.table.flags[use.name].dest] = use
+                self.last[self.table.flags[use.name].dest] = use
             elif use.words is not None and not is_own(use.name):
-                unknown_flags.append(use._replace(location=use.name_at or use.location))
-                if len(unknown_flags) > MOST_FINDINGS:
-                    message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
-                    raise Refusal(NOT_A_CONFIG, message, use.location)
-        for index, use in enumerate(unknown_flags):
-            self._report_unknown_flag(use, reach=100 if index < _MOST_GUESSES else 2)
-        for use in self._last.values():
+                self._take_unknown_flag(use)
+        for use in self.last.values():
             self._take(use)
+
+    def _take_unknown_flag(self, use: Use) -> None:
+        flag = UnknownFlag(
+            use.words or [], use.name_at or use.location, is_readable=known_words(use) is not None
+        )
+        self.arguments.unknown_flags.setdefault(use.name, flag)
+        if len(self.arguments.unknown_flags) > MOST_FINDINGS:
+            message = f"more than {MOST_FINDINGS} of the flags are not Megatron's"
+            raise Refusal(NOT_A_CONFIG, message, use.location)
 
     def _take_unknown_word(self, use: Use, word: Word) -> None:
         """Flags that are written are believed. Any other may be in the word."""
@@ -65,10 +75,10 @@ class Parser:
                 self.arguments.values.pop(dest, None)
                 self.unsettled[dest] = None
         for name in self.table.flags.keys() & (word.among or ()):
-            self._last[self.table.flags[name].dest] = use._replace(name=name)
+            self.last[self.table.flags[name].dest] = use._replace(name=name)
 
     def _warn_of_repeat(self, use: Use) -> bool:
-        earlier = self._last.get(dest := self.table.flags[use.name].dest)
+        earlier = self.last.get(dest := self.table.flags[use.name].dest)
         if earlier is None or earlier.unknown or use.unknown:
             return False
         if self._meaning(earlier) == self._meaning(use):
@@ -77,19 +87,6 @@ class Parser:
         message = f"{use} replaces {earlier}{where}"
         self.reading.report(rules.REPEATED_FLAG, message, use.location, [RENAMED.get(dest, dest)])
         return True
-
-    def _report_unknown_flag(self, use: Use, reach: int) -> None:
-        meant = None if releases_with(use.name) else self._flag_meant(use.name, reach)
-        if meant is None:
-            self.arguments.unknown_flags.setdefault(
-                use.name, UnknownFlag(use.words or [], use.location)
-            )
-            return
-        message = f"{show(use.name)} is no flag of megatron-core {self.table.version}"
-        self.reading.report(
-            rules.MISSPELT_FLAG, message, use.location, [use.name], f"Did you mean {meant}?"
-        )
-        self.arguments.values.pop(self.table.flags[meant].dest, None)
 
     def _take(self, use: Use) -> None:
         flag, arguments = self.table.flags[use.name], self.arguments
@@ -104,13 +101,14 @@ class Parser:
         if word := use.unknown:
             self.unsettled[flag.dest] = Gap(Missing.VALUE, use.name, inputs_among(word.unknown))
             return
+        hides_flags = has_surplus(use, flag)
         if unset := unset_variables(use.words):
-            arguments.unreadable[flag.dest] = Unreadable(use.name, unset[0], has_surplus(use, flag))
+            arguments.unreadable[flag.dest] = Unreadable(use.name, unset[0], use.words, hides_flags)
             return
         try:
             arguments.values[flag.dest] = convert(flag, use.words)
         except BadValue as error:
-            arguments.unreadable[flag.dest] = Unreadable(use.name, error, has_surplus(use, flag))
+            arguments.unreadable[flag.dest] = Unreadable(use.name, error, use.words, hides_flags)
 
     def take_overrides(self, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
         """Apply those that stand for a flag, so that what follows from them is worked out again.
@@ -119,15 +117,14 @@ class Parser:
         """
         rest = {}
         for key, value in overrides.items():
-            name = "--" + str(key).lstrip("-").replace("_", "-")
-            if key not in FIELDS and name in self.table.flags:
-                text = "false" if value is None else as_text(value)
-                self._take(use_of(name, text, None, self.table))
-            elif key not in FIELDS and releases_with(name):
-                use = use_of(name, "false" if value is None else as_text(value), None, self.table)
+            name = flag_named(key)
+            if name and name in self.table.flags:
+                self._take(use_in_override(name, value, self.table))
+            elif name and (name in self.names or declarations_of(name)):
+                use = use_in_override(name, value, self.table)
                 self.arguments.unknown_flags.pop(name, None)
                 if use.words is not None:
-                    self.arguments.unknown_flags[name] = UnknownFlag(use.words, None)
+                    self._take_unknown_flag(use)
             elif key in FIELDS and key not in _SET_LAST and (dest := self.table.dest_of(key)):
                 self._take(Use(self.table.names_of(dest)[0], None, None))
                 self.arguments.values[dest] = value
@@ -178,23 +175,3 @@ class Parser:
             return None if use.words is None else convert(self.table.flags[use.name], use.words)
         except BadValue:
             return use.words
-
-    def _flag_meant(self, name: str, reach: int) -> str | None:
-        """`reach` bounds the difference in length, which keeps many guesses quick."""
-        dashed = "--" + shorten(name).lower().strip("-\u2013\u2014").replace("_", "-")
-        if dashed in self.table.flags:
-            return dashed
-        if releases_with(dashed):
-            return None
-        if (field := dashed[2:].replace("-", "_")) in FIELDS and (
-            dest := self.table.dest_of(field)
-        ):
-            return self.table.names_of(dest)[0]
-        # A flag that stands beside this one is not what this one was meant to be.
-        absent = [name for name, flag in self.table.flags.items() if flag.dest not in self._last]
-        absent = [name for name in absent if abs(len(name) - len(dashed)) <= reach]
-        close: list[str] = difflib.get_close_matches(dashed, absent, n=1, cutoff=0.85)
-        if close:
-            return close[0]
-        dest = self.table.dest_of(known_as(field, FIELDS) or "")
-        return self.table.names_of(dest)[0] if dest else None

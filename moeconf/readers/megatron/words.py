@@ -1,12 +1,13 @@
 """Group a command line, kept as YAML or as words, into flags and the words that follow each."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.config.plain import shorten
 from moeconf.diagnostics import Location
 from moeconf.flags.table import Flag, FlagTable
+from moeconf.readers.values import FIELDS
 from moeconf.syntax.commands import Word
 from moeconf.syntax.document import Document, Entry
 from moeconf.syntax.limits import Budget
@@ -54,6 +55,25 @@ class Expander:
 
 def unset_variables(words: list[str]) -> list[str]:
     return [match[1] or match[3] for word in words for match in _VARIABLE.finditer(word)]
+
+
+def known_words(use: Use) -> list[str] | None:
+    """None unless all the words of a flag are known."""
+    return None if use.unknown or unset_variables(use.words or []) else use.words
+
+
+def flag_named(key: Any) -> str | None:
+    """The flag that a key of the caller's overrides would be, unless it is a field."""
+    return None if key in FIELDS else "--" + str(key).lstrip("-").replace("_", "-")
+
+
+def use_in_override(name: str, value: Any, table: FlagTable) -> Use:
+    return use_of(name, "false" if value is None else as_text(value), None, table)
+
+
+def uses_among_overrides(overrides: Mapping[Any, Any], table: FlagTable) -> list[Use]:
+    named = {flag_named(key): value for key, value in overrides.items()}
+    return [use_in_override(name, value, table) for name, value in named.items() if name]
 
 
 def has_surplus(use: Use, flag: Flag) -> bool:

@@ -186,6 +186,7 @@ def model_cannot_be_upcycled(a: Arguments) -> Messages:
     "ARG635",
     "Make the dense MLP a whole number of experts wide, and that number divide the experts.",
     f"{_MOE} {_UPCYCLE} --moe-upcycling-granularity 3",
+    topic="sizes",
 )
 def dense_mlp_does_not_split_into_experts(a: Arguments) -> Messages:
     """The dense MLP is --ffn-hidden-size times the granularity wide. It is cut into pieces as wide

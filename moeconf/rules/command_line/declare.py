@@ -9,7 +9,7 @@ from moeconf.config.versions import Minor
 from moeconf.diagnostics import Edit, Origin, Severity
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.table import RENAMED
-from moeconf.rules.declare import Problem, Problems, Rule
+from moeconf.rules.declare import Problem, Problems, Rule, Topic
 
 EXAMPLE_FLAGS = (
     "--num-layers 8 --hidden-size 1024 --num-attention-heads 16 --seq-length 1024 "
@@ -30,6 +30,7 @@ def flag_rule(
     covers: tuple[str, ...] = (),
     since: Minor | None = None,
     until: Minor | None = None,
+    topic: Topic | None = None,
     **env: Any,
 ) -> Callable[[Callable[[Arguments], Messages]], Rule]:
     """`bad` is empty where it takes a missing flag to break the rule."""
@@ -38,6 +39,8 @@ def flag_rule(
         def check(c: Subject) -> Problems:
             a: Arguments = c.views["flags"]
             a.reads = {}
+            if a.target.env.gpus != c.env.gpus:  # a launcher's count comes after the flags are read
+                a.target = Subject({}, c.env)
             try:
                 yield from (_at_its_flags(a, said) for said in run(a))
             except Unknown as unknown:
@@ -49,7 +52,7 @@ def flag_rule(
 
         about = (code, run.__name__, origin, severity, run.__doc__ or "", hint)
         rule = Rule(*about, check, bad, fix=fix, env=env, scope="flags", covers=covers)
-        return rule._replace(since=since, until=until)
+        return rule._replace(since=since, until=until, topic=topic)
 
     return declare
 

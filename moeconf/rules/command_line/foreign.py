@@ -2,8 +2,9 @@
 
 from moeconf.config.plain import show
 from moeconf.config.versions import MINORS, Minor, Span, closest
-from moeconf.diagnostics import Edit
+from moeconf.diagnostics import Edit, Severity
 from moeconf.flags.arguments import Arguments, UnknownFlag
+from moeconf.flags.history import declarations_of
 from moeconf.flags.table import BadChoice, releases_with
 from moeconf.rules.command_line.declare import Messages, flag_rule
 from moeconf.rules.declare import Problem
@@ -32,23 +33,42 @@ _OTHER_CHOICE = {"gdn": "gated_delta_net"}
 
 @flag_rule(
     "ARG002",
-    "Remove it. If your training script adds this flag, pass --ignore ARG002.",
+    "Remove it. If your Megatron or your training script adds this flag, pass --ignore ARG002.",
     "--my-own-switch",
     origin="launch",
 )
 def foreign_flag(a: Arguments) -> Messages:
-    """Megatron's parser stops at a flag that neither it nor the training script declares."""
-    unknown = []
+    """Megatron's parser stops at a flag that neither it nor the training script declares. This is
+    a warning unless both are known: a fork or a program of your own may have the flag."""
     for name, flag in a.unknown_flags.items():
         if having := releases_with(name):
-            yield _of_another_release(a, name, flag, having)
-        else:
-            unknown.append(name)
+            yield _of_another_release(a, name, flag, having)._replace(severity=_severity(flag))
+    unknown = {name: flag for name, flag in a.unknown_flags.items() if not releases_with(name)}
     if unknown:
-        names = ", ".join(map(show, unknown))
-        what = f"{len(unknown)} flags are not in" if unknown[1:] else f"{names} is no flag of"
-        message = f"{what} megatron-core {a.table.version}" + (f": {names}" if unknown[1:] else "")
-        yield Problem(message, tuple(unknown), location=a.unknown_flags[unknown[0]].location)
+        yield _of_no_modelled_release(a, unknown)
+
+
+def _severity(flag: UnknownFlag) -> Severity:
+    return "error" if flag.is_certain else "warning"
+
+
+def _of_no_modelled_release(a: Arguments, flags: dict[str, UnknownFlag]) -> Problem:
+    names = ", ".join(show(name) + _last_seen(name) for name in flags)
+    if len(flags) > 1:
+        message = f"{len(flags)} flags are not in megatron-core {a.table.version}: {names}"
+    else:
+        message = f"{names} is no flag of megatron-core {a.table.version}"
+    first = next(iter(flags.values()))
+    hint = None
+    if guesses := [flag.meant for flag in flags.values() if flag.meant]:
+        own = "If your code adds the flag, pass --ignore ARG002."
+        hint = f"Did you mean {' and '.join(guesses)}? {own}"
+    return Problem(message, tuple(flags), hint, location=first.location, severity=_severity(first))
+
+
+def _last_seen(name: str) -> str:
+    releases = list(declarations_of(name))
+    return f" (last in {releases[-1]})" if releases else ""
 
 
 def _of_another_release(a: Arguments, name: str, flag: UnknownFlag, having: list[Minor]) -> Problem:

@@ -133,6 +133,7 @@ def fp32_reduce_scatter_has_one_instance(a: Arguments) -> Messages:
     f"Remove {_EXPERT_INSTANCES}, or make it divide the experts' replicas.",
     f"--use-distributed-optimizer {_EXPERT_INSTANCES} 2",
     since="0.21",
+    topic="sizes",
 )
 def expert_instances_do_not_fit(a: Arguments) -> Messages:
     """Only version 2 of Megatron's FSDP gives the experts a count of optimizer instances of their

@@ -42,6 +42,7 @@ def _too_few_positions(a: Arguments) -> Messages:
     "Give --kv-channels, or change the heads.",
     "--num-attention-heads 24",
     covers=("ATT504",),
+    topic="sizes",
 )
 def head_size_is_no_whole_number(a: Arguments) -> Messages:
     """Without --kv-channels a head gets an equal share of the hidden size, which must be exact."""

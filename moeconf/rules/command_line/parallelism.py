@@ -41,6 +41,7 @@ def pipeline_split_given_twice(a: Arguments) -> Messages:
     "ARG202",
     "Pick a chunk size that divides the layers of one pipeline rank.",
     f"{_PP2} {_LAYERS_PER_CHUNK} 3",
+    topic="sizes",
 )
 def layers_do_not_fill_chunks(a: Arguments) -> Messages:
     """Every pipeline rank holds the same number of whole chunks."""
@@ -64,6 +65,7 @@ def layers_do_not_fill_chunks(a: Arguments) -> Messages:
     "Make the number of segments a multiple of the pipeline size.",
     f"{_PP2} --hybrid-layer-pattern 'MM|M*|MM*M'",
     since="0.17",
+    topic="sizes",
 )
 def segments_do_not_fill_ranks(a: Arguments) -> Messages:
     """The segments of a hybrid pattern are dealt out to the pipeline ranks in turn."""

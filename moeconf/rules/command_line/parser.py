@@ -7,8 +7,10 @@ from moeconf.rules.declare import reported
 MISSPELT_FLAG = reported(
     "ARG001",
     "misspelt_flag",
-    "Megatron's parser stops at a flag that it does not know, and takes no abbreviations.",
+    "Megatron's parser stops at a flag that it does not know, and takes no abbreviations. This "
+    "one differs from a known flag only by a slip in one word.",
     "Correct the flag.",
+    topic="spelling",
 )
 REPEATED_FLAG = reported(
     "ARG006",
@@ -30,6 +32,13 @@ DIFFERS_FROM_MODEL = reported(
     "Megatron builds the model from its flags alone, so it would not be the one in config.json.",
     "Change the flags, unless the difference is meant.",
     origin="launch",
+    severity="warning",
+)
+FITS_ANOTHER_RELEASE = reported(
+    "ARG011",
+    "flags_fit_another_release",
+    "Where nothing names the release, a command line is judged by the one that its flags fit.",
+    "Name the release that will run the job with --megatron.",
     severity="warning",
 )
 

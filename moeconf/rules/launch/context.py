@@ -77,6 +77,7 @@ def _two_levels(c: Subject, inner: int) -> Iterator[Edit]:
     bad={CP: 8, COMM: "a2a+p2p", LEVELS: [2, 2]},
     good={LEVELS: [2, 4]},
     scope="parallel",
+    topic="sizes",
 )
 def levels_do_not_multiply_to_cp(c: Subject) -> Problems:
     """The levels of hierarchical context parallelism factor the CP group. Process-group set-up
@@ -108,6 +109,7 @@ def hierarchical_exchange_needs_two_levels(c: Subject) -> Problems:
     hint="Set cp_comm_type: p2p, which splits no heads, or lower TP or CP.",
     bad={**TENSOR_PARALLEL, CP: 4, COMM: "a2a", "num_query_groups": 8},
     good={COMM: "p2p"},
+    topic="sizes",
 )
 def heads_do_not_split_over_cp(c: Subject) -> Problems:
     """The all-to-all exchange trades positions for heads, so the KV heads that TP leaves on a rank

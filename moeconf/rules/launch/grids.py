@@ -44,6 +44,7 @@ def _shrunk(c: Subject, field: str, block: int, gpus: int) -> Iterator[Edit]:
     hint="Pick an expert_model_parallel_size that divides num_moe_experts.",
     bad={**MOE, "num_moe_experts": 12, EP: 8},
     good={EP: 4},
+    topic="sizes",
 )
 def experts_do_not_split(c: Subject) -> Problems:
     """Every expert-parallel rank holds the same number of whole experts."""

@@ -193,6 +193,7 @@ def _uneven_instances(c: Subject, replicas: int, label: str, sizes: tuple[str, .
     good={_INSTANCES: 2},
     env={"gpus": 8},
     spoils=(_INSTANCES,),
+    topic="sizes",
 )
 def instances_do_not_divide_replicas(c: Subject) -> Problems:
     """The DP x CP ranks that hold the same weights are split evenly among the instances."""
@@ -211,6 +212,7 @@ def _uneven_for_experts(c: Subject) -> Problems:
     bad={**MOE, EP: 8, _INSTANCES: 2},
     good={EP: 4},
     env={"gpus": 8},
+    topic="sizes",
 )
 def instances_do_not_divide_expert_replicas(c: Subject) -> Problems:
     """The ranks that hold the same experts are split among the instances too. There are fewer of
@@ -226,6 +228,7 @@ def instances_do_not_divide_expert_replicas(c: Subject) -> Problems:
     good={EP: 4},
     env={"gpus": 8},
     until="0.20",
+    topic="sizes",
 )
 def fsdp_instances_do_not_divide_expert_replicas(c: Subject) -> Problems:
     """OPT511 under Megatron's FSDP, whose experts can have their own count only from 0.21."""
@@ -253,6 +256,7 @@ def per_token_loss_cannot_be_averaged(c: Subject) -> Problems:
     hint=f"Turn off {_MAPPING}, or make ETP x EP equal TP x CP.",
     bad={**MOE, **PIPELINE, EP: 2, _MAPPING: True},
     fix={_MAPPING: False},
+    topic="feature",
 )
 def rank_order_splits_pipelines(c: Subject) -> Problems:
     """Attention and experts must agree on the ranks of a pipeline. With stages numbered before

@@ -41,6 +41,7 @@ def _not_a_flag(field: str, pattern: list[int]) -> Problems:
     bad={**MOE, "moe_layer_freq": [0, 1, 1, 1]},
     good={"moe_layer_freq": [0, 1, 1, 1, 1, 1, 1, 1]},
     spoils=("moe_layer_freq",),
+    topic="sizes",
 )
 def moe_pattern_is_unusable(c: Subject) -> Problems:
     """The layer specs are built from a list with a 0 or 1 for each layer, MTP layers not counted,

@@ -136,6 +136,7 @@ def _quantized_widths(c: Subject, layers: range) -> Iterator[Width]:
     hint="Lower the tensor-parallel size that splits it, or pad the width.",
     bad={**FP8, **TENSOR_PARALLEL, "ffn_hidden_size": 2080},
     good={"tensor_model_parallel_size": 2},
+    topic="sizes",
 )
 def shard_is_not_aligned(c: Subject) -> Problems:
     """Quantized matrix products need widths that are multiples of 16, or of 32 under MXFP8. What
@@ -162,6 +163,7 @@ def shard_is_not_aligned(c: Subject) -> Problems:
     hint="Pick a seq_length that is a multiple of 32 x CP.",
     bad={**FP8, "seq_length": 1023, "micro_batch_size": 1},
     good={"seq_length": 1024},
+    topic="sizes",
 )
 def tokens_are_not_aligned(c: Subject) -> Problems:
     """The tokens of a micro-batch are the rows of attention's matrix products. Only those on their

@@ -108,6 +108,7 @@ def edge_stages_exceed_the_model(c: Subject) -> Problems:
     hint="Set the size of only one of the two stages; the other takes the rest.",
     bad={**INTERLEAVED, PP: 2, FIRST: 6, LAST: 2},
     fix={FIRST: None},
+    topic="feature",
 )
 def interleaving_needs_a_middle_stage(c: Subject) -> Problems:
     """With virtual stages, a layer's place is found by dividing by the number of stages whose size
@@ -123,6 +124,7 @@ def interleaving_needs_a_middle_stage(c: Subject) -> Problems:
     bad={**PIPELINE, "overlap_p2p_comm": True, "batch_p2p_comm": False},
     fix={"overlap_p2p_comm": False},
     scope="parallel",
+    topic="feature",
 )
 def sends_cannot_overlap(c: Subject) -> Problems:
     """Only the interleaved schedule overlaps sends with computation, and only if they are not

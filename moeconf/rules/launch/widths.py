@@ -125,6 +125,7 @@ def vocabulary_does_not_split(c: Subject) -> Problems:
     hint="Pick an interleave size that divides each rank's slice of an expert.",
     bad={**MOE, **SWIGLU, "moe_grouped_gemm": True, "moe_mlp_glu_interleave_size": 48},
     good={"moe_mlp_glu_interleave_size": 32},
+    topic="sizes",
 )
 def interleaved_blocks_do_not_tile(c: Subject) -> Problems:
     """Grouped experts can alternate blocks of gate and linear columns, but only whole blocks."""

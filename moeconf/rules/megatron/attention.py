@@ -38,6 +38,7 @@ _FUSED_MLA = (
     bad={"num_query_groups": 3},
     good={"num_query_groups": 4},
     since="0.20",
+    topic="sizes",
 )
 def query_groups_divide_heads(c: Subject) -> Problems:
     """Every key and value head serves the same number of query heads."""
@@ -50,6 +51,7 @@ def query_groups_divide_heads(c: Subject) -> Problems:
     bad={"num_query_groups": 3},
     good={"num_query_groups": 4},
     until="0.19",
+    topic="sizes",
 )
 def uneven_query_groups_fail_in_attention(c: Subject) -> Problems:
     """The constructor lets key and value heads pass that do not divide the query heads, and

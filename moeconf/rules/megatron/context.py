@@ -192,6 +192,7 @@ def packing_needs_a_budget(c: Subject) -> Problems:
     bad=PACKING | {"pad_packed_seq_alignment": "max", "max_seqlen_per_dp_cp_rank": 4095},
     good={"max_seqlen_per_dp_cp_rank": 4096},
     scope="parallel",
+    topic="sizes",
 )
 def padded_length_splits_evenly(c: Subject) -> Problems:
     """A batch padded to the whole token budget is cut in two for the zigzag layout, and TP ways by

@@ -51,6 +51,7 @@ def _captures(c: Subject, *modules: GraphModule) -> bool:
     hint="Pick from attn, mlp, moe, moe_router, moe_preprocess and mamba.",
     bad={"cuda_graph_impl": "local", "cuda_graph_modules": "attn,attention"},
     good={"cuda_graph_modules": "attn,mlp"},
+    topic="feature",
 )
 def graph_modules_exist(c: Subject) -> Problems:
     """Graph modules joined by commas must each be one of the choices, with no spaces between

@@ -29,6 +29,7 @@ from moeconf.rules.megatron.findings import (
     bad={"sequence_parallel": True},
     fix={"sequence_parallel": False},
     scope="parallel",
+    topic="feature",
 )
 def sequence_parallel_needs_tp(c: Subject) -> Problems:
     """Sequence parallelism splits activations over the tensor-parallel ranks, so there must be
@@ -102,6 +103,7 @@ def uneven_query_groups_split_over_tp(c: Subject) -> Problems:
     bad={"expert_model_parallel_size": 2},
     good={"expert_model_parallel_size": 1},
     spoils=("num_moe_experts",),
+    topic="feature",
 )
 def expert_parallelism_needs_experts(c: Subject) -> Problems:
     """Expert parallelism deals experts out to ranks, and a dense model has none."""
@@ -184,6 +186,7 @@ def sequence_shards_are_a_multiple_of_tp(c: Subject) -> Problems:
     good={"sequence_parallel": True},
     scope="parallel",
     spoils=("tensor_parallel_num_sequence_shards",),
+    topic="feature",
 )
 def sequence_shards_need_sequence_parallel(c: Subject) -> Problems:
     """Ranks that share weights can split a sequence only after the TP ranks have split it."""
@@ -230,6 +233,7 @@ def sequence_shards_divide_weight_shards(c: Subject) -> Problems:
     },
     good={"tensor_parallel_num_sequence_shards": None},
     scope="parallel",
+    topic="feature",
 )
 def sequence_shards_exclude_packing(c: Subject) -> Problems:
     """The packing scheduler does not know that weight-sharing ranks split sequences too."""
@@ -243,6 +247,7 @@ def sequence_shards_exclude_packing(c: Subject) -> Problems:
     "biases.",
     bad=MOE | TP2 | {"add_bias_linear": True},
     good={"expert_tensor_parallel_size": 1},
+    topic="feature",
 )
 def expert_bias_needs_whole_experts(c: Subject) -> Problems:
     """Megatron cannot add the bias of an expert that is split over ranks. Both causes are defaults:

@@ -35,6 +35,7 @@ _DEFERRED = PP2 | {"defer_embedding_wgrad_compute": True}
     bad={"pipeline_model_parallel_size": 2},
     good={"pipeline_dtype": "float32"},
     scope="parallel",
+    topic="feature",
 )
 def pipeline_needs_a_dtype(c: Subject) -> Problems:
     """A stage allocates the buffer for incoming activations before it sees them, so it must be told
@@ -57,6 +58,7 @@ def _activation_dtype(c: Subject) -> Iterator[Edit]:
     bad={"defer_embedding_wgrad_compute": True, "gradient_accumulation_fusion": True},
     fix={"defer_embedding_wgrad_compute": False},
     scope="parallel",
+    topic="feature",
 )
 def deferral_needs_a_pipeline(c: Subject) -> Problems:
     """The embedding's gradient is put off until the pipeline drains, and one stage alone never
@@ -71,6 +73,7 @@ def deferral_needs_a_pipeline(c: Subject) -> Problems:
     bad=_DEFERRED,
     good={"gradient_accumulation_fusion": True},
     scope="parallel",
+    topic="feature",
 )
 def deferral_needs_fused_accumulation(c: Subject) -> Problems:
     """A deferred gradient is computed outside autograd, so it must be added straight into the
@@ -85,6 +88,7 @@ def deferral_needs_fused_accumulation(c: Subject) -> Problems:
     bad=PP2 | {"virtual_pipeline_model_parallel_size": 2, "overlap_p2p_comm_warmup_flush": True},
     good={"overlap_p2p_comm": True, "batch_p2p_comm": False},
     scope="parallel",
+    topic="feature",
 )
 def warmup_overlap_needs_overlap(c: Subject) -> Problems:
     """Overlap while the pipeline fills and drains builds on overlap in between, which waits for
@@ -101,6 +105,7 @@ def warmup_overlap_needs_overlap(c: Subject) -> Problems:
     bad=PP2 | {"num_layers_in_first_pipeline_stage": 3, "account_for_loss_in_pipeline_split": True},
     good={"account_for_loss_in_pipeline_split": False},
     spoils=(LAYOUT, *EDGES, *COUNTED),
+    topic="feature",
 )
 def one_way_to_split_layers(c: Subject) -> Problems:
     """A layout, sizes for the first and last stage, and counting the embedding or loss as a layer
@@ -219,6 +224,7 @@ def layout_holds_every_layer(c: Subject) -> Problems:
     "pipeline_model_parallel_size stages.",
     bad=PP2 | {LAYOUT: "Et*8m|mL", "mtp_num_layers": 2},
     good={LAYOUT: "Et*8|mmL"},
+    topic="feature",
 )
 def mtp_layers_stay_together_at_the_end(c: Subject) -> Problems:
     """MTP layers run on the decoder's output as one block, which Megatron builds only in a rank's

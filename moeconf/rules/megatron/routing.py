@@ -119,6 +119,7 @@ def group_routing_needs_groups(c: Subject) -> Problems:
     bad=MOE | {"moe_router_group_topk": 2, "moe_router_num_groups": 3},
     good={"moe_router_num_groups": 4},
     spoils=("moe_router_num_groups",),
+    topic="sizes",
 )
 def groups_divide_experts(c: Subject) -> Problems:
     """Routing groups are of equal size."""
@@ -138,6 +139,7 @@ def groups_divide_experts(c: Subject) -> Problems:
     bad=MOE | {"moe_router_group_topk": 4, "moe_router_num_groups": 2},
     good={"moe_router_group_topk": 2},
     spoils=("moe_router_group_topk",),
+    topic="sizes",
 )
 def chosen_groups_exist(c: Subject) -> Problems:
     """A token cannot pick more groups than there are."""

@@ -241,6 +241,7 @@ def dsv4_has_separate_low_rank_queries(c: Subject) -> Problems:
     bad=_DSV4 | {"output_projection_groups": 3},
     good={"output_projection_groups": 4},
     scope="mla",
+    topic="sizes",
 )
 def dsv4_output_groups_divide_heads(c: Subject) -> Problems:
     """The output projection takes the heads' channels in equal groups."""

@@ -68,6 +68,7 @@ def gdn_needs_its_sizes(c: Subject) -> Problems:
     hint="Make linear_num_value_heads a multiple of linear_num_key_heads.",
     bad=_GDN | {"linear_num_value_heads": 24},
     good={"linear_num_value_heads": 32},
+    topic="sizes",
 )
 def gdn_value_heads_share_key_heads(c: Subject) -> Problems:
     """Each Gated DeltaNet key head serves the same number of value heads."""
@@ -96,6 +97,7 @@ def gdn_has_no_context_parallelism(c: Subject) -> Problems:
     hint="Pick TP and CP sizes whose product divides linear_num_key_heads.",
     bad=_GDN | {"context_parallel_size": 3},
     good={"context_parallel_size": 2},
+    topic="sizes",
 )
 def gdn_heads_split_over_tp_and_cp(c: Subject) -> Problems:
     """In a Gated DeltaNet layer, context parallelism divides the heads just as tensor parallelism

@@ -37,6 +37,7 @@ class Settings:
 
     def __init__(self, file: File) -> None:
         self.file, self.reading = file, Reading()
+        self.reading.may_be_patched = True
         self.reading.report_duplicates(file.document)
         self._resolver = Resolver(file.document.root, file.variable, file.document.location)
         self._guesses = 0

@@ -14,6 +14,7 @@ from moeconf.trainers.bridge.providers import add_provider, read_model_fields
 from moeconf.trainers.bridge.startup import finalize
 from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import HydraLaunch, Keys, edited, edits_for
+from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.nemo_rl import names, tables
 from moeconf.trainers.nemo_rl.batches import read_batches
 from moeconf.trainers.nemo_rl.cluster import read_gpus
@@ -29,6 +30,7 @@ RESOLVERS: dict[str, Any] = {
     "max": max,
 }
 _RECOMPUTE = ("recompute_granularity", "recompute_method", "recompute_num_layers")
+_NEMO_RL = Distribution("nemo-rl", "moeconf.trainers.nemo_rl", oldest="0.6")
 
 
 def read_jobs(file: File, launch: HydraLaunch) -> list[Reading]:
@@ -71,6 +73,7 @@ def _refusal(tree: Tree, launch: HydraLaunch) -> Refusal:
 def _read_job(keys: Keys, role: str, main: str) -> None:
     reading, cfg = keys.reading, f"{role}.megatron_cfg"
     reading.name, reading.pin = role, Pin("NeMo-RL", "0.20")
+    _NEMO_RL.note_version(keys.file, reading)
     keys.section(cfg)  # reports one that is no mapping
     keys.idle += keys.strays(cfg, tables.MEGATRON_KEYS)
     _read_model_overrides(keys, cfg)

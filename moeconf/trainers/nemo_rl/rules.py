@@ -102,6 +102,7 @@ def optimizer_cannot_be_offloaded(c: Subject) -> Problems:
     "NRL006",
     hint="Raise make_sequence_length_divisible_by.",
     bad=_example(f"{TP}: 1, {CP}: 2", sequence_packing=_ON, make_sequence_length_divisible_by=2),
+    topic="sizes",
 )
 def packed_sequences_do_not_split(c: Subject) -> Problems:
     """Each packed sequence is padded to a multiple that must hold 2 x CP with context parallelism,
@@ -225,4 +226,5 @@ BAD_CLUSTER_SPLIT = reported(
     "training gets the rest.",
     "Correct policy.generation.colocated.resources, or enlarge the cluster.",
     origin="launch",
+    topic="sizes",
 )

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Iterable
-from difflib import get_close_matches
 from typing import Any
 
-from moeconf.config.plain import shorten, show
+from moeconf.config.plain import show
 from moeconf.config.versions import Minor
-from moeconf.flags.table import BadValue, Flag, FlagTable, convert, releases_with
+from moeconf.flags.history import declarations_of
+from moeconf.flags.table import BadValue, Flag, FlagTable, convert
 from moeconf.gaps import Gap, Missing
+from moeconf.readers.megatron.unknown import flag_misspelt
 from moeconf.readers.megatron.words import Use
 from moeconf.readers.reading import Reading
 from moeconf.readers.values import FIELDS, Place
@@ -26,23 +27,19 @@ _OWN_STARTS = ("--sglang-", "--router-", "--vllm-", "--custom-", "--wandb-", "--
 
 @functools.lru_cache(maxsize=1024)
 def _meant(name: str, minor: Minor) -> str | None:
-    """slime passes over flags that it lacks, and forks add many: only a very close one counts."""
+    """slime passes over flags that it lacks, and forks add many: only a plain slip counts."""
     if name in declared() or name.startswith(_OWN_STARTS):
         return None
     table = release(minor).flags
-    field = shorten(name).lower().strip("-").replace("-", "_")
-    if field in FIELDS and (dest := table.dest_of(field)):
-        return table.names_of(dest)[0]
-    dashed = "--" + field.replace("_", "-")
-    known = [flag for flag in (*table.flags, *READ) if abs(len(flag) - len(dashed)) <= 2]
-    closest = get_close_matches(dashed, known, n=1, cutoff=0.92)
-    return closest[0] if closest else None
+    if declarations_of(name):
+        return None
+    return flag_misspelt(name, [*table.flags, *READ], table)
 
 
 def is_passed_over(name: str, minor: Minor) -> bool:
     """False for a near miss of one of Megatron's flags, which the reader of those reports."""
     meant = _meant(name, minor)
-    return meant is None or meant in READ or bool(releases_with(name))
+    return meant is None or meant in READ
 
 
 def report_unknown_flags(uses: list[Use], table: FlagTable, reading: Reading) -> None:

@@ -16,6 +16,7 @@ from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.commands import Command, inputs_among
 from moeconf.syntax.limits import OtherEngine
 from moeconf.trainers.common.settings import find_architecture, has_a_known_name
+from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_unknown_flags
 from moeconf.trainers.slime.rules import NO_EFFECT
 from moeconf.trainers.slime.table import megatron_defaults
@@ -23,12 +24,14 @@ from moeconf.trainers.slime.view import SlimeView
 from moeconf.trainers.slime.writing import set_writer
 
 _PIN = Pin("slime", "0.16")
+_SLIME = Distribution("slime", "moeconf.trainers.slime", oldest="0.3")
 _DISPATCHER = "moe_token_dispatcher_type"
 
 
 def read_job(command: Command, file: File) -> Reading:
     reading, table = Reading(), release(file.version or _PIN.version).flags
     reading.pin = _PIN
+    _SLIME.note_version(file, reading)
     reading.variables = ListedVariables({**command.variables, **(file.env.variables or {})})
     uses = uses_in_words(command.words, table)
     given = {use.name: use for use in uses}

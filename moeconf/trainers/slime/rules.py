@@ -78,6 +78,7 @@ def slime_balances_fixed_batches(c: Subject) -> Problems:
     hint="Remove --global-batch-size or --num-steps-per-rollout.",
     bad="--rollout-batch-size 32 --num-steps-per-rollout 2 --global-batch-size 32",
     spoils=("global_batch_size",),
+    topic="sizes",
 )
 def slime_steps_contradict_the_batch(c: Subject) -> Problems:
     """The steps for each rollout decide the global batch, so a stated one must agree."""
@@ -100,6 +101,7 @@ def slime_steps_contradict_the_batch(c: Subject) -> Problems:
     hint="Lower --global-batch-size, or raise --rollout-batch-size.",
     bad="--rollout-batch-size 8 --n-samples-per-prompt 2 --global-batch-size 32",
     scope="slime",
+    topic="sizes",
 )
 def slime_rollout_fills_no_step(c: Subject) -> Problems:
     """slime trains on whole steps of each rollout, and stops after the first if it holds none."""

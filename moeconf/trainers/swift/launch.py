@@ -26,7 +26,12 @@ _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 def coverage(document: Document) -> Coverage:
-    names = {*table.declared("sft"), *table.declared("rlhf"), *table.OF_VERSION_3, *FIELDS}
+    names = {
+        *table.declared("sft"),
+        *table.declared("rlhf"),
+        *table.declared("sft", "3.12.6"),
+        *FIELDS,
+    }
     found = Coverage(document)
     found.add((), names, silent=("ENV", "train"))
     if document.has_section("train"):
@@ -90,7 +95,7 @@ def _read(file: File, document: Document, command: Command | None, stage: str) -
         options.append(Option("sequence_parallel", [Word("true")], None))
     options += _options_for_ray(document) if on_ray else options_in_mapping(document)
     options += options_in_words(command.words if command else [])
-    parsed = Parsed(settings, stage, options, lenient=on_ray)  # Ray only warns of unknown keys
+    parsed = Parsed(settings, stage, options, on_ray)
 
     variables = _variables(file, document, command)
     reading.variables = ListedVariables(variables)

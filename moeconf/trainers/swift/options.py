@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -18,7 +19,8 @@ from moeconf.syntax.commands import Word, inputs_among
 from moeconf.syntax.document import Document
 from moeconf.syntax.limits import MOST_FINDINGS
 from moeconf.trainers.common.declared import Declared
-from moeconf.trainers.common.settings import Settings, has_a_known_name
+from moeconf.trainers.common.settings import Settings, first_few, has_a_known_name
+from moeconf.trainers.common.tables import load_releases
 from moeconf.trainers.swift import rules, table
 
 UNKNOWN: Any = ...
@@ -112,22 +114,62 @@ def _checkpoint_of(options: list[Option], is_version_3: bool) -> Checkpoint | No
 class Parsed:
     """The values of the options that were given, under their fields' names where they have one."""
 
-    def __init__(
-        self, settings: Settings, stage: str, options: list[Option], lenient: bool
-    ) -> None:
-        self.settings, self.reading = settings, settings.reading
-        self.defaults = table.defaults(stage)
+    def __init__(self, settings: Settings, stage: str, options: list[Option], on_ray: bool) -> None:
+        self.settings, self.reading, self._stage = settings, settings.reading, stage
         self._declared = table.declared(stage)
+        self._on_ray = on_ray
+        """There no parser takes the start of an option, and an unknown key is only warned of."""
+        self._lenient = on_ray or any(option.name == "ignore_args_error" for option in options)
+        table.SWIFT.note_version(settings.file, self.reading)
+        version = table.SWIFT.version(settings.file)
+        self._is_named = version is not None and version.is_named
+        self._release = version and version.recorded
+        if not self._is_named:
+            self._release = self._release_that_fits(options)
+        self.is_version_3 = self._release is not None and self._release.startswith("3.")
+        self.defaults = table.defaults(stage, self._release)
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
         self.unknown: set[str] = set()
         self.has_unknown_options = False
-        names = {option.name for option in options}
-        self.is_version_3 = not names.isdisjoint(table.OF_VERSION_3)
-        self._lenient = lenient or "ignore_args_error" in names
         for option in options:
             self._take(option)
         self.reading.checkpoint = _checkpoint_of(options, self.is_version_3)
+
+    def _release_that_fits(self, options: list[Option]) -> str | None:
+        """An older one, if there are options that only it has. Fields of Megatron's tell nothing:
+        people try those on every release."""
+        known = table.declared(self._stage, self._release)
+        gone = {
+            option.name: option
+            for option in options[: 10 * MOST_FINDINGS]
+            if option.name
+            and option.name not in known
+            and _MEGATRON_NAMES.get(option.name, option.name) not in FIELDS
+            and not self._completed(option.name)
+            and table.releases_with(option.name, self._stage)
+        }
+        if not gone:
+            return self._release
+        names = {option.name for option in options[: 10 * MOST_FINDINGS]}
+        takers = [table.releases_with(name, self._stage) for name in gone]
+        candidates = [r for r in load_releases(table.SWIFT.package) if any(r in t for t in takers)]
+        having = Counter(r for name in names for r in table.releases_with(name, self._stage))
+        best = max(candidates, key=lambda release: having[release])
+        fitting = [name for name in gone if name in table.declared(self._stage, best)]
+        message = f"only an older ms-swift has {first_few(fitting, 4)}, so it was taken as {best}"
+        self.reading.report(
+            rules.FITS_AN_OLDER_RELEASE, message, gone[fitting[0]].location, fitting
+        )
+        return best
+
+    def _completed(self, name: str) -> str | None:
+        """The option that argparse takes `name` for, as an unambiguous start."""
+        if self._on_ray:
+            return None
+        known = table.declared(self._stage, self._release)
+        longer = [option for option in known if option.startswith(name)]
+        return longer[0] if len(longer) == 1 else None
 
     def __getitem__(self, name: str) -> Any:
         """The value of an option, given or default, or else `UNKNOWN`."""
@@ -186,22 +228,38 @@ class Parsed:
 
     def _name_of(self, option: Option) -> str | None:
         """The field or own option that is meant. None for one that has no bearing."""
-        name = option.name
+        name, known = option.name, table.declared(self._stage, self._release)
+        if not name:
+            return None
+        if name not in known and name not in self._declared:
+            name = self._completed(name) or name
+        if self._is_named and name not in known and self._report_if_of_another_release(option):
+            return None
+        is_known = name in known or name in self._declared
+        if name in known:
+            name = _RENAMED_IN_VERSION_4.get(name, name)
         if self.is_version_3:
-            name = (_RENAMED_IN_VERSION_4 | _MEGATRON_NAMES).get(name, name)
+            name = _MEGATRON_NAMES.get(name, name)
         if name in table.OPTIONS or (self.is_version_3 and name in FIELDS):
             return table.FIELD_OF.get(name, name)
-        if not name or name in self._declared or name in table.OF_VERSION_3:
+        if is_known:
             return None
-        longer = [known for known in table.FIELD_OF if known.startswith(name)]
-        if len(longer) == 1 and name not in FIELDS:  # argparse takes an unambiguous start
-            return table.FIELD_OF[longer[0]]
         field = _MEGATRON_NAMES.get(name, name)
         if field in FIELDS:
             self._report_lacking(field, option)
         else:
             self._report_if_misspelt(option)
         return None
+
+    def _report_if_of_another_release(self, option: Option) -> bool:
+        having = table.releases_with(option.name, self._stage)
+        if having and not self.reading.evidence:
+            rule = rules.NO_EFFECT if self._lenient else rules.NO_SUCH_OPTION
+            message = f"this release of ms-swift has no option {option.name}"
+            hint = f"Remove it, or run a release from {having[-1]} to {having[0]}."
+            self._report(rule, message, option, hint)
+            return True
+        return False
 
     def _report_lacking(self, field: str, option: Option) -> None:
         other = "max_length" if field == "seq_length" else table.OPTION_OF.get(field)

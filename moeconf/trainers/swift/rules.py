@@ -15,8 +15,10 @@ _JOB = "model: Qwen/Qwen3-8B\nmicro_batch_size: 1\n"
 NO_SUCH_OPTION = reported(
     "SWF001",
     "field_is_no_swift_option",
-    "ms-swift has options for only some of Megatron's fields, and stops at any other.",
+    "ms-swift has options for only some of Megatron's fields, and stops at any other. A release "
+    "that you name also stops at the options of other releases.",
     "Put the field into megatron_extra_kwargs.",
+    topic="feature",
 )
 BAD_VALUE = reported(
     "SWF002",
@@ -30,6 +32,13 @@ NO_EFFECT = reported(
     "ms-swift starts, but this setting does not reach Megatron.",
     "Remove the setting.",
     origin="launch",
+    severity="warning",
+)
+FITS_AN_OLDER_RELEASE = reported(
+    "SWF015",
+    "options_fit_an_older_swift",
+    "Where nothing names the version of ms-swift, a job is judged by the one that its options fit.",
+    "Name the release that will run the job with --version-of ms-swift=VERSION.",
     severity="warning",
 )
 
@@ -170,6 +179,7 @@ def swift_flash_with_attention_sinks(c: Subject) -> Problems:
     "SWF014",
     hint="Change steps_per_generation, global_batch_size or num_generations.",
     bad=_JOB + "rlhf_type: grpo\nglobal_batch_size: 12",
+    topic="sizes",
 )
 def swift_generation_batch_does_not_split(c: Subject) -> Problems:
     """GRPO and GKD generate for a whole number of steps at once. That batch must split into

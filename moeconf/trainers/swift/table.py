@@ -3,10 +3,13 @@
 import functools
 from typing import Any
 
-from moeconf.readers.values import FIELDS
+from moeconf.readers.values import FIELDS, PRECISION, takes
 from moeconf.trainers.common.declared import Declared
-from moeconf.trainers.common.tables import load_table
+from moeconf.trainers.common.tables import load_releases, load_table
+from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.swift.view import SwiftView
+
+SWIFT = Distribution("ms-swift", "moeconf.trainers.swift", "swift/version.py")
 
 _NAMED_AS_THEIR_FIELDS = """
     micro_batch_size global_batch_size recompute_granularity recompute_method recompute_num_layers
@@ -47,14 +50,6 @@ OWN = tuple(SwiftView.__annotations__)
 OPTIONS = FIELD_OF.keys() | OWN
 """Those that bear on a check. The others are passed over."""
 
-OF_VERSION_3 = frozenset(
-    """
-    train_type load save max_epochs save_interval eval_interval log_interval num_workers
-    load_safetensors
-    """.split()  # noqa: SIM905
-)
-"""Options that mark a job as one for ms-swift 3, which took most of Megatron's arguments."""
-
 MEGATRON_ONLY = FIELD_OF.keys() - {"bf16", "fp16", "lora_rank"}
 MEGATRON_ONLY |= {"mcore_model", "megatron_extra_kwargs", "train_iters", "lr"}
 """Options that mark a file as one for `megatron`, and not for `swift sft`."""
@@ -64,18 +59,35 @@ _LEFT_TO_THE_BRIDGE = ("cp_comm_type", "moe_aux_loss_coeff")
 
 
 @functools.cache
-def declared(stage: str) -> dict[str, Declared]:
-    """All the options of a subcommand."""
-    sections = load_table(__package__).sections
-    rows = sections["shared"] | sections.get(stage, {})
+def declared(stage: str, release: str | None = None) -> dict[str, Declared]:
+    """All the options of a subcommand, in the version that the reader follows or in a release."""
+    sections = (
+        load_releases(SWIFT.package)[release] if release else load_table(__package__).sections
+    )
+    rows = sections.get("shared", {}) | sections.get(stage, {})
     return {name: Declared(**row) for name, row in rows.items()}
 
 
 @functools.cache
-def defaults(stage: str) -> dict[str, Any]:
+def releases_with(option: str, stage: str) -> list[str]:
+    """The newest first."""
+    return [
+        release
+        for release, sections in load_releases(SWIFT.package).items()
+        if option in sections.get("shared", ()) or option in sections.get(stage, ())
+    ]
+
+
+@functools.cache
+def defaults(stage: str, release: str | None = None) -> dict[str, Any]:
     """Those of the `OPTIONS`, each under its field's name where it has one."""
     options = declared(stage)
     found = {FIELD_OF.get(name, name): options[name].default for name in OPTIONS}
+    for name, option in declared(stage, release).items():
+        field = FIELD_OF.get(name)
+        # Early releases work out the precision elsewhere.
+        if release and field and field not in PRECISION and takes(field, option.default):
+            found[field] = option.default
     for field in _LEFT_TO_THE_BRIDGE:
         found[field] = bridge_default(field)
     return found

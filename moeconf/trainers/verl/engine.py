@@ -7,9 +7,9 @@ from moeconf.rules.edits import TP, VPP
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.trainers.bridge.providers import read_model_fields
 from moeconf.trainers.common.keys import Keys
-from moeconf.trainers.verl.roles import GRID, MODEL_OVERRIDES, REF, Role
+from moeconf.trainers.verl.roles import ACTOR, GRID, MODEL_OVERRIDES, REF, Role
 from moeconf.trainers.verl.rules import NO_ENGINE_KEY, SIZE_IN_TWO_PLACES
-from moeconf.trainers.verl.table import engine_choices, engine_keys
+from moeconf.trainers.verl.table import VERL, engine_choices, engine_keys
 
 _SET_BY_THE_ENGINE = {
     "batch_p2p_comm": False,
@@ -49,7 +49,13 @@ def read_engine(keys: Keys, role: Role) -> None:
 
 def _report_foreign_keys(keys: Keys, role: Role) -> None:
     keys.section(role.engine)  # reports a value that is no mapping
-    for path, field in keys.strays(role.engine, engine_keys()):
+    version = VERL.version(keys.file)
+    known = engine_keys(version and version.recorded)
+    if version and not version.is_named:  # a checkout may lie between two releases
+        known |= engine_keys()
+    for path, field in keys.strays(role.engine, known):
+        if path[-1] in engine_keys() and keys.tree.written_at(path) is None:
+            continue  # the default of a later release
         proper = list(keys.translate(field, 1))
         hint = f"Move it to {proper[0]}." if proper else None
         message = f"verl's engine has no key {path[-1]}"
@@ -60,7 +66,9 @@ def _read_own_keys(keys: Keys, role: Role) -> None:
     reading = keys.reading
     for field in (*GRID, "sequence_parallel"):
         is_only_misspelt = field in reading.spoiled and keys.place_of(role.key(field)).by_default
-        if not is_only_misspelt:
+        if role is REF and field in GRID and keys.maybe(role.key(field)) == "None":
+            keys.copy(field, ACTOR.key(field))  # verl 0.5 ships this text, and never reads it
+        elif not is_only_misspelt:
             keys.copy(field, role.key(field))
     for field, value in _SET_BY_THE_ENGINE.items():
         keys.set(field, value)

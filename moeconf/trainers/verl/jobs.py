@@ -13,6 +13,7 @@ from moeconf.trainers.verl.optimizer import read_adapters, read_optimizer, read_
 from moeconf.trainers.verl.resuming import checkpoint_of
 from moeconf.trainers.verl.roles import ACTOR, CRITIC, GRID, REF, Role
 from moeconf.trainers.verl.sizes import read_batches, read_gpus
+from moeconf.trainers.verl.table import VERL
 from moeconf.trainers.verl.translation import translate
 from moeconf.trainers.verl.view import VerlView
 
@@ -58,6 +59,7 @@ def _jobs_of_ppo(keys: Keys) -> tuple[list[Role], list[str]]:
 def _read_job(keys: Keys, role: Role) -> None:
     keys.reading.name, keys.reading.pin = role.name, Pin("verl", "0.18")
     keys.reading.checkpoint = checkpoint_of(keys, role)
+    VERL.note_version(keys.file, keys.reading)
     read_engine(keys, role)
     if role is REF or keys.is_on(role.key("forward_only")):
         keys.set("forward_only", True)
@@ -107,6 +109,7 @@ def _add_view(keys: Keys, role: Role, model: Reading | None, actor: Reading) -> 
         role = role._replace(prompts="")  # that trainer takes its batches from a queue
     facts: dict[str, Any] = {
         "role": role,
+        "version": VERL.version(keys.file),
         "is_launch": command is not None,
         "actor_grid": {field: actor.values[field] for field in GRID if field in actor.values},
     }

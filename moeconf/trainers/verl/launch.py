@@ -20,7 +20,7 @@ from moeconf.trainers.verl import roles
 from moeconf.trainers.verl.choice import check_engine
 from moeconf.trainers.verl.configs import CONFIG_NAMES
 from moeconf.trainers.verl.roles import ACTOR, ENGINE_ALONE, GRID, SFT, Role
-from moeconf.trainers.verl.table import default_config
+from moeconf.trainers.verl.table import VERL, default_config
 
 _SHORT_OPTIONS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
 _GROUPS = ("model_engine", "engine", "optim")
@@ -43,7 +43,7 @@ def launch_of_file(file: File) -> tuple[HydraLaunch, Role]:
     has_keys = tree.at(path_of(role.engine)) is not ABSENT
     is_whole = bool(CONFIG_NAMES.intersection(tree.built_in))
     check_engine(tree, role, remarks, None, has_megatron_keys=has_keys, is_whole=is_whole)
-    _add_defaults(tree, role)
+    _add_defaults(tree, role, file)
     return HydraLaunch(tree, remarks), role
 
 
@@ -75,13 +75,14 @@ def launch_of_command(command: Command, file: File) -> tuple[HydraLaunch, Role]:
     gap = unread or next(iter(remarks.gaps), None)
     if gap and not (has_keys or tree.chosen or tree.built_in):
         message = f"no key is Megatron's, and {gap.what} could not be read"
-        raise Refusal(UNREADABLE, message, command.location, f"Supply it with {gap.remedy}.")
+        refusal = Unrelated if any("fsdp" in each.key for each in overrides) else Refusal
+        raise refusal(UNREADABLE, message, command.location, f"Supply it with {gap.remedy}.")
     is_whole = unread is None
     check_engine(
         tree, role, remarks, command.location, has_megatron_keys=has_keys, is_whole=is_whole
     )
     if is_whole:
-        _add_defaults(tree, role)
+        _add_defaults(tree, role, file)
     apply(tree, overrides, lambda path: is_whole and _is_in_override_section(path), remarks)
     return HydraLaunch(tree, remarks, command, unread), role
 
@@ -167,11 +168,9 @@ def _candidates(command: Command, options: dict[str, Word], name: str) -> list[s
     return [os.path.join(folder, f"{name}.yaml") for folder in folders]
 
 
-def _add_defaults(tree: Tree, role: Role) -> None:
-    if role is ACTOR:
-        defaults = default_config("ppo")
-    elif role is SFT:
-        defaults = default_config("sft")
-    else:
-        defaults = tree.nested(path_of(role.engine), default_config("sft")["engine"], None)
+def _add_defaults(tree: Tree, role: Role, file: File) -> None:
+    version = VERL.version(file)
+    defaults = default_config("ppo" if role is ACTOR else "sft", version and version.recorded)
+    if role not in (ACTOR, SFT):
+        defaults = tree.nested(path_of(role.engine), defaults["engine"], None)
     tree.root = tree.merged(defaults, tree.root)

@@ -63,6 +63,7 @@ def micro_batch_is_not_set(c: Subject) -> Problems:
     "VRL005",
     hint="Raise data.train_batch_size, or lower ppo_mini_batch_size.",
     bad=_example(f"{_ACTOR}.ppo_micro_batch_size_per_gpu=1", "data.train_batch_size=128"),
+    topic="sizes",
 )
 def mini_batch_exceeds_the_batch(c: Subject) -> Problems:
     """Each step's prompts are cut into mini-batches. verl checks this without dynamic batching."""
@@ -80,6 +81,7 @@ def mini_batch_exceeds_the_batch(c: Subject) -> Problems:
     "VRL006",
     hint="Change data.train_batch_size, rollout.n or the micro-batch.",
     bad=_example(f"{_ACTOR}.ppo_micro_batch_size_per_gpu=1", "data.train_batch_size=260"),
+    topic="sizes",
 )
 def samples_do_not_split(c: Subject) -> Problems:
     """Without dynamic batching, a step's samples must make whole micro-batches on every rank."""
@@ -135,13 +137,22 @@ def grid_differs_from_the_actors(c: Subject) -> Problems:
     "VRL009",
     hint="Use Megatron Bridge, which is the default.",
     bad=_example(_DYNAMIC, f"{_ACTOR}.megatron.use_mbridge=False"),
+    env={"versions": {"verl": "0.9"}},
 )
 def bridge_is_needed(c: Subject) -> Problems:
-    """verl builds every model through a bridge, and adapters only through Megatron Bridge."""
+    """From 0.8 on, verl builds every model through a bridge, and for SFT from 0.7 on. That is a
+    warning unless its version is known. It builds adapters only through Megatron Bridge."""
     verl = VerlView.of(c)
+    since = "0.7" if verl.role.name == "sft" else "0.8"
     if not verl.use_mbridge:
         fix = {verl.key("use_mbridge"): True}
-        yield verl.problem("use_mbridge must be on", "use_mbridge", fix=fix)
+        if verl.version is None:
+            message = f"use_mbridge is off, which only a verl before {since} allows"
+            hint = "Turn it on, or name your release with --version-of verl=VERSION."
+            problem = verl.problem(message, "use_mbridge", hint=hint, fix=fix)
+            yield problem._replace(severity="warning")
+        elif not verl.version.is_before(since):
+            yield verl.problem("use_mbridge must be on", "use_mbridge", fix=fix)
     elif verl.vanilla_mbridge and c.lora_rank:
         fix = {verl.key("vanilla_mbridge"): False}
         yield verl.problem("LoRA does not work with vanilla_mbridge", "vanilla_mbridge", fix=fix)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from moeconf.config.declare import PositiveInt
+from moeconf.trainers.common.versions import TrainerVersion
 from moeconf.trainers.common.view import View, setting
 from moeconf.trainers.verl.roles import SAMPLES, Role
 
@@ -11,6 +12,8 @@ class VerlView(View):
     scope = "verl"
 
     role: Role
+    version: TrainerVersion | None
+    """None where neither the user nor a checkout tells it."""
     is_launch: bool
     """It is a whole command. A file may still get more from one."""
     has_mtp: bool

@@ -80,7 +80,7 @@ megatron/deterministic.yaml:
   repair: {--no-moe-router-aux-loss-fusion: true}
   values: {moe_router_fusion: true, moe_router_aux_loss_fusion: false, attention_softmax_in_fp32: false}
 megatron/unknown_choice.yaml:
-  warnings: [ARG004]
+  warnings: [ARG011]
   repair: {--async-strategy: false}
   values: {num_layers: 2}
 megatron/expert_grid.yaml:
