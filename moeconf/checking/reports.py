@@ -6,7 +6,7 @@ from typing import Any
 
 from moeconf.classes import class_for
 from moeconf.classes.base import construct
-from moeconf.diagnostics import Diagnostic, Report
+from moeconf.diagnostics import Diagnostic, Location, Report
 from moeconf.engine import Job, Target, ignored_errors, is_silenced
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs import FileJob
@@ -15,6 +15,7 @@ from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release, stated_version
 from moeconf.rules import all_rules, files
 from moeconf.rules.declare import COMPARES_WITH_MODEL
+from moeconf.syntax.commands import inputs_among
 from moeconf.syntax.source import Source
 from moeconf.syntax.spans import end_of
 
@@ -139,7 +140,21 @@ def _located(found: Diagnostic, read: FileJob, path: str | None) -> Diagnostic:
     location = min(locations, key=lambda location: location.path != path, default=None)
     spellings = list(dict.fromkeys(place.spelling for place in places if place.spelling))
     suffix = f" ({', '.join(spellings[:_MOST_SPELLINGS])})" if spellings and path else ""
-    return dataclasses.replace(found, message=found.message + suffix, location=location)
+    hint = " ".join(filter(None, [found.hint, _defaults_behind(found, locations, read)])) or None
+    return dataclasses.replace(found, message=found.message + suffix, hint=hint, location=location)
+
+
+def _defaults_behind(found: Diagnostic, locations: list[Location], read: FileJob) -> str | None:
+    """A scheduler or a caller may set the variables that a script has defaults for."""
+    if read.launch is None or found.severity != "error":
+        return None
+    counts_gpus = "gpus" in found.fields and "gpus" in read.places
+    defaults = read.launch.started.defaults_behind(locations, counts_gpus)[:_MOST_SPELLINGS]
+    if not defaults:
+        return None
+    listed = ", ".join(map(str, defaults))
+    options = inputs_among(default.cause for default in defaults).options()
+    return f"This rests on the script's default for {listed}. If the launch sets another, give {options}."
 
 
 def with_ends(findings: list[Diagnostic], sources: Mapping[str, Source]) -> list[Diagnostic]:

@@ -21,7 +21,7 @@ from moeconf.rules.command_line.parser import REPEATED_FLAG
 from moeconf.syntax.limits import Refusal
 
 if TYPE_CHECKING:
-    from moeconf.syntax.shell.script import Script
+    from moeconf.syntax.shell.results import Script
 
 Edits = Mapping[int, Edit]
 """An edit for each of some jobs, by their positions in the file."""

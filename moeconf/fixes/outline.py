@@ -11,8 +11,8 @@ from typing import NamedTuple
 from moeconf.diagnostics import Location
 from moeconf.syntax.commands import is_script, without_prompts
 from moeconf.syntax.limits import Refusal
-from moeconf.syntax.shell.builtins import ASSIGNMENT, DECLARATIONS
-from moeconf.syntax.shell.state import Steps
+from moeconf.syntax.shell.assignments import ASSIGNMENT, DECLARATIONS
+from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.tokens import Scanner, Token
 from moeconf.syntax.shell.values import Piece, Text
 from moeconf.syntax.source import Source

@@ -17,7 +17,7 @@ from moeconf.fixes.shell_text import insertions, removals, replacements
 from moeconf.fixes.splices import Splice, in_order
 from moeconf.fixes.written import WrittenSetting
 from moeconf.syntax.commands import Command
-from moeconf.syntax.shell.script import Script
+from moeconf.syntax.shell.results import Script
 from moeconf.syntax.source import Source
 
 _MOST_ANCHORS = 4

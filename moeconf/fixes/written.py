@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from moeconf.fixes.launches import Setting
 from moeconf.fixes.outline import Extent, Outline, Variables
-from moeconf.syntax.shell.interpreter import Started
+from moeconf.syntax.shell.results import Started
 from moeconf.syntax.shell.values import Piece, Text
 
 _GAP = re.compile(r"(?:\s|\\{1,2}\n)*+")

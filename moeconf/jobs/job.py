@@ -23,7 +23,7 @@ from moeconf.releases import Basis, release, stated_version
 
 if TYPE_CHECKING:
     from moeconf.model.phases import Role, Run
-    from moeconf.syntax.shell.script import ScriptLaunch
+    from moeconf.syntax.shell.results import ScriptLaunch
 
 REQUIRED = frozenset(catalog_of(MoEConfig).required)
 

@@ -7,24 +7,29 @@ from typing import cast
 
 from moeconf.config.plain import shorten
 from moeconf.diagnostics import Location
+from moeconf.flags.table import releases_with
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs.foreign import of_script
 from moeconf.readers import megatron
 from moeconf.readers.reading import File, ListedVariables, Reading
 from moeconf.readers.values import Place
 from moeconf.rules.files import PAST_A_LIMIT, SHELL_SCRIPT
-from moeconf.syntax.commands import Command, inputs_among
+from moeconf.syntax.commands import Cause, Command, Word, inputs_among
 from moeconf.syntax.limits import OtherEngine, Refusal
 from moeconf.syntax.shell.cuts import odd_spaces
-from moeconf.syntax.shell.interpreter import Started, Unread
-from moeconf.syntax.shell.script import Script, ScriptLaunch, follow
+from moeconf.syntax.shell.results import Script, ScriptLaunch, Started, Unread
+from moeconf.syntax.shell.script import follow
 from moeconf.syntax.source import Source
 from moeconf.trainers import executables, trainers
 
 MAX_JOBS = 32
 _MOST_NAMES = 8
-# Files that prepare an interpreter or a driver, and say nothing about a job.
-_SETS_UP = re.compile(r"activate|\.\w+rc$|profile|conda|set_?env|setvars|modules?\b")
+_STARTS_PYTHON = r"\b(python[\d.]*|torchrun)\s"
+_FLAG_LIST = re.compile(r"""\b([A-Za-z_]\w*+)\+?=[("'][\s"'\\]*+--[A-Za-z]""")
+_OF_A_WHOLE_JOB = {"--num-layers", "--hidden-size", "--num-attention-heads", "--seq-length"}
+_OF_A_WHOLE_JOB |= {"--max-position-embeddings", "--micro-batch-size"}
+# One job's processes differ in these.
+_OF_ONE_PROCESS = re.compile(r"RANK|_ID$|PORT|_ADDR$")
 _PROBE = "model-file"
 
 _ReadCommand = Callable[[Command, File], list[Reading]]
@@ -49,6 +54,8 @@ def read_script(source: Source, file: File) -> list[Reading]:
     script = _followed(source, file)
     launches = _launches(script)
     if not launches:
+        if jobs := _read_parameter_file(source, file):
+            return jobs
         raise _no_launch(script, source)
     readings, others = [], []
     for number, (launch, read) in enumerate(launches, 1):
@@ -75,19 +82,55 @@ def read_script(source: Source, file: File) -> list[Reading]:
 def _read_launch(launch: ScriptLaunch, read: _ReadCommand, file: File) -> list[Reading]:
     command = launch.started.command
     words = file.reworded.get(launch.positions[0], command.words)
+    replaced = _model_flags(words, command) if file.model else None
+    if replaced:
+        words = [word._replace(among=()) if word is replaced else word for word in words]
+    if written := launch.started.files:
+        file = file._replace(loader=file.loader.with_texts(written), cache={})
     readings = read(command._replace(words=words), file)
     for reading in readings:
         reading.launch = launch
+        if replaced:
+            reading.notes.append(f"the model stands in for {replaced.text}, which is unknown")
     return readings
+
+
+def _model_flags(words: Iterable[Word], command: Command) -> Word | None:
+    """The array in which a trainer's scripts keep the model's flags, if it is unknown."""
+    for trainer in trainers():
+        if trainer.flag_files and trainer.commands and trainer.commands.runs(command):
+            written = f"${{{trainer.flag_files[0]}[@]}}"
+            return next((word for word in words if word.splits and word.text == written), None)
+    return None
 
 
 def _followed(source: Source, file: File) -> Script:
     if (key := (__name__, source)) not in file.cache:
         variables = {name: str(value) for name, value in (file.env.variables or {}).items()}
         file.cache[key] = follow(
-            source, file.loader, variables, file.script_args, executables(), file.unknown_variables
+            source,
+            file.loader,
+            variables,
+            file.script_args,
+            executables(),
+            file.unknown_variables,
+            is_launch=reader_of,
         )
     return cast(Script, file.cache[key])
+
+
+def _probed(source: Source, file: File, words: list[str]) -> list[ScriptLaunch]:
+    """The script is only followed, so more lines of it show what its variables hold at its end."""
+    lines = "".join(f"{_PROBE} {each}\n" for each in words)
+    script = _followed(source._replace(text=f"{source.text}\n\n{lines}"), file)
+    commands = [started.command for started in script.started]
+    if any(reader_of(command) for command in commands if command.program != _PROBE):
+        return []
+    return [ScriptLaunch(script, (i,)) for i, c in enumerate(commands) if c.program == _PROBE]
+
+
+def _without_comments(source: Source) -> str:
+    return re.sub(r"(?m)(^|\s)#.*", "", source.text)
 
 
 def _read_flag_file(source: Source, file: File) -> list[Reading]:
@@ -95,18 +138,39 @@ def _read_flag_file(source: Source, file: File) -> list[Reading]:
     for array, read in (each.flag_files for each in trainers() if each.flag_files):
         if array not in source.text:
             continue
-        code = re.sub(r"(?m)(^|\s)#.*", "", source.text)
-        if re.search(rf"\$\{{?{array}\b|\b(python[\d.]*|torchrun)\s", code):
+        if re.search(rf"\$\{{?{array}\b|{_STARTS_PYTHON}", _without_comments(source)):
             continue
-        # The script is only followed, so one more line of it shows what the array holds.
-        probed = source._replace(text=f'{source.text}\n\n{_PROBE} "${{{array}[@]}}"\n')
-        script = _followed(probed, file)
-        commands = [started.command for started in script.started]
-        if not commands or commands[-1].program != _PROBE or any(map(reader_of, commands[:-1])):
-            continue
-        if any(word.text.startswith("--") for word in commands[-1].words):
-            return _read_launch(ScriptLaunch(script, (len(commands) - 1,)), read, file)
+        for launch in _probed(source, file, [f'"${{{array}[@]}}"']):
+            if any(word.text.startswith("--") for word in launch.started.command.words):
+                return _read_launch(launch, read, file)
     return []
+
+
+def _read_parameter_file(source: Source, file: File) -> list[Reading]:
+    """The job of a script that only puts Megatron's flags into variables, for another to source."""
+    code = _without_comments(source)
+    names = list(dict.fromkeys(_FLAG_LIST.findall(code)))[:MAX_JOBS]
+    if not names or re.search(_STARTS_PYTHON, code):
+        return []
+    uses = [f"${{{name}[@]}}" for name in names]
+    lists = [each.started.command.words for each in _probed(source, file, uses)]
+    uses = [use for use, words in zip(uses, lists, strict=False) if _are_megatrons(words)]
+    for launch in _probed(source, file, [" ".join(uses)]) if uses else ():
+        command = launch.started.command
+        if not {word.text.partition("=")[0] for word in command.words} >= _OF_A_WHOLE_JOB:
+            rest = Word("the rest of the launch", None, (Cause("unmodelled"),), splits=True)
+            command = command._replace(words=[*command.words, rest])
+        readings = megatron.read_command(command._replace(program=source.path), file)
+        for reading in readings:
+            reading.write = None  # other scripts may use these variables
+            _add_script(reading, launch.script, source)
+        return readings
+    return []
+
+
+def _are_megatrons(words: list[Word]) -> bool:
+    flags = [word.text.partition("=")[0] for word in words if word.text.startswith("--")]
+    return 2 * sum(1 for flag in flags if releases_with(flag)) > len(flags)
 
 
 def _launches(script: Script) -> list[tuple[ScriptLaunch, _ReadCommand]]:
@@ -115,7 +179,9 @@ def _launches(script: Script) -> list[tuple[ScriptLaunch, _ReadCommand]]:
     for position, started in enumerate(script.started):
         command = started.command
         words = tuple(word.text for word in command.words)
-        key = (command.program, words, command.gpus, tuple(command.variables.items()))
+        shared = (item for item in command.variables.items() if not _OF_ONE_PROCESS.search(item[0]))
+        gpus = command.gpus and command.gpus.text
+        key = (command.program, words, gpus, frozenset(shared), tuple(started.files.items()))
         if key in launches:
             launches[key][0].append(position)
         elif read := reader_of(command):
@@ -142,16 +208,31 @@ def _add_launch(reading: Reading, started: Started, file: File) -> None:
 
 
 def _add_script(reading: Reading, script: Script, source: Source) -> None:
-    if names := [name if name.isidentifier() else f"${name}" for name in script.assumed]:
+    files = [os.path.relpath(cause.name) for cause in script.assumed if cause.kind == "file"]
+    if files:
+        reading.notes.append(f"taken as absent, since they are not here: {_listed(files)}")
+    if names := [_spelt(cause) for cause in script.assumed if cause.kind != "file"]:
         reading.notes.append(f"taken as unset, unless --var gives them: {_listed(names, 40)}")
-    for unread in list(dict.fromkeys(script.not_followed))[:_MOST_NAMES]:
+    # Those that make the check partial come first.
+    unread_ones = sorted(dict.fromkeys(script.not_followed), key=lambda each: not _is_gap(each))
+    for unread in unread_ones[:_MOST_NAMES]:
         reading.notes.append(_not_read(unread, source))
-        if unread.sourced and not _SETS_UP.search(unread.what):
+        if _is_gap(unread):
             reading.gaps.append(Gap(Missing.SOURCED_FILE, unread.what, inputs_among(unread.causes)))
+
+
+def _is_gap(unread: Unread) -> bool:
+    return unread.sourced and not unread.is_harmless
+
+
+def _spelt(parameter: Cause) -> str:
+    return f"${parameter.name}" if parameter.kind == "argument" else parameter.name
 
 
 def _not_read(unread: Unread, source: Source) -> str:
     why = "cannot be worked out" if unread.causes else "was not found"
+    if unread.fault:
+        why = f"cannot be parsed ({unread.fault.message})"
     return f"{unread.what} ({_line(unread.location, source)}) {why}, so it was not read"
 
 
@@ -159,6 +240,8 @@ def _no_launch(script: Script, source: Source) -> Refusal:
     for started in script.started:
         for found in started.findings + odd_spaces(started.command.words):
             return Refusal.of(found)
+    for fault in filter(None, (unread.fault for unread in script.not_followed)):
+        return Refusal.of(fault)
     commands = sorted((started.command for started in script.started), key=lambda c: -len(c.words))
     clauses = [f"it starts {_listed(map(_name, commands)) or 'no program'}"]
     clauses += [_not_read(unread, source) for unread in script.not_followed[:2]]
@@ -166,7 +249,7 @@ def _no_launch(script: Script, source: Source) -> Refusal:
     causes += [c for command in commands for w in command.words if w.splits for c in w.unknown]
     if script.stop:
         clauses.append(f"it exits at {_line(script.stop, source)}")
-        causes = ["@", *script.assumed[-2:]]
+        causes = [Cause("argument", "@"), *script.assumed[-2:]]
     options = inputs_among(list(dict.fromkeys(causes))[:3]).options()
     hint = f"If the launch depends on them, give {options}." if options else None
     message = f"no Megatron launch was found in {source.path}: {'; '.join(clauses)}"

@@ -22,7 +22,7 @@ from moeconf.syntax.remarks import Remarks
 
 if TYPE_CHECKING:
     from moeconf.model.phases import Role, Run
-    from moeconf.syntax.shell.script import ScriptLaunch
+    from moeconf.syntax.shell.results import ScriptLaunch
 
 
 class ListedVariables(dict[str, str]):

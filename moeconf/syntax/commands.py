@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from moeconf.diagnostics import Location
 from moeconf.gaps import Inputs
@@ -22,6 +22,18 @@ _PROMPT = (
 )
 
 
+class Cause(NamedTuple):
+    """Why something is unknown."""
+
+    kind: Literal["variable", "computed", "argument", "file", "unmodelled"]
+    """A variable that nobody gives, one whose value cannot be worked out, a script's argument,
+    a file that may be there, or anything else that is not followed."""
+    name: str = ""
+
+
+Causes = tuple[Cause, ...]
+
+
 class Word(NamedTuple):
     """One argument, as the program receives it."""
 
@@ -29,8 +41,7 @@ class Word(NamedTuple):
     """Where a part is unknown, it stands here as it was written."""
     location: Location | None = None
     """Where the value was written, which may be an assignment in another file."""
-    unknown: tuple[str, ...] = ()
-    """Why it is not known: variables, numbers of arguments, or a command's text."""
+    unknown: Causes = ()
     splits: bool = False
     """It is unknown, and may stand for any number of words."""
     among: tuple[str, ...] | None = None
@@ -53,12 +64,13 @@ class Command(NamedTuple):
     """The other variables that the script sets. Their values are unknown, or may not reach it."""
 
 
-def inputs_among(unknown: Iterable[str]) -> Inputs:
+def inputs_among(unknown: Iterable[Cause]) -> Inputs:
     """What the user could supply of the causes in a word's `unknown`."""
     causes = list(unknown)
+    names = (cause.name for cause in causes if cause.kind in ("variable", "computed"))
     return Inputs(
-        variables=tuple(cause for cause in causes if cause.isidentifier()),
-        arguments=any(cause == "@" or cause.isdigit() for cause in causes),
+        variables=tuple(dict.fromkeys(names)),
+        arguments=any(cause.kind == "argument" for cause in causes),
     )
 
 

@@ -56,6 +56,14 @@ class Loader:
     def exists(self, path: str) -> bool:
         return os.path.exists(path) or self._text_given_for(path) is not None
 
+    def size_of(self, path: str) -> int:
+        if (text := self._text_given_for(path)) is not None:
+            return len(text)
+        try:
+            return os.path.getsize(path)
+        except (OSError, ValueError):
+            return 0
+
     def names_in(self, folder: str) -> list[str]:
         try:
             return sorted(os.listdir(folder))

@@ -1,6 +1,7 @@
-"""Random scripts that bash may safely run: they call built-in commands, and `train`."""
+"""Random scripts that bash may safely run: they call builtins, filters, and `train`."""
 
 import random
+import re
 
 START = """\
 S1=alpha; S2='two  words'; S3=/data/run.v2/model.tar.gz; S4=
@@ -18,8 +19,10 @@ EDITS += [":1", ":1:3", ": -2", ":N1-1:2", "//[a-d]", '#"al"', "%?", "//\\//-"]
 
 
 class Generator:
-    def __init__(self, seed):
+    def __init__(self, seed, extras=()):
+        """`extras` are more statements, in which T, N and A stand for variables."""
         self.random, self.loops, self.functions = random.Random(seed), 0, []
+        self.extras = extras
 
     def pick(self, *choices):
         choice = self.random.choice(choices)
@@ -104,6 +107,10 @@ class Generator:
 
     def simple(self):
         text, number, array = self.text(), self.number(), self.array()
+        if self.extras and self.random.random() < 0.4:
+            names = {"T": text, "N": number, "A": array}
+            extra = re.sub(r"\b[TNA]\b", lambda name: names[name[0]], self.pick(*self.extras))
+            return f"{{ {extra}\n}}"
         return self.pick(
             lambda: f"{self.pick('', 'export ')}{text}{self.pick('=', '+=')}{self.word()}",
             lambda: f"{number}=$(( ({self.sum()}) % 1000 ))",
@@ -152,5 +159,5 @@ class Generator:
         )
 
 
-def script(seed):
-    return Generator(seed).script()
+def script(seed, extras=()):
+    return Generator(seed, extras).script()

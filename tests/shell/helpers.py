@@ -15,5 +15,6 @@ def started(text, *arguments, path="job.sh", **variables):
 
 
 def words(text, *arguments, **options):
-    """The words of the last command, where an unknown one is the tuple of its causes."""
-    return [word.unknown or word.text for word in started(text, *arguments, **options)[-1].words]
+    """The words of the last command, where an unknown one is None."""
+    command = started(text, *arguments, **options)[-1]
+    return [None if word.unknown else word.text for word in command.words]

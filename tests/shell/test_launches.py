@@ -49,7 +49,8 @@ def test_the_program_and_its_gpus_are_found_behind_launchers(launcher, gpus):
         "pretrain_gpt.py",
         ["--bf16"],
     )
-    assert (command.gpus and (command.gpus.unknown or command.gpus.text)) == gpus
+    causes = command.gpus and tuple(cause.name for cause in command.gpus.unknown)
+    assert (command.gpus and (causes or command.gpus.text)) == gpus
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from moeconf.syntax.limits import Refusal
-from moeconf.syntax.shell import state
+from moeconf.syntax.shell import steps
 from tests.readers.helpers import check, only_error, write
 from tests.shell.generate import script
 from tests.shell.helpers import started
@@ -37,7 +37,7 @@ def damaged(seed):
 
 
 def test_a_damaged_script_is_read_or_refused(monkeypatch):
-    monkeypatch.setattr(state, "MAX_STEPS", 5000)
+    monkeypatch.setattr(steps, "MAX_STEPS", 5000)
     read = 0
     for seed in SEEDS:
         with contextlib.suppress(Refusal):
@@ -63,7 +63,7 @@ def test_a_damaged_script_is_read_or_refused(monkeypatch):
     ids=lambda text: text[:30],
 )
 def test_a_runaway_script_is_refused(tmp_path, monkeypatch, text):
-    monkeypatch.setattr(state, "MAX_STEPS", 5000)
+    monkeypatch.setattr(steps, "MAX_STEPS", 5000)
     assert only_error(check(tmp_path, text, "train.sh")).code == "FIL004"
 
 

@@ -6,6 +6,7 @@ import re
 from typing import Any, cast
 
 from moeconf.diagnostics import Location
+from moeconf.syntax.commands import Cause
 from moeconf.syntax.document import Document, Entry, Path
 from moeconf.syntax.limits import MAX_DEPTH, Budget, check_depth
 
@@ -29,8 +30,8 @@ def dotted(path: Path) -> str:
 class Unsettled(Exception):
     """A value that only the launch will know. It stands in a tree, and is raised on reading."""
 
-    def __init__(self, *variables: str, text: str = "") -> None:
-        self.variables = variables
+    def __init__(self, *causes: Cause, text: str = "") -> None:
+        self.causes = causes
         self.text = text
         """The value with its unknown parts as they were written, where a shell gives it."""
 

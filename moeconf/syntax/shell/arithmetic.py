@@ -5,12 +5,16 @@ import operator
 import re
 from collections.abc import Callable
 
-from moeconf.syntax.shell.values import NotKnown
+from moeconf.syntax.shell.values import HOLE, NotKnown
 
 _TOKEN = re.compile(
     r"\d[\w#]*+|\w++(?:\[[^\]\[]*+\])?|(?<![\w\])])(?:\+\+|--)(?=[A-Za-z_])"
     r"|(?:\+\+|--)(?!\s*+[\w(])|\*\*|&&|\|\||(?:<<|>>|[-+*/%&|^<>=!])=|<<|>>|\S"
 )
+
+
+class BadExpression(NotKnown):
+    """Bash reports an error for it."""
 
 
 def _quotient(left: int, right: int) -> int:
@@ -46,12 +50,29 @@ _UNARY: dict[str, Callable[[int], int]] = {
 _ASSIGNMENT = re.compile(r"(<<|>>|[-+*/%&|^]|)=")
 
 
+def _wrapped(number: int) -> int:
+    """As a signed integer of 64 bits."""
+    return (number + 2**63) % 2**64 - 2**63
+
+
+def _number(token: str) -> int:
+    base, _, digits = token.rpartition("#")
+    if "_" in token or not token.isascii():
+        raise ValueError(token)
+    if base:
+        return int(digits, int(base))
+    if token[:2] in ("0x", "0X"):
+        return int(digits, 16)
+    return int(digits, 8 if token.startswith("0") else 10)
+
+
 def assigned_in(text: str) -> list[str]:
     """The variables that an expression may change."""
-    tokens = _TOKEN.findall(text)
+    tokens = _TOKEN.findall(text.replace(HOLE, "0"))
     pairs = list(itertools.pairwise(tokens))
     names = [name for name, sign in pairs if sign in ("++", "--") or _ASSIGNMENT.fullmatch(sign)]
     names += [name for sign, name in pairs if sign in ("++", "--")]
+    names = [name.partition("[")[0] for name in names]
     return [name for name in names if name.isidentifier()]
 
 
@@ -70,7 +91,7 @@ class Calculation:
             value = self._sequence() if self.tokens[-1] else 0
             self._expect("")
         except (ValueError, IndexError, ZeroDivisionError):
-            raise NotKnown((f"$(({self.text.strip()[:50]}))",)) from None
+            raise BadExpression from None
         return value
 
     def _sequence(self) -> int:
@@ -98,7 +119,8 @@ class Calculation:
         while self.tokens[-1] in _BINARY and _BINARY[self.tokens[-1]][0] >= lowest:
             sign = self.tokens.pop()
             needed = {"&&": bool(left), "||": not left}.get(sign, True)
-            right = self._only_if(needed, self._binary, _BINARY[sign][0] + (sign != "**"))
+            rank = _BINARY[sign][0]
+            right = self._only_if(needed, self._binary, rank if sign == "**" else rank + 1)
             left = self._apply(sign, left, right)
         return left
 
@@ -114,9 +136,7 @@ class Calculation:
             self._expect(")")
             return value
         if token[:1].isdigit():
-            base, _, digits = token.rpartition("#")
-            radix = int(base or (16 if token[:2] in ("0x", "0X") else 8 if token[0] == "0" else 10))
-            return self._apply("+", int(digits.replace("_", "?"), radix), 0)
+            return _wrapped(_number(token))
         value = self._variable(token)
         if self.tokens[-1] in ("++", "--"):
             self._store(token, self._apply(self.tokens.pop()[0], value, 1))
@@ -133,7 +153,7 @@ class Calculation:
         return value
 
     def _apply(self, sign: str, left: int, right: int) -> int:
-        return 0 if self.skipping else (_BINARY[sign][1](left, right) + 2**63) % 2**64 - 2**63
+        return 0 if self.skipping else _wrapped(_BINARY[sign][1](left, right))
 
     def _only_if(self, needed: bool, parse: Callable[..., int], *arguments: int) -> int:
         before, self.skipping = self.skipping, self.skipping or not needed

@@ -1,274 +1,238 @@
-"""Assignments, and the built-in commands that change what the shell remembers."""
+"""The built-in commands that change what the shell remembers.
+
+One that raises NotKnown has made unknown whatever it may have changed.
+"""
 
 import os
 import re
 from collections.abc import Callable
 
-from moeconf.syntax.shell.expansion import Expander, next_index, stands_for_many
-from moeconf.syntax.shell.patterns import brace_expanded
-from moeconf.syntax.shell.state import as_array
-from moeconf.syntax.shell.tokens import Parts, Token
-from moeconf.syntax.shell.utilities import absolute, printf
+from moeconf.syntax.shell import assignments, options, reading
+from moeconf.syntax.shell.arguments import parsed
+from moeconf.syntax.shell.arrays import as_scalar
+from moeconf.syntax.shell.expansion import UNMODELLED_OPTION, Expander
+from moeconf.syntax.shell.printing import printf
+from moeconf.syntax.shell.state import Function
 from moeconf.syntax.shell.values import (
+    UNMODELLED,
     NotKnown,
-    Piece,
+    Status,
     Text,
-    Truth,
     Value,
     causes_of,
-    joined,
     known,
     literal,
+    may_split,
     searchable,
     split_once,
+    stands_for_many,
+    status_of,
     unknown,
+    unknown_word,
+    unknown_words,
 )
+from moeconf.syntax.shell.variables import cause_of
 
-ASSIGNMENT = re.compile(r"([A-Za-z_]\w*+)(?:\[(.*?)\])?(\+?)=", re.A | re.S)
-DECLARATIONS = ("export", "local", "declare", "typeset", "readonly")
-_KEYED = re.compile(r"\[(.*?)\]=", re.S)
-
-
-def _around_equals(parts: Parts) -> tuple[Parts, Parts]:
-    for index, part in enumerate(parts):
-        if isinstance(part, Piece) and part.mode == "plain" and "=" in searchable([part]):
-            left, right = split_once((part,), "=")
-            return (*parts[:index], *left), (*right, *parts[index + 1 :])
-    return parts, ()
+_OPTION_POSITION = "<getopts>"
+"""A variable for how far `getopts` has come within a word such as `-abc`."""
 
 
-def assign(shell: Expander, token: Token, declare: Callable[[str], None] | None = None) -> None:
-    """Carry out `name=value`, `name[key]=value` or `name=(elements)`, or the same with `+=`."""
-    if token.inner is None:
-        left, right = _around_equals(token.parts)
-        _assign_text(shell, shell.value(left) + literal("=") + shell.value(right), declare)
-        return
-    name, append = token.text.rstrip("+="), "+" in token.text
-    elements: list[tuple[Value | None, Value]] = []
-    for word in token.inner:
-        if _KEYED.match(word.text):
-            left, right = _around_equals(word.parts)
-            key = Text(shell.value(left))
-            elements.append((key.slice(1, len(key.text) - 1), shell.value(right)))
-        else:
-            elements += [(None, field) for field in shell.fields(word.parts)]
-    if declare:
-        declare(name)
-    array = dict(as_array(shell.get(name))) if append else {}
-    for subscript, value in elements:
-        if subscript is not None:
-            shell.set(name, array)
-            shell.set_element(name, subscript, value)
-            array = dict(as_array(shell.get(name)))
-        elif stands_for_many(value):
-            array[next_index(array)] = tuple(piece._replace(splits="always") for piece in value)
-        else:
-            array[next_index(array)] = value
-    shell.set(name, array)
-
-
-def _assign_text(shell: Expander, word: Value, declare: Callable[[str], None] | None) -> None:
-    text = Text(word)
-    if not (match := ASSIGNMENT.match(text.text)):
-        if declare and text.text.isidentifier():
-            declare(text.text)
-        return
-    if declare:
-        declare(match[1])
-    if match[2] is None:
-        shell.set(match[1], text.slice(match.end()), bool(match[3]))
-    else:
-        shell.set_element(
-            match[1], text.slice(*match.span(2)), text.slice(match.end()), bool(match[3])
-        )
-
-
-def declare_all(shell: Expander, command: str, tokens: list[Token]) -> None:
-    options = "".join(token.text for token in tokens if token.text.startswith("-"))
-
-    def declare(name: str) -> None:
-        state = shell.state
-        shell.steps.spend(len(state.exported) / 500, shell.location)
-        local = command not in ("export", "readonly") and "g" not in options
-        if local and state.shadowed is not None and name not in state.shadowed:
-            state.shadowed[name] = state.variables.get(name, ...)
-            state.variables[name] = None
-        if command == "export" and "n" in options:
-            state.exported -= {name}
-        elif command == "export" or "x" in options:
-            state.exported |= {name}
-        if "A" in options:
-            state.associative |= {name}
-        if "i" in options:
-            state.integers |= {name}
-        if {"a", "A"} & {*options}:
-            state.variables[name] = as_array(state.variables.get(name))
-
-    for token in tokens if not {*options} & {*"fFp"} else ():
-        # Braces make ordinary words of an assignment, which are then split.
-        if ASSIGNMENT.match(token.text) and not [*brace_expanded(token.parts, shell.steps)][1:]:
-            assign(shell, token, declare)
-            if "n" in options and command != "export":  # a reference to another variable
-                name = token.text.partition("=")[0]
-                shell.set(name, unknown(f"${name}", token.location))
-        else:
-            for word in shell.fields(token.parts):
-                _assign_text(shell, word, declare)
-
-
-def _unset(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    for text in map(searchable, words) if "-f" not in map(searchable, words) else ():
-        name, _, subscript = text.removesuffix("]").partition("[")
-        array = as_array(shell.get(name))
-        if subscript and name.isidentifier():
-            key = shell.key(name, literal(subscript), array)
-            shell.set(name, {index: value for index, value in array.items() if index != key})
-        elif name.isidentifier():
-            shell.state.variables[name] = None
-            shell.state.exported -= {name}
-    return True
-
-
-def _set(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    texts = list(map(searchable, words))
-    for index, text in enumerate(texts):
-        if text == "allexport" or re.fullmatch("[-+][b-z]*a[a-z]*", text):
-            shell.state.export_all = texts[index - (text == "allexport")].startswith("-")
-        elif text == "--" or not (text.startswith(("-", "+")) or index):
-            shell.state.arguments = tuple(words[index + (text == "--") :])
-            break
-    return True
-
-
-def _shift(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    count, arguments = shell.calculate(words[0]) if words else 1, shell.state.arguments
-    shell.steps.spend(len(arguments) / 100, shell.location)
-    if causes := causes_of(*filter(stands_for_many, arguments[:count])):
-        shell.state.arguments = ((Piece("$@", shell.location, causes, "always"),),)
-    elif 0 <= count <= len(arguments):
-        shell.state.arguments = arguments[count:]
-    return causes or 0 <= count <= len(arguments)
-
-
-def _cd(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    paths = [word for word in words if not re.fullmatch("-[-LP]", searchable(word))]
-    before = shell.state.folder or literal(os.getcwd())
-    if not paths or searchable(paths[0]) == "-":
-        name = "OLDPWD" if paths else "HOME"
-        paths = [as_array(shell.get(name)).get(0) or unknown(f"${name}", None, (name,))]
+def _shift(shell: Expander, words: list[Value]) -> Status:
+    arguments = shell.state.arguments
+    shell.spend(len(arguments) / 100)
     try:
-        shell.state.folder = literal(absolute(shell, known(paths[0])))
-        shell.steps.spend(len(known(shell.state.folder)) / 200, shell.location)
+        count = shell.calculate(words[0]) if words else 1
+        if causes := causes_of(*filter(stands_for_many, arguments[:count])):
+            raise NotKnown(causes)
     except NotKnown as error:
-        shell.state.folder = (Piece("$PWD", shell.location, error.causes),)
-    shell.state.variables["OLDPWD"] = before
-    return True
+        shell.state.arguments = (unknown_words("$@", shell.location, error.causes),)
+        raise
+    if not 0 <= count <= len(arguments):
+        return 1
+    shell.state.arguments = arguments[count:]
+    return 0
 
 
-def _pushd(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    stack = as_array(shell.state.variables.get("DIRSTACK"))
-    shell.set("DIRSTACK", stack | {len(stack): shell.state.folder or literal(os.getcwd())})
-    return _cd(shell, words, given)
+def _cd(shell: Expander, words: list[Value]) -> Status:
+    """A folder that is not here is entered all the same, but nobody knows the status."""
+    paths = [word for word in words if not re.fullmatch("-[-LPen]", searchable(word))]
+    before, goes_back = shell.folder(), bool(paths) and searchable(paths[0]) == "-"
+    if goes_back or not paths:
+        name = "OLDPWD" if goes_back else "HOME"
+        paths = [as_scalar(shell.get(name)) or unknown_word(f"${name}", None, (cause_of(name),))]
+    path = paths[0] if searchable(paths[0])[:1] in ("/", "\0") else before + literal("/") + paths[0]
+    if not causes_of(path):
+        resolve = os.path.realpath if "-P" in map(searchable, words) else os.path.normpath
+        path = literal(resolve(known(path)))
+    shell.spend(len(searchable(path)) / 200 + len(path) / 20)
+    shell.state.folder, shell.state.variables["OLDPWD"] = path, before
+    if goes_back:
+        shell.streams.write(path + literal("\n"))
+    try:
+        return status_of(shell.files.kind(path) == "folder")
+    except NotKnown as error:
+        return error.causes
 
 
-def _popd(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    stack = dict(as_array(shell.state.variables.get("DIRSTACK")))
-    folders = [stack.popitem()[1]] if stack else []
-    shell.set("DIRSTACK", stack)
-    return bool(folders) and _cd(shell, folders, given)
+def _pushd(shell: Expander, words: list[Value]) -> Status:
+    shell.streams.write_unknown()
+    shell.state.earlier_folders += (shell.folder(),)
+    if len(words) != 1 or searchable(words[0]).startswith(("+", "-")):
+        return _lose_folders(shell)
+    return _cd(shell, words)
 
 
-def _let(shell: Expander, words: list[Value], given: Value | None) -> Truth:
+def _popd(shell: Expander, words: list[Value]) -> Status:
+    state = shell.state
+    if not state.earlier_folders:
+        return 1
+    shell.streams.write_unknown()
+    if words:
+        return _lose_folders(shell)
+    folder, state.earlier_folders = state.earlier_folders[-1], state.earlier_folders[:-1]
+    return _cd(shell, [folder])
+
+
+def _lose_folders(shell: Expander) -> Status:
+    state = shell.state
+    state.folder = unknown_word("$PWD", shell.location)
+    state.earlier_folders = (state.folder,) * len(state.earlier_folders)
+    return UNMODELLED
+
+
+def _let(shell: Expander, words: list[Value]) -> Status:
     results = [shell.number(word) for word in words]
-    return bool(results) and known(results[-1]) != "0"
+    return status_of(bool(results) and known(results[-1]) != "0")
 
 
-def _read(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    """Only a single line, or all of a here-document, is followed."""
-    options, names = "", list[str]()
-    texts = iter(map(searchable, words))
-    for text in texts:
-        if not text.startswith("-"):
-            names += [text] * text.isidentifier()
-            continue
-        options += text
-        if text[-1] in "dnNptu" and next(texts, ""):
-            options += "?"
-    lines = Text(given or ())
-    line = lines.text.strip() if "d" in options else lines.text.partition("\n")[0]
-    start = lines.text.find(line)
-    value = lines.slice(start, start + len(line))
-    fields = shell.split([piece._replace(mode="expanded") for piece in value])
-    if given is None or causes_of(*filter(stands_for_many, fields)) or "?" in options:
-        for name in names or ["REPLY"]:
-            causes = causes_of(value)
-            many = (Piece(f"${{{name}[@]}}", shell.location, causes or (name,), "always"),)
-            one = unknown(f"${name}", shell.location, causes)
-            shell.set(name, {0: many} if "a" in options else one)
-        return causes_of(value) or ("read",)
-    for index, name in enumerate(names):
-        rest = fields[index:] if name == names[-1] else fields[index : index + 1]
-        shell.set(
-            name,
-            dict(enumerate(fields)) if "a" in options else joined(rest, shell.separators()[:1]),
-        )
-    return ("read",)
-
-
-def _mapfile(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    name = searchable(words[-1]) if words else "MAPFILE"
-    shell.set(name, {0: (Piece(f"${{{name}[@]}}", shell.location, ("mapfile",), "always"),)})
-    return True
-
-
-def _getopts(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    """Options are followed where each is a word of its own."""
+def _getopts(shell: Expander, words: list[Value]) -> Status:
     if len(words) < 2:
-        return False
-    letters, name = known(words[0]), known(words[1])
-    index = shell.calculate(as_array(shell.state.variables.get("OPTIND")).get(0, literal(1)))
-    arguments = words[2:] or list(shell.state.arguments)
-    option, value, *_ = [*arguments[max(index - 1, 0) :], (), ()]
-    text = searchable(option)
-    if not causes_of(option) and not re.match("-[^-]", text):
-        shell.set("OPTIND", literal(index + (text == "--")))
-        return False
-    if causes_of(option) or len(text) > 2:
-        for target in (name, "OPTARG", "OPTIND"):
-            shell.set(target, unknown(f"${target}", shell.location, causes_of(option)))
-        return causes_of(option) or ("getopts",)
-    shell.set(name, literal(text[1] if text[1] in letters else "?"))
-    shell.set("OPTARG", value if f"{text[1]}:" in letters else None)
-    shell.set("OPTIND", literal(index + 1 + (f"{text[1]}:" in letters)))
-    return True
-
-
-def print_to_variable(shell: Expander, words: list[Value]) -> Truth:
-    """`printf -v`."""
+        return 2
     try:
-        value = printf(shell, words[1:], None)
+        arguments = words[2:] or list(shell.state.arguments)
+        return _next_option(shell, known(words[0]), words[1], arguments)
     except NotKnown as error:
-        value = unknown("$(printf ...)", shell.location, error.causes)
-    _assign_text(shell, words[0] + literal("=") + value, None)
-    return True
+        for name in (words[1], literal("OPTARG"), literal("OPTIND")):
+            value = unknown(f"${searchable(name)}", shell.location, error.causes)
+            assignments.assign_to(shell, name, value)
+        raise
 
 
-def _succeed(shell: Expander, words: list[Value], given: Value | None) -> Truth:
-    return True
+def _next_option(shell: Expander, letters: str, name: Value, arguments: list[Value]) -> Status:
+    index = max(shell.calculate(literal("OPTIND")), 1)
+    if causes := causes_of(*filter(may_split, arguments[: index + 1])):
+        raise NotKnown(causes)
+    word = arguments[index - 1] if index <= len(arguments) else ()
+    if searchable(word)[:1] in ("-", "\0"):
+        known(word)
+    text, following = searchable(word), arguments[index : index + 1]
+    if not re.match("-.", text) or text == "--":
+        shell.set("OPTIND", literal(index + 1 if text == "--" else index))
+        assignments.assign_to(shell, name, literal("?"))
+        return 1
+    position = int(known(as_scalar(shell.state.variables.get(_OPTION_POSITION)) or literal(1)))
+    letter, rest = text[position : position + 1], Text(word).slice(position + 1)
+    takes_value = f"{letter}:" in letters
+    is_faulty = letter in ("", ":") or letter not in letters
+    if is_faulty or (takes_value and not rest and not following):
+        raise NotKnown
+    stays = bool(rest) and not takes_value
+    shell.state.variables[_OPTION_POSITION] = literal(position + 1 if stays else 1)
+    if takes_value:
+        shell.set("OPTARG", rest or following[0])
+    else:
+        shell.state.variables["OPTARG"] = None
+    if not stays:
+        shell.set("OPTIND", literal(index + 2 if takes_value and not rest else index + 1))
+    assignments.assign_to(shell, name, literal(letter))
+    return 0
 
 
-BUILTINS: dict[str, Callable[[Expander, list[Value], Value | None], Truth]] = {
-    "unset": _unset,
-    "set": _set,
+def _printf(shell: Expander, words: list[Value]) -> Status:
+    given = parsed(words, valued="v")
+    if not given.has("v") and not shell.streams.is_heard():
+        return 0
+    try:
+        text = printf(shell, given.operands)
+    except NotKnown as error:
+        text = unknown("$(printf ...)", shell.location, error.causes)
+    if given.has("v"):
+        assignments.assign_to(shell, given.values("v")[-1], text)
+    else:
+        shell.streams.write(text)
+    return 0
+
+
+def _trap(shell: Expander, words: list[Value]) -> Status:
+    operands = parsed(words).operands
+    if not operands:
+        raise NotKnown
+    handler, *signals = operands if operands[1:] else [(), *operands]
+    for signal in map(searchable, signals):
+        signal = "EXIT" if signal == "0" else signal.upper().removeprefix("SIG")
+        kept = tuple(trap for trap in shell.state.traps if trap[0] != signal)
+        is_removed = searchable(handler) in ("", "-")
+        shell.state.traps = kept if is_removed else (*kept, (signal, handler))
+    return 0
+
+
+def _alias(shell: Expander, words: list[Value]) -> Status:
+    """Whether an alias applies depends on when bash parsed its use, so none is ever removed."""
+    definitions = [split_once(word, "=") for word in words if "=" in searchable(word)]
+    shell.state.aliases += tuple((searchable(name), text) for name, text in definitions)
+    if not words or len(definitions) < len(words):
+        raise NotKnown
+    return 0
+
+
+def _type(shell: Expander, words: list[Value]) -> Status:
+    """Only a function is surely there."""
+    shell.streams.write_unknown()
+    texts = list(map(searchable, words))
+    names = [text for text in texts if text not in ("-t", "-v", "-V")]
+    are_defined = all(isinstance(shell.state.functions.get(name), Function) for name in names)
+    return 0 if are_defined else UNMODELLED
+
+
+def _wait(shell: Expander, words: list[Value]) -> Status:
+    for name in parsed(words, "fn", "p").values("p"):
+        assignments.assign_to(shell, name, unknown_word("$!", shell.location))
+    return UNMODELLED if words else 0
+
+
+def _change_the_shell(shell: Expander, words: list[Value]) -> Status:
+    shell.state.options = {**shell.state.options, UNMODELLED_OPTION: True}
+    raise NotKnown
+
+
+def _ask_the_machine(shell: Expander, words: list[Value]) -> Status:
+    raise NotKnown
+
+
+BUILTINS: dict[str, Callable[[Expander, list[Value]], Status]] = {
+    ":": lambda shell, words: 0,
+    "true": lambda shell, words: 0,
+    "false": lambda shell, words: 1,
+    "unset": assignments.unset,
+    "set": options.set_command,
+    "shopt": options.shopt,
+    "read": reading.read,
+    "mapfile": reading.mapfile,
+    "readarray": reading.mapfile,
     "shift": _shift,
     "cd": _cd,
     "pushd": _pushd,
     "popd": _popd,
     "let": _let,
-    "read": _read,
-    "mapfile": _mapfile,
-    "readarray": _mapfile,
     "getopts": _getopts,
-    "false": lambda *_: False,
-    **dict.fromkeys([":", "true", "trap", "shopt", "ulimit", "umask", "mkdir", "sleep"], _succeed),
+    "printf": _printf,
+    "trap": _trap,
+    "alias": _alias,
+    "type": _type,
+    "wait": _wait,
+    **dict.fromkeys(["enable", "fc", "coproc", "setopt", "unsetopt", "emulate"], _change_the_shell),
+    **dict.fromkeys(
+        ["ulimit", "umask", "unalias", "hash", "dirs", "jobs", "disown", "times", "caller", "compgen", "history", "help"],
+        _ask_the_machine,
+    ),
 }

@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from typing import Any
 
+from moeconf.config.plain import shorten
 from moeconf.diagnostics import Diagnostic, Location
 from moeconf.rules.files import BAD_SYNTAX
 from moeconf.rules.scripts import CUT_SHORT, WORDS_JOINED
 from moeconf.syntax.commands import Word
 from moeconf.syntax.limits import Refusal
+from moeconf.syntax.shell.results import Started
 from moeconf.syntax.shell.tokens import Token
 from moeconf.syntax.shell.values import Value, searchable, text_of
 
@@ -20,26 +21,25 @@ _ODD_SPACE = re.compile(rf"^(?:-[\w-]*+)?({_SPACES})|({_SPACES})$|({_SPACES})(?:
 _GLUED = re.compile(r"""[^\s\\='",]\\\n(?=--[A-Za-z]|\+*+\w++\.[\w.]++=)""")
 
 
-def report_severed(previous: list[Any], first: Token, name: Value | None) -> bool:
+def report_severed(started: Started | None, first: Token, name: Value | None) -> bool:
     """Whether a command is really the rest of the one before, which then gets the finding."""
     gap = first.gap[-2000:]
-    if "\n" not in gap or not previous:
+    if "\n" not in gap or started is None:
         return False
     if not (name and _ARGUMENT.match(searchable(name))) and not _COMMENTED_OUT.search(gap):
         return False
-    started = previous[0]
     if not any(found.code == CUT_SHORT.code for found in started.findings):
         words = started.command.words
         blanks = [i for i, word in enumerate(words) if word.text in (" ", "\t", "\xa0", " #")]
         escaped_blank = bool(blanks or (words and words[-1].text.endswith((" ", "\t"))))
         if blanks:
             del words[blanks[-1] :]  # which would only draw a second finding
-        lost = (text_of(name) if name else first.text).strip()[:60]
-        started.findings.append(_cut(first, escaped_blank, f"{lost} and what follows are lost"))
+        lost = shorten((text_of(name) if name else first.text).strip(), 60)
+        started.findings.append(_cut(first, f"{lost} and what follows are lost", escaped_blank))
     return True
 
 
-def _cut(following: Token, escaped_blank: bool, effect: str) -> Diagnostic:
+def _cut(following: Token, effect: str, escaped_blank: bool = False) -> Diagnostic:
     lines = following.gap.split("\n")
     index = next(index for index, line in enumerate(lines) if "#" in line or line[-1:] != "\\")
     if escaped_blank and not index:
@@ -67,10 +67,10 @@ def refuse_escaped_blank(tokens: list[Token]) -> None:
 def faults_in(written: list[Token], after_assignments: Token | None) -> list[Diagnostic]:
     findings = []
     if after_assignments and _COMMENTED_OUT.search(after_assignments.gap[-2000:]):
-        findings.append(_cut(after_assignments, False, "the variables before it are not passed on"))
+        findings.append(_cut(after_assignments, "the variables before it are not passed on"))
     for token in written:
         if _GLUED.search(token.text) and not {*token.text} & {*"'\""}:
-            word = token.text.replace("\\\n", "")[:80]
+            word = shorten(token.text.replace("\\\n", ""), 80)
             message = f"no space stands before the backslash, so bash passes {word} as one word"
             findings.append(WORDS_JOINED.diagnostic(message, (), None, token.location))
     return findings
@@ -81,7 +81,7 @@ def odd_spaces(words: list[Word]) -> list[Diagnostic]:
     for word in words:
         if match := _ODD_SPACE.search(word.text):
             space = f"U+{ord(match[1] or match[2] or match[3]):04X}"
-            shown = re.sub(_SPACES, f"<{space}>", word.text[:80])
+            shown = re.sub(_SPACES, f"<{space}>", shorten(word.text, 80))
             message = f"a no-break or other special space makes one word of {shown}"
             return [WORDS_JOINED.diagnostic(message, (), None, word.location)]
     return []

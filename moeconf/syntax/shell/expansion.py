@@ -1,336 +1,189 @@
-"""Variables, and the expansion of words into the arguments that a command gets."""
+"""The expansion of words into the arguments that a command gets."""
 
-import os
 import re
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-from moeconf.diagnostics import Location
 from moeconf.rules.files import PAST_A_LIMIT
 from moeconf.syntax.limits import MAX_BYTES, Refusal
-from moeconf.syntax.loader import Loader
-from moeconf.syntax.shell.arithmetic import Calculation, assigned_in
-from moeconf.syntax.shell.patterns import brace_expanded, edited
-from moeconf.syntax.shell.state import Binding, State, Steps, as_array
-from moeconf.syntax.shell.tokens import Arithmetic, Expansion, Parameter, Parts, Token
+from moeconf.syntax.shell.arithmetic import BadExpression
+from moeconf.syntax.shell.arrays import as_scalar
+from moeconf.syntax.shell.braces import brace_expanded
+from moeconf.syntax.shell.files import Disk, Files
+from moeconf.syntax.shell.globs import with_files
+from moeconf.syntax.shell.guards import Guards
+from moeconf.syntax.shell.parameters import Expanded, Parameters
+from moeconf.syntax.shell.state import State
+from moeconf.syntax.shell.steps import Steps
+from moeconf.syntax.shell.streams import Streams
+from moeconf.syntax.shell.tokens import Arithmetic, Expansion, Parameter, Parts, Substitution
 from moeconf.syntax.shell.values import (
     HOLE,
-    Array,
+    Mode,
     NotKnown,
     Piece,
     Text,
     Value,
-    causes_of,
-    joined,
-    known,
-    literal,
     location_of,
-    searchable,
-    text_of,
     unknown,
+    unknown_word,
+    unknown_words,
 )
+from moeconf.syntax.shell.variables import BLANKS, cause_of
 
+# These stand between the elements of an array, and are told by identity.
 _BREAK = Piece(" ", mode="expanded")
-"""Stands between the elements of an array. It is told by identity."""
-_BLANKS = " \t\n"
-# The shell's own variables. This process's values would not be the launch's.
-_VOLATILE = re.compile(r"RANDOM|SECONDS|HOSTNAME|OLDPWD|LINENO|OSTYPE|[EP]?[UP]ID|BASH\w*|[$!_-]")
+_JOINING_BREAK = Piece(" ", mode="expanded")
+_TILDE = re.compile(r"~[\w+-]*+(?=/|\Z)")
+UNMODELLED_OPTION = "unmodelled"
+"""The option that is on once the script has set one that is not followed."""
 
 
-class Expander:
+class Expander(Parameters):
     def __init__(
-        self, state: State, steps: Steps, named: Mapping[str, str], loader: Loader
+        self, state: State, steps: Steps, named: Mapping[str, str], guards: Guards, disk: Disk
     ) -> None:
-        self.state, self.steps, self.named, self.loader = state, steps, named, loader
-        self.location: Location | None = None
-        self.files: list[Value] = [state.script]
-        """`BASH_SOURCE`, with the innermost file last."""
-        self.assumed: list[str] = []
-        """The variables that were taken as unset, once for each time."""
-        self.required: frozenset[str] = frozenset()
-        """Those without which the script stops, and which therefore hold something."""
-        self.unread: tuple[str, ...] = ()
-        """What would settle the sourced files that could not be read, and may define arrays."""
-        self.substitute: Callable[[list[Token], Expansion], Value]
+        super().__init__(state, steps, named, guards)
+        self.files = Files(self, disk)
+        self.streams = Streams(self.files)
 
-    def inherited(self, name: str) -> Binding:
-        if name in self.named:
-            return literal(self.named[name])
-        if name == "IFS":
-            return literal(_BLANKS)
-        if _VOLATILE.fullmatch(name) or name in self.required:
-            return unknown(f"${name}", None, (name,) if name.isidentifier() else ())
-        return literal(os.environ[name]) if name in os.environ else None
-
-    def get(self, name: str) -> Binding:
-        state = self.state
-        if name in state.variables:
-            return state.variables[name]
-        if name in ("@", "*"):
-            return dict(enumerate(state.arguments, 1))
-        if name.isdigit():
-            found = element(dict(enumerate((state.script, *state.arguments))), int(name[:9]))
-            return self.inherited(name) if found is None and name in self.required else found
-        if name == "#":
-            self.assumed += ["@"] * (not state.arguments)
-            return _count(dict(enumerate(state.arguments)))
-        if name == "?":
-            status = state.status
-            return (
-                literal(int(not status))
-                if isinstance(status, bool)
-                else unknown("$?", None, status)
-            )
-        if name == "PWD":
-            return state.folder or literal(os.getcwd())
-        if name == "BASH_SOURCE":
-            return dict(enumerate(reversed(self.files)))
-        return self.inherited(name)
-
-    def set(self, name: str, binding: Binding, append: bool = False) -> None:
-        """Assign. A value that cannot be worked out is the one that --var gives for the name."""
-        state, before = self.state, self.state.variables.get(name)
-        if isinstance(binding, tuple):
-            if name in state.integers:
-                binding = self.number(literal(f"{name}+" * append) + binding)
-            elif append:
-                binding = as_array(self.get(name)).get(0, ()) + binding
-            if causes_of(binding) and name in self.named and not append:
-                binding = literal(self.named[name])
-            binding = tuple(self._owned(piece, name) for piece in binding)
-            if isinstance(before, dict):
-                binding = {0: binding} | before | {0: binding}
-        self.steps.spend(len(binding or ()) / 100, self.location)
-        state.variables[name] = binding
-        if state.export_all:
-            state.exported |= {name}
-
-    def _owned(self, piece: Piece, name: str) -> Piece:
-        if not piece.unknown:
-            return piece
-        causes = (c if c.isidentifier() or c.isdigit() or c == "@" else name for c in piece.unknown)
-        return piece._replace(unknown=tuple(dict.fromkeys(causes)))
-
-    def set_element(self, name: str, subscript: Value, value: Value, append: bool = False) -> None:
-        array = as_array(self.get(name))
-        try:
-            key = self.key(name, subscript, array)
-        except NotKnown as error:
-            self.set(name, {0: (Piece(f"${{{name}[@]}}", self.location, error.causes, "always"),)})
-            return
-        array = array | {key: array.get(key, ()) * append + value}
-        self.set(name, array if name in self.state.associative else dict(sorted(array.items())))
-
-    def key(self, name: str, subscript: Value, array: Array) -> int | str:
-        if name in self.state.associative:
-            return known(subscript)
-        index = self.calculate(subscript)
-        return index if index >= 0 else index + next_index(array)
-
-    def calculate(self, expression: Value) -> int:
-        text = searchable(expression)
-        self.steps.spend(0.2 + len(text) / 50, self.location)
-        try:
-            return Calculation(known(expression), self._integer, self._store).result()
-        except NotKnown as error:
-            for name in assigned_in(text):
-                self.set(name, (Piece(f"${name}", self.location, error.causes),))
-            raise
-
-    def number(self, expression: Value) -> Value:
-        try:
-            return literal(self.calculate(expression), self.location)
-        except NotKnown as error:
-            return (Piece(f"$(({text_of(expression)[:50]}))", self.location, error.causes),)
-
-    def _integer(self, reference: str) -> int:
-        name, _, subscript = reference.removesuffix("]").partition("[")
-        array = as_array(self.get(name))
-        value = element(array, self.key(name, literal(subscript), array) if subscript else 0)
-        if value is None and name not in self.state.variables:
-            raise NotKnown((name,))
-        return self.calculate(value or ())
-
-    def _store(self, reference: str, number: int) -> None:
-        name, _, subscript = reference.removesuffix("]").partition("[")
-        if subscript:
-            self.set_element(name, literal(subscript), literal(number, self.location))
-        else:
-            self.set(name, literal(number, self.location))
+    def substitute(self, what: Substitution, part: Expansion) -> Value:
+        raise NotImplementedError
 
     def value(self, parts: Parts, testing: bool = False) -> Value:
         """A word that is not split, as on the right of an assignment."""
-        return tuple(Piece(" ") if p is _BREAK else p for p in self.pieces(parts, testing))
+        pieces = self.pieces(parts, testing)
+        for index, piece in enumerate(pieces):
+            if piece is _BREAK:
+                pieces[index] = Piece(" ")
+            elif piece is _JOINING_BREAK:
+                separator = self.separators()[:1]
+                pieces[index] = unknown("$IFS", None)[0] if separator == HOLE else Piece(separator)
+        return tuple(pieces)
 
     def fields(self, parts: Parts, testing: bool = False) -> list[Value]:
         """The arguments that a word becomes. `testing` takes an unnamed variable as unset."""
-        words = brace_expanded(parts, self.steps)
-        return [field for word in words for field in self.split(self.pieces(word, testing))]
-
-    def separators(self) -> str:
-        binding = self.get("IFS")
-        return searchable(binding) if isinstance(binding, tuple) else _BLANKS
+        return [
+            argument
+            for word in brace_expanded(parts, self.steps)
+            for field in self.split(self.pieces(word, testing))
+            for argument in with_files(field, self.files)
+        ]
 
     def split(self, pieces: list[Piece]) -> list[Value]:
+        if len(pieces) == 1 and pieces[0].mode != "expanded":
+            return [(pieces[0],)]
         fields: list[list[Piece]] = [[]]
-        plain = self.separators() == _BLANKS
+        separators = self.separators()
         for piece in pieces:
-            if piece is _BREAK:
+            if piece is _BREAK or piece is _JOINING_BREAK:
                 fields.append([])
-            elif piece.mode != "expanded" or piece.unknown or (piece.text.isalnum() and plain):
+            elif piece.mode != "expanded" or piece.unknown or (separators == BLANKS and piece.text.isalnum()):
                 fields[-1].append(piece)
+            elif HOLE in separators:
+                fields[-1] += unknown(piece.text or "$IFS", piece.location)
             else:
-                text, start = Text([piece]), 0
-                for match in re.finditer(_separator(self.separators()), piece.text):
-                    fields[-1] += text.slice(start, match.start())
-                    if match[0].strip(_BLANKS):
-                        fields[-1].append(Piece("", piece.location))
-                    fields.append([])
-                    start = match.end()
-                    self.steps.spend(0.2, self.location)
-                fields[-1] += text.slice(start)
+                self._split_piece(piece, separators, fields)
         return [tuple(field) for field in fields if field]
+
+    def _split_piece(self, piece: Piece, separators: str, fields: list[list[Piece]]) -> None:
+        text, start = Text([piece]), 0
+        for match in re.finditer(field_separator(separators), piece.text):
+            fields[-1] += text.slice(start, match.start())
+            if match[0].strip(BLANKS):  # only a blank may end a field without making one
+                fields[-1].append(Piece("", piece.location))
+            fields.append([])
+            start = match.end()
+            self.spend(0.2)
+        fields[-1] += text.slice(start)
 
     def pieces(self, parts: Parts, testing: bool = False) -> list[Piece]:
         pieces: list[Piece] = []
         for index, part in enumerate(parts):
             if isinstance(part, Expansion):
                 pieces += self._expanded(part, testing)
-            elif not index and part.mode == "plain" and part.text.partition("/")[0] == "~":
-                home = as_array(self.get("HOME")).get(0) or unknown("~", part.location, ("HOME",))
-                pieces += [*(p._replace(mode="quoted") for p in home), *Text([part]).slice(1)]
+            elif index == 0 and part.mode == "plain" and part.text.startswith("~"):
+                pieces += self._with_home(part, is_whole_word=len(parts) == 1)
             else:
                 pieces.append(part)
-        self.steps.spend(len(parts) / 10, self.location)
+        self.spend(len(parts) / 10)
         return pieces
 
+    def _with_home(self, piece: Piece, is_whole_word: bool) -> Value:
+        tilde = _TILDE.match(piece.text)
+        if tilde is None or not (is_whole_word or "/" in piece.text):
+            return (piece,)
+        if tilde[0] == "~":
+            home = as_scalar(self.get("HOME"))
+            home = home or unknown_word("~", piece.location, (cause_of("HOME"),))
+        elif "/" in piece.text or tilde[0] in ("~+", "~-"):
+            home = unknown_word(tilde[0], piece.location)
+        else:  # no user's name, but Hydra's way to delete a key
+            return (piece,)
+        return (*(each.in_mode("quoted") for each in home), *Text([piece]).slice(tilde.end()))
+
     def _expanded(self, part: Expansion, testing: bool) -> list[Piece]:
-        what, mode = part.what, "quoted" if part.quoted else "expanded"
-        try:
-            if isinstance(what, Parameter):
-                values, inline = self._parameter(what, part, testing)
-            elif isinstance(what, Arithmetic):
-                number = self.number(self.value(what.parts))[0]
-                values, inline = [(number._replace(location=part.location),)], False
-            else:
-                values, inline = [self.substitute(what.tokens, part)], False
-        except NotKnown as error:
-            values, inline = [unknown(part.text, part.location, error.causes)], False
+        first_default = len(self.defaults_read)
+        expanded = self._values_of(part, testing)
+        self.steps.spend(sum(map(len, expanded.values)) / 3, part.location)
+        mode: Mode = "quoted" if part.quoted else "expanded"
         pieces: list[Piece] = []
-        self.steps.spend(sum(map(len, values)) / 3, part.location)
-        for value in values:
-            pieces.append(_BREAK)
-            for piece in value or [Piece("")] * part.quoted:
-                kept: Any = "quoted" if inline and piece.mode == "quoted" else mode
-                copy = Piece(piece.text, piece.location or part.location, *piece[2:-1], kept)
-                pieces.append(piece if piece is _BREAK else copy)
+        for index, value in enumerate(expanded.values):
+            if index:
+                pieces.append(_JOINING_BREAK if expanded.joins else _BREAK)
+            if part.quoted and not value:
+                value = (Piece(""),)
+            for piece in value:
+                if piece is _BREAK or piece is _JOINING_BREAK:
+                    pieces.append(piece)
+                elif expanded.keeps_quotes and piece.mode == "quoted":
+                    pieces.append(piece.in_mode("quoted", part.location))
+                else:
+                    pieces.append(piece.in_mode(mode, part.location))
         size = sum([len(piece.text) for piece in pieces])
         if size > MAX_BYTES:
             raise Refusal(PAST_A_LIMIT, "a value grows past the limit of 2 MiB", part.location)
         self.steps.spend(size / 200, part.location)
-        return pieces[1:]
+        if not isinstance(part.what, Parameter) and len(self.defaults_read) > first_default:
+            if location := location_of(tuple(pieces)):
+                self.defaults[location] = tuple(dict.fromkeys(self.defaults_read[first_default:]))
+        return pieces
 
-    def _parameter(
-        self, what: Parameter, part: Expansion, testing: bool
-    ) -> tuple[list[Value], bool]:
-        """Its values, and whether they are an operand's, in which quotes still count."""
-        name, operator = what.name, what.operator
-        subscript = self.value(what.subscript) if what.subscript else ()
-        every = name if name in ("@", "*") else text_of(subscript)
-        every = every if every in ("@", "*") else ""
-        if what.prefix == "!" and not every:
-            name = known(self._parameter(Parameter(name), part, False)[0][0])
-        if not re.fullmatch(r"\w+|[-@*#?$!]", name, re.A) or operator in ("@", "*"):
-            raise NotKnown(())
-        array = as_array(self.get(name))
-        self.steps.spend(len(array) / 100, part.location)
-        if not every:
-            found = element(array, self.key(name, subscript, array) if subscript else 0)
-            array = {} if found is None else {0: found}
-        unnamed = not array and name not in self.state.variables and name not in ("@", "*")
-        unnamed = unnamed and not (name.isdigit() and self.state.shadowed is not None)
-        tests = operator[-1:] in ("-", "=", "+")
-        if unnamed and (tests or testing or (every and not self.unread)):
-            self.assumed.append(name)
-        elif unnamed and every:
-            return [(Piece(part.text, part.location, self.unread, "always"),)], False
-        elif unnamed:
-            raise NotKnown((name,))
-        values = list(array.values())
-        if what.prefix == "#":
-            return [_count(array) if every else literal(len(known(joined(values))))], False
-        if what.prefix == "!" and every:
-            known(_count(array))
-            values = [literal(key) for key in array]
-        if tests:
-            text = searchable(joined(values))
-            # An unknown value is its own default's stand-in, and settles no alternative.
-            if operator[-1] == "+" and set(text) == {HOLE} and name not in self.required:
-                raise NotKnown(causes_of(*values))
-            absent = not values or (operator[0] == ":" and not text)
-            if absent != (operator[-1] == "+"):
-                operand = tuple(self.pieces(what.operand))
-                if operator[-1] == "=":
-                    self.set(name, operand)
-                return [operand], operator[-1] != "="
-            values = [] if absent else values
-        elif operator == ":":
-            values = self._sliced(what, array, bool(every))
-        elif operator and operator[-1] != "?":
-            pattern, new = self.value(what.operand), known(self.value(what.replacement))
-            texts = [edited(known(value), operator, pattern, new, self.steps) for value in values]
-            values = list(map(literal, texts, map(location_of, values)))
-        if every == "@" or (every and not part.quoted):
-            return values, False
-        return [joined(values, self.separators()[:1])], False
+    def _values_of(self, part: Expansion, testing: bool) -> Expanded:
+        what = part.what
+        try:
+            if self.state.options.get(UNMODELLED_OPTION):
+                raise NotKnown
+            if isinstance(what, Parameter):
+                return self.parameter(what, part, testing)
+            if isinstance(what, Arithmetic):
+                return Expanded([self._sum(what, part)])
+            return Expanded([self.substitute(what, part)])
+        except NotKnown as error:
+            make = unknown_words if _may_be_a_list(what) else unknown
+            return Expanded([make(part.text, part.location, error.causes)])
 
-    def _sliced(self, what: Parameter, array: Array, every: bool) -> list[Value]:
-        offset, colon, length = known(self.value(what.operand)).partition(":")
-        start, count = self.calculate(literal(offset)), self.calculate(literal(length))
-        items: Any = list(array.values()) if every else known(array.get(0, ()))
-        if every:
-            known(_count(array))
-            items = [self.state.script] * (what.name in ("@", "*")) + items
-        items = items[start:] if start >= -len(items) else items[:0]
-        items = items[:count] if colon else items
-        return list(items) if every else [literal(items, location_of(array.get(0, ())))]
+    def _sum(self, what: Arithmetic, part: Expansion) -> Value:
+        try:
+            return (Piece(str(self.calculate(self.value(what.parts))), part.location),)
+        except NotKnown as error:
+            if isinstance(error, BadExpression):
+                self.may_abort()
+            return unknown_word(part.text, part.location, error.causes)
 
 
-def _separator(characters: str) -> str:
-    blanks = "".join(c for c in _BLANKS if c in characters) + HOLE
-    others = re.escape("".join({*characters[:99]} - {*_BLANKS}) + HOLE)
-    return f"[{blanks}]*+[{others}][{blanks}]*+|[{blanks}]++"
+def _may_be_a_list(what: Parameter | Substitution | Arithmetic) -> bool:
+    if not isinstance(what, Parameter) or what.prefix == "#":
+        return False
+    is_indirect = what.prefix == "!" and not what.subscript
+    return is_indirect or what.name == "@" or [p.text for p in what.subscript or ()] == ["@"]
 
 
-def stands_for_many(value: Value) -> bool:
-    """Whether an argument may really be any number of them."""
-    if any(piece.splits == "always" for piece in value):
-        return True
-    pieces = [piece for piece in value if piece.text]
-    loose = (piece.splits == "unquoted" and piece.mode != "quoted" for piece in pieces)
-    return bool(pieces) and all(loose)
-
-
-def _is_stretch(value: Value) -> bool:
-    return any(piece.splits == "always" for piece in value)
-
-
-def element(array: Array, key: int | str) -> Value | None:
-    """Behind an unknown stretch of an array, no position is known."""
-    for index, value in array.items():
-        if _is_stretch(value):
-            return tuple(p._replace(splits="unquoted") if p.unknown else p for p in value)
-        if index == key:
-            return value
-    return None
-
-
-def next_index(array: Array) -> int:
-    last = next(reversed(array), -1)
-    return last + 1 if isinstance(last, int) else len(array)
-
-
-def _count(array: Array) -> Value:
-    if causes := causes_of(*filter(stands_for_many, array.values())):
-        return (Piece("$#", None, causes),)
-    return literal(len(array))
+def field_separator(characters: str) -> str:
+    """A pattern for what ends a field, given `IFS`."""
+    blanks = "".join(blank for blank in BLANKS if blank in characters)
+    others = re.escape("".join(sorted({*characters[:99]} - {*BLANKS})))
+    if blanks and others:
+        return f"[{blanks}]*+[{others}][{blanks}]*+|[{blanks}]++"
+    if blanks:
+        return f"[{blanks}]++"
+    return f"[{others}]" if others else "(?!)"

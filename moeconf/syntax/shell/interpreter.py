@@ -1,98 +1,54 @@
-"""Follow a script's commands, and collect the programs that it would start. Nothing is run."""
+"""Simple commands: assignments, redirections, and which kind of command a name stands for."""
 
-import dataclasses
+import fnmatch
 import functools
 import itertools
-import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
-from typing import NamedTuple
 
-from moeconf.diagnostics import Diagnostic, Location
-from moeconf.rules.files import PAST_A_LIMIT
-from moeconf.syntax.commands import SCRIPT_SUFFIXES, Command, Word
-from moeconf.syntax.limits import MAX_BYTES, Refusal
-from moeconf.syntax.loader import Loader
-from moeconf.syntax.shell import builtins, cuts, launchers
-from moeconf.syntax.shell.builtins import ASSIGNMENT, BUILTINS, DECLARATIONS
+from moeconf.syntax.commands import Command
+from moeconf.syntax.shell import assignments, cuts, xargs
+from moeconf.syntax.shell.assignments import ASSIGNMENT, DECLARATIONS, Assignment
+from moeconf.syntax.shell.builtins import BUILTINS
 from moeconf.syntax.shell.conditions import Test
-from moeconf.syntax.shell.control import OUTPUT, Control, Jump
-from moeconf.syntax.shell.expansion import stands_for_many
-from moeconf.syntax.shell.launchers import SHELLS, ShellLaunch
-from moeconf.syntax.shell.state import State, Steps
-from moeconf.syntax.shell.syntax import parse
+from moeconf.syntax.shell.control import Jump
+from moeconf.syntax.shell.filters import FILTERS
+from moeconf.syntax.shell.launchers import command_among
+from moeconf.syntax.shell.programs import Starter
+from moeconf.syntax.shell.results import Started, word_of
+from moeconf.syntax.shell.state import EXPORTED, Either, Function, State
+from moeconf.syntax.shell.streams import ERRORS, OUTPUT
 from moeconf.syntax.shell.tokens import Scanner, Token
 from moeconf.syntax.shell.utilities import UTILITIES
 from moeconf.syntax.shell.values import (
-    Causes,
+    HOLE,
+    UNMODELLED,
     NotKnown,
     Piece,
+    Status,
     Text,
-    Truth,
     Value,
     causes_of,
     joined,
-    known,
-    literal,
-    location_of,
     searchable,
-    text_of,
+    status_of,
     unknown,
 )
 from moeconf.syntax.source import Source
 
-MAX_FILES = 32
-_JUMPS = ("exit", "return", "break", "continue")
-_SBATCH = re.compile(r"^#SBATCH[ \t]++([^#\n]*+)", re.M)
+_PASSES_ARGUMENTS = re.compile(r"\$\{?[@*]")
+_WRITE_FILES = ("rm", "cp", "touch", "tee", "sed", "awk")
+"""The utilities that may change a file where their use is not followed."""
 
 
-@dataclasses.dataclass
-class Started:
-    """A program that the script starts."""
+class Interpreter(Starter):
+    """Follows a script's commands, and collects the programs that it would start."""
 
-    command: Command
-    doubts: Causes
-    """What decides whether it is started at all."""
-    findings: list[Diagnostic]
-    words: list[Value]
-    """The command's words, with the place of each piece of them."""
-
-
-class Unread(NamedTuple):
-    """A file or a text that the script would run, and that could not be followed."""
-
-    what: str
-    location: Location | None
-    causes: Causes
-    sourced: bool
-
-
-def word_of(value: Value) -> Word:
-    among = [piece.among for piece in value if piece.unknown]
-    word = Word(text_of(value), location_of(value), causes_of(value), stands_for_many(value))
-    return word._replace(among=among[0]) if word.splits and len(among) == 1 else word
-
-
-class Interpreter(Control):
-    def __init__(
-        self,
-        state: State,
-        steps: Steps,
-        named: Mapping[str, str],
-        loader: Loader,
-        executables: launchers.Executables,
-    ) -> None:
-        super().__init__(state, steps, named, loader)
-        self.started: list[Started] = []
-        self.not_followed: list[Unread] = []
-        self._around = ShellLaunch([], {}, {}, executables)
-        """What the launchers of the current shell have said."""
-        self._previous: list[Started] = []
-        """What the last command started, which the next may be a severed part of."""
-        self._assignments: list[Token] = []
-        self._open: list[str] = []
-        self._included: set[str] = set()
+    _previous: Started | None = None
+    """What the last command started, which the next may be a severed part of."""
+    _follows_assignments = False
+    _passes_arguments = False
+    """The current command hands on arguments of which the user may have given too few."""
+    _aliases_in_use: tuple[str, ...] = ()
 
     def run_flags(self, source: Source) -> None:
         """A bare list of flags, in which a line break is only a space."""
@@ -100,265 +56,282 @@ class Interpreter(Control):
         written = list(itertools.takewhile(lambda token: token.kind not in ("|", "|&"), tokens))
         cuts.refuse_escaped_blank(written)
         written = [token for token in written if token.kind == "word"]
-        fields = (self.split(self.pieces(token.parts)) for token in written)
-        words = list(itertools.chain(*fields))
+        words = [word for token in written for word in self.split(self.pieces(token.parts))]
         command = Command("", list(map(word_of, words)))
-        self.started.append(Started(command, (), cuts.faults_in(written, None), words))
+        self.started.append(Started(command, cuts.faults_in(written, None), words))
 
-    def run_file(self, source: Source, batch: bool = True, pasted: bool = False) -> None:
-        text, real = Text.of_file(source.path, source.text), os.path.realpath(source.path)
-        if real in self._open and len(self._open) > MAX_FILES:
-            message = f"{source.path} includes itself, in a cycle"
-            raise Refusal(PAST_A_LIMIT, message, self.location, "Remove this line.")
-        if batch:
-            self._read_batch_options(text)
-        self._open.append(real)
-        self.files.append(literal(os.path.abspath(source.path)))
-        try:
-            with self.landing("return"):
-                self.run(parse(Scanner(text, self.steps, pasted).tokens()))
-        finally:
-            self.files.pop()
-            self._open.pop()
-
-    def _read_batch_options(self, text: Text) -> None:
-        lines = joined(text.slice(*line.span(1)) for line in _SBATCH.finditer(text.text))
-        words = self.split([piece._replace(mode="expanded") for piece in lines])
-        options: launchers.Options = {}
-        while words:
-            self.steps.spend(len(words) / 10, self.location)
-            more, words, _ = launchers.take_options(
-                words, launchers.Launcher(), self._around.executables
-            )
-            options, words = options | more, words[1:]
-        self._around = dataclasses.replace(self._around, slurm=options | self._around.slurm)
-        for name, value in launchers.slurm_variables(self._around.slurm).items():
-            if name not in self.named:
-                self.set(name, value)
-                self.state.exported |= {name}
-
-    def command(self, tokens: list[Token]) -> Truth:
-        previous, self._previous = self._previous, []
-        severed, self._assignments = self._assignments, []
+    def command(self, tokens: list[Token]) -> Status:
+        previous, self._previous = self._previous, None
+        follows_assignments, self._follows_assignments = self._follows_assignments, False
         first = tokens[0]
-        if first.kind == "((":
-            return self.is_nonzero(self.value(first.parts))
-        if first.kind == "[[":
-            words = [
-                self.value(token.parts, is_tested)
-                for token, is_tested in _tested(first.inner or [])
-            ]
-            return Test(self, words, extended=True).outcome()
-        words_written = [token for token in tokens if token.kind == "word"]
-        count = next((i for i, t in enumerate(words_written) if not ASSIGNMENT.match(t.text)), None)
-        if count is None:
-            self.state.status = self.state.status if "$?" in first.text else True
-            for token in words_written:
-                builtins.assign(self, token)
-            self._assignments = words_written
+        redirections = [token for token in tokens if token.operator]
+        if first.kind in ("((", "[["):
+            return self._test(first)
+        written = [token for token in tokens if token.kind == "word"]
+        prefix = list(itertools.takewhile(lambda token: ASSIGNMENT.match(token.text), written))
+        written = written[len(prefix) :]
+        if not written:
+            self._follows_assignments = True
             cuts.report_severed(previous, first, None)
-            return self.state.status
-        assignments, written = words_written[:count], words_written[count:]
+            return self._assign(prefix, redirections)
         if written[0].text in DECLARATIONS:
-            builtins.declare_all(self, written[0].text, written[1:])
-            return True
-        testing = written[0].text in ("[", "test")
-        pairs = _tested(written) if testing else [(token, False) for token in written]
-        words = [field for token, tested in pairs for field in self.fields(token.parts, tested)]
-        if cuts.report_severed(previous, first, words[0] if words else None):
+            declared = assignments.declaration_words(self, written[1:])
+            with self.streams.scope():
+                self.redirect(redirections)
+                return self._declare(written[0].text, declared)
+        blanks = len(self.guards.blanks)
+        words = self._words(written)
+        if written[0].text in ("[", "test"):
+            self.guards.end_test(blanks)
+        if not words:
+            return self._assign(prefix, redirections)
+        if cuts.report_severed(previous, first, words[0]):
             self._previous = previous
-            return False
-        names = [re.split(r"\W", token.text)[0] for token in assignments]
-        hidden = {name: self.state.variables.get(name, ...) for name in names}
-        exported, outer_input, before = self.state.exported, self.input, len(self.started)
-        for token in assignments:
-            builtins.assign(self, token)
-        self.state.exported = exported.union(names) if names else exported
-        for token in tokens:
-            if token.kind == "input":
-                self.input = self.value(token.parts)
-        self.location = written[0].location
+            return UNMODELLED
+        before = len(self.started)
         try:
-            return self._redirected(tokens, words) if words else True
+            return self._run_words(prefix, written, words, redirections)
         finally:
-            self.restore(hidden)
-            self.state.exported -= hidden.keys() - exported
-            self.input, self._previous = outer_input, self.started[before:][-1:]
-            for started in self._previous:
-                started.findings += cuts.faults_in(written, first if severed else None)
+            self._previous = self.started[-1] if len(self.started) > before else None
+            if self._previous:
+                faults = cuts.faults_in(written, first if follows_assignments else None)
+                self._previous.findings += faults
 
-    def _redirected(self, tokens: list[Token], words: list[Value]) -> Truth:
-        silenced = any(
-            token.kind == "redirect" and re.match("[1&]?>", token.text) for token in tokens
-        )
-        output = self.state.variables.get(OUTPUT)
-        status = self._dispatch(words)
-        if silenced and output is not None:
-            self.state.variables[OUTPUT] = output
+    def _test(self, token: Token) -> Status:
+        blanks = len(self.guards.blanks)
+        if token.kind == "((":
+            status = status_of(self.is_nonzero(self.value(token.parts)))
+        else:
+            words = [self.value(each.parts, asks) for each, asks in _tested(token.inner or [])]
+            status = Test(self, words, extended=True).status()
+        self.guards.end_test(blanks)
         return status
 
-    def _dispatch(self, words: list[Value]) -> Truth:
-        name, arguments = searchable(words[0]), words[1:]
-        if name in self.state.functions:
-            return self.call(self.state.functions[name], arguments)
-        if name in ("command", "builtin") and arguments and searchable(arguments[0])[:1] != "-":
-            name, arguments, words = searchable(arguments[0]), arguments[1:], arguments
-        if name in _JUMPS:
-            raise self._jump(name, arguments)
-        if name in ("[", "test"):
-            return Test(self, arguments[: -1 if name == "[" else None], extended=False).outcome()
-        if name in ("source", ".") and arguments:
-            return self._source(arguments[0], arguments[1:])
-        if name == "eval":
-            return self._evaluate(joined(arguments))
-        if name == "printf" and arguments[1:] and searchable(arguments[0]) == "-v":
-            return builtins.print_to_variable(self, arguments[1:])
+    def _words(self, written: list[Token]) -> list[Value]:
+        if written[0].text in ("[", "test"):
+            pairs = _tested(written)
+            return [word for token, asks in pairs for word in self.fields(token.parts, asks)]
+        return [word for token in written for word in self.fields(token.parts)]
+
+    def _assign(self, tokens: list[Token], redirections: list[Token]) -> Status:
+        substitutions = self.substitutions
+        for token in tokens:
+            assignments.assign(self, assignments.expanded(self, token))
+        if redirections:
+            with self.streams.scope():
+                self.redirect(redirections)
+        return self.state.status if self.substitutions > substitutions else 0
+
+    def _declare(self, command: str, words: list[Assignment]) -> Status:
         try:
-            if name in BUILTINS:
-                return BUILTINS[name](self, arguments, self.input)
-            if name in UTILITIES:
-                if OUTPUT in self.state.variables:
-                    self.write(UTILITIES[name](self, arguments, self.input))
-                return True
+            return assignments.declare(self, command, words)
         except NotKnown as error:
-            self.write(unknown(f"$({name})", self.location, error.causes))
-            return error.causes or (name,)
-        self._start(words)
-        if name == "exec" and arguments:
-            raise Jump("exit", self.location)
-        self.write(unknown("$(...)", self.location, (OUTPUT,)))
-        return (f"the outcome of {text_of(words[0])[:40]}",)
+            self.streams.write_unknown(error.causes)
+            return error.causes
 
-    def _jump(self, kind: str, arguments: list[Value]) -> Jump:
-        text = searchable(arguments[0]) if arguments else ""
-        if kind in ("break", "continue"):
-            return Jump(kind, self.location, int(text) if re.fullmatch("[1-9]", text) else 1)
-        if arguments:
-            self.state.status = causes_of(arguments[0]) or text == "0"
-        return Jump(kind, self.location, failed=self.state.status is False)
+    def _run_words(
+        self,
+        prefix: list[Token],
+        written: list[Token],
+        words: list[Value],
+        redirections: list[Token],
+    ) -> Status:
+        if written[0].text == "exec" and len(words) == 1:
+            self._redirect_for_good(redirections)
+            return 0
+        if not prefix and not redirections:
+            return self._run_written(written, words)
+        hidden = {name: self.state.saved(name) for name in map(assignments.name_in, prefix)}
 
-    def _evaluate(self, code: Value) -> Truth:
-        text = Text(piece._replace(location=piece.location or self.location) for piece in code)
-        if text.text.strip() == "\0":
-            self.not_followed.append(Unread(text_of(code), self.location, causes_of(code), True))
-        with self.nested():
-            self.steps.spend(5 + len(text.text) / 20, self.location)
-            return self.run(parse(Scanner(text, self.steps).tokens()))
+        def restore(state: State) -> None:
+            state.restore(hidden)
 
-    def _source(self, path: Value, arguments: list[Value]) -> Truth:
-        if (source := self._include(path, sourced=True)) is None:
-            self.unread = causes_of(path) or (f"the file {text_of(path)}",)
-            return True
-        outer = self.state.arguments
-        self.state.arguments = tuple(arguments) or outer
-        with self.nested():
-            self.run_file(source, batch=False)
-        if arguments:
-            self.state.arguments = outer
-        return self.state.status
+        with self.streams.scope(), self.undoing(restore):
+            self.redirect(redirections)
+            self._assign(prefix, [])
+            for name in hidden:
+                self.state.give(name, EXPORTED)
+            return self._run_written(written, words)
 
-    def _include(self, path: Value, sourced: bool) -> Source | None:
+    def _redirect_for_good(self, redirections: list[Token]) -> None:
+        """Descriptors are not kept for each way through a script, so under doubt they are lost."""
+        before = dict(self.streams.keys)
+        self.redirect(redirections)
+        for descriptor, key in list(self.streams.keys.items()):
+            if self.doubts and key != before.get(descriptor):
+                for lost in filter(None, (key, before.get(descriptor))):
+                    self.files.write(lost, unknown("$(...)", self.location, self.doubts))
+                self.streams.keys[descriptor] = None
+
+    def _run_written(self, written: list[Token], words: list[Value]) -> Status:
+        self.location = written[0].location
+        self._passes_arguments = self.state.may_lack_arguments and any(
+            _PASSES_ARGUMENTS.search(token.text) for token in written
+        )
+        name = written[0].text
+        if HOLE in name and self._is_unknown_code(written[0], words):
+            return self.pass_over_code(words[0])
+        aliases = [text for alias, text in self.state.aliases if alias == name]
+        if (
+            aliases
+            and self.state.options.get("expand_aliases")
+            and name not in self._aliases_in_use
+        ):
+            ways = [functools.partial(self._run_alias, text, written) for text in aliases]
+            return self.each_way(UNMODELLED, [*ways, functools.partial(self._dispatch, words)])
+        return self._dispatch(words)
+
+    def _is_unknown_code(self, first: Token, words: list[Value]) -> bool:
+        """Whether text that is evaluated has an unknown part where a command should start."""
+        is_unquoted = any(
+            isinstance(p, Piece) and p.unknown and p.mode == "plain" for p in first.parts
+        )
+        is_path = "/" in first.text.rpartition(HOLE)[2].partition("=")[0]
+        return is_unquoted and not is_path and not command_among(words, self.executables)
+
+    def _run_alias(self, text: Value, written: list[Token]) -> Status:
+        in_use = self._aliases_in_use
+        self._aliases_in_use += (written[0].text,)
         try:
-            found = next(filter(self.loader.is_file, self._candidates(known(path))), None)
-        except NotKnown:
-            found = None
-        if found is None:
-            self.not_followed.append(Unread(text_of(path), self.location, causes_of(path), sourced))
-            return None
-        found = os.path.normpath(found)
-        self._included.add(found)
-        if len(self._included) > MAX_FILES:
-            message = f"the script includes more than the limit of {MAX_FILES} files"
-            raise Refusal(PAST_A_LIMIT, message, self.location)
-        sources = self.loader.sources
-        source = self.loader.read(
-            found if os.path.isabs(next(iter(sources), "")) else os.path.relpath(found)
-        )
-        if sum(len(each.text) for each in sources.values()) > MAX_BYTES:
-            message = "the script and its files are larger than the limit of 2 MiB"
-            raise Refusal(PAST_A_LIMIT, message, self.location)
-        self.steps.spend(5 + len(source.text) / 100, self.location)
-        return source
-
-    def _candidates(self, path: str) -> list[str]:
-        """Scripts are started from here, from their own folder, or from a project's root above."""
-        if os.path.isabs(path):
-            return [path]
-        if self.state.folder:
-            return [os.path.join(known(self.state.folder), path)]
-        folders = [Path.cwd(), *Path(text_of(self.files[0])).parents]
-        return [os.path.join(folder, path) for folder in folders]
-
-    def _start(self, words: list[Value]) -> None:
-        state = self.state
-        self.steps.spend(len(state.exported) / 20 + len(words) / 10, self.location)
-        names = [name for name in state.variables if name in state.exported or self.inherited(name)]
-        variables = {name: literal(text) for name, text in self.named.items()}
-        for name in (*names, *state.variables.keys() & self.named.keys()):
-            value = state.variables[name]
-            variables[name] = value if isinstance(value, tuple) else ()
-        launch = launchers.unwrap(
-            dataclasses.replace(self._around, words=words, variables=variables)
-        )
-        if not launch.words and launch.launchers[-1:] == ("sbatch",):
-            wrapped = [literal("-c"), launch.slurm["wrap"]] if "wrap" in launch.slurm else []
-            launch.words = [literal("bash"), *wrapped]
-        if not launch.words:
-            return
-        if launch.name in SHELLS or launch.name.endswith(SCRIPT_SUFFIXES):
-            self.isolated(functools.partial(self._run_shell, launch))
-            return
-        gpus = launch.gpus
-        if not {*launch.launchers} & launchers.COUNTING:
-            gpus = gpus or launchers.slurm_gpus(launch.slurm)
-        texts = {
-            name: text_of(value)
-            for name, value in launch.variables.items()
-            if not causes_of(value) and state.variables.get(name, ()) is not None
-        }
-        assigned = {name for name, value in state.variables.items() if value is not None}
-        assigned |= {name for name, value in launch.variables.items() if causes_of(value)}
-        assigned |= launch.named_in_options | launchers.variables_set_in(launch.slurm.values())
-        command = Command(
-            text_of(launch.words[0]),
-            list(map(word_of, launch.words[1:])),
-            self.location,
-            texts,
-            word_of(gpus) if gpus else None,
-            text_of(state.folder) if state.folder and not causes_of(state.folder) else None,
-            unknown_variables=frozenset(assigned - texts.keys()),
-        )
-        self.started.append(Started(command, self.doubts, [], launch.words[1:]))
-
-    def _run_shell(self, launch: ShellLaunch) -> None:
-        """A new shell sees only the exported variables."""
-        words, options = launch.words[launch.name in SHELLS :], ""
-        while launch.name in SHELLS and words and re.match("[-+]", text := searchable(words[0])):
-            options += "" if text.startswith("--") else text
-            words = words[2 if text.endswith("o") else 1 :]
-        outer = self.state
-        self.state = State(tuple(words[1:]), words[0] if words else (), outer.folder)
-        self.state.variables = {**launch.variables}
-        self.state.exported, self.state.functions = frozenset(launch.variables), outer.functions
-        around, self._around = self._around, launch
-        try:
-            if "c" in options and words:
-                self.state.script, self.state.arguments = (*words[1:2], ())[0], tuple(words[2:])
-                self._evaluate(words[0])
-            elif not words and self.input:
-                self._read_batch_options(Text(self.input))
-                self._evaluate(self.input)
-            elif words and (source := self._include(words[0], sourced=False)):
-                self.state.script = literal(os.path.abspath(source.path))
-                self.run_file(source, batch="sbatch" in launch.launchers)
-            elif inner := launchers.command_among(words[1:], launch.executables):
-                self.not_followed.pop()  # a wrapper that is elsewhere, such as one that binds CPUs
-                self._start(inner)
+            return self.evaluate(joined([text, *(token.as_written() for token in written[1:])]))
         finally:
-            self._around = around
-            self.state.status = ("the outcome of a script",)
-            if isinstance(output := outer.variables.get(OUTPUT), tuple):
-                self.state.variables[OUTPUT] = (*output, Piece("$(...)", None, (OUTPUT,)))
+            self._aliases_in_use = in_use
+
+    def _dispatch(self, words: list[Value]) -> Status:
+        name = searchable(words[0])
+        if name in self.state.functions:
+            return self._call(self.state.functions[name], words)
+        if HOLE in name and not command_among(words, self.executables):
+            return self._run_unknown_command(words)
+        return self._run_command(words)
+
+    def _call(self, function: Function | Either | None, words: list[Value]) -> Status:
+        if function is None:
+            return self._run_command(words)
+        if isinstance(function, Function):
+            return self.call(function, words[1:], self._passes_arguments)
+        ways = [
+            functools.partial(self._call, each, words) for each in (function.one, function.other)
+        ]
+        return self.each_way(function.causes, list(ways))
+
+    def _run_unknown_command(self, words: list[Value]) -> Status:
+        """It may be any function whose name fits, or a declaration."""
+        name, causes = searchable(words[0]), causes_of(words[0])
+        for match in filter(None, map(ASSIGNMENT.match, map(searchable, words[1:2]))):
+            self.forget(match[1], causes, may_add=False)
+        is_a_program = name == HOLE and all(cause.kind == "variable" for cause in causes)
+        functions = self.state.functions
+        names = [] if is_a_program else fnmatch.filter(functions, name.replace(HOLE, "*"))
+        ways = [
+            functools.partial(self._may_call, functions[each], words)
+            for each in names
+            if not any(functions[each] is running for running in self.running)
+        ]
+        return self.each_way(causes, [*ways, functools.partial(self.start, words)])
+
+    def _may_call(self, function: Function | Either, words: list[Value]) -> Status:
+        """What it would start counts only if the script plainly chooses among its functions."""
+        programs = len(self.started)
+        is_chosen = searchable(words[0]) != HOLE or causes_of(words[0])[0].kind == "argument"
+        try:
+            return self._call(function, words)
+        finally:
+            if not is_chosen:
+                del self.started[programs:]
+
+    def _run_command(self, words: list[Value]) -> Status:
+        """A builtin or a program, but no function."""
+        name, arguments = searchable(words[0]), words[1:]
+        if name in ("command", "builtin") and arguments:
+            option = searchable(arguments[0])
+            if option in ("-v", "-V"):
+                return BUILTINS["type"](self, arguments)
+            rest = arguments[1:] if option in ("-p", "--") else arguments
+            return self._run_command(rest) if rest else 0
+        if name in ("exit", "logout", "return", "break", "continue"):
+            return self._jump(name, arguments)
+        if name in ("[", "test"):
+            is_closed = name == "test" or searchable(words[-1]) == "]"
+            tested = arguments if name == "test" else arguments[:-1]
+            return (
+                Test(self, tested, extended=False).status() if is_closed else causes_of(*words) or 2
+            )
+        if name in ("source", ".") and arguments:
+            return self.source(arguments[0], arguments[1:])
+        if name == "eval":
+            has_dashes = bool(arguments) and searchable(arguments[0]) == "--"
+            return self.evaluate(joined(arguments[1:] if has_dashes else arguments))
+        if name in DECLARATIONS:
+            return self._declare(name, list(map(Assignment, arguments)))
+        if name == "exec" and arguments:
+            self.set_status(self._run_program(words))
+            raise Jump("exit", self.location)
+        if name not in BUILTINS:
+            return self._run_program(words)
+        try:
+            return BUILTINS[name](self, arguments)
+        except NotKnown as error:
+            self.streams.write_unknown(error.causes)
+            return error.causes
+
+    def _run_program(self, words: list[Value]) -> Status:
+        name = re.sub("^(/usr)?/bin/", "", searchable(words[0]))
+        if name == "xargs":
+            return self._xargs(words)
+        if not (utility := UTILITIES.get(name) or FILTERS.get(name)):
+            return self.start(words, self._passes_arguments)
+        try:
+            return utility(self, words[1:])
+        except NotKnown as error:
+            if name in _WRITE_FILES and _may_write(name, words):
+                self.note_changes(name, words[1:])
+            if name in FILTERS:
+                self.streams.lose_input()
+            self.streams.write_unknown(error.causes)
+            return error.causes
+
+    def _xargs(self, words: list[Value]) -> Status:
+        try:
+            commands = xargs.commands(self, words[1:])
+        except NotKnown:
+            return self.start(words)
+        if any(causes_of(*command[1:]) for command in commands) and commands[0][1:]:
+            self.streams.write_unknown()
+            with self.streams.scope():
+                self.streams.keys[OUTPUT] = self.streams.keys[ERRORS] = None
+                for command in commands:
+                    self._run_program(command)
+            return UNMODELLED
+        statuses = [self._run_program(command) for command in commands]
+        return 0 if all(status == 0 for status in statuses) else UNMODELLED
+
+    def _jump(self, name: str, arguments: list[Value]) -> Status:
+        text = searchable(arguments[0]) if arguments else ""
+        if name in ("break", "continue"):
+            self.state.status = 0
+            levels = int(text) if re.fullmatch("[1-9][0-9]?", text) else 1
+            if not self.loops:
+                return 0
+            raise Jump(
+                "break" if name == "break" else "continue", self.location, min(levels, self.loops)
+            )
+        if name == "return" and not self.state.calls and not self.state.is_sourcing:
+            return 2  # there is nothing to return from
+        if re.fullmatch("-?[0-9]{1,18}", text):
+            self.state.status = int(text) % 256
+        elif arguments:
+            self.state.status = causes_of(arguments[0]) or 2
+        if name != "return" or self.state.status != 0:
+            self.guards.stop_at(self.location)
+        raise Jump("return" if name == "return" else "exit", self.location)
+
+
+def _may_write(name: str, words: list[Value]) -> bool:
+    texts = list(map(searchable, words[1:]))
+    if name == "sed":
+        return any(re.match("-[A-Za-z]*i|--in-place", text) for text in texts)
+    return name != "awk" or any(">" in text or text == "inplace" for text in texts)
 
 
 def _tested(tokens: list[Token]) -> list[tuple[Token, bool]]:

@@ -1,42 +1,26 @@
-"""From a script's text to the programs that it starts."""
+"""From a script's text to the programs that it starts. Nothing is run."""
 
+import contextlib
 import os
-import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
 
-from moeconf.diagnostics import Location
-from moeconf.syntax.commands import is_flag_list, is_script, without_prompts
-from moeconf.syntax.limits import MAX_NODES, Budget, too_deep
+from moeconf.syntax.commands import Command, is_flag_list, is_script, without_prompts
+from moeconf.syntax.limits import MAX_NODES, Budget, Refusal, too_deep
 from moeconf.syntax.loader import Loader
-from moeconf.syntax.shell.interpreter import Interpreter, Started, Unread
+from moeconf.syntax.shell.control import Jump
+from moeconf.syntax.shell.files import Disk
+from moeconf.syntax.shell.guards import Guards, Suspects
+from moeconf.syntax.shell.including import Parsed
+from moeconf.syntax.shell.interpreter import Interpreter
 from moeconf.syntax.shell.launchers import Executables
-from moeconf.syntax.shell.state import State, Steps
-from moeconf.syntax.shell.values import Piece, literal
+from moeconf.syntax.shell.results import Script
+from moeconf.syntax.shell.state import State
+from moeconf.syntax.shell.steps import Steps
+from moeconf.syntax.shell.values import Text, literal, unknown_words
+from moeconf.syntax.shell.variables import ALL_ARGUMENTS
 from moeconf.syntax.source import Source
 
-_MOST_ATTEMPTS = 12
-
-
-class Script(NamedTuple):
-    started: list[Started]
-    assumed: list[str]
-    """The variables that were taken as unset."""
-    not_followed: list[Unread]
-    stop: Location | None
-    """The `exit` with which the script fails, if it does."""
-
-
-class ScriptLaunch(NamedTuple):
-    """The command of a script that starts a job."""
-
-    script: Script
-    positions: tuple[int, ...]
-    """Its index in `script.started`, and those of the same command if a loop repeats it."""
-
-    @property
-    def started(self) -> Started:
-        return self.script.started[self.positions[0]]
+_MOST_GUARDS = 32
 
 
 def follow(
@@ -45,38 +29,80 @@ def follow(
     variables: Mapping[str, str],
     arguments: Sequence[str],
     executables: Executables,
-    unknown: frozenset[str] = frozenset(),
+    unknown: Suspects = frozenset(),
+    is_launch: Callable[[Command], object] = bool,
 ) -> Script:
-    """A script that stops for want of a variable is followed again, with that one unknown."""
+    """A script that stops for want of a variable is followed again, with that one unknown.
+
+    `unknown` names some that are unknown from the start.
+    """
     Budget().spend(len(source.text.split(maxsplit=MAX_NODES)), 0, None)
-    steps, required = Steps(), unknown
-    for _ in range(_MOST_ATTEMPTS):
-        given = tuple(map(literal, arguments))
-        if "@" in required:
-            given += ((Piece("$@", None, ("@",), "always"),),)
-        state = State(given, literal(os.path.abspath(source.path)))
-        shell = Interpreter(state, steps, variables, loader, executables)
-        shell.required = required
-        script, wanted = _attempt(source, shell)
-        if wanted is None or wanted in required:
+    attempts = _Attempts(source, loader, variables, arguments, executables)
+    script, guards = attempts.make(unknown)
+    for _ in range(_MOST_GUARDS):
+        suspects = guards.suspects()
+        if any(is_launch(started.command) for started in script.started):
+            # Only a failure of the whole script, straight after a test, may hide another launch.
+            suspects = [each for each in suspects[:1] if script.stop and each == guards.tests[-1]]
+        if not (further := attempts.past_the_stop(guards, suspects)):
             break
-        required |= {wanted}
+        script, guards = further
     return script
 
 
-def _attempt(source: Source, shell: Interpreter) -> tuple[Script, str | None]:
-    """The script, and the last variable taken as unset if it stopped."""
-    try:
-        with shell.landing("exit", "break", "continue") as landed:
-            if is_script(source):
-                shell.run_file(source)
-            elif is_flag_list(source := without_prompts(source)):
-                shell.run_flags(source)
+class _Attempts:
+    def __init__(
+        self,
+        source: Source,
+        loader: Loader,
+        variables: Mapping[str, str],
+        arguments: Sequence[str],
+        executables: Executables,
+    ) -> None:
+        self.is_pasted = not is_script(source)
+        self.source = without_prompts(source) if self.is_pasted else source
+        self.path = os.path.abspath(source.path)
+        self.text = tuple(Text.of_file(source.path, self.source.text).pieces)
+        self.variables, self.arguments, self.executables = variables, arguments, executables
+        self.steps, self.disk = Steps(), Disk(loader, self.path)
+        self.parsed = Parsed(self.steps)
+
+    def past_the_stop(
+        self, before: Guards, suspects: list[Suspects]
+    ) -> tuple[Script, Guards] | None:
+        """The first attempt that gets further once some of the suspects are filled in."""
+        for group in suspects:
+            with contextlib.suppress(Refusal):
+                script, guards = self.make(before.required | group)
+                if not guards.stop or not before.stop or guards.stop.tests > before.stop.tests:
+                    return script, guards
+        return None
+
+    def make(self, required: Suspects) -> tuple[Script, Guards]:
+        arguments = tuple(map(literal, self.arguments))
+        if ALL_ARGUMENTS in required:
+            arguments += (unknown_words("$@", None, (ALL_ARGUMENTS,)),)
+        state, guards = State(arguments, literal(self.path)), Guards(required)
+        shell = Interpreter(
+            state, self.steps, self.variables, guards, self.disk, self.parsed, self.executables
+        )
+        try:
+            jump = self._run(shell)
+        except RecursionError:
+            raise too_deep(shell.location) from None
+        has_failed = isinstance(shell.state.status, int) and shell.state.status != 0
+        stop = jump.location if jump and has_failed else None
+        return Script(shell.started, list(guards.assumed), shell.not_followed, stop), guards
+
+    def _run(self, shell: Interpreter) -> Jump | None:
+        """Returns the `exit` that surely ends the script, if there is one."""
+        ending = None
+        try:
+            if self.is_pasted and is_flag_list(self.source):
+                shell.run_flags(self.source)
             else:
-                shell.run_file(source, pasted=True)
-    except RecursionError:
-        raise too_deep(shell.location) from None
-    stop = landed[0].location if landed and landed[0].failed else None
-    assumed = [name for name in dict.fromkeys(shell.assumed) if re.match(r"\w", name)]
-    script = Script(shell.started, assumed, shell.not_followed, stop)
-    return script, shell.assumed[-1] if stop and shell.assumed else None
+                shell.run_script(self.path, self.text, self.is_pasted)
+        except Jump as jump:
+            ending = jump
+        shell.run_exit_traps()
+        return ending

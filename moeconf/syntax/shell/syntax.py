@@ -13,11 +13,20 @@ import tree_sitter_bash
 from moeconf.rules.files import BAD_SYNTAX
 from moeconf.syntax.limits import Refusal, check_depth
 from moeconf.syntax.shell.tokens import Token
+from moeconf.syntax.shell.values import Value
 
 _SLOT = 10
 _OPENERS = {"if", "then", "elif", "else", "while", "until", "do", "!", "{"}
 _CLOSERS = {"fi", "done", "esac", "}"}
 _HEADS = {"for", "select", "case", "function"}
+_COMPOUND: tuple[str, ...] = (
+    "compound_statement",
+    "subshell",
+    "if_statement",
+    "case_statement",
+    "for_statement",
+)
+_COMPOUND += ("c_style_for_statement", "while_statement")
 _WORDS = ("word", "redirect", "input", "[[", "((")
 
 
@@ -28,6 +37,14 @@ class Statement(NamedTuple):
     """The words, keywords and operators that are its own."""
     blocks: "list[list[Statement]]"
     """The statements inside it, divided where `then`, `&&` or `||` stands."""
+    ends: tuple[Token, Token] | None = None
+    """Its first token and its last."""
+    redirections: tuple[Token, ...] = ()
+    """Those after a compound command."""
+
+    def text(self) -> Value:
+        assert self.ends and self.ends[0].source
+        return self.ends[0].source.slice(self.ends[0].start, self.ends[1].end)
 
 
 @functools.cache
@@ -35,12 +52,19 @@ def _language() -> tree_sitter.Language:
     return tree_sitter.Language(tree_sitter_bash.language())
 
 
-def parse(tokens: list[Token]) -> list[Statement]:
+def parse(tokens: list[Token]) -> list[list[Statement]]:
+    """The outermost statements, line by line."""
     outline = "".join(text.ljust(_SLOT) for text in _outline(tokens)) + "\n"
     root = tree_sitter.Parser(_language()).parse(outline.encode()).root_node
     if root.has_error:
         raise _syntax_error(root, tokens)
-    return _statement(root, tokens, 0).blocks[0]
+    lines: list[list[Statement]] = []
+    for statement in _statement(root, tokens, 0).blocks[0]:
+        if lines and statement.ends and "\n" not in statement.ends[0].gap:
+            lines[-1].append(statement)
+        else:
+            lines.append([statement])
+    return lines
 
 
 def _outline(tokens: list[Token]) -> list[str]:
@@ -48,7 +72,7 @@ def _outline(tokens: list[Token]) -> list[str]:
     first, last, before_last = True, "", ""
     for token in tokens:
         text = token.kind
-        if text in ("redirect", "input") and last in (*_CLOSERS, ")") and not first:
+        if text in ("redirect", "input") and last in (*_CLOSERS, ")"):
             outline.append("")
             continue
         if text == "((" and last == "for":
@@ -70,10 +94,11 @@ def _outline(tokens: list[Token]) -> list[str]:
 
 def _statement(node: tree_sitter.Node, tokens: list[Token], depth: int) -> Statement:
     start = node.start_byte // _SLOT
+    last = min((node.end_byte - 1) // _SLOT, len(tokens) - 1)
     if node.type == "command":
         if (first := tokens[start]).text in _CLOSERS | _OPENERS:
             raise Refusal(BAD_SYNTAX, f"bash does not expect {first.text} here", first.location)
-        return Statement("command", tokens[start : (node.end_byte - 1) // _SLOT + 1], [])
+        return Statement("command", tokens[start : last + 1], [], (first, tokens[last]))
     check_depth(depth, tokens[start].location if start < len(tokens) else None)
     own: list[Token] = []
     blocks: list[list[Statement]] = [[]]
@@ -90,8 +115,15 @@ def _statement(node: tree_sitter.Node, tokens: list[Token], depth: int) -> State
                 blocks.append([])
             elif child.type == "&" and blocks[-1]:
                 own.pop()
-                blocks[-1][-1] = Statement("subshell", [], [[blocks[-1][-1]]])
-    return Statement(node.type, own, blocks)
+                blocks[-1][-1] = Statement(
+                    "background", [], [[blocks[-1][-1]]], blocks[-1][-1].ends
+                )
+    following = last + 1
+    while following < len(tokens) and tokens[following].operator:
+        following += 1
+    ends = (tokens[start], tokens[following - 1]) if start < len(tokens) else None
+    redirections = tokens[last + 1 : following] if node.type in _COMPOUND else []
+    return Statement(node.type, own, blocks, ends, tuple(redirections))
 
 
 def _syntax_error(node: tree_sitter.Node, tokens: list[Token]) -> Refusal:

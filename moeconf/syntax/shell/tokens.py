@@ -11,8 +11,20 @@ from typing import Any, NamedTuple
 from moeconf.diagnostics import Location
 from moeconf.rules.files import BAD_SYNTAX
 from moeconf.syntax.limits import Refusal
-from moeconf.syntax.shell.state import Steps
-from moeconf.syntax.shell.values import Piece, Text, Value, text_of, unknown
+from moeconf.syntax.shell.escapes import AS_IN_C, unescaped
+from moeconf.syntax.shell.steps import Steps
+from moeconf.syntax.shell.values import (
+    Mode,
+    NotKnown,
+    Piece,
+    Text,
+    Value,
+    rewritten,
+    text_of,
+    unknown,
+    unknown_word,
+    without,
+)
 
 
 class Parameter(NamedTuple):
@@ -28,6 +40,8 @@ class Parameter(NamedTuple):
 
 class Substitution(NamedTuple):
     tokens: "list[Token]"
+    direction: str = ""
+    """`<` or `>` for a process substitution."""
 
 
 class Arithmetic(NamedTuple):
@@ -55,11 +69,19 @@ class Token:
     parts: Parts = ()
     inner: "list[Token] | None" = None
     """The elements of an array, or the words of a test."""
+    operator: str = ""
+    """That of a redirection, with its descriptor."""
+    source: Text | None = None
+    start: int = 0
+    end: int = 0
+
+    def as_written(self) -> Value:
+        return self.source.slice(self.start, self.end) if self.source else ()
 
 
 _BLANK = re.compile(r"(?:[ \t]++|\\\n|\\\Z|#[^\n]*+)*+")
 _OPERATOR = re.compile(r";;&|;;|;&|&&|\|\||\|&|[;&|()\n]")
-_REDIRECT = re.compile(r"\d*+(<<<|<<-?|<[&>]?|>[>&|]?)(?!\()|&>>?")
+_REDIRECT = re.compile(r"(?:\d*+|\{\w++\})(<<<|<<-?|<[&>]?|>[>&|]?)(?!\()|&>>?")
 # What a template leaves to be filled in: <path to the data>.
 _PLACEHOLDER = re.compile(r"<[A-Za-z/][^<>\n|&;$]{0,100}(?<!\s)(?<!\s\d)>(?![>&\w])")
 _PARAMETER = re.compile(r"([#!](?=[\w@*]))?([A-Za-z_]\w*+|\d++|[-@*#?$!])", re.A)
@@ -73,11 +95,11 @@ _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*+)`", re.S)
 _PATTERN_FLAG = r"--[a-z-]*(layout|freq|pattern|window-size)"
 _WORD_END = " \t\n;&|()<>"
 _CLOSERS = {"(": ")", "[": "]"}
-_ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "e": "\x1b", "\\": "\\", "'": "'", '"': '"'}
-
-
-def unescaped(text: str) -> str:
-    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[0]), text)
+_BEFORE_A_COMMAND = ("if", "then", "elif", "else", "while", "until", "do", "!", "{")
+_TEST_OPERATOR = re.compile(r"&&|\|\||[;&|()<>\n]")
+_NESTING = {"(": 1, ")": -1}
+_LONGEST_SHOWN = 100
+_CASES = {"case": 1, "esac": -1}
 
 
 class Scanner:
@@ -92,14 +114,15 @@ class Scanner:
         depth = cases = 0
         last_word = self.at
         while self._take(_BLANK) and self.at < len(self.text):
-            start, first = self.at, not tokens or tokens[-1].kind != "word"
-            first = first or tokens[-1].text in ("if", "elif", "while", "until", "!", "{")
-            first = first or tokens[-1].text in ("then", "else", "do")
+            start = self.at
+            first = not tokens or tokens[-1].kind != "word" or tokens[-1].text in _BEFORE_A_COMMAND
             token = self._token(first)
+            token.source, token.start, token.end = self.source, start, self.at
             if token.kind == ")" and opened is not None and not depth and not cases:
                 return tokens
-            depth = max(0, depth + (token.kind == "(") - (token.kind == ")"))
-            cases = max(0, cases + first * ((token.text == "case") - (token.text == "esac")))
+            depth = max(0, depth + _NESTING.get(token.kind, 0))
+            if first:
+                cases = max(0, cases + _CASES.get(token.text, 0))
             if token.kind != "\n":
                 token.gap, last_word = self.text[last_word:start], self.at
             tokens.append(token)
@@ -153,6 +176,7 @@ class Scanner:
         elif operator == "<<<":
             token.parts += (Piece("\n"),)
         token.kind = "input" if operator in ("<<", "<<-", "<<<") else "redirect"
+        token.operator = written
         if token.kind == "redirect":
             token.text = f"{written}{token.text}"
         return token
@@ -160,12 +184,17 @@ class Scanner:
     def _here_documents(self) -> None:
         for token, indented in self._documents:
             name = re.sub(r"""['"\\]""", "", token.text)
-            last_line = re.compile(rf"^\t{{0,{99 * indented}}}{re.escape(name)}$|\Z", re.M)
+            indent = r"\t*+" if indented else ""
+            last_line = re.compile(rf"^{indent}{re.escape(name)}$|\Z", re.M)
             end = last_line.search(self.text, self.at)
             assert end
             body = self.source.slice(self.at, end.start())
-            expands = name == token.text
-            token.parts = Scanner(Text(body), self.steps).parts("", True) if expands else body
+            if indented:
+                body = without(body, r"(?m)^\t+")
+            if name == token.text:
+                token.parts = Scanner(Text(body), self.steps).parts("", quoted=True)
+            else:
+                token.parts = tuple(piece.in_mode("quoted") for piece in body)
             self.at = end.end()
         self._documents = []
 
@@ -175,7 +204,7 @@ class Scanner:
         while self._take(_BLANK) and self.at < len(self.text):
             if words and words[-1].text == "=~":
                 words.append(self._word(" \t\n"))
-            elif operator := self._take(re.compile(r"&&|\|\||[;&|()<>\n]")):
+            elif operator := self._take(_TEST_OPERATOR):
                 if operator[0] != "\n":
                     words.append(Token("word", operator[0], None, parts=(Piece(operator[0]),)))
             elif (word := self._word()).text == "]]":
@@ -199,13 +228,8 @@ class Scanner:
                 special = text.startswith("(", self.at + 1) or bool(
                     _PLACEHOLDER.match(text, self.at)
                 )
-            if (
-                character == "("
-                and ends == _WORD_END
-                and self.at > run
-                and text[self.at - 1] in "@!+"
-            ):
-                special = True
+            if character == "(" and ends == _WORD_END and self.at > run:
+                special = text[self.at - 1] in "@!+*?"  # an extended pattern
             if character in ends and not depth and (character == '"' or not special):
                 break
             if special and not (character == '"' and not ends):
@@ -214,7 +238,10 @@ class Scanner:
                 parts += self._special(character, quoted, ends)
                 run = self.at
             else:
-                depth += (character == nests) - (character == _CLOSERS.get(nests))
+                if character == nests:
+                    depth += 1
+                elif character == _CLOSERS.get(nests):
+                    depth -= 1
                 self._take(_PLAIN)
         flush()
         return tuple(parts)
@@ -225,40 +252,54 @@ class Scanner:
         if character == "\\":
             following = self.text[self.at : self.at + 1]
             if quoted and following not in "\\$`\n" + ('"' + ends if ends else ""):
-                return self._literal(start, self.at, True)
+                return self._literal(start, self.at, quoted=True)
             self.at += len(following)
-            return () if following == "\n" else self._literal(start + 1, self.at, True)
+            return () if following == "\n" else self._literal(start + 1, self.at, quoted=True)
         if character == "'":
             self.at = self.text.find("'", self.at) + 1
             if not self.at:
                 raise self._unclosed("a quote", start)
-            return self._literal(start + 1, self.at - 1, True) or (self._empty(start),)
+            return self._literal(start + 1, self.at - 1, quoted=True) or (self._empty(start),)
         if character == '"':
-            return self._closed('"', start, "a quote", True) or (self._empty(start),)
-        if character in "<>(":  # a placeholder, a process substitution or an extended pattern
-            if character == "(" or self.text.startswith("(", self.at):
-                self.at += character != "("
-                self.tokens(start)
-            else:
-                self.at = self.text.index(">", start) + 1
-            piece = unknown(self.text[start : self.at], self.source.locate(start))[0]
-            return (piece._replace(splits="never"),)
+            return self._closed('"', start, "a quote", quoted=True) or (self._empty(start),)
+        if character in "<>" and self._skip("("):
+            return self._expansion(Substitution(self.tokens(start), character), start, quoted=True)
+        if character in "<>":  # a placeholder
+            self.at = self.text.index(">", start) + 1
+            placeholder = unknown_word(self.text[start : self.at], self.source.locate(start))
+            return (placeholder[0].in_mode("quoted"),)
+        if character == "(":  # an extended pattern
+            self.tokens(start)
+            return (unknown(self.text[start : self.at], self.source.locate(start))[0],)
         if not quoted and (ansi := _ANSI.match(self.text, start)):
             self.at = ansi.end()
-            return (Piece(unescaped(ansi[1]), self.source.locate(start), mode="quoted"),)
+            return self._with_escapes(start)
         what = self._backticks(start) if character == "`" else self._dollar(start, quoted)
         if what is None:
             translated = not quoted and self.text.startswith('"', self.at)
             return () if translated else self._literal(start, self.at, quoted)
-        written = self.source.slice(start, min(self.at, start + 100))
+        return self._expansion(what, start, quoted)
+
+    def _expansion(
+        self, what: Parameter | Substitution | Arithmetic, start: int, quoted: bool
+    ) -> Parts:
+        written = self.source.slice(start, min(self.at, start + _LONGEST_SHOWN))
         return (Expansion(what, quoted, text_of(written), self.source.locate(start)),)
+
+    def _with_escapes(self, start: int) -> Parts:
+        """`$'...'`."""
+        try:
+            value = unescaped(self.source.slice(start + 2, self.at - 1), AS_IN_C)
+        except NotKnown:
+            value = unknown(text_of(self.source.slice(start, self.at)), self.source.locate(start))
+        return tuple(piece.in_mode("quoted") for piece in value) or (self._empty(start),)
 
     def _backticks(self, start: int) -> Substitution:
         if not (match := _BACKTICKS.match(self.text, start)):
             raise self._unclosed("a backtick", start)
         self.at = match.end()
         body = self.source.slice(start + 1, self.at - 1)
-        body = tuple(p._replace(text=re.sub(r"\\([\\`$])", r"\1", p.text)) for p in body)
+        body = rewritten(body, r"\\([\\`$])", lambda escape: escape[1])
         return Substitution(Scanner(Text(body), self.steps).tokens())
 
     def _dollar(self, start: int, quoted: bool) -> Parameter | Substitution | Arithmetic | None:
@@ -272,45 +313,53 @@ class Scanner:
         if self._skip("("):
             return Substitution(self.tokens(start))
         if self._skip("["):
-            return Arithmetic(self._closed("]", start, "a bracket", True, "["))
+            return Arithmetic(self._closed("]", start, "a bracket", quoted=True, nests="["))
         if not self._skip("{"):
             return None
         prefix, name = match.groups("") if (match := self._take(_PARAMETER)) else ("", "")
-        subscript = self._closed("]", start, "a bracket", False, "[") if self._skip("[") else None
+        subscript = self._closed("]", start, "a bracket", nests="[") if self._skip("[") else None
         operator = self._take(_MODIFIER)[0]
         quoted = quoted and operator[-1:] in ("-", "=", "+", "?")
-        operand = self.parts("/}", False) if operator.startswith("/") else ()
-        self._skip("/" * operator.startswith("/"))
-        rest = self._closed("}", start, "a brace", quoted)
-        operands = (operand, rest) if operator.startswith("/") else (rest, ())
-        return Parameter(name, prefix, subscript, operator or "@" * bool(rest), *operands)
+        if operator.startswith("/"):
+            pattern = self.parts("/}")
+            self._skip("/")
+            replacement = self._closed("}", start, "a brace", quoted)
+            return Parameter(name, prefix, subscript, operator, pattern, replacement)
+        operand = self._closed("}", start, "a brace", quoted)
+        if operand and not operator:  # no form that is known
+            return Parameter("")
+        return Parameter(name, prefix, subscript, operator, operand)
 
     def _arithmetic(self, inside: int) -> Parts | None:
         """None where the two parentheses open two subshells."""
         start, self.at = self.at, inside
-        parts = self.parts(")", True, "(")
+        parts = self.parts(")", quoted=True, nests="(")
         if self._skip("))"):
             return parts
         self.steps.spend((self.at - start) // 16, self.source.locate(start))
         self.at = start
         return None
 
-    def _closed(self, closer: str, opened: int, what: str, quoted: bool, nests: str = "") -> Parts:
+    def _closed(
+        self, closer: str, opened: int, what: str, quoted: bool = False, nests: str = ""
+    ) -> Parts:
         parts = self.parts(closer, quoted, nests)
         if not self._skip(closer):
             raise self._unclosed(what, opened)
         return parts
 
     def _literal(self, start: int, end: int, quoted: bool) -> Value:
-        mode: Any = "quoted" if quoted else "plain"
-        return tuple([Piece(*piece[:-1], mode) for piece in self.source.slice(start, end)])
+        mode: Mode = "quoted" if quoted else "plain"
+        pieces = self.source.slice(start, end)
+        return tuple([piece if piece.mode == mode else piece.in_mode(mode) for piece in pieces])
 
     def _empty(self, offset: int) -> Piece:
         return Piece("", self.source.locate(offset), mode="quoted")
 
     def _skip(self, text: str) -> bool:
         found = self.text.startswith(text, self.at)
-        self.at += found * len(text)
+        if found:
+            self.at += len(text)
         return found
 
     def _take(self, pattern: re.Pattern[str]) -> Any:

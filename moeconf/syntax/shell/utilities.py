@@ -1,148 +1,179 @@
-"""What the commands print whose output follows from their arguments alone."""
+"""Small programs whose effect follows from their arguments. Any use but a plain one is unknown."""
 
 import os
 import re
 from collections.abc import Callable
 
+from moeconf.syntax.shell.arguments import parsed
 from moeconf.syntax.shell.expansion import Expander
-from moeconf.syntax.shell.tokens import unescaped
+from moeconf.syntax.shell.printing import echo
 from moeconf.syntax.shell.values import (
+    HOLE,
+    NEWLINE,
     NotKnown,
-    Piece,
+    Status,
     Value,
     joined,
     known,
     literal,
+    may_split,
     searchable,
 )
 
-_NEWLINE = literal("\n")
-_CONVERSION = re.compile(r"(%-?\d{0,3}[a-zA-Z%]|%)")
+_INTEGER = "0|-?[1-9][0-9]{0,17}"
 
 
-def absolute(shell: Expander, path: str) -> str:
-    folder = "" if os.path.isabs(path) else known(shell.state.folder or ())
-    return os.path.abspath(os.path.join(folder, path))
+def _one_path(words: list[Value], switches: str = "") -> str:
+    operands = parsed(words, switches).operands
+    if len(operands) != 1:
+        raise NotKnown
+    return known(operands[0])
 
 
-def _operands(words: list[Value], options: tuple[str, ...] = ()) -> list[str]:
-    texts = [text for text in map(known, words) if text not in ("--", *options)]
-    if not texts or any(re.match("-[^0-9]", text) for text in texts):
-        raise NotKnown(())
-    return texts
+def _dirname(shell: Expander, words: list[Value]) -> Value:
+    path = _one_path(words)
+    return literal(os.path.dirname(path.rstrip("/") or path[:1]) or ".") + NEWLINE
 
 
-def _echo(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    options = ""
-    while words and re.fullmatch("-[neE]+", searchable(words[0])):
-        options, words = options + searchable(words[0]), words[1:]
-    value = joined(words)
-    if "e" in options:
-        value = tuple(piece._replace(text=unescaped(piece.text)) for piece in value)
-    return value + _NEWLINE * ("n" not in options)
-
-
-def printf(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    words = words[bool(words) and searchable(words[0]) == "--" :]
-    if not words:
-        raise NotKnown(())
-    template, rest = _CONVERSION.split(known(words[0])), words[:0:-1]
-    pieces: list[Piece] = []
-    while True:
-        left = len(rest)
-        shell.steps.spend(len(template) + len(known(words[0])) / 200, shell.location)
-        for index, part in enumerate(template):
-            if not index % 2 or part == "%%":
-                pieces += literal("%" if index % 2 else unescaped(part))
-                continue
-            value = rest.pop() if rest else ()
-            if part == "%s":
-                pieces += value
-            elif part[-1] == "s" or (
-                part[-1] == "d" and re.fullmatch(r"0|-?[1-9][0-9]{0,18}", known(value))
-            ):
-                pieces += literal(part % (known(value) if part[-1] == "s" else int(known(value))))
-            else:
-                raise NotKnown(())
-        if len(rest) in (0, left):
-            return tuple(pieces)
-
-
-def _dirname(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    path = _operands(words)[0]
-    return literal(os.path.dirname(path.rstrip("/") or path[:1]) or ".") + _NEWLINE
-
-
-def _basename(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    path, *suffix = _operands(words)
+def _basename(shell: Expander, words: list[Value]) -> Value:
+    texts = list(map(known, parsed(words).operands))
+    if len(texts) not in (1, 2):
+        raise NotKnown
+    path, *suffix = texts
     name = os.path.basename(path.rstrip("/")) or path[:1]
-    return literal(name.removesuffix("".join(suffix)) or name) + _NEWLINE
+    return literal(name.removesuffix("".join(suffix)) or name) + NEWLINE
 
 
-def _realpath(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    path = absolute(shell, _operands(words, ("-f", "-e", "-m"))[0])
-    shell.steps.spend(len(path) / 20, shell.location)
-    return literal(os.path.realpath(path)) + _NEWLINE
+def _realpath(shell: Expander, words: list[Value]) -> Value:
+    path = _one_path(words, "fem")
+    if not os.path.isabs(path):
+        path = os.path.join(known(shell.folder()), path)
+    shell.spend(len(path) / 20)
+    return literal(os.path.realpath(path)) + NEWLINE
 
 
-def _readlink(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    if len(words) < 2:
-        raise NotKnown(())
-    return _realpath(shell, words, given)
+def _readlink(shell: Expander, words: list[Value]) -> Value:
+    if not parsed(words, "fem").options:
+        raise NotKnown
+    return _realpath(shell, words)
 
 
-def _pwd(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    folder = shell.state.folder or literal(os.getcwd())
-    return _realpath(shell, [folder], None) if "-P" in map(searchable, words) else folder + _NEWLINE
+def _pwd(shell: Expander, words: list[Value]) -> Value:
+    if parsed(words, "LP").has("P"):
+        return _realpath(shell, [shell.folder()])
+    return shell.folder() + NEWLINE
 
 
-def _seq(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    texts = _operands(words)
-    if len(texts) > 3 or not all(re.fullmatch("-?[0-9]{1,18}", text) for text in texts):
-        raise NotKnown(())
+def _seq(shell: Expander, words: list[Value]) -> Value:
+    count = next((i for i, word in enumerate(words) if re.match("-[0-9]", searchable(word))), None)
+    given = parsed(words[:count], valued="s")
+    texts = list(map(known, given.operands + words[len(words[:count]) :]))
+    if len(texts) not in (1, 2, 3) or not all(re.fullmatch(_INTEGER, text) for text in texts):
+        raise NotKnown
     *before, last = map(int, texts)
     first, stride = [*before, 1, 1][:2]
-    numbers = range(first, last + (1 if stride > 0 else -1), stride or 1)
-    shell.steps.spend(len(numbers), shell.location)
-    return literal("".join(f"{number}\n" for number in numbers))
+    if stride == 0:
+        raise NotKnown
+    numbers = range(first, last + (1 if stride > 0 else -1), stride)
+    shell.spend(len(numbers))
+    return literal(given.text("s", "\n").join(map(str, numbers))) + NEWLINE if numbers else ()
 
 
-def _expr(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    if not all(re.fullmatch(r"0|-?[1-9][0-9]*|[-+*/%()]", known(word)) for word in words):
-        raise NotKnown(())
-    return shell.number(joined(words)) + _NEWLINE
+def _expr(shell: Expander, words: list[Value]) -> Status:
+    if not words or not all(re.fullmatch(f"{_INTEGER}|[-+*/%()]", known(word)) for word in words):
+        raise NotKnown
+    number = shell.calculate(joined(words))
+    shell.streams.write(literal(number, shell.location) + NEWLINE)
+    return 0 if number else 1
 
 
-def _cat(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    if words or given is None:
-        raise NotKnown(())
-    return given
+def _mktemp(shell: Expander, words: list[Value]) -> Value:
+    path = shell.files.new_path("$(mktemp)")
+    if any(re.match("-[a-z]*[du]|--d", searchable(word)) for word in words):
+        del shell.state.files[shell.files.key(path)]
+    return path + NEWLINE
 
 
-def _tr(shell: Expander, words: list[Value], given: Value | None) -> Value:
-    cases = {"[:upper:]": str.upper, "A-Z": str.upper, "[:lower:]": str.lower, "a-z": str.lower}
-    texts = [unescaped(known(word)) for word in words]
-    if given is None or len(texts) != 2:
-        raise NotKnown(())
-    if {*texts} <= cases.keys() and cases[texts[0]] != cases[texts[1]]:
-        return literal(cases[texts[1]](known(given)))
-    if len(texts[1]) != 1 or (len(texts[0]) != 1 and texts[0] != "-d"):
-        raise NotKnown(())
-    old, new = (texts[1], "") if texts[0] == "-d" else texts
-    return literal(known(given).replace(old, new))
+def _mkdir(shell: Expander, words: list[Value]) -> Status:
+    given = parsed(words, "p", "m", mixed=True)
+    for path in given.operands:
+        shell.files.make_folder(shell.files.key(path))
+    if not given.has("p"):  # it fails if the folder is there already
+        raise NotKnown
+    return 0
 
 
-UTILITIES: dict[str, Callable[[Expander, list[Value], Value | None], Value]] = {
-    "echo": _echo,
-    "printf": printf,
-    "dirname": _dirname,
-    "basename": _basename,
-    "realpath": _realpath,
-    "readlink": _readlink,
-    "pwd": _pwd,
-    "seq": _seq,
+def _touch(shell: Expander, words: list[Value]) -> Status:
+    for path in _paths(words):
+        shell.files.open_to_append(shell.files.key(path))
+    return 0
+
+
+def _rm(shell: Expander, words: list[Value]) -> Status:
+    if not parsed(words, "f", mixed=True).has("f"):
+        raise NotKnown
+    for path in _paths(words, "f"):
+        shell.files.write(shell.files.key(path), None)
+    return 0
+
+
+def _cp(shell: Expander, words: list[Value]) -> Status:
+    paths = _paths(words, "fp")
+    if len(paths) != 2 or _may_be_a_folder(shell, paths[1]):
+        raise NotKnown
+    text = shell.files.read(paths[0])
+    shell.files.write(shell.files.key(paths[1]), text)
+    return 0
+
+
+def _may_be_a_folder(shell: Expander, path: Value) -> bool:
+    try:
+        return shell.files.kind(path) == "folder"
+    except NotKnown:
+        return not re.search(r"\.\w+\Z", searchable(path))
+
+
+def _paths(words: list[Value], switches: str = "") -> list[Value]:
+    paths = parsed(words, switches, mixed=True).operands
+    if any(may_split(path) and searchable(path).endswith(HOLE) for path in paths):
+        raise NotKnown
+    return paths
+
+
+def _tee(shell: Expander, words: list[Value]) -> Status:
+    given, text = parsed(words, "ai", mixed=True), shell.streams.read_all()
+    shell.streams.write(text)
+    for path in given.operands:
+        with shell.streams.scope():
+            shell.streams.redirect(">>" if given.has("a") else ">", path)
+            shell.streams.write(text)
+    return 0
+
+
+def _printing(output: Callable[[Expander, list[Value]], Value]) -> "Utility":
+    def run(shell: Expander, words: list[Value]) -> Status:
+        if shell.streams.is_heard():
+            shell.streams.write(output(shell, words))
+        return 0
+
+    return run
+
+
+Utility = Callable[[Expander, list[Value]], Status]
+UTILITIES: dict[str, Utility] = {
+    "echo": _printing(echo),
+    "dirname": _printing(_dirname),
+    "basename": _printing(_basename),
+    "realpath": _printing(_realpath),
+    "readlink": _printing(_readlink),
+    "pwd": _printing(_pwd),
+    "seq": _printing(_seq),
+    "mktemp": _printing(_mktemp),
     "expr": _expr,
-    "cat": _cat,
-    "tr": _tr,
+    "mkdir": _mkdir,
+    "touch": _touch,
+    "rm": _rm,
+    "cp": _cp,
+    "tee": _tee,
+    "sleep": lambda shell, words: 0,
 }
-"""Each takes the arguments and the standard input. Any use but a plain one raises NotKnown."""

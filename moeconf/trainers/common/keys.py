@@ -17,7 +17,7 @@ from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.rules.hydra import BAD_VALUE
-from moeconf.syntax.commands import Command, inputs_among
+from moeconf.syntax.commands import Cause, Command, inputs_among
 from moeconf.syntax.document import Path
 from moeconf.syntax.hydra.tree import ABSENT, MISSING, Refused, Tree, Unsettled, dotted, path_of
 from moeconf.syntax.interpolation import Resolver
@@ -49,13 +49,13 @@ class _Resolver(Resolver):
 
     def resolve(self, value: Any, path: Path) -> Any:
         if isinstance(value, Unsettled):
-            raise type(value)(*value.variables)
+            raise type(value)(*value.causes)
         if value == MISSING:
             raise Unsettled
         return super().resolve(value, path)
 
     def unset(self, variable: str) -> Exception:
-        return Unsettled(variable)
+        return Unsettled(Cause("variable", variable))
 
 
 class Keys(Settings):
@@ -118,7 +118,7 @@ class Keys(Settings):
         except Unsettled as unsettled:
             if not (quiet or isinstance(unsettled, Refused)):
                 self.reading.gaps.append(
-                    Gap(Missing.KEY, dotted(path), inputs_among(unsettled.variables))
+                    Gap(Missing.KEY, dotted(path), inputs_among(unsettled.causes))
                 )
         except Refusal as refusal:
             if refusal.diagnostic not in self.reading.findings:

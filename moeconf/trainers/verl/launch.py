@@ -8,7 +8,7 @@ from moeconf.config.plain import shorten
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
-from moeconf.syntax.commands import Command, Word, inputs_among
+from moeconf.syntax.commands import Cause, Command, Word, inputs_among
 from moeconf.syntax.document import Path
 from moeconf.syntax.hydra.defaults import compose_primary
 from moeconf.syntax.hydra.overrides import Override, apply, split_words
@@ -138,7 +138,7 @@ def _open_config(
         try:
             return _Opened(*compose_primary(path, file.loader, known, CONFIG_NAMES))
         except Unsettled as option:
-            gap = Gap(Missing.CONFIG_NAME, shown, inputs_among(option.variables))
+            gap = Gap(Missing.CONFIG_NAME, shown, inputs_among(option.causes))
             return _Opened(tree, overrides, gap)
     if name in CONFIG_NAMES:
         tree.built_in = [name]
@@ -152,7 +152,9 @@ def _gap_of_program(program: str) -> Gap | None:
     """Only of verl's own programs is the config known without its name."""
     if "verl." in program.replace("/", ".") or "dapo" in program:
         return None
-    return Gap(Missing.PROGRAM_CONFIG, program, inputs_among(re.findall(r"\$\{?(\w+)", program)))
+    names = re.findall(r"\$\{?(\w+)", program)
+    causes = [Cause("argument" if name.isdigit() else "variable", name) for name in names]
+    return Gap(Missing.PROGRAM_CONFIG, program, inputs_among(causes))
 
 
 def _candidates(command: Command, options: dict[str, Word], name: str) -> list[str]:
