@@ -154,7 +154,7 @@ def _defaults_behind(found: Diagnostic, locations: list[Location], read: FileJob
         return None
     listed = ", ".join(map(str, defaults))
     options = inputs_among(default.cause for default in defaults).options()
-    return f"This rests on the script's default for {listed}. If the launch sets another, give {options}."
+    return f"This rests on the script's default for {listed}. Give {options} for another value."
 
 
 def with_ends(findings: list[Diagnostic], sources: Mapping[str, Source]) -> list[Diagnostic]:

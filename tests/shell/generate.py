@@ -18,6 +18,11 @@ EDITS = ["#*/", "##*/", "%.*", "%%.*", "/a/X", "//a/X", "// /_", "/#a/Y", "/%z/Y
 EDITS += [":1", ":1:3", ": -2", ":N1-1:2", "//[a-d]", '#"al"', "%?", "//\\//-"]
 
 
+def with_names(statement, text, number, array):
+    names = {"T": text, "N": number, "A": array}
+    return re.sub(r"(?<![-\w])[TNA](?![-\w])", lambda name: names[name[0]], statement)
+
+
 class Generator:
     def __init__(self, seed, extras=()):
         """`extras` are more statements, in which T, N and A stand for variables."""
@@ -108,9 +113,7 @@ class Generator:
     def simple(self):
         text, number, array = self.text(), self.number(), self.array()
         if self.extras and self.random.random() < 0.4:
-            names = {"T": text, "N": number, "A": array}
-            extra = re.sub(r"\b[TNA]\b", lambda name: names[name[0]], self.pick(*self.extras))
-            return f"{{ {extra}\n}}"
+            return f"{{ {with_names(self.pick(*self.extras), text, number, array)}\n}}"
         return self.pick(
             lambda: f"{self.pick('', 'export ')}{text}{self.pick('=', '+=')}{self.word()}",
             lambda: f"{number}=$(( ({self.sum()}) % 1000 ))",

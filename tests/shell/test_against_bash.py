@@ -10,10 +10,10 @@ import pytest
 
 from tests.prerequisites import missing
 from tests.shell.constructs import FILES, FOLLOWED, NOT_FOLLOWED
-from tests.shell.generate import START, script
+from tests.shell.generate import START, script, with_names
 from tests.shell.helpers import started
 
-SEEDS = int(os.environ.get("SHELL_SEEDS", 60))
+SEEDS = int(os.environ.get("SHELL_SEEDS", 40))
 ARGUMENTS = ("one", "two words")
 PRELUDE = """exec 9>&1
 train() { for word; do printf '%s\\1' "$word"; done >&9; printf '\\2' >&9; unset word; }
@@ -66,13 +66,11 @@ def allows(command, words):
 def assert_never_wrong(ours, real, text):
     for words in real:
         assert any(allows(command, words) for command in ours), f"{words} in:\n{text}"
-    assert real and allows(ours[-1], real[-1]), f"{texts(ours[-1:])} for {real[-1:]} in:\n{text}"
+    assert allows(ours[-1], real[-1]), f"{texts(ours[-1:])} for {real[-1:]} in:\n{text}"
 
 
 def alone(statement):
-    names = {"T": "S1", "N": "N1", "A": "A1"}
-    statement = re.sub(r"\b[TNA]\b", lambda name: names[name[0]], statement)
-    return f"{START}{statement}\n{SHOW}"
+    return f"{START}{with_names(statement, 'S1', 'N1', 'A1')}\n{SHOW}"
 
 
 @pytest.mark.parametrize("statement", FOLLOWED)

@@ -231,8 +231,6 @@ BUILTINS: dict[str, Callable[[Expander, list[Value]], Status]] = {
     "type": _type,
     "wait": _wait,
     **dict.fromkeys(["enable", "fc", "coproc", "setopt", "unsetopt", "emulate"], _change_the_shell),
-    **dict.fromkeys(
-        ["ulimit", "umask", "unalias", "hash", "dirs", "jobs", "disown", "times", "caller", "compgen", "history", "help"],
-        _ask_the_machine,
-    ),
+    **dict.fromkeys(["ulimit", "umask", "unalias", "hash", "dirs", "jobs"], _ask_the_machine),
+    **dict.fromkeys(["disown", "times", "caller", "compgen", "history"], _ask_the_machine),
 }

@@ -150,9 +150,9 @@ class Test:
         if sign in _NUMERIC and self.extended:
             return bool(_NUMERIC[sign](self.shell.calculate(left), self.shell.calculate(right)))
         sides = searchable(left), searchable(right)
-        if sign in ("=", "==", "!=") and "" in sides and causes_of(left, right):
-            if is_filled(left) or is_filled(right):
-                return sign == "!="
+        is_one_filled = "" in sides and HOLE in "".join(sides) and is_filled(left + right)
+        if sign in ("=", "==", "!=") and is_one_filled:
+            return sign == "!="
         if causes := causes_of(left, right):
             return causes
         text, other = sides

@@ -77,7 +77,7 @@ class Expander(Parameters):
         for piece in pieces:
             if piece is _BREAK or piece is _JOINING_BREAK:
                 fields.append([])
-            elif piece.mode != "expanded" or piece.unknown or (separators == BLANKS and piece.text.isalnum()):
+            elif piece.mode != "expanded" or piece.unknown or _is_one_word(piece, separators):
                 fields[-1].append(piece)
             elif HOLE in separators:
                 fields[-1] += unknown(piece.text or "$IFS", piece.location)
@@ -143,9 +143,9 @@ class Expander(Parameters):
         if size > MAX_BYTES:
             raise Refusal(PAST_A_LIMIT, "a value grows past the limit of 2 MiB", part.location)
         self.steps.spend(size / 200, part.location)
-        if not isinstance(part.what, Parameter) and len(self.defaults_read) > first_default:
-            if location := location_of(tuple(pieces)):
-                self.defaults[location] = tuple(dict.fromkeys(self.defaults_read[first_default:]))
+        defaults = () if isinstance(part.what, Parameter) else self.defaults_read[first_default:]
+        if defaults and (location := location_of(tuple(pieces))):
+            self.defaults[location] = tuple(dict.fromkeys(defaults))
         return pieces
 
     def _values_of(self, part: Expansion, testing: bool) -> Expanded:
@@ -169,6 +169,11 @@ class Expander(Parameters):
             if isinstance(error, BadExpression):
                 self.may_abort()
             return unknown_word(part.text, part.location, error.causes)
+
+
+def _is_one_word(piece: Piece, separators: str) -> bool:
+    """A quick test for the common case."""
+    return separators == BLANKS and piece.text.isalnum()
 
 
 def _may_be_a_list(what: Parameter | Substitution | Arithmetic) -> bool:

@@ -198,9 +198,10 @@ class Files:
         name = os.path.basename(key)
         self.shell.spend((len(self._changes) - since) / 20)
         for change in self._changes[since:]:
-            if change.key != key and (by is None or change.program in by):
-                if any(fnmatch.fnmatchcase(name, each) for each in self._names_in(change, name)):
-                    return True
+            if change.key == key or (by is not None and change.program not in by):
+                continue
+            if any(fnmatch.fnmatchcase(name, each) for each in self._names_in(change, name)):
+                return True
         return False
 
     def _names_in(self, change: _Change, like: str | None = None) -> list[str]:

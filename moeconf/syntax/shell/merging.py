@@ -168,10 +168,9 @@ def _common_elements(written: str, one: Array, other: Array, causes: Causes) -> 
         return common
     rests = [list(side.values())[len(common) :] for side in (one, other)]
     # A flag whose value differs joins the stretch, which would else be taken for that value.
-    if common and any(rest and _is_one_value(rest[0]) for rest in rests):
-        if _FLAG.fullmatch(searchable(last := common[next(reversed(common))])):
-            common.popitem()
-            rests[0].insert(0, last)
+    ends_with_flag = _FLAG.fullmatch(searchable(next(reversed(common.values()), ())))
+    if ends_with_flag and any(rest and _is_one_value(rest[0]) for rest in rests):
+        rests[0].insert(0, common.popitem()[1])
     rest = rests[0] + rests[1]
     stretch = Piece(written, location_of(rest[0]), _with(causes, *rest), "always", _flags_in(rests))
     index = next(reversed(common), -1)

@@ -1,4 +1,4 @@
-"""`set` and `shopt`. An option that is neither followed nor harmless makes all expansion unknown."""
+"""`set` and `shopt`. After an option that is not followed, every expansion is unknown."""
 
 import re
 
@@ -15,16 +15,32 @@ from moeconf.syntax.shell.values import (
 )
 
 _LETTERS = {
-    "a": "allexport", "C": "noclobber", "e": "errexit", "f": "noglob", "u": "nounset",
-    "B": "braceexpand", "x": "xtrace", "v": "verbose", "E": "errtrace", "T": "functrace",
-    "b": "notify", "h": "hashall", "H": "histexpand", "m": "monitor", "p": "privileged",
+    "a": "allexport",
+    "C": "noclobber",
+    "e": "errexit",
+    "f": "noglob",
+    "u": "nounset",
+    "B": "braceexpand",
+    "x": "xtrace",
+    "v": "verbose",
+    "E": "errtrace",
+    "T": "functrace",
+    "b": "notify",
+    "h": "hashall",
+    "H": "histexpand",
+    "m": "monitor",
+    "p": "privileged",
 }
-_FOLLOWED = frozenset(
-    ["allexport", "noclobber", "errexit", "noglob", "nounset", "pipefail", "nullglob", "failglob", "dotglob", "nocaseglob", "globstar", "nocasematch", "lastpipe", "inherit_errexit", "expand_aliases", "xpg_echo"]
-)
-_HARMLESS = frozenset(
-    ["xtrace", "verbose", "errtrace", "functrace", "notify", "hashall", "histexpand", "monitor", "privileged", "history", "emacs", "vi", "ignoreeof", "nolog", "extglob", "histappend", "checkwinsize", "cmdhist", "huponexit", "checkhash", "progcomp", "patsub_replacement"]
-)
+_FOLLOWED = {
+    *("allexport", "noclobber", "errexit", "noglob", "nounset", "pipefail"),
+    *("nullglob", "failglob", "dotglob", "nocaseglob", "globstar", "nocasematch"),
+    *("lastpipe", "inherit_errexit", "expand_aliases", "xpg_echo"),
+}
+_HARMLESS = {
+    *("xtrace", "verbose", "errtrace", "functrace", "notify", "hashall", "histexpand"),
+    *("monitor", "privileged", "history", "emacs", "vi", "ignoreeof", "nolog", "extglob"),
+    *("histappend", "checkwinsize", "cmdhist", "huponexit", "checkhash", "progcomp"),
+}
 _ON_BY_DEFAULT = ("braceexpand", "sourcepath", "extquote", "globasciiranges")
 
 

@@ -161,10 +161,13 @@ class Parameters(Variables):
         name, unread = selected.name, self.state.unread_files
         if selected.every and unread and not is_tested:
             raise NotKnown(unread)
-        if not (is_tested or selected.every):
-            if unread or name == self.assigning or not self.is_given_flags(name):
-                raise NotKnown((cause_of(name),))
+        if not (is_tested or selected.every or self._holds_optional_flags(name)):
+            raise NotKnown((cause_of(name),))
         self.guards.assume(cause_of(name))
+
+    def _holds_optional_flags(self, name: str) -> bool:
+        """As after `if false; then OFFLOAD="--cpu-offloading"; fi`."""
+        return not self.state.unread_files and name != self.assigning and self.is_given_flags(name)
 
     def _insist_on(self, selected: _Selected, operator: str) -> None:
         """`${name:?}` ends a script unless the user has filled the variable in."""
@@ -228,6 +231,13 @@ class Parameters(Variables):
             self.defaults_read.append(default)
 
     def _listed(self, values: list[Value], selected: _Selected, part: Expansion) -> Expanded:
+        if (
+            selected.subscript
+            and len(values) == 1
+            and len(values[0]) == 1
+            and is_stretch(values[0])
+        ):
+            values = [(values[0][0]._replace(text=f"${{{selected.name}[@]}}"),)]
         if selected.every == "@" or (selected.every and not part.quoted):
             return Expanded(values, joins=selected.every == "*")
         if selected.every:

@@ -36,10 +36,12 @@ from moeconf.syntax.shell.values import (
 )
 from moeconf.syntax.shell.variables import cause_of
 
-# These change no file that they are given, and leave their input alone if they are given one.
-_ONLY_LOOK = frozenset(
-    ["ls", "stat", "file", "du", "df", "chmod", "chown", "chgrp", "diff", "cmp", "md5sum", "sha1sum", "sha256sum", "which", "date", "hostname", "nproc", "id", "whoami", "uname", "kill", "pkill", "pgrep", "ps", "nvidia-smi", "scontrol", "squeue", "scancel", "dos2unix"]
-)
+# These change no file, and do not read their input.
+_ONLY_LOOK = {
+    *("ls", "stat", "file", "du", "df", "chmod", "chown", "chgrp", "diff", "cmp", "dos2unix"),
+    *("md5sum", "sha1sum", "sha256sum", "which", "date", "hostname", "nproc", "id", "whoami"),
+    *("uname", "kill", "pkill", "pgrep", "ps", "nvidia-smi", "scontrol", "squeue", "scancel"),
+}
 _COPY_TO_THE_LAST = ("cp", "scp", "rsync", "install")
 _CONFIG_FILE = re.compile(r"[^=]*\.(ya?ml|json)")
 _COUNTS_GPUS = re.compile(r"(?i)[\w.+-]*(nodes|gpus)[\w-]*(=|$)")
@@ -63,7 +65,7 @@ class Starter(Includer):
         """The scripts that sbatch is running."""
 
     def run_script(self, path: str, text: Value, pasted: bool = False) -> None:
-        """The script that the user names, which is taken to be submitted if it has #SBATCH lines."""
+        """The script that the user names. Its #SBATCH lines are taken to apply."""
         exports = Exports({}, has_callers=True)
         self._submit(Text(text), exports, self.allocation, {})
         self._inherit(exports)
@@ -118,9 +120,9 @@ class Starter(Includer):
                 return status
         elif launch.words:
             self._record(launch)
-        if not launch.name.endswith(".py") or {"srun", "mpirun"} & {*launch.launchers}:
-            if launch.name not in _ONLY_LOOK:
-                self.streams.lose_input()
+        forwards_input = {"srun", "mpirun", "mpiexec"} & {*launch.launchers}
+        if forwards_input or not (launch.name.endswith(".py") or launch.name in _ONLY_LOOK):
+            self.streams.lose_input()
         self.streams.write_unknown()
         return UNMODELLED
 

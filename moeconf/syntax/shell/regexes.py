@@ -56,7 +56,7 @@ def _translated(atom: str, extended: bool) -> str:
         is_operator = extended == (atom == character)
         return character if is_operator else "\\" + character
     is_escape = len(atom) == 2
-    if is_escape and (character.isalnum() or character in "<>`'"):
-        if character not in _SAME_ESCAPES:
-            raise NotKnown
+    has_a_meaning = character.isalnum() or character in "<>`'"
+    if is_escape and has_a_meaning and character not in _SAME_ESCAPES:
+        raise NotKnown
     return atom

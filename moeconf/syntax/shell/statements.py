@@ -315,17 +315,16 @@ class Statements(Control):
         status: Status = 0
         waits, busy_rounds, first = 0, 0, len(self.pending)
         with self.landing("break"):
-            while (truth := holds()) is not False:
+            while True:
+                before = self.copy_of(self.state)
+                if (truth := holds()) is False:
+                    break
                 most_waits = 1 if is_endless else _MOST_WAITS
                 if truth is not True or waits >= most_waits or busy_rounds > _MOST_ENDLESS_ROUNDS:
                     self._unknown_rounds(truth, holds, one_round, first)
                     status = UNMODELLED
                     break
-                before, pending, programs = (
-                    self.copy_of(self.state),
-                    len(self.pending),
-                    len(self.started),
-                )
+                pending, programs = len(self.pending), len(self.started)
                 one_round()
                 status = self.state.status
                 if self.state == before:

@@ -43,7 +43,8 @@ class Statement(NamedTuple):
     """Those after a compound command."""
 
     def text(self) -> Value:
-        assert self.ends and self.ends[0].source
+        if self.ends is None or self.ends[0].source is None:
+            return ()
         return self.ends[0].source.slice(self.ends[0].start, self.ends[1].end)
 
 
