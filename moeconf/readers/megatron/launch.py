@@ -38,7 +38,10 @@ def is_megatron(command: Command) -> bool:
     flags = {word.text.partition("=")[0] for word in command.words if word.text.startswith("--")}
     telling = sum(1 for flag in flags if _TELLING.fullmatch(flag))
     if _is_megatrons_own(command):
-        return bool(telling or not command.program or any(map(releases_with, flags)))
+        may_hold_flags = any(word.splits for word in command.words)
+        return (
+            may_hold_flags or not command.program or any(map(releases_with, flags)) or telling > 0
+        )
     return telling >= 5 or (
         telling >= 2 and 2 * sum(map(bool, map(releases_with, flags))) > len(flags)
     )

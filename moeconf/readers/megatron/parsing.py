@@ -30,6 +30,7 @@ _SET_LAST = ("num_query_groups",)
 _STRUCTURAL = frozenset(
     {"hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern"}
     | {"encoder_num_layers", "encoder_seq_length", "skip_train"}
+    | {"tensor_parallel_num_sequence_shards"}
 )
 
 
