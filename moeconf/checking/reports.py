@@ -140,7 +140,7 @@ def _located(found: Diagnostic, read: FileJob, path: str | None) -> Diagnostic:
     location = min(locations, key=lambda location: location.path != path, default=None)
     spellings = list(dict.fromkeys(place.spelling for place in places if place.spelling))
     suffix = f" ({', '.join(spellings[:_MOST_SPELLINGS])})" if spellings and path else ""
-    hint = " ".join(filter(None, [found.hint, _defaults_behind(found, locations, read)])) or None
+    hint = " ".join(filter(None, [found.hint, _defaults_behind(found, locations, read)]))
     return dataclasses.replace(found, message=found.message + suffix, hint=hint, location=location)
 
 

@@ -135,8 +135,9 @@ class Test:
         except Absent:
             key = files.key(path)
             folder, name = os.path.split(key)
-            is_optional = HOLE not in key and _SETTINGS_FILE.fullmatch(name)
-            is_optional = is_optional and files.disk.is_in_project(key)
+            is_optional = _SETTINGS_FILE.fullmatch(name) and files.disk.is_in_project(key)
+            if HOLE in key:
+                raise
             if not is_optional or not files.loader.is_folder(folder) or files.find(path) != key:
                 raise
             if Cause("file", key) in self.shell.guards.required:

@@ -56,8 +56,8 @@ def merged(one: State, other: State, causes: Causes, inherited: Callable[[str], 
     for key in _differing(one.files, other.files):
         state.files[key] = _common_contents(one.files.get(key), other.files.get(key), causes)
     if one.arguments != other.arguments:
-        lists = dict(enumerate(one.arguments)), dict(enumerate(other.arguments))
-        state.arguments = tuple(_common_elements("$@", *lists, causes).values())
+        lists: list[Array] = [dict(enumerate(side.arguments)) for side in (one, other)]
+        state.arguments = tuple(_common_elements("$@", lists[0], lists[1], causes).values())
     if one.calls is not other.calls:
         pairs = zip(one.calls, other.calls, strict=False)
         state.calls = tuple(_common_call(ours, theirs, causes) for ours, theirs in pairs)

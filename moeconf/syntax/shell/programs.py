@@ -95,8 +95,7 @@ class Starter(Includer):
             state.variables[name], state.attributes[name] = value, EXPORTED
         if exports.unread:
             self.not_followed.append(exports.unread)
-            if exports.unread.causes:
-                state.unread_code = exports.unread.causes
+            state.unread_code = exports.unread.causes or UNMODELLED
 
     def _exports(self) -> Exports:
         state = self.state

@@ -77,7 +77,7 @@ class Sed:
         return tuple(printed)
 
     def _printed(self, line: Value, number: int, is_quiet: bool) -> list[Value]:
-        printed = []
+        printed: list[Value] = []
         for command in self._commands:
             if command.line not in (None, number):
                 continue

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from moeconf.syntax.commands import Causes
 from moeconf.syntax.shell.arrays import as_array, as_single
@@ -67,7 +67,7 @@ class Statements(Control):
                 self.run(line)
         return self.state.status
 
-    def redirect(self, tokens: list[Token]) -> None:
+    def redirect(self, tokens: Iterable[Token]) -> None:
         for token in tokens:
             self.streams.redirect(token.operator, self.value(token.parts))
 

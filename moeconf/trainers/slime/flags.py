@@ -15,7 +15,7 @@ from moeconf.readers.reading import Reading
 from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release
 from moeconf.rules.command_line.parser import MISSPELT_FLAG
-from moeconf.syntax.commands import Word, inputs_among
+from moeconf.syntax.commands import Cause, Causes, Word, inputs_among
 from moeconf.syntax.limits import MOST_FINDINGS
 from moeconf.trainers.slime.rules import BAD_VALUE, NO_EFFECT
 from moeconf.trainers.slime.table import READ, declared
@@ -69,7 +69,7 @@ class OwnFlags:
         self.places: dict[str, Place] = {}
         self.partly_known: dict[str, str] = {}
         """The values that could not be read, as they were written."""
-        self._unknown: dict[str, tuple[str, ...]] = {}
+        self._unknown: dict[str, Causes] = {}
         for use in uses:
             if use.name in READ:
                 self._take(READ[use.name], use, reading)
@@ -120,9 +120,9 @@ class OwnFlags:
         values = [self.values.get(name) for name in names]
         return values if all(values) else None
 
-    def causes(self, start: str) -> list[str]:
+    def causes(self, start: str) -> list[Cause]:
         """What would settle the unknown flags whose names start so."""
-        found: list[str] = []
+        found: list[Cause] = []
         for name, causes in self._unknown.items():
             if name.startswith(start):
                 found += causes
