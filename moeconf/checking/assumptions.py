@@ -18,7 +18,8 @@ _MOST_CULPRITS = 4
 
 def assumed_variables(file: File, jobs: Sequence[FileJob]) -> list[str]:
     """Those that were taken as unset, or from moeconf's own environment and not the target's."""
-    unset = [name for job in jobs if job.launch for name in job.launch.script.assumed]
+    causes = [cause for job in jobs if job.launch for cause in job.launch.script.assumed]
+    unset = [cause.name for cause in causes if cause.kind != "file"]
     return list(dict.fromkeys([*unset, *_interpolated(file, jobs)]))
 
 

@@ -168,4 +168,5 @@ declare -A m=([a]=1); fails 0 && m[b]=2; N=${#m[@]}; T=${m[b]:-none}
 fails 0 && export N2; T=$(bash -c 'echo ${N2:-unset}')
 name() { T=$FUNCNAME; }; name
 N=$((RANDOM * 0))
+v=$(says); b=(x $v); train $(echo x $v)y "${b[@]}"z y$(echo $v x)
 """.strip().splitlines()

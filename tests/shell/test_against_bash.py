@@ -26,7 +26,10 @@ SHOW = 'train "$S1" "$S2" "$S3" "$S4" "$N1" "$N2" "$N3" "${A1[@]}"\n'
 @functools.cache
 def has_bash_and_gnu_tools():
     test = "((BASH_VERSINFO >= 5)) && sed --version && command -v perl awk xargs"
-    return shutil.which("bash") and not subprocess.run(["bash", "-c", test]).returncode
+    return (
+        shutil.which("bash")
+        and not subprocess.run(["bash", "-c", test], capture_output=True).returncode
+    )
 
 
 @pytest.fixture

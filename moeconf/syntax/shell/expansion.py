@@ -100,7 +100,10 @@ class Expander(Parameters):
         pieces: list[Piece] = []
         for index, part in enumerate(parts):
             if isinstance(part, Expansion):
-                pieces += self._expanded(part, testing)
+                expanded = self._expanded(part, testing)
+                if len(parts) > 1 and len(expanded) > 2:
+                    _close_doubtful_gaps(expanded, parts, index)
+                pieces += expanded
             elif index == 0 and part.mode == "plain" and part.text.startswith("~"):
                 pieces += self._with_home(part, is_whole_word=len(parts) == 1)
             else:
@@ -169,6 +172,20 @@ class Expander(Parameters):
             if isinstance(error, BadExpression):
                 self.may_abort()
             return unknown_word(part.text, part.location, error.causes)
+
+
+def _close_doubtful_gaps(pieces: list[Piece], parts: Parts, index: int) -> None:
+    """If an unknown end of a list is empty, the word's other parts join the element beside it."""
+
+    def is_doubtful(end: Piece, gap: Piece) -> bool:
+        is_a_gap = gap.text == " " and gap.mode == "expanded"
+        return is_a_gap and bool(end.unknown) and not end.is_filled
+
+    before, after = parts[:index][-1:], parts[index + 1 :][:1]
+    if after and not after[0].text[:1].isspace() and is_doubtful(pieces[-1], pieces[-2]):
+        del pieces[-2]
+    if before and not before[0].text[-1:].isspace() and is_doubtful(pieces[0], pieces[1]):
+        del pieces[1]
 
 
 def _is_one_word(piece: Piece, separators: str) -> bool:

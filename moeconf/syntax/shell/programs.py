@@ -128,15 +128,23 @@ class Starter(Includer):
     def _record(self, launch: ShellLaunch) -> None:
         program, *words = launch.words
         written = self._written_configs(words)
-        variables = launch.exports.variables.items()
+        exported = launch.exports.variables
+        variables = {
+            name: text_of(value)
+            for name, value in exported.items()
+            if value is not None and not causes_of(value)
+        }
+        assigned = {**self.state.variables, **exported}
+        others = {name for name, binding in assigned.items() if binding is not None}
         gpus, folder = launch.allocation.gpu_count(), self.state.folder
         command = Command(
             text_of(program),
             list(map(word_of, words)),
             self.location,
-            {name: text_of(v) for name, v in variables if v is not None and not causes_of(v)},
+            variables,
             word_of(gpus) if gpus else None,
             text_of(folder) if folder and not causes_of(folder) else None,
+            frozenset(others - variables.keys()),
         )
         started = Started(command, [], words, written)
         if self.defaults:

@@ -17,7 +17,7 @@ from moeconf.syntax.shell.results import Script
 from moeconf.syntax.shell.state import State
 from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.values import Text, literal, unknown_words
-from moeconf.syntax.shell.variables import ALL_ARGUMENTS
+from moeconf.syntax.shell.variables import ALL_ARGUMENTS, cause_of
 from moeconf.syntax.source import Source
 
 _MOST_GUARDS = 32
@@ -29,7 +29,7 @@ def follow(
     variables: Mapping[str, str],
     arguments: Sequence[str],
     executables: Executables,
-    unknown: Suspects = frozenset(),
+    unknown: frozenset[str] = frozenset(),
     is_launch: Callable[[Command], object] = bool,
 ) -> Script:
     """A script that stops for want of a variable is followed again, with that one unknown.
@@ -38,7 +38,7 @@ def follow(
     """
     Budget().spend(len(source.text.split(maxsplit=MAX_NODES)), 0, None)
     attempts = _Attempts(source, loader, variables, arguments, executables)
-    script, guards = attempts.make(unknown)
+    script, guards = attempts.make(frozenset(map(cause_of, unknown)))
     for _ in range(_MOST_GUARDS):
         suspects = guards.suspects()
         if any(is_launch(started.command) for started in script.started):
