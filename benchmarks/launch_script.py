@@ -1,4 +1,7 @@
-"""Time `moeconf validate` on a 300-line launch script beside a flat file, as whole processes.
+"""Time `moeconf validate` on launch scripts beside a flat file, as whole processes.
+
+One script has 300 lines. The other is a verl job with a device, so that all its phases are sized:
+once where they fit, and once where they do not and a fix is looked for.
 
 python benchmarks/launch_script.py [--runs N]
 """
@@ -24,6 +27,24 @@ if [ -n "$NAME_{n}" ]; then
     DATA+=($(({n} % 4 + 1)) "${{ROOT}}/data/${{NAME_{n}}}")
 fi
 """
+VERL = """\
+#!/bin/bash
+A=actor_rollout_ref
+M=$A.actor.megatron
+python3 -m verl.trainer.main_ppo model_engine=megatron algorithm.adv_estimator=grpo \\
+    $A.model.path=Qwen/Qwen3-30B-A3B trainer.nnodes=4 trainer.n_gpus_per_node=8 \\
+    data.train_batch_size=512 data.max_prompt_length=2048 data.max_response_length=$1 \\
+    $A.actor.ppo_mini_batch_size=32 $A.actor.use_kl_loss=True $A.actor.use_dynamic_bsz=True \\
+    $A.actor.ppo_max_token_len_per_gpu=$(($1 + 2048)) \\
+    $A.rollout.n=8 $A.rollout.name=vllm $A.rollout.tensor_model_parallel_size=4 \\
+    $M.tensor_model_parallel_size=2 $M.pipeline_model_parallel_size=2 \\
+    $M.expert_model_parallel_size=8 $M.expert_tensor_parallel_size=1 \\
+    $M.param_offload=True $M.grad_offload=True $M.optimizer_offload=True \\
+    $M.override_transformer_config.recompute_granularity=full \\
+    $M.override_transformer_config.recompute_method=uniform \\
+    $M.override_transformer_config.recompute_num_layers=1
+"""
+TARGET = ["--device", "h100", "--host-memory", "2048", "--require-complete"]
 
 
 def launch_script() -> str:
@@ -47,12 +68,16 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         path, text = Path(folder, "train.sh"), launch_script()
         path.write_text(text)
+        (verl := Path(folder, "grpo.sh")).write_text(VERL)
         commands = {
             "flat file": Command([*VALIDATE, CONFIG]),
             f"script of {len(text.splitlines())} lines": Command([*VALIDATE, str(path)]),
+            "verl, fits": Command([*VALIDATE, str(verl), *TARGET, "--strict", "--", "8192"]),
+            "verl, too large": Command([*VALIDATE, str(verl), *TARGET, "--", "65536"]),
         }
-        flat, script = compare(commands, runs)
-    print_ratio("script / flat file", script, flat)
+        flat, *scripts = compare(commands, runs)
+    for name, costs in zip(list(commands)[1:], scripts, strict=True):
+        print_ratio(f"{name} / flat file", costs, flat)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
     python benchmarks/memory_estimate.py
 
-Each round is a fresh process. It validates for an H100 twice, and only the second time with the
-estimate, so that the difference holds the estimate's imports and its first, cold call.
+Each round is a fresh process. It validates without a device and then for an H100,
+so that the difference holds the estimate's imports and its first, cold call.
 """
 
 import json
@@ -27,12 +27,11 @@ def validate(device):
     return time.process_time() - start, report
 
 moeconf.Environment(device="h100")  # looking up a name is no part of the estimate
-validate("sm_90")  # an H100 of unknown memory: every rule runs but the estimate
-without, _ = validate("sm_90")
+validate(None)
+without, _ = validate(None)
 assert "moeconf.model.memory" not in sys.modules
 first, report = validate("h100")
 
-from moeconf.config.catalog import completed
 from moeconf.config.subject import Subject
 from moeconf.model.memory import estimate
 

@@ -195,8 +195,7 @@ class ModelRange:
         job = self._job
         values = {**job.values, **edit}
         targeted = release(stated_version(values, self.env))
-        closed = Job(job.cls, values, spoiled=job.spoiled)
-        found = evaluate(closed, targeted, Target(self.env), rules=False).values
+        found = evaluate(Job(job.cls, values), targeted, Target(self.env), rules=False).values
         c = Subject.resolved(found, self.env)
         return _with_any_split(c) if job.open.intersection([PP, *choices.SPLIT_FIELDS]) else c
 

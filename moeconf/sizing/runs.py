@@ -66,14 +66,14 @@ def sizing_of_job(
 
 def _model(read: FileJob, report: Report | None) -> ModelRange:
     job = read.job
-    resolved = report.values if report and report.config and not job.open else None
-    cls = class_for(read.assumed) if "num_moe_experts" in job.open else builtin_class(job.cls)
+    unknown = job.open | job.spoiled
+    resolved = report.values if report and report.config and not unknown else None
+    cls = class_for(read.assumed) if "num_moe_experts" in unknown else builtin_class(job.cls)
     fields = catalog_of(cls).fields
     values = {name: value for name, value in read.assumed.items() if name in fields}
     if resolved is not None and job.cls is not builtin_class(job.cls):
         values = dict(resolved)  # a subclass may have edited them
-    unknown = job.spoiled.union(name for name in catalog_of(cls).required if name not in values)
-    return ModelRange(Job(cls, values, job.open.intersection(fields), unknown), read.env, resolved)
+    return ModelRange(Job(cls, values, unknown.intersection(fields)), read.env, resolved)
 
 
 def _run(read: FileJob) -> Run:
