@@ -8,6 +8,7 @@ registered, such as `eval`.
 import contextlib
 import functools
 import itertools
+import json
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,12 @@ MAX_EXPRESSION_TEXT = 10_000
 _ABSENT = object()
 _WORDS = {"true": True, "false": False, "null": None}
 _LARGEST_OPERAND = 2**63
+# The usual forms, which are resolved without the time that it takes to import OmegaConf.
+_REFERENCE = r"\$\{([\w.]+)\}"
+_PLAIN_TEXT = r"(?:[\w/.-]|\$\{\w+(?:\.\w+)*\})+"
+_PLAIN_SELECT = r"""(?ax) \$\{oc\.select: (?P<key> [a-z]\w*\.[\w.]+ ) (?: ,\ ? (?:
+    (?P<literal> null | [Tt]rue | [Ff]alse | 0 | [1-9][0-9]{0,17} | \[\] | \{\} )
+    | (?P<nested> \$\{ [\w.:,]{1,200} \} ) ))? \}"""
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,12 +99,16 @@ class Resolver:
         return self._refusal(f"the variable {variable} is not set", hint)
 
     def _evaluate(self, text: str, rule: str, mode: str) -> Any:
-        if simple := re.fullmatch(r"\$\{([\w.]+)\}", text):  # spares importing OmegaConf
+        if simple := re.fullmatch(_REFERENCE, text):
             return self._reference(simple[1])
+        if plain := re.fullmatch(_PLAIN_SELECT, text):
+            return self._call("oc.select", (plain["key"], self._plain_default(plain)), ())
         self._parsed_text += len(text)
         if self._parsed_text > MAX_EXPRESSION_TEXT:
             message = f"the interpolations pass the limit of {MAX_EXPRESSION_TEXT:,} characters"
             raise Refusal(PAST_A_LIMIT, message, self.locate(*self._pending[-1]))
+        if rule == "configValue" and re.fullmatch(_PLAIN_TEXT, text):
+            return re.sub(_REFERENCE, lambda found: str(self._reference(found[1])), text)
         brackets = (1 if mark in "{[" else -1 for mark in re.findall(r"[{}\[\]]", text))
         check_depth(max(itertools.accumulate(brackets), default=0), self.locate(*self._pending[-1]))
         from omegaconf.errors import OmegaConfBaseException
@@ -112,6 +123,11 @@ class Resolver:
         except OmegaConfBaseException:
             hint = "Write ${key}, ${oc.env:NAME} or ${oc.env:NAME,default}."
             raise self._refusal(f"{show(text)} is no valid interpolation", hint) from None
+
+    def _plain_default(self, select: re.Match[str]) -> Any:
+        if nested := select["nested"]:
+            return self._evaluate(nested, "configValue", "DEFAULT_MODE")
+        return json.loads((select["literal"] or "null").lower())
 
     def _reference(self, key: str) -> Any:
         value = self._select(key)
