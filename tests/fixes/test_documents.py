@@ -139,21 +139,28 @@ FACTORY = "model_name_or_path: a/b\nexport_hf_on_finish: true\n"
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        ("", "extra_config:\n  model.fp8: hybrid\n"),
-        ("extra_config: {model.fp8: e4m3}\n", "extra_config: {model.fp8: hybrid}\n"),
+        ("", "extra_config:\n  model.cp_comm_type: a2a\n"),
+        ("extra_config: {model.cp_comm_type: p2p}\n", "extra_config: {model.cp_comm_type: a2a}\n"),
         (
-            """extra_config: '{"model.fp8": "e4m3"}'\n""",
-            """extra_config: '{"model.fp8": "hybrid"}'\n""",
+            """extra_config: '{"model.cp_comm_type": "p2p"}'\n""",
+            """extra_config: '{"model.cp_comm_type": "a2a"}'\n""",
         ),
-        (r'extra_config: "{\"model.fp8\": null}"', r'extra_config: "{\"model.fp8\": \"hybrid\"}"'),
+        (
+            r'extra_config: "{\"model.cp_comm_type\": null}"',
+            r'extra_config: "{\"model.cp_comm_type\": \"a2a\"}"',
+        ),
         (
             'extra_config: |\n  {\n    "train.train_iters": 5\n  }\n',
-            'extra_config: |\n  {\n    "train.train_iters": 5,\n    "model.fp8": "hybrid"\n  }\n',
+            'extra_config: |\n  {\n    "train.train_iters": 5,\n'
+            '    "model.cp_comm_type": "a2a"\n  }\n',
         ),
     ],
 )
 def test_llamafactorys_extra_config(before, after):
-    assert rewritten("a.yaml", FACTORY + before, {"fp8": "hybrid"}, model=MODEL) == FACTORY + after
+    assert (
+        rewritten("a.yaml", FACTORY + before, {"cp_comm_type": "a2a"}, model=MODEL)
+        == FACTORY + after
+    )
 
 
 def test_an_extra_config_in_a_file_of_its_own_is_not_edited():

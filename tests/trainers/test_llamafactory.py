@@ -173,3 +173,19 @@ def test_the_defaults_of_the_bridge_back_end(tmp_path):
 def test_each_back_end_has_its_own_dispatcher(tmp_path, variable, dispatcher):
     report = check(tmp_path, FACTORY, model=QWEN3_MOE, variables={variable: "1"})
     assert report.config.moe_token_dispatcher_type == dispatcher
+
+
+def test_its_defaults_count_where_the_file_is_silent(tmp_path):
+    text = "model_name_or_path: a/b\n"
+    on_bridge = check(tmp_path, text, variables={"USE_MEGATRON_BRIDGE": "1"}, gpus=8)
+    assert_values(on_bridge, seq_length=2048, micro_batch_size=8, global_batch_size=64, lora_rank=8)
+    assert_values(on_bridge, use_distributed_optimizer=True, overlap_param_gather=True)
+    assert "use_distributed_optimizer" not in check(tmp_path, text).values
+    assert check(tmp_path, text + "context_parallel_size: 3").errors
+
+
+def test_fp8_reaches_megatron_only_where_the_back_end_lets_it(tmp_path):
+    text = "model_name_or_path: a/b\n"
+    assert_values(check(tmp_path, text + "fp8: hybrid", variables={"USE_MCA": "1"}), fp8="hybrid")
+    overwritten = check(tmp_path, text + "extra_config: {model.fp8: hybrid}")
+    assert (codes(overwritten.diagnostics), overwritten.values["fp8"]) == (["FIL020"], None)

@@ -86,6 +86,8 @@ def set_global_batch(reading: Reading, file: File, steps: int, back_end: BackEnd
     ranks = math.prod(values[name] for name in (TP, PP, CP))
     if back_end is BackEnd.BRIDGE:  # it divides by the expert ranks as well
         ranks *= values[EP]
+    if gpus % ranks:  # the layout is refused before any batch is formed
+        return
     micro = values["micro_batch_size"]
     key = "gradient_accumulation_steps"
     place = Place(file.document.location(key), f"{key}: {steps}")

@@ -6,15 +6,17 @@ from typing import Any, NamedTuple
 from moeconf.config.plain import show
 from moeconf.diagnostics import Location
 from moeconf.readers.opening import mapping_in
+from moeconf.readers.reading import Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place
+from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import Source
 from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.precision import apply_recipe
-from moeconf.trainers.bridge.tables import SECTIONS
+from moeconf.trainers.bridge.tables import KEYS, SECTIONS
 from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.settings import Settings
 from moeconf.trainers.llamafactory.rules import BAD_EXTRA_CONFIG
@@ -34,7 +36,9 @@ def read_extra_config(settings: Settings, given: Any) -> None:
     for path, value, place in _entries(settings, "extra_config", given):
         section, dot, key = str(path).partition(".")
         is_setting = bool(dot) or value is None or section == "env_vars"
-        if field := field_at(path):
+        if section == "model" and f"mixed_precision.{key}" in KEYS and key in FIELDS:
+            _report_overwritten(reading, key, value, place)
+        elif field := field_at(path):
             set_field(reading, field, value, place)
         elif path == "mixed_precision" and isinstance(value, str):
             apply_recipe(reading, value, place)
@@ -45,6 +49,16 @@ def read_extra_config(settings: Settings, given: Any) -> None:
             message = f"the key {show(path)} of extra_config is no path to a setting of Bridge's"
             hint = f'Write "model.{path}".' if path in FIELDS else None
             reading.report(BAD_EXTRA_CONFIG, message, place.location, ["extra_config"], hint)
+
+
+def _report_overwritten(reading: Reading, field: str, value: Any, place: Place) -> None:
+    """Bridge applies its precision recipe at start-up, which is after extra_config."""
+    given = Reading()
+    set_field(given, field, value, place)
+    if given.values.get(field) != reading.values.get(field):
+        message = f"model.{field} in extra_config has no effect: mixed_precision overwrites it"
+        hint = "Name a recipe that has this value in mixed_precision."
+        reading.report(MISPLACED_SETTING, message, place.location, [field], hint)
 
 
 def read_additional_configs(settings: Settings, given: Any) -> None:

@@ -34,6 +34,7 @@ _LEFT_TO_THE_BACK_END = (
     "global_batch_size",
     *PRECISION,
 )
+_OF_THE_OPTIMIZER = ("use_distributed_optimizer", "overlap_grad_reduce", "overlap_param_gather")
 _JUDGED_WHEN_UNSET = (
     "stage",
     "finetuning_type",
@@ -59,6 +60,7 @@ def read(file: File) -> list[Reading]:
     for size in (TP, PP, CP, EP):
         if size not in reading.spoiled:
             reading.values.setdefault(size, default_of(size))
+    _set_defaults(reading, back_end)
     view = _view(settings, own, back_end)
     reading.views[view.scope] = view
     if back_end is BackEnd.BRIDGE:
@@ -81,9 +83,27 @@ def read(file: File) -> list[Reading]:
         reading.set("finetuning_type", default_of("finetuning_type"))
     elif reading.values["finetuning_type"] == "oft":  # adapters too, on a frozen model
         reading.set("finetuning_type", "lora")
+    if reading.values["finetuning_type"] == "lora":
+        _set_default(reading, "lora_rank", default_of("lora_rank"))
     reading.checkpoint = checkpoint_of(file, keys)
     finalize(reading)
     return [reading]
+
+
+def _set_defaults(reading: Reading, back_end: BackEnd | None) -> None:
+    for key, field in FIELD_OF_KEY.items():
+        _set_default(reading, field, default_of(key))
+    is_turned_off = any(reading.values.get(key) is False for key in _OF_THE_OPTIMIZER)
+    if back_end is None or (back_end is BackEnd.BRIDGE and is_turned_off):
+        reading.leave_open(_OF_THE_OPTIMIZER)  # Bridge reconciles them in ways of its own
+    elif back_end is BackEnd.BRIDGE:
+        for key in _OF_THE_OPTIMIZER:
+            _set_default(reading, key, default_of(key))
+
+
+def _set_default(reading: Reading, field: str, value: Any) -> None:
+    if field not in reading.values and field not in reading.spoiled:
+        reading.set(field, value, Place(None, f"by default {as_override(field, value)}", True))
 
 
 def _read_keys(
@@ -93,7 +113,8 @@ def _read_keys(
     reading = settings.reading
     own: dict[str, Any] = {}
     for key, written in keys.items():
-        if key in NOT_MEGATRONS or written is None:
+        is_adapters_fp8 = key == "fp8" and type(written) is str and back_end is not BackEnd.BRIDGE
+        if (key in NOT_MEGATRONS and not is_adapters_fp8) or written is None:
             continue
         field = FIELD_OF_KEY.get(key, key)
         is_overridden = key in settings.file.overrides

@@ -25,7 +25,9 @@ class BackEnd(enum.Enum):
 FIELD_OF_KEY = {"cutoff_len": "seq_length", "per_device_train_batch_size": "micro_batch_size"}
 """The keys that are not named like their fields."""
 NOT_MEGATRONS = ("fp8", "moe_aux_loss_coef")
-"""Keys for LlamaFactory's other trainers, which look like fields."""
+"""Keys for LlamaFactory's other trainers, which look like fields.
+
+As the name of a format, and not as a switch, `fp8` is mcore_adapter's."""
 
 BRIDGE_ONLY = frozenset(_BRIDGE_ROWS.keys() - FIELDS.keys())
 """The Bridge back end's own settings. A file that has one is meant for it."""
