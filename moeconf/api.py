@@ -24,8 +24,9 @@ def validate(
     """Check a config of any readable format, and report every finding. Bad input never raises.
 
     Args:
-        path_or_mapping: A file, what it would hold, a config of moeconf's or Megatron's, the
-            argparse `Namespace` of a Megatron job, or a list of its flags.
+        path_or_mapping: A file, what it would hold, a config of moeconf's or Megatron's,
+            Megatron Bridge's `ConfigContainer`, the argparse `Namespace` of a Megatron job, or a
+            list of its flags.
         cls: The config class. By default it follows from the values.
         env: The target. Rules that need a fact which it lacks are listed in `Report.unchecked`.
         overrides: Values that replace the file's.

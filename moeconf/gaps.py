@@ -31,6 +31,7 @@ class Missing(enum.Enum):
     UNREAD_KEYS = "the settings in {}", "keys in the places that are read"
     OTHER_BLOCK = "the flags in {}", "a file that has them as its MODEL_ARGS"
     RECIPE = "what the recipe {} sets", "its run_config.yaml or its ConfigContainer"
+    OTHER_RECIPE = "the recipe {}", "its run_config.yaml or its ConfigContainer"
     CHOICE = "a value that moeconf models for {}", "--set"
     PERMISSION = "permission to pass over {}", "--ignore"
     RELEASE = "a release that moeconf models", "--megatron"

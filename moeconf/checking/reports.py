@@ -26,6 +26,8 @@ _ABOUT_THE_TARGET = (
     Missing.RELEASE,
     Missing.TRAINER_RELEASE,
 )
+_LEAVE_A_CONFIG = (*_ABOUT_THE_TARGET, Missing.ARCHITECTURE, Missing.RECIPE, Missing.UNREAD_KEYS)
+"""Gaps despite which the values that a job is likely to have are known."""
 
 
 def judge_job(read: FileJob, cls: Any, target: Target) -> Report:
@@ -61,7 +63,7 @@ def _with_a_config(read: FileJob, cls: Any, target: Target) -> Report:
     values = read.assumed
     if not report.ok or report.config or read.job.spoiled or not values.keys() >= REQUIRED:
         return report
-    if any(gap.kind not in (*_ABOUT_THE_TARGET, Missing.ARCHITECTURE) for gap in read.gaps):
+    if any(gap.kind not in _LEAVE_A_CONFIG for gap in read.gaps):
         return report  # the file sets more than was read
     standing = read.job.standing
     assumed = construct(Job(cls or class_for(values), values, standing=standing), target)

@@ -18,7 +18,7 @@ from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_yaml
 from moeconf.syntax.source import Source
-from moeconf.trainers import executables
+from moeconf.trainers import executables, trainers
 
 _PYTHON_SUFFIXES = (".py", ".ipynb")
 _PYTHON_SHEBANG = r"#![^\n]*\bpython"
@@ -49,7 +49,7 @@ def open_file(
     elif isinstance(given, list | tuple) and any(str(word).startswith("--") for word in given):
         document = Document(Source("<arguments>", shlex.join(map(str, given))))
     else:
-        document = document_of(given)
+        document = document_of(_as_mapping(given))
     file = File(
         document, path, env, overrides, loader, {}, script_args=tuple(script_args), models=models
     )
@@ -78,6 +78,13 @@ def with_text(file: File, text: str) -> File:
     for path in file.loader.sources:  # a reader may come back to the text of the model
         loader.read(path)
     return file._replace(document=_document_in(loader.read(file.path)), loader=loader, cache={})
+
+
+def _as_mapping(given: Any) -> Any:
+    if isinstance(given, Mapping):
+        return given
+    mappings = (trainer.as_mapping(given) for trainer in trainers())
+    return next(filter(None, mappings), given)
 
 
 def _document_in(source: Source) -> Document:

@@ -6,6 +6,14 @@
 | `keys` | `section.key`, from the first of the section's classes that has it |
 | `recipes` | For each mixed-precision recipe, where it departs from the defaults in `keys` |
 | `providers` | For each model family, where its provider departs from Megatron's defaults |
+| A program's path below `scripts/` | Each spelling of its options, as a `Declared` |
+| `path_of_option` | The key that each of run_recipe.py's short cuts sets |
+| `training_recipes` | Each recipe's `model` on the hub, and the fields' `values` that it sets |
+| `usual_values` | Those that most recipes set |
+
+A recipe's `values` are written as they differ from the recipe that it is `like`, or else from the
+usual ones, less those that it `lacks`. It sets the fields in `overlap` through `comm_overlap`.
+run_script.py starts from a benchmark that `is_scaled` where it has none for the job's GPU count.
 """
 
 import importlib
@@ -13,6 +21,7 @@ import logging
 import types
 import warnings
 from collections.abc import Set
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +34,7 @@ from moeconf.readers.reading import File
 from moeconf.readers.values import FIELDS, LATENT_FIELDS, PRECISION
 from moeconf.syntax.loader import Loader
 from moeconf.trainers.common.tables import Sections
+from scripts.trainer_tables import bridge_launches
 from scripts.trainer_tables.declarations import (
     Row,
     alternatives,
@@ -37,7 +47,7 @@ from scripts.trainer_tables.declarations import (
 from scripts.trainer_tables.stand_ins import importing_from
 from tests.readers.families import sizes_alone
 
-_ABSENT = (
+ABSENT = {
     "datasets",
     "diffusers",
     "einops",
@@ -50,7 +60,8 @@ _ABSENT = (
     "torchvision",
     "transformer_engine",
     "webdataset",
-)
+}
+_ONLY_FOR_TRAINING = ("nemo_run", "megatron.bridge.training.state", "megatron.bridge.data.loaders")
 _CLASS_OF_FAMILY = {
     "glm4v_moe": "Glm4vMoeForConditionalGeneration",
     "kimi_k25": "KimiK25ForConditionalGeneration",
@@ -81,18 +92,26 @@ _PUBLISHED_KEYS: dict[str, dict[str, Any]] = {
 
 
 def extract(path: Path) -> Sections:
-    _import_bridge(path)
+    import_bridge(path)
     from megatron.bridge.training.config import ConfigContainer
 
+    providers = _providers()
+    with importing_programs(path):
+        launches = bridge_launches.extract(path, providers)
     return {
         "container": rows_of(ConfigContainer),
         "keys": _keys(ConfigContainer),
         "recipes": _recipes(),
-        "providers": _providers(),
+        "providers": providers,
+        **launches,
     }
 
 
-def _import_bridge(path: Path) -> None:
+def importing_programs(path: Path, absent: Set[str] = ABSENT) -> AbstractContextManager[None]:
+    return importing_from(path / "src", [*absent, *_ONLY_FOR_TRAINING])
+
+
+def import_bridge(path: Path, absent: Set[str] = ABSENT) -> None:
     warnings.simplefilter("ignore")
     logging.disable()
     folder = path / "src" if (path / "src").is_dir() else path
@@ -101,7 +120,7 @@ def _import_bridge(path: Path) -> None:
         importlib.import_module("megatron.training.config")
         importlib.import_module("transformers.modeling_utils")
         importlib.import_module("transformers.models.auto.processing_auto")
-    with importing_from(folder, _ABSENT):
+    with importing_from(folder, absent):
         importlib.import_module("megatron.bridge.training.config")
 
 

@@ -20,6 +20,8 @@ _KINDS = {
     "float": "float",
     "str": "text",
     "string_to_bool": "bool",
+    "bool_arg": "bool",
+    "lower_str": "text",
     "loads": "json",
 }
 _KINDS_OF_CHOICES = {str: "text", int: "int"}
@@ -43,13 +45,13 @@ def rows_of(parser: argparse.ArgumentParser, required: Iterable[str] = ()) -> di
     # Parsing converts a default that is text, and settles one that several options share.
     defaults = vars(parser.parse_args([*required]))
     return {
-        spelling: _row(action, spelling, None if action.required else defaults.get(action.dest))
+        spelling: row_of(action, spelling, None if action.required else defaults.get(action.dest))
         for spelling, action in sorted(parser._option_string_actions.items())
         if action.dest != "help"
     }
 
 
-def _row(action: argparse.Action, spelling: str, default: Any) -> dict[str, Any]:
+def row_of(action: argparse.Action, spelling: str, default: Any) -> dict[str, Any]:
     """The fields of a `Declared`, less those that are None."""
     row = Declared(
         kind=_kind(action),

@@ -64,6 +64,11 @@ def save_file(example):
     return None
 
 
+def save_script(example):
+    if named := re.match(r"# (\S+\.sh)\n", example.parsed):
+        Path(named[1]).write_text(example.parsed, "utf-8")
+
+
 def shows(shown, printed):
     if printed.startswith("{"):
         shown, printed = ("".join(text.split()) for text in (shown, printed))
@@ -95,6 +100,7 @@ def run_page(page):
     parsers = [
         PythonCodeBlockParser(doctest_optionflags=doctest.ELLIPSIS),
         CodeBlockParser("yaml", save_file),
+        CodeBlockParser("sh", save_script),
         CodeBlockParser("console", run_commands),
         SkipParser(),
     ]

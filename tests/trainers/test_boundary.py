@@ -18,6 +18,7 @@ TRAINERS = sorted(path.parent for path in PACKAGE.glob(f"trainers/*/{TABLE_FILE}
 SHARED_WORDS = {
     # The keys and model types of transformers' config.json.
     "readers/huggingface/": {
+        "first_k_dense_replace",
         "layer_types",
         "model_type",
         "partial_rotary_factor",
@@ -42,6 +43,7 @@ SHARED_WORDS = {
         "activation_checkpointing",
         "ep_size",
         "expert_parallel_size",
+        "first_k_dense_replace",
         "flash_attn",
         "gradient_checkpointing",
         "max_model_len",

@@ -1,9 +1,13 @@
-"""Megatron Bridge: a dump of its whole config, or the overrides of a Python recipe."""
+"""Megatron Bridge: the launch of a recipe, a file of overrides for one, and its whole config."""
+
+from typing import Any
 
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
+from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
-from moeconf.trainers.common.record import ConfigFiles, Trainer
+from moeconf.trainers.bridge.programs import program_of
+from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
 
 
 def recognises(document: Document) -> bool:
@@ -26,4 +30,31 @@ def read(file: File) -> list[Reading]:
     return job.read(file)
 
 
-TRAINER = Trainer("Megatron Bridge", ConfigFiles(recognises, read, ("model",), coverage=coverage))
+def runs(command: Command) -> bool:
+    return program_of(command) is not None
+
+
+def read_command(command: Command, file: File) -> list[Reading]:
+    from moeconf.trainers.bridge import launch, recipe_job
+
+    entry = (__name__, repr(command))
+    if entry not in file.cache:
+        file.cache[entry] = launch.launch_of(command)
+    return [recipe_job.read(file.cache[entry], file)]
+
+
+def as_mapping(config: Any) -> dict[str, Any] | None:
+    bases = [(base.__module__, base.__name__) for base in type(config).__mro__]
+    if ("megatron.bridge.training.config", "ConfigContainer") not in bases:
+        return None
+    from moeconf.trainers.bridge.objects import dump_of
+
+    return dump_of(config)
+
+
+TRAINER = Trainer(
+    "Megatron Bridge",
+    ConfigFiles(recognises, read, ("model",), coverage=coverage),
+    Commands(runs, read_command),
+    as_mapping=as_mapping,
+)

@@ -7,6 +7,7 @@ from moeconf.config.versions import Minor
 from moeconf.readers.misplaced import is_unmistakable, report_misplaced
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import FIELDS, LATENT_FIELDS, PRECISION, Place, takes
+from moeconf.releases import release
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Unrelated
@@ -41,18 +42,19 @@ def read(file: File) -> list[Reading]:
     is_dump = "_target_" in model
     read_sections(settings, is_dump)
     if is_dump:
-        _drop_inert_values(reading, file.release.minor)
+        version = file.version or reading.values.get("megatron_version")
+        _drop_inert_values(reading, release(version).minor)
     else:
-        report_misplaced(reading, file.document, _is_idle)
+        report_misplaced(reading, file.document, is_idle)
     has_read_anything = reading.values or reading.findings or reading.open
     if not (has_read_anything or "hf_model_id" in model or file.overrides):
         message = "none of the file's keys is a setting of Megatron's, so nothing was checked"
         raise Unrelated(NOT_A_CONFIG, message, hint="Check that this is the file you meant.")
-    _override(reading, file.overrides)
+    override(reading, file.overrides)
     if is_dump:
         reading.fill_from(file.model)
     else:
-        reading.leave_open([*PRECISION, *QUANTIZATION, *_LEFT_TO_THE_RECIPE])
+        leave_to_the_recipe(reading)
         add_model(reading, file, model.get("hf_model_id"))
     train = mapping_at(settings, "train")
     if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
@@ -62,7 +64,11 @@ def read(file: File) -> list[Reading]:
     return [reading]
 
 
-def _is_idle(path: Path, field: str) -> bool:
+def leave_to_the_recipe(reading: Reading) -> None:
+    reading.leave_open([*PRECISION, *QUANTIZATION, *_LEFT_TO_THE_RECIPE])
+
+
+def is_idle(path: Path, field: str) -> bool:
     """Whether a field that stands at `path` is a mistake, since nothing reads it there."""
     if path[0] not in SECTIONS:
         return not str(path[0]).startswith(("_", "x-"))  # these hold anchors
@@ -70,7 +76,7 @@ def _is_idle(path: Path, field: str) -> bool:
     return not is_read and is_unmistakable(field)
 
 
-def _override(reading: Reading, overrides: Mapping[Any, Any]) -> None:
+def override(reading: Reading, overrides: Mapping[Any, Any]) -> None:
     for key, value in overrides.items():
         section, dot, _ = str(key).partition(".")
         field = field_at(key)

@@ -7,7 +7,7 @@ from moeconf.config.plain import show
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.values import FIELDS
 from moeconf.syntax.document import Document, Path
-from moeconf.trainers.bridge.paths import BATCH_SIZES, FIELD_OF_KEY, JOB_SECTIONS
+from moeconf.trainers.bridge.paths import BATCH_SIZES, FIELD_OF_KEY, JOB_SECTIONS, field_at
 from moeconf.trainers.bridge.precision import apply_recipe
 from moeconf.trainers.bridge.rules import BAD_BRIDGE_SECTION
 from moeconf.trainers.bridge.tables import SECTIONS, keys_of
@@ -51,6 +51,8 @@ def read_sections(settings: Settings, is_dump: bool) -> None:
         if key in BATCH_SIZES:
             _take(settings, key, value, ("train", key))
     _read_job_settings(settings)
+    if not is_dump:
+        _report_misspelt_job_settings(settings)
     _read_adapters(settings)
     _read_precision(settings)
     _read_overlap(settings, _checked_mapping(settings, "comm_overlap"), is_dump)
@@ -106,6 +108,15 @@ def _read_job_settings(settings: Settings) -> None:
                 _take(settings, "ddp_average_in_collective", value, (name, key))
             elif key == "grad_reduce_in_fp32" and isinstance(value, bool):
                 _take(settings, "grad_reduce_in_bf16", not value, (name, key))
+
+
+def _report_misspelt_job_settings(settings: Settings) -> None:
+    for name in ("train", *JOB_SECTIONS, "comm_overlap"):
+        section, known = mapping_at(settings, name), keys_of(name)
+        fields = [key for key in known if field_at(f"{name}.{key}")]
+        for key, value in section.items():
+            if key not in known and key not in FIELDS:
+                settings.report_if_misspelt(key, fields, settings.place((name, key), key, value))
 
 
 def _read_adapters(settings: Settings) -> None:

@@ -10,6 +10,8 @@ def finalize(reading: Reading) -> None:
     values = reading.values
     if values.get("pipeline_dtype") is None and takes("params_dtype", values.get("params_dtype")):
         reading.set("pipeline_dtype", values["params_dtype"])
+    if values.get("wgrad_deferral_limit") == -1 and not values.get("defer_embedding_wgrad_compute"):
+        del values["wgrad_deferral_limit"]  # Bridge's mark for a limit that is not in use
     if values.get("tensor_model_parallel_size") == 1:
         if values.get("sequence_parallel") is True:
             reading.set("sequence_parallel", False)

@@ -1,7 +1,7 @@
 """All that the rest of moeconf knows about a trainer."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
@@ -46,3 +46,5 @@ class Trainer(NamedTuple):
     files: ConfigFiles | None = None
     commands: Commands | None = None
     flag_files: FlagFiles | None = None
+    as_mapping: Callable[[Any], dict[str, Any] | None] = lambda config: None
+    """Turns the trainer's config object into what its file would hold. None for any other."""
