@@ -51,6 +51,8 @@ CHOICES: tuple[Choices, ...] = (
     _each("moe_token_dispatcher_type", "flex", "alltoall", "allgather"),
     _each("moe_router_dtype", None, "fp64"),
     _each("moe_expert_capacity_factor", 1.0, None),
+    _each("moe_expert_rank_capacity_factor", None, 1.0),
+    _each("microbatch_group_size_per_vp_stage", None),
     _each("attention_backend", "auto", "flash", "unfused"),
     _each("transformer_impl", "transformer_engine", "local"),
     _each("cp_comm_type", "p2p", "all_gather"),

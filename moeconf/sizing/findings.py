@@ -14,6 +14,7 @@ from moeconf.model.memory import GIB
 from moeconf.model.phases.gpu import PricedPhase
 from moeconf.model.phases.terms import largest_first
 from moeconf.rules.edits import EP, PP, TP
+from moeconf.rules.files import LEFT_TO_TRAINER
 from moeconf.rules.launch.memory import HOST_DOES_NOT_FIT, MODEL_DOES_NOT_FIT
 from moeconf.sizing.runs import Members, runs_among, sizing_of
 from moeconf.sizing.whole import FULL, Cause, Sizing, Uncountable, Verdict
@@ -103,6 +104,8 @@ class _Judge:
         sizing, judged = self._sizing, self._judged
         if sizing.verdict in ("over", "tight"):
             judged.findings.append(self._on_gpus())
+        elif sizing.verdict is None and {gap.kind for gap in self._lead.gaps} == {Missing.RECIPE}:
+            self._judge_by_the_recipe()
         elif sizing.verdict is None:
             causes = sizing.causes()
             if sizing.env.gpus is None and not sizing.unbounded:
@@ -117,6 +120,18 @@ class _Judge:
             )
             needs = _range(sizing.fullest("low").needed, high)
             judged.notes.append(f"with the allowance, a GPU needs {needs}")
+
+    def _judge_by_the_recipe(self) -> None:
+        """Its values are open, which leaves too wide a range to be of use. But they are likely."""
+        sizing, judged = self._sizing, self._judged
+        needed, capacity = sizing.fullest("stated").needed, sizing.env.capacity or 0
+        message = f"with the recipe's own values, a GPU needs {_gib(needed)} with the allowance"
+        if needed <= FULL * capacity or LEFT_TO_TRAINER.code in self._ignored:
+            judged.notes.append(message)
+            return
+        message += f", {_against(needed, capacity, 'device')} ({MODEL_DOES_NOT_FIT.code})"
+        fields = (EP, PP, TP, "device", "gpus")
+        judged.findings.append(LEFT_TO_TRAINER.diagnostic(message, fields, MODEL_DOES_NOT_FIT.hint))
 
     def _judge_host(self) -> None:
         sizing = self._sizing

@@ -18,6 +18,7 @@ from moeconf.sizing.whole import Sizing
 _MAY_HIDE_ANY_SETTING = (
     Missing.FLAGS,
     Missing.WORDS,
+    Missing.OTHER_RECIPE,
     Missing.CONFIG_NAME,
     Missing.CONFIG_FILE,
     Missing.PROGRAM_CONFIG,

@@ -67,6 +67,12 @@ def test_a_launch_that_no_recipe_could_make_fit_is_an_error(tmp_path):
     assert "MEM501" in codes(launch(tmp_path, command, device="h100").errors)
 
 
+def test_memory_that_rests_on_the_recipes_values_is_a_warning(tmp_path):
+    assert launch(tmp_path, QWEN, device="h100").diagnostics == []
+    (found,) = launch(tmp_path, f"{QWEN} -mb 16", device="h100").diagnostics
+    assert (found.code, found.severity, "MEM501" in found.message) == ("FIL011", "warning", True)
+
+
 def test_a_real_config_json_replaces_the_recipes_model(tmp_path):
     assert_values(launch(tmp_path, f"{QWEN} -ep 8", model=QWEN3_MOE), num_moe_experts=24)
 

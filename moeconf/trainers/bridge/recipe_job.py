@@ -64,7 +64,8 @@ def read(launch: BridgeLaunch, file: File) -> Reading:
     stated = set(reading.values)
     add_model(reading, file, mapping_at(settings, "model").get("hf_model_id") or recipe.model)
     leave_to_the_recipe(reading)
-    reading.leave_open(tables.set_by_recipes() - ARCHITECTURE)
+    of_any_recipe = tables.set_by_recipes() - ARCHITECTURE
+    reading.leave_open(field for field in of_any_recipe if not FIELDS[field].deprecated)
     for field in likely.keys() - stated:  # where the recipe departs from its model
         if reading.values.get(field, likely[field]) != likely[field]:
             _forget(reading, field)
