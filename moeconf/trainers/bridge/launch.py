@@ -89,7 +89,7 @@ def _applied(overrides: list[Override], remarks: Remarks) -> tuple[Tree, frozens
         elif field_at(key) or key in _ALSO_READ:
             unknown.add(key)
             if not isinstance(value, Refused):
-                remarks.gaps.append(Gap(Missing.KEY, key, inputs_among(value.variables)))
+                remarks.gaps.append(Gap(Missing.KEY, key, inputs_among(value.causes)))
     return tree, frozenset(unknown)
 
 
@@ -122,6 +122,6 @@ def _gpus(
     if all(factor.is_known and factor.value > 0 for factor in factors):
         place = Place(factors[-1].location, " ".join(factor.spelling for factor in factors))
         return math.prod(factor.value for factor in factors), place
-    causes = [cause for each in factors if not each.is_known for cause in each.value.variables]
+    causes = [cause for each in factors if not each.is_known for cause in each.value.causes]
     remarks.gaps.append(Gap(Missing.GPU_COUNT, "", inputs_among(causes)))
     return None

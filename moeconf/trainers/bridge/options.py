@@ -40,7 +40,7 @@ class Given(NamedTuple):
     def gaps(self) -> list[Gap]:
         if self.is_known or isinstance(self.value, Refused):
             return []
-        return [Gap(Missing.VALUE, self.name, inputs_among(self.value.variables))]
+        return [Gap(Missing.VALUE, self.name, inputs_among(self.value.causes))]
 
 
 def split_options(
