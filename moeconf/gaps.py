@@ -33,6 +33,7 @@ class Missing(enum.Enum):
     RECIPE = "what the recipe {} sets", "its run_config.yaml or its ConfigContainer"
     OTHER_RECIPE = "the recipe {}", "its run_config.yaml or its ConfigContainer"
     CHOICE = "a value that moeconf models for {}", "--set"
+    SPLIT = "the split of layers that {} makes", "--set"
     PERMISSION = "permission to pass over {}", "--ignore"
     RELEASE = "a release that moeconf models", "--megatron"
     TRAINER_RELEASE = "a release of {} that moeconf models", "--version-of"

@@ -9,7 +9,7 @@ from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Edit, Report
 from moeconf.gaps import Gap
 from moeconf.jobs import FileJob
-from moeconf.rules.launch.memory import MODEL_DOES_NOT_FIT
+from moeconf.rules.launch.memory import HOST_DOES_NOT_FIT, MODEL_DOES_NOT_FIT
 from moeconf.syntax.limits import Refusal
 
 
@@ -40,8 +40,33 @@ def with_memory(
         report = _unchecked(reports[run.lead], run.unchecked, ignore)
         findings = report.diagnostics + run.findings
         reports[run.lead] = dataclasses.replace(report, diagnostics=findings)
+    if jobs[0].job.standing.may_be_patched:
+        reports = _with_ignored_errors(jobs, reports, reread, ignore)
     gaps = tuple(gap for run in runs for gap in run.gaps)
     return WithMemory(reports, gaps, tuple(note for run in runs for note in run.notes))
+
+
+def _with_ignored_errors(
+    jobs: list[FileJob],
+    reports: list[Report],
+    reread: Callable[[Edit], list[FileJob]],
+    ignore: frozenset[str],
+) -> list[Report]:
+    """Judge once more without ignoring memory, so that the verdict can list what was ignored."""
+    from moeconf.sizing.findings import judge_memory
+
+    listed = (code for report in reports for code in report.values.get("ignored_rules", ()))
+    codes = ignore.union(listed) & {MODEL_DOES_NOT_FIT.code, HOST_DOES_NOT_FIT.code}
+    if not codes:
+        return reports
+    heeded = [dataclasses.replace(r, values=r.values | {"ignored_rules": []}) for r in reports]
+    reports = list(reports)
+    for run in judge_memory(jobs, heeded, reread, ignore - codes):
+        errors = [f for f in run.findings if f.code in codes and f.severity == "error"]
+        reports[run.lead] = dataclasses.replace(
+            reports[run.lead], ignored=reports[run.lead].ignored + errors
+        )
+    return reports
 
 
 def overflows(job: FileJob, reread: Callable[[Edit], list[FileJob]], edit: Edit) -> bool:

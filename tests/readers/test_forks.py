@@ -53,6 +53,7 @@ def checkout(folder, minor, declares=""):
 OF_FORKS = [
     ("--use-mpi", "ARG002", "ARG002"),
     ("--moe-granularity 2", "ARG002", "ARG002"),
+    ("--data-path2 more", "ARG002", "ARG002"),
     ("--optimizer ademamix", "ARG004", "ARG003"),
     ("--optimizer adamw", "ARG004", "ARG003"),
     ("--position-embedding-type alibi", "ARG004", "ARG003"),
@@ -99,13 +100,30 @@ def test_evidence_softens_features_and_not_sizes(tmp_path, added, megatron):
     assert codes(launch(tmp_path, f"{added} {NO_GRID}", megatron).errors) == ["MOE503"]
 
 
-def test_memory_weighs_the_same_on_a_fork(tmp_path):
-    def on_memory(added):
-        report = launch(tmp_path, f"--vocab-size 32000 --num-layers 4000 {added}", device="h100")
-        return [found for found in report.diagnostics if found.code == "MEM501"]
+def test_memory_stays_an_error_on_a_fork_and_is_listed_if_ignored(tmp_path):
+    added = f"--vocab-size 32000 --num-layers 4000 --moe-my-router {NO_FEATURE}"
+    assert codes(launch(tmp_path, added, device="h100").errors) == ["MEM501"]
+    report = launch(tmp_path, added, ignore=["MEM501"], device="h100")
+    assert (report.ok, codes(report.ignored)) == (True, ["MEM501"])
 
-    assert on_memory("")
-    assert on_memory("--moe-my-router") == on_memory("")
+
+@pytest.mark.parametrize(
+    ("added", "sign", "code"),
+    [
+        ("--moe-layer-freq -1", "--use-mc2", "CFG004"),
+        ("--num-experts 1", "--deepspeed", "RTR501"),
+        ("--num-layers 9 --pipeline-model-parallel-size 2", "--num-layer-list 4,5", "PIP501"),
+    ],
+)
+def test_what_forks_mean_otherwise_is_no_error_there(tmp_path, added, sign, code):
+    assert codes(launch(tmp_path, added).errors) == [code]
+    report = launch(tmp_path, f"{added} {sign}")
+    assert (report.ok, report.complete) == (True, False)
+
+
+def test_other_flags_of_a_fork_leave_the_split_of_layers_an_error(tmp_path):
+    added = "--num-layers 9 --pipeline-model-parallel-size 2 --moe-layer-list 1,3"
+    assert codes(launch(tmp_path, added).errors) == ["PIP501"]
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ the script declares, a misspelling, or unknown. All but a misspelling are signs 
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from moeconf.config.catalog import Field
 from moeconf.config.plain import shorten, show
@@ -29,9 +29,17 @@ from moeconf.rules.command_line.unreadable import bad_flag_value, bad_value_outs
 
 # Where ModelOpt is installed, Megatron's own scripts add these.
 _OF_MODELOPT = r"--((export|finetune-(hf|data)|qad|modelopt|freeze-base)-.*|enable-gpt-oss)"
+_SPLITS_THE_LAYERS = re.compile(
+    r"num-layer-list|noop-layers|standalone-embedding-stage|layers?-(partition|per-\w+-stage)"
+    r"|(pipe(line)?|pp|stage)-.*(layer|partition|blocks)"
+)
+"""Forks have their own ways to spread layers unevenly, under names such as these."""
+_OF_THE_SPLIT = ("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers")
 _MOST_NAMES = 3
 _MOST_HINTS = 3
 """More unknown flags than this are a fork's, and guessing at them would only mislead."""
+
+_Test = Callable[[Use, Mismatch], bool]
 
 
 class UnknownFlags:
@@ -48,22 +56,35 @@ class UnknownFlags:
 
     def settle(self, fields: Mapping[str, Field]) -> None:
         arguments = self.arguments
-        self._refuse_choices_of_fields(fields)
+        if not arguments.release_is_known:
+            self._withhold(fields, _is_another_choice)
+        names = list(arguments.unknown_flags)
         refused = {
             dest: each
             for dest, each in arguments.unreadable.items()
             if isinstance(each.cause, BadValue) and not each.hides_flags
         }
         strange = len(arguments.unknown_flags) + len(refused)
-        for name in list(arguments.unknown_flags):
+        for name in names:
             self._settle_flag(name, arguments.unknown_flags.pop(name), strange)
         for dest, unreadable in refused.items():
             self._settle_value(dest, unreadable, is_alone=strange == 1)
-        for owner, names in self._by_owner.items():
-            note = f"taken as flags of {owner}, and not checked: {', '.join(map(shorten, names))}"
+        if self.reading.evidence or self.early:
+            for dest in self._withhold(fields, _means_unset):
+                self._settle_value(dest, arguments.unreadable[dest], is_alone=False)
+            for name in filter(_SPLITS_THE_LAYERS.search, map(shorten, names)):
+                self._leave_the_split_open(name)
+        for owner, taken in self._by_owner.items():
+            note = f"taken as flags of {owner}, and not checked: {', '.join(map(shorten, taken))}"
             self.reading.notes.append(note)
-        for code, names in self._passed_over.items():
-            self.reading.gaps.append(Gap(Missing.PERMISSION, _few_of(names), waived_by=code))
+        for code, passed in self._passed_over.items():
+            self.reading.gaps.append(Gap(Missing.PERMISSION, _few_of(passed), waived_by=code))
+
+    def _leave_the_split_open(self, name: str) -> None:
+        for dest in _OF_THE_SPLIT:
+            if dest not in self.arguments.written:
+                self.arguments.values.pop(dest, None)
+                self.parser.unsettled[dest] = Gap(Missing.SPLIT, name)
 
     def _settle_flag(self, name: str, flag: UnknownFlag, strange: int) -> None:
         if re.fullmatch(_OF_MODELOPT, name) and not releases_with(name):
@@ -138,11 +159,10 @@ class UnknownFlags:
                 hint = refusal.hint or f"{self.code.declared[name][0].path} lists the choices."
                 self.reading.report(rule, f"{name} {refusal}", flag.location, [name], hint)
 
-    def _refuse_choices_of_fields(self, fields: Mapping[str, Field]) -> None:
-        """The parser takes any word for some flags whose field has choices. A fork may add one."""
-        arguments = self.arguments
-        if arguments.release_is_known:
-            return
+    def _withhold(self, fields: Mapping[str, Field], is_foreign: _Test) -> list[str]:
+        """Take back values that the parser accepts and their field does not, if a fork may have
+        a use for them. Return their destinations."""
+        arguments, withheld = self.arguments, []
         for dest, use in self.parser.last.items():
             field = fields.get(RENAMED.get(dest, dest))
             is_from_its_flag = dest in arguments.written and arguments.written[dest].location
@@ -151,12 +171,12 @@ class UnknownFlags:
             try:
                 field.shape.check(arguments.values[dest])
             except Mismatch as mismatch:
-                words = use.words or []
-                is_slip = mismatch.meant and any(misspelt(w, [mismatch.meant]) for w in words)
-                if mismatch.kind == "choice" and not is_slip and "None" not in words:
-                    del arguments.values[dest]
-                    cause = BadValue(mismatch.message, mismatch.hint)
+                if is_foreign(use, mismatch):
+                    cause, words = BadValue(mismatch.message, mismatch.hint), use.words or []
                     arguments.unreadable[dest] = Unreadable(use.name, cause, words, is_foreign=True)
+                    del arguments.values[dest]
+                    withheld.append(dest)
+        return withheld
 
     def _settle_value(self, dest: str, refused: Unreadable, is_alone: bool) -> None:
         arguments, use = self.arguments, Use(refused.flag, refused.words, None)
@@ -209,9 +229,20 @@ def _run_together(name: str, table: FlagTable) -> str | None:
     """The flag at the start of a word that has its value, or the next flag, stuck to it."""
     for joint in re.finditer(r"[^\w-]|(?<=\w)--|(?<=[a-z])\d+$", shorten(name)):
         flag = table.flags.get(start := name[: joint.start()])
-        if flag and (flag.kind or not joint[0].isdigit()):  # --use-flash-attn3 may be a fork's
+        if flag and (flag.kind == "int" or not joint[0].isdigit()):  # --data-path2 is a fork's
             return start
     return None
+
+
+def _is_another_choice(use: Use, mismatch: Mismatch) -> bool:
+    words = use.words or []
+    is_slip = mismatch.meant and any(misspelt(word, [mismatch.meant]) for word in words)
+    return mismatch.kind == "choice" and not is_slip and "None" not in words
+
+
+def _means_unset(use: Use, mismatch: Mismatch) -> bool:
+    """Forks write -1 for "unset" or "all". No layout can be checked without its sizes, though."""
+    return use.words == ["-1"] and not use.name.endswith("-parallel-size")
 
 
 def _is_a_nickname(word: str, choices: list[str]) -> bool:

@@ -22,7 +22,6 @@ OWN_ROUTING = ("sinkhorn", "quantile_balancing")
     bad={**MOE, TOPK: 16},
     good={TOPK: 2},
     spoils=(TOPK,),
-    topic="sizes",
 )
 def topk_exceeds_experts(c: Subject) -> Problems:
     """The router picks different experts for a token, so it cannot pick more than there are."""
@@ -76,7 +75,6 @@ def _weighs_masked_scores(c: Subject) -> bool:
     hint="Let a token use more groups, or make the groups larger.",
     bad={**MOE, GROUPS: 8, GROUP_TOPK: 1},
     good={GROUPS: 4},
-    topic="sizes",
 )
 def groups_cannot_supply_topk(c: Subject) -> Problems:
     """A token takes its experts from its best groups, each scored by its best top-k // group top-k

@@ -139,7 +139,6 @@ def groups_divide_experts(c: Subject) -> Problems:
     bad=MOE | {"moe_router_group_topk": 4, "moe_router_num_groups": 2},
     good={"moe_router_group_topk": 2},
     spoils=("moe_router_group_topk",),
-    topic="sizes",
 )
 def chosen_groups_exist(c: Subject) -> Problems:
     """A token cannot pick more groups than there are."""
