@@ -98,8 +98,8 @@ class ValidationFields:
     """What moeconf reports."""
 
     ignored_rules: Annotated[list[str], Extension] = field(default_factory=list)
-    """Codes of warnings and `launch` errors to silence. Errors of origin `schema` or `megatron`
-    cannot be silenced."""
+    """Codes of warnings and `launch` errors to silence. A command line or a trainer's file can
+    also silence the other rules of Megatron and of its trainer."""
 
     megatron_version: Annotated[str | None, Extension, Version] = None
     """The release of megatron-core that will run the config. Unset means 0.20."""
