@@ -55,6 +55,7 @@ class FileJob(NamedTuple):
     basis: Basis
     """Why it is judged by its release. A fix that rests on an assumed one may not be wanted."""
     phases: "Callable[[], Run] | None"
+    saves: bool
     role: "Role"
     tower_parameters: int | None
     model: ModelSource | None
@@ -109,6 +110,7 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         basis=basis,
         model=model,
         phases=reading.phases,
+        saves=reading.saves,
         role=reading.role,
         tower_parameters=reading.tower_parameters,
     )

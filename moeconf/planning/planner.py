@@ -121,10 +121,10 @@ def _remarks(best: Ranked, tight: Ranked | None) -> Iterator[str]:
 def _described(tight: Ranked) -> str:
     sizes, split, micro_batch, recompute, _ = tight.layout
     listed = ", ".join(f"{name.upper()} {size}" for name, size in sizes._asdict().items())
-    needed = f"{tight.memory.fullest('high').needed / GIB:,.1f} GiB"
+    needed = tight.memory.with_expandable_segments().fullest("high").needed / GIB
     return (
         f"{listed}, VPP {split.vpp}, micro-batch {micro_batch}, recomputing {recompute}. It needs "
-        f"{needed}, and so may run out of memory"
+        f"{needed:,.1f} GiB with expandable segments, and may run out of memory"
     )
 
 

@@ -146,6 +146,8 @@ class Reading(FieldValues, Remarks):
         self.checkpoint: Checkpoint | None = None
         self.phases: Callable[[], Run] | None = None
         """Describes the whole job that trains this model. It is called only to size the job."""
+        self.saves = False
+        """Whether a job without `phases` writes checkpoints. Flags say so themselves."""
         self.role: Role = "actor"
         """Any other makes this a model of the last job before it that has `phases`."""
         self.tower_parameters: int | None = None

@@ -92,7 +92,7 @@ def _run(read: FileJob) -> Run:
 
 def _plain_run(read: FileJob) -> Run:
     views = read.job.views
-    saves = "flags" in views and _is_given(views["flags"], "save")
+    saves = read.saves or ("flags" in views and _is_given(views["flags"], "save"))
     has_samples = read.assumed.get("variable_seq_lengths") or TRAINERS.keys() & views.keys()
     return plain_run(saves=saves, lengths_are_caps=bool(has_samples))
 

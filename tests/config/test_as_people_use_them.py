@@ -63,6 +63,8 @@ def test_a_flag_and_a_dtype_that_disagree():
     ("name", "capability", "memory"),
     [
         ("NVIDIA H100 80GB HBM3", (9, 0), 80),
+        ("NVIDIA B300 SXM6 AC", (10, 3), 269),
+        ("AMD Instinct MI300X VF", None, 192),
         ("NVIDIA A100-SXM4-40GB", (8, 0), 40),
         ("NVIDIA A800 80GB PCIe", (8, 0), 80),
         ("Tesla V100-SXM2-16GB", (7, 0), 16),

@@ -14,6 +14,7 @@ from moeconf.rules.launch.examples import BF16, DSA, FP8, MLA
 GPT_OSS = Path(__file__).parents[2] / "configs" / "gpt-oss-20b.yaml"
 BASE = EXAMPLE_BASE | BF16 | {"attention_dropout": 0.0}
 FLASH, FUSED = {"attention_backend": "flash"}, {"attention_backend": "fused"}
+FLASH_4 = {**FLASH, "flash_attention_version": 4}
 SINKS, WINDOW = {"softmax_type": "learnable"}, {"window_size": [127, 0]}
 A2A = {CP: 2, "cp_comm_type": "a2a"}
 FLOAT32 = {"bf16": False, "params_dtype": "float32"}
@@ -59,6 +60,9 @@ def check(edit, device=None, version=None):
         ({**MLA, **A2A}, None, "2.15", None),
         ({**MLA, **DSA, **FLASH}, "v100", None, None),
         ({**FLASH, "flash_attention_version": 3}, "b200", "2.18", "KRN503"),
+        ({**FLASH_4, CP: 2}, "h100", "2.20", "KRN503"),
+        ({**FLASH_4, CP: 2}, "h100", "2.21", None),
+        ({**FLASH_4, CP: 2}, "h100", None, "KRN504"),
         (FP8_ATTENTION, "h100", None, None),
         ({**FP8_ATTENTION, "kv_channels": 64}, "h100", None, "KRN503"),
         ({**FP8_ATTENTION, "fp8_recipe": "tensorwise"}, "h100", None, "KRN503"),

@@ -10,6 +10,7 @@ from moeconf.model.phases import Held, Length, MicroBatch, Pass, Phase, Run, Vis
 from moeconf.readers.huggingface.vision import tower_parameters
 from moeconf.sizing.whole import Sizing
 from tests.memory.test_verdict import CONFIGS, GIB, MIXTRAL
+from tests.readers.helpers import QWEN3_MOE
 
 TOY = {"depth": 8, "width": 4096, "heads": 32, "cards": 8, "samples": 8}
 TOY |= {"prompt": 1024, "answer": 3072, "budget": 8192, "chunk": 0, "park": 0, "share": 50}
@@ -191,6 +192,21 @@ def test_a_job_that_saves_stages_its_checkpoint_on_the_host():
     assert [phase["name"] for phase in found["phases"]] == ["train", "save"]
     whole = 14 * found["parameters"]["total"]
     assert term(found["host"], "checkpoint") == pytest.approx(whole, rel=0.01)
+
+
+def test_a_bridge_job_that_saves_has_that_phase():
+    job = {"model": {"seq_length": 512}, "checkpoint": {"save": "out"}}
+    assert [phase["name"] for phase in explain(job, model=QWEN3_MOE)["phases"]] == ["train", "save"]
+
+
+def test_the_planner_names_a_tight_layout_that_is_much_faster():
+    env = Environment(16, "h100")
+    found = plan(MIXTRAL, env, top=1)
+    best, tight = found["layouts"][0], found["tight"]
+    memory = [explain(MIXTRAL, env=env, overrides=e["overrides"])["memory"] for e in (best, tight)]
+    assert [each["verdict"] for each in memory] == ["fits", "tight"]
+    assert best["step_seconds"] > 1.1 * tight["step_seconds"]
+    assert any(note.startswith("a tight layout would be") for note in found["notes"])
 
 
 def test_the_planner_keeps_the_host_within_bounds():

@@ -38,8 +38,11 @@ class Stage(NamedTuple):
 
     def working_terms(self) -> Iterator[tuple[Part, str, float]]:
         """The activations and the temporary tensors, term by term."""
+        kept: Terms = {}
         for count, one in self.in_flight:
-            yield from (("activations", name, count * size) for name, size in one.kept.items())
+            for name, size in one.kept.items():
+                kept[name] = kept.get(name, 0) + count * size
+        yield from (("activations", name, size) for name, size in kept.items())
         yield from (("transient", name, size) for name, size in self.temporary.items())
 
 

@@ -79,10 +79,12 @@ def _mixes(gpus: int, stages: int, per_node: int) -> Iterator[dict[int, int]]:
     per_stage = max(1, gpus // stages)
     firsts = {stage * per_stage // per_node for stage in range(stages)}
     for node in firsts | {node + 1 for node in firsts}:
-        mix: dict[int, int] = {}
-        for rank in range(node * per_node, min((node + 1) * per_node, per_stage * stages)):
-            mix[rank // per_stage] = mix.get(rank // per_stage, 0) + 1
-        yield mix
+        start, end = node * per_node, min((node + 1) * per_node, per_stage * stages)
+        yield {
+            stage: min(end, (stage + 1) * per_stage) - max(start, stage * per_stage)
+            for stage in range(start // per_stage, math.ceil(end / per_stage))
+            if start < end
+        }
 
 
 def _of_a_rank(

@@ -26,7 +26,7 @@ class PricedModel:
         self.model = Model(c)
         self._unmeasured = limits.unmeasured(c, self.model)
         self._estimates: dict[object, Estimate] = {}
-        self._held: dict[tuple[int, StatePart], list[Term]] = {}
+        self._held: dict[tuple[int, bool, StatePart], list[Term]] = {}
 
     @functools.cached_property
     def states(self) -> list[StateBytes]:
@@ -35,9 +35,10 @@ class PricedModel:
 
     def held(self, stage: int, part: StatePart) -> list[Term]:
         """One part of the state of a stage's GPU."""
-        if (stage, part) not in self._held:
-            self._held[stage, part] = list(self._terms_of(stage, part))
-        return self._held[stage, part]
+        key = (id(self.states[stage]), stage == 0, part)  # most stages share their state
+        if key not in self._held:
+            self._held[key] = list(self._terms_of(stage, part))
+        return self._held[key]
 
     def _terms_of(self, stage: int, part: StatePart) -> Iterator[Term]:
         if part == "checkpoint":
@@ -110,7 +111,10 @@ class PricedModel:
         return self._term(part, name, size)
 
     def _term(self, part: Part, name: str, size: float) -> Term:
-        return Term(part, name, size, not any(each.covers(part, name) for each in self._unmeasured))
+        for unmeasured in self._unmeasured:
+            if unmeasured.covers(part, name):
+                return Term(part, name, size, measured=False)
+        return Term(part, name, size)
 
 
 def pass_fields(c: Subject, work: Pass, level: Level) -> dict[str, Any]:

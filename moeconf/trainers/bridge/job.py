@@ -60,6 +60,7 @@ def read(file: File) -> list[Reading]:
     if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
         reading.set("global_batch_size", None)
     reading.checkpoint = checkpoint_of(file)
+    reading.saves = bool(mapping_at(settings, "checkpoint").get("save"))
     finalize(reading)
     return [reading]
 
