@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.checking.fixing import FileFixes
-from moeconf.checking.memory import overflows, with_memory
+from moeconf.checking.memory import WithMemory, overflows, with_memory
 from moeconf.checking.reports import gaps_of, joined, judge_job, with_ends
 from moeconf.classes import MoEConfig, class_like
 from moeconf.classes.base import SelfChecking
@@ -109,7 +109,7 @@ class Checked(NamedTuple):
         config = self.reports[main].config if Report(findings).ok else None
         return self._replace(
             report=dataclasses.replace(self.report, diagnostics=findings, config=config),
-            opened=self.opened._replace(ignore=self.ignored | MEMORY),
+            opened=self.opened._replace(judges_memory=False),
         )
 
     @property
@@ -178,6 +178,7 @@ class _Opened(NamedTuple):
     ignore: frozenset[str]
     tries_text: bool = True
     """Whether fixes are tried in the file's text. A planner's trials have no use for that."""
+    judges_memory: bool = True
 
     def edited(self, edit: Edit, gpus: int | None = None) -> "_Opened":
         file = self.file
@@ -195,7 +196,7 @@ class _Opened(NamedTuple):
             return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
 
     def check(self) -> Checked:
-        path, file, cls, ignore, _ = self
+        path, file, cls, ignore = self.path, self.file, self.cls, self.ignore
         sources = file.loader.sources
         try:
             jobs = read_jobs(file, cls)
@@ -214,7 +215,9 @@ class _Opened(NamedTuple):
             reports.append(judge_job(each._replace(job=job), cls, Target(each.env, ignore)))
         training = (i for i, each in enumerate(jobs) if not each.job.values.get("forward_only"))
         main = next(training, 0)
-        memory = with_memory(jobs, reports, self.jobs_with, ignore)
+        memory = WithMemory(reports)
+        if self.judges_memory:
+            memory = with_memory(jobs, reports, self.jobs_with, ignore)
         judged = zip(jobs, reports, strict=True)
         gaps = tuple(gap for each, report in judged for gap in gaps_of(each, report, ignore))
         gaps += memory.gaps

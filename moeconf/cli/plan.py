@@ -15,7 +15,6 @@ from moeconf.cli.files import add_file_options, check_file, environment, positiv
 from moeconf.diagnostics import ConfigError, Report
 from moeconf.readers.spelling import as_override, lines_to_paste
 from moeconf.releases import release
-from moeconf.rules.launch.memory import MEMORY
 
 if TYPE_CHECKING:
     from moeconf.planning.planner import Plan, Ranked
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
 
     links = {name: getattr(args, name) for name in ("gpus_per_node", "node_link", "network_link")}
     env = dataclasses.replace(environment(args), **links)
-    checked, progress = check_file(args, env=env, ignore=MEMORY), _progress()
+    checked, progress = check_file(args, env=env), _progress()
     try:
         plan = make_plan(checked, args.top, args.keep, frozenset(args.ignore), progress)
     except ConfigError as error:
