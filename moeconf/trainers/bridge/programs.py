@@ -20,15 +20,13 @@ _OF_PERFORMANCE = ("setup_experiment", "run_script", "run_recipe", "bootstrap")
 _OF_TRAINING = {
     "run_recipe": Program.RECIPE,
     "setup_experiment": Program.SLURM,
-    "train.sh": Program.SLURM,
     "launch_with_nemo_run": Program.NEMO_RUN,
 }
 
 
 def name_of(command: Command) -> str:
     """The program's file without `.py`, also where it is started as a module."""
-    name = os.path.basename(command.program).removesuffix(".py")
-    return name if name.endswith(".sh") else name.rpartition(".")[2]
+    return os.path.basename(command.program).removesuffix(".py").rpartition(".")[2]
 
 
 def program_of(command: Command) -> Program | None:
@@ -41,6 +39,5 @@ def program_of(command: Command) -> Program | None:
     if options & {"-mr", "--model_recipe_name"} or "scripts/performance/" in folder:
         return Program.PERFORMANCE if name in _OF_PERFORMANCE else None
     names_a_recipe = "--recipe" in options or {"--model", "--mode"} <= options
-    if "scripts/training/" in folder and command.words:
-        return _OF_TRAINING.get(name)
-    return _OF_TRAINING.get(name) if names_a_recipe and name != "train.sh" else None
+    is_in_its_place = "scripts/training/" in folder and command.words
+    return _OF_TRAINING.get(name) if names_a_recipe or is_in_its_place else None
