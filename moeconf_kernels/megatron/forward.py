@@ -1,5 +1,6 @@
 """The forward pass that Megatron's own experts get in place of theirs."""
 
+import copy
 import functools
 import weakref
 from collections.abc import Callable
@@ -61,10 +62,11 @@ class FusedForward:
         """The modules under `experts`, and those with hooks. Raises `CannotFuse`."""
         modules, config = stock_modules(experts), experts.config
         values = list(vars(config).values())
-        if len(values) != len(self._config_values) or not all(
-            map(is_, values, self._config_values)
-        ):
-            self._obstacle = settings.obstacle_to(config)
+        before = self._config_values
+        if len(values) != len(before) or not all(map(is_, values, before)):
+            as_built = copy.copy(config)  # the spec chooses the kind, whatever the config says
+            as_built.moe_grouped_gemm = modules.is_grouped
+            self._obstacle = settings.obstacle_to(as_built)
             self._activation = activation_of(config)
             self._config_values = values
         if self._obstacle:

@@ -279,8 +279,10 @@ def test_every_obstacle_is_a_field_and_some_depend_on_the_release():
 def test_the_sequential_experts_clamp_before_the_bias():
     edit = {"activation_func": "quick_gelu", "activation_func_clamp_value": 1.0}
     edit |= {"add_bias_linear": True, "bias_activation_fusion": True}
-    assert "before the bias" in why_not_our_experts(megatron_config(**edit), "0.20")
-    assert why_not_our_experts(megatron_config(**edit, moe_grouped_gemm=True), "0.20") is None
+    config = megatron_config(**edit, moe_grouped_gemm=True)
+    assert why_not_our_experts(config, "0.20") is None
+    with one_warning("before the bias"):
+        build(config, fused=True)  # the spec is a sequential one all the same
 
 
 @pytest.mark.parametrize(
