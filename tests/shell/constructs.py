@@ -100,6 +100,10 @@ opts() { local OPTIND o; while getopts ab:c o; do train $o ${OPTARG:-}; done; };
 for v in 1 2; do for w in a b; do train $v$w; continue 2; done; done
 command export T=through; builtin cd .
 v=export; $v N=17
+for v in; do N=27; done
+IFS=', '; a='x ' b=',y,' c=',z'; A=($a$b$c); unset IFS
+declare -A m=([c d]=2); m[a b]=1; v='a b'; T=${m[$v]}${#m[@]}
+strict() { local -; set -e; }; strict; false; N=18
 case $N in *) ;; esac; N=$?
 """.strip().splitlines()
 
@@ -168,5 +172,8 @@ declare -A m=([a]=1); fails 0 && m[b]=2; N=${#m[@]}; T=${m[b]:-none}
 fails 0 && export N2; T=$(bash -c 'echo ${N2:-unset}')
 name() { T=$FUNCNAME; }; name
 N=$((RANDOM * 0))
+keep() { export N=9; }; N=1 keep
+T=$(sh -c 'echo "a\nb"')
+exec {v}> made.env; echo N=26 >&$v; source made.env
 v=$(says); b=(x $v); train $(echo x $v)y "${b[@]}"z y$(echo $v x)
 """.strip().splitlines()

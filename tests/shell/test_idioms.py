@@ -79,6 +79,9 @@ def checked(tmp_path, monkeypatch):
         ('EP=2; [ -f "$(dirname $0)/env.sh" ] && source "$(dirname $0)/env.sh"; % $EP', 2),
         ("echo EP=4 > old.env; source old.env; % $EP", 4),
         ("cat > made.sh <<END\n#!/bin/bash\n% 4\nEND\nchmod +x made.sh; sbatch made.sh", 4),
+        ("S=$(mktemp); cat > $S <<END\n% 4\nEND\nchmod +x $S; srun $S", 4),
+        ("(while true; do n=$((${n:-0} + 1)); sleep 5; done) & % 4", 4),
+        ("EP=4; PY=$(which python); f() { EP=3; }; $PY -V; % $EP", 4),
         ("sed s/@EP@/4/ template.sh > made.sh; bash made.sh", 4),
         ("read -r -d '' RUN <<'END' || true\n% $EP\nEND\nEP=4 srun bash -c \"$RUN\"", 4),
         ('RUN=(% 4); srun bash -c "$(printf \'%q \' "${RUN[@]}")"', 4),
@@ -134,6 +137,12 @@ def test_what_is_not_followed_is_open(checked, text):
 def test_absent_credentials_leave_the_other_variables_alone(checked):
     report = checked("EP=4; source secrets.sh; % $EP").report
     assert (report.complete, report.values[EP]) == (False, 4)
+
+
+def test_a_launch_is_still_found_behind_a_file_that_is_elsewhere(checked):
+    text = 'HERE=$(dirname $0); RUN="% 4"; source /cluster/env.sh; eval $RUN; bash $HERE/inner.sh'
+    report = checked(text).report
+    assert (report.errors, report.complete, report.values[EP]) == ([], False, 4)
 
 
 def test_a_failing_command_ends_a_script_under_errexit(checked):

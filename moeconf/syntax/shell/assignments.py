@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moeconf.syntax.shell import arrays
 from moeconf.syntax.shell.arrays import Array, as_array
 from moeconf.syntax.shell.braces import brace_expanded
-from moeconf.syntax.shell.expansion import UNMODELLED_OPTION, Expander
+from moeconf.syntax.shell.expansion import Expander
 from moeconf.syntax.shell.state import (
     ASSOCIATIVE,
     EXPORTED,
@@ -181,8 +181,8 @@ def _declare_one(shell: Expander, what: Assignment, given: str, taken: str, loca
     if "*" in name and causes_of(what.word):
         shell.forget(name, causes_of(what.word))
         return UNMODELLED
-    if name == "-" and local:  # options are to come back at the return, which is not followed
-        state.options = {**state.options, UNMODELLED_OPTION: True}
+    if name == "-" and local and state.calls:
+        state.calls = (*state.calls[:-1], state.calls[-1]._replace(options=state.options))
         return 0
     if not NAME.fullmatch(name):
         return 1

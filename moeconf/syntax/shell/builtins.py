@@ -66,6 +66,7 @@ def _cd(shell: Expander, words: list[Value]) -> Status:
         path = literal(resolve(known(path)))
     shell.spend(len(searchable(path)) / 200 + len(path) / 20)
     shell.state.folder, shell.state.variables["OLDPWD"] = path, before
+    shell.state.variables.pop("PWD", None)
     if goes_back:
         shell.streams.write(path + literal("\n"))
     try:

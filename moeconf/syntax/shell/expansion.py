@@ -33,6 +33,8 @@ from moeconf.syntax.shell.variables import BLANKS, cause_of
 # These stand between the elements of an array, and are told by identity.
 _BREAK = Piece(" ", mode="expanded")
 _JOINING_BREAK = Piece(" ", mode="expanded")
+_FILLER = Piece("")
+"""Ends a field that a separator other than a blank has made, and that may be empty."""
 _TILDE = re.compile(r"~[\w+-]*+(?=/|\Z)")
 UNMODELLED_OPTION = "unmodelled"
 """The option that is on once the script has set one that is not followed."""
@@ -89,8 +91,10 @@ class Expander(Parameters):
         text, start = Text([piece]), 0
         for match in re.finditer(field_separator(separators), piece.text):
             fields[-1] += text.slice(start, match.start())
-            if match[0].strip(BLANKS):  # only a blank may end a field without making one
-                fields[-1].append(Piece("", piece.location))
+            # Blanks at the end of the piece before belong to this separator.
+            follows_blanks = not fields[-1] and len(fields) > 1 and fields[-2][-1:] != [_FILLER]
+            if match[0].strip(BLANKS) and not (match.start() == 0 and follows_blanks):
+                fields[-1].append(_FILLER)
             fields.append([])
             start = match.end()
             self.spend(0.2)

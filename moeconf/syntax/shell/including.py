@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from moeconf.rules.files import BAD_SYNTAX, PAST_A_LIMIT
 from moeconf.syntax.commands import Causes
 from moeconf.syntax.limits import Refusal
+from moeconf.syntax.shell.arrays import as_array
 from moeconf.syntax.shell.files import MAX_FILES, Absent, Disk
 from moeconf.syntax.shell.guards import Guards
 from moeconf.syntax.shell.results import Unread
@@ -25,6 +26,7 @@ from moeconf.syntax.shell.values import (
     Text,
     Value,
     causes_of,
+    joined,
     literal,
     searchable,
     text_of,
@@ -43,6 +45,7 @@ _PRINTS_A_SETUP = re.compile(
     r"(conda|mamba)\S* '?shell|pyenv (virtualenv-)?init|ssh-agent|modulecmd|spack (load|env)"
 )
 _CREDENTIALS = re.compile(r"(?i)(secret|credential|token|key)s?(\.\w+)?$")
+_OF_A_LAUNCH = re.compile(r"--[A-Za-z]|\w\.\w++=|\.(py|sh)\b|\b(python[\d.]*|torchrun)\b")
 _GIVES_FLAGS = re.compile(r"""(\w+)\+?=(?:\$\{?\1\}?|[\s"'\\])*+(?:--[A-Za-z]|\+*\w+\.[\w.]+=)""")
 
 Lines = list[list[Statement]]
@@ -132,19 +135,33 @@ class Includer(Statements):
         return causes_of(code)
 
     def pass_over(self, unread: Unread, is_absent: bool = False) -> None:
-        """Whatever the code may have set is unknown from here on.
-
-        An absent file is treated like the user's environment: it is not taken to set the variables
-        for which the script has a default.
-        """
+        """Whatever the code may have set is unknown from here on."""
         self.not_followed.append(unread)
         if unread.is_harmless:
             return
         causes: Causes = unread.causes or UNMODELLED
         self.state.unread_files = together(self.state.unread_files + causes)
-        if not (is_absent and _CREDENTIALS.search(unread.what)):
-            self.forget("*", causes, may_add=not is_absent)
         self.streams.write_unknown()
+        if not is_absent:
+            self.forget("*", causes)
+        elif not _CREDENTIALS.search(unread.what):
+            # Like the user's environment, it is not taken to set what the script has defaults for.
+            self.forget("*", causes, may_add=False, spared=self._parts_of_the_launch())
+
+    def _parts_of_the_launch(self) -> set[str]:
+        """The variables that hold flags, programs or the project's folders.
+
+        Without them no launch would be found. As beside `$EXTRA`, the flags that are written are
+        believed, and the check is partial.
+        """
+        names = set()
+        for name, binding in self.state.variables.items():
+            text = searchable(joined(as_array(binding).values()))
+            self.spend(len(text) / 200)
+            is_folder = text.startswith("/") and self.files.loader.is_folder(text)
+            if is_folder or _OF_A_LAUNCH.search(text):
+                names.add(name)
+        return names
 
     def source(self, path: Value, arguments: list[Value]) -> Status:
         try:

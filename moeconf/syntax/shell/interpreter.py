@@ -5,8 +5,9 @@ import functools
 import itertools
 import re
 
-from moeconf.syntax.commands import Command
+from moeconf.syntax.commands import Cause, Command
 from moeconf.syntax.shell import assignments, cuts, xargs
+from moeconf.syntax.shell.arrays import Binding
 from moeconf.syntax.shell.assignments import ASSIGNMENT, DECLARATIONS, Assignment
 from moeconf.syntax.shell.builtins import BUILTINS
 from moeconf.syntax.shell.conditions import Test
@@ -31,11 +32,13 @@ from moeconf.syntax.shell.values import (
     joined,
     searchable,
     status_of,
+    text_of,
     unknown,
 )
 from moeconf.syntax.source import Source
 
 _PASSES_ARGUMENTS = re.compile(r"\$\{?[@*]")
+_FINDS_A_PROGRAM = re.compile(r"command -v|which |(?i:python)")
 _WRITE_FILES = ("rm", "cp", "touch", "tee", "sed", "awk")
 """The utilities that may change a file where their use is not followed."""
 
@@ -143,14 +146,21 @@ class Interpreter(Starter):
             return self._run_written(written, words)
         hidden = {name: self.state.saved(name) for name in map(assignments.name_in, prefix)}
 
+        given: dict[str, Binding] = {}
+
         def restore(state: State) -> None:
+            """Whether an assignment by the command itself outlasts it depends on how it is made."""
+            changed = [name for name, value in given.items() if state.variables.get(name) != value]
             state.restore(hidden)
+            for name in changed:
+                state.variables[name] = unknown(f"${name}", None, (Cause("computed", name),))
 
         with self.streams.scope(), self.undoing(restore):
             self.redirect(redirections)
             self._assign(prefix, [])
             for name in hidden:
                 self.state.give(name, EXPORTED)
+                given[name] = self.state.variables.get(name)
             return self._run_written(written, words)
 
     def _redirect_for_good(self, redirections: list[Token]) -> None:
@@ -220,7 +230,10 @@ class Interpreter(Starter):
         name, causes = searchable(words[0]), causes_of(words[0])
         for match in filter(None, map(ASSIGNMENT.match, map(searchable, words[1:2]))):
             self.forget(match[1], causes, may_add=False)
-        is_a_program = name == HOLE and all(cause.kind == "variable" for cause in causes)
+        is_from_outside = all(cause.kind == "variable" for cause in causes)
+        is_a_program = name == HOLE and (
+            is_from_outside or _FINDS_A_PROGRAM.search(text_of(words[0]))
+        )
         functions = self.state.functions
         names = [] if is_a_program else fnmatch.filter(functions, name.replace(HOLE, "*"))
         ways = [

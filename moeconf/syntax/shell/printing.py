@@ -26,12 +26,14 @@ _DECIMAL = re.compile(r"0|-?[1-9][0-9]{0,17}|")
 
 
 def echo(shell: Expander, words: list[Value]) -> Value:
-    has_escapes, ends_the_line = shell.state.is_on("xpg_echo"), True
+    has_escapes, ends_the_line = None, True
     while words and re.fullmatch("-[neE]+", letters := searchable(words[0])):
         words, ends_the_line = words[1:], ends_the_line and "n" not in letters
         if last := letters.replace("n", "")[1:][-1:]:
             has_escapes = last == "e"
     text = joined(words)
+    if has_escapes is None and "\\" in searchable(text):
+        has_escapes = shell.state.is_on("xpg_echo")
     if has_escapes:
         text = unescaped(text, AS_IN_ECHO)
     return text + NEWLINE if ends_the_line else text

@@ -19,6 +19,7 @@ from moeconf.syntax.shell.state import EXPORTED, MAYBE_EXPORTED, State
 from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.streams import INPUT
 from moeconf.syntax.shell.values import (
+    HOLE,
     UNMODELLED,
     NotKnown,
     Status,
@@ -41,8 +42,10 @@ _ONLY_LOOK = {
     *("ls", "stat", "file", "du", "df", "chmod", "chown", "chgrp", "diff", "cmp", "dos2unix"),
     *("md5sum", "sha1sum", "sha256sum", "which", "date", "hostname", "nproc", "id", "whoami"),
     *("uname", "kill", "pkill", "pgrep", "ps", "nvidia-smi", "scontrol", "squeue", "scancel"),
+    *("logger", "shellcheck"),
 }
 _COPY_TO_THE_LAST = ("cp", "scp", "rsync", "install")
+_SHEBANG = re.compile(r"#!.*\b(ba)?sh\b")
 _CONFIG_FILE = re.compile(r"[^=]*\.(ya?ml|json)")
 _COUNTS_GPUS = re.compile(r"(?i)[\w.+-]*(nodes|gpus)[\w-]*(=|$)")
 
@@ -113,7 +116,7 @@ class Starter(Includer):
         self.spend(len(words) / 10)
         launch = ShellLaunch(words, self._exports(), self.allocation, self.files)
         launch.unwrap(self.executables)
-        if launch.name in SHELLS or launch.name.endswith(SCRIPT_SUFFIXES):
+        if launch.name in SHELLS or self._is_a_script(launch):
             status = self._start_shell(launch, may_lack_arguments)
             if launch.is_transparent:
                 return status
@@ -124,6 +127,20 @@ class Starter(Includer):
             self.streams.lose_input()
         self.streams.write_unknown()
         return UNMODELLED
+
+    def _is_a_script(self, launch: ShellLaunch) -> bool:
+        """By its name, or by the first line of a file whose name says nothing."""
+        if launch.name.endswith(SCRIPT_SUFFIXES):
+            return True
+        path = searchable(launch.words[0]) if launch.words else ""
+        if "." in launch.name or not ("/" in path or path == HOLE):
+            return False
+        try:
+            text = searchable(self.files.read(launch.words[0]))
+        except NotKnown:
+            return False
+        is_written = self.files.find(launch.words[0]) in self.state.files
+        return bool(_SHEBANG.match(text)) or (is_written and not text.startswith(("#!", HOLE)))
 
     def _record(self, launch: ShellLaunch) -> None:
         program, *words = launch.words
@@ -230,6 +247,8 @@ class Starter(Includer):
         if launch.name in SHELLS:
             letters, words = options.take_options(state, words[1:], own="clirsn")
             words = words[1:] if words and searchable(words[0]) in ("-", "--") else words
+        if launch.name in SHELLS and launch.name != "bash":  # its echo may read escapes
+            state.options = {**state.options, "xpg_echo": UNMODELLED}
         if "n" in letters:  # it only checks the syntax
             return
         if "c" in letters and words:
@@ -250,7 +269,7 @@ class Starter(Includer):
         self.state.status = 0
         first = len(self.not_followed)
         self.set_status(self.evaluate(code))
-        if searchable(code).strip() == "\0":  # it cannot change the shell that started it
+        if searchable(code).strip() == HOLE:  # it cannot change the shell that started it
             unread = self.not_followed[first:]
             self.not_followed[first:] = [each._replace(sourced=False) for each in unread]
 
@@ -269,7 +288,7 @@ class Starter(Includer):
         self._inherit(launch.exports)
         if launch.name not in SHELLS:
             self._follow_first_line(text)
-        self.state.script = words[0] if "\0" in path else literal(path)
+        self.state.script = words[0] if HOLE in path else literal(path)
         self.state.status, submitted = 0, self._submitted
         self._submitted = [*submitted, path] if is_submitted else submitted
         try:

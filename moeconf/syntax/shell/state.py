@@ -28,6 +28,8 @@ class Call(NamedTuple):
     arguments: tuple[Value, ...]
     may_lack_arguments: bool
     hidden: Mapping[str, Hidden] = {}
+    options: Mapping[str, Truth] | None = None
+    """Only after `local -`."""
 
 
 class Function(NamedTuple):
@@ -134,3 +136,5 @@ class State:
         call, self.calls = self.calls[-1], self.calls[:-1]
         self.arguments, self.may_lack_arguments = call.arguments, call.may_lack_arguments
         self.restore(call.hidden)
+        if call.options is not None:
+            self.options = call.options

@@ -35,8 +35,9 @@ from moeconf.syntax.shell.values import (
 
 _MOST_WAITS = 8
 """Rounds of a loop that may each have been the last, as when it waits for a server."""
-_MOST_ENDLESS_ROUNDS = 16
-"""Rounds of `while true` that start programs."""
+_MOST_ENDLESS_ROUNDS = 512
+"""Rounds of `while true`. One that starts a program counts as many."""
+_BUSY_ROUND = 32
 _CAN_FAIL = ("command", "pipeline", "subshell")
 _AFTER_ANY_COMMAND = ("DEBUG", "RETURN")
 
@@ -313,14 +314,14 @@ class Statements(Control):
         """Rounds are followed one by one for as long as their number seems to be known."""
         one_round = functools.partial(self._round, body, step)
         status: Status = 0
-        waits, busy_rounds, first = 0, 0, len(self.pending)
+        waits, rounds, first = 0, 0, len(self.pending)
         with self.landing("break"):
             while True:
                 before = self.copy_of(self.state)
                 if (truth := holds()) is False:
                     break
                 most_waits = 1 if is_endless else _MOST_WAITS
-                if truth is not True or waits >= most_waits or busy_rounds > _MOST_ENDLESS_ROUNDS:
+                if truth is not True or waits >= most_waits or rounds > _MOST_ENDLESS_ROUNDS:
                     self._unknown_rounds(truth, holds, one_round, first)
                     status = UNMODELLED
                     break
@@ -332,8 +333,8 @@ class Statements(Control):
                 exits = {each.jump.kind for each in self.pending[pending:]}
                 if "break" in exits or (is_endless and exits):
                     waits += 1
-                if is_endless and len(self.started) > programs:
-                    busy_rounds += 1
+                if is_endless:
+                    rounds += _BUSY_ROUND if len(self.started) > programs else 1
             self.state.status = status
 
     def _unknown_rounds(

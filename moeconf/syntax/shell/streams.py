@@ -16,7 +16,7 @@ from moeconf.syntax.shell.values import (
 )
 
 INPUT, OUTPUT, ERRORS = 0, 1, 2
-_OPERATOR = re.compile(r"(\d*|\{\w+\})(\D.*)")
+_OPERATOR = re.compile(r"(\{\w+\}|\d*)(\D.*)")
 _DEVICES = {"/dev/stdin": INPUT, "/dev/stdout": OUTPUT, "/dev/stderr": ERRORS}
 _DESCRIPTOR = re.compile(r"(?:/dev/fd/)?(\d{1,4})-?")
 

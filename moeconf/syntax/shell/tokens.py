@@ -88,6 +88,7 @@ _PARAMETER = re.compile(r"([#!](?=[\w@*]))?([A-Za-z_]\w*+|\d++|[-@*#?$!])", re.A
 _SHORT_PARAMETER = re.compile(r"[A-Za-z_]\w*+|[-\d@*#?$!]", re.A)
 _MODIFIER = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@*]|")
 _ARRAY_START = re.compile(r"[A-Za-z_]\w*+\+?=", re.A)
+_KEY_WITH_BLANKS = re.compile(r"(\w*+)\[[\w$]++ [\w$ +*-]{1,80}+\]\+?=", re.A)
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|()<>\[\]{}/]++|.""", re.S)
 _ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*+)'", re.S)
 _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*+)`", re.S)
@@ -125,6 +126,8 @@ class Scanner:
                 cases = max(0, cases + _CASES.get(token.text, 0))
             if token.kind != "\n":
                 token.gap, last_word = self.text[last_word:start], self.at
+            if token.kind in (";", "\n") and [t.text for t in tokens[-3::2]] == ["for", "in"]:
+                tokens.append(Token("word", "", token.location))  # the grammar wants a list
             tokens.append(token)
         if opened is not None:
             raise self._unclosed("a parenthesis", opened)
@@ -146,6 +149,9 @@ class Scanner:
             if operator[0] == "\n":
                 self._here_documents()
             return Token(operator[0], operator[0], location)
+        if (key := _KEY_WITH_BLANKS.match(self.text, start)) and (first or not key[1]):
+            parts = self.parts("]") + self.parts(_WORD_END)
+            return Token("word", self.text[start : self.at], location, parts=parts)
         token = self._word()
         if self.text.startswith("(", self.at) and _ARRAY_START.fullmatch(token.text):
             self.at += 1

@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from moeconf.diagnostics import Location
 from moeconf.syntax.commands import Cause, Causes
@@ -257,7 +257,9 @@ class Variables:
         if exports := state.options.get("allexport"):
             state.give(name, EXPORTED if exports is True else MAYBE_EXPORTED)
 
-    def forget(self, pattern: str, causes: Causes, may_add: bool = True) -> None:
+    def forget(
+        self, pattern: str, causes: Causes, may_add: bool = True, spared: Container[str] = ()
+    ) -> None:
         """Something that is not followed may have changed the variables that match a pattern.
 
         With `may_add` it may also have set some that the script has not assigned.
@@ -265,7 +267,7 @@ class Variables:
         state = self.state
         self.spend(len(state.variables) / 10)
         for name in fnmatch.filter(state.variables, pattern):
-            if name not in _SET_BY_THE_SHELL and not state.has(name, READ_ONLY):
+            if not (name in _SET_BY_THE_SHELL or name in spared or state.has(name, READ_ONLY)):
                 state.variables[name] = self._forgotten(name, state.variables[name], causes)
                 state.give(name, MAYBE_EXPORTED)
         if may_add:
