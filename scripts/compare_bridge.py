@@ -46,7 +46,10 @@ _OF_ALL = (
     "ddp.overlap_param_gather=false",
     "model.recompute_granularity=selective",
 )
-_OF_RUN_RECIPE = ("dataset.seq_length=512", "mixed_precision=bf16_with_mxfp8_mixed")
+_OF_RUN_RECIPE: tuple[str, ...] = (
+    "dataset.seq_length=512",
+    "mixed_precision=bf16_with_mxfp8_mixed",
+)
 _OF_RUN_SCRIPT = (
     *("--recompute_num_layers 2", "--recompute_modules mlp,layernorm", "-vp None"),
     *("--use_megatron_fsdp true", "--nccl_ub true", "--moe_a2a_overlap true"),
@@ -134,7 +137,7 @@ def main() -> int:
                 wrong += 1
                 print(f"{command}\n  ours and theirs: {differing}")
             of_the_model = {name for name in ARCHITECTURE if f"--{name}" not in command}
-            given = sorted((fields.keys() - of_the_model) & _checked(command).given)
+            given = sorted((fields.keys() - of_the_model) & set(_checked(command).given))
             records.append({"command": command, "fields": {name: fields[name] for name in given}})
     print(f"{len(records) - wrong} of {len(records)} launches agree")
     if arguments.record:

@@ -34,10 +34,10 @@ def program_of(command: Command) -> Program | None:
     if name not in _OF_PERFORMANCE and name not in _OF_TRAINING:
         return None
     options = {word.text.partition("=")[0] for word in command.words}
-    if options & {"-h", "--help"}:
+    if not options or options & {"-h", "--help"}:
         return None
     if options & {"-mr", "--model_recipe_name"} or "scripts/performance/" in folder:
         return Program.PERFORMANCE if name in _OF_PERFORMANCE else None
     names_a_recipe = "--recipe" in options or {"--model", "--mode"} <= options
-    is_in_its_place = "scripts/training/" in folder and command.words
+    is_in_its_place = "scripts/training/" in folder
     return _OF_TRAINING.get(name) if names_a_recipe or is_in_its_place else None
