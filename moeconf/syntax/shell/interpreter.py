@@ -6,20 +6,19 @@ import itertools
 import re
 
 from moeconf.syntax.commands import Cause, Command
-from moeconf.syntax.shell import assignments, cuts, xargs
+from moeconf.syntax.shell import assignments, cuts
 from moeconf.syntax.shell.arrays import Binding
 from moeconf.syntax.shell.assignments import ASSIGNMENT, DECLARATIONS, Assignment
 from moeconf.syntax.shell.builtins import BUILTINS
 from moeconf.syntax.shell.conditions import Test
 from moeconf.syntax.shell.control import Jump
-from moeconf.syntax.shell.filters import FILTERS
-from moeconf.syntax.shell.launchers import command_among
+from moeconf.syntax.shell.launchers import command_among, launcher_name
 from moeconf.syntax.shell.programs import Starter
 from moeconf.syntax.shell.results import Started, word_of
 from moeconf.syntax.shell.state import EXPORTED, Either, Function, State
 from moeconf.syntax.shell.streams import ERRORS, OUTPUT
 from moeconf.syntax.shell.tokens import Scanner, Token
-from moeconf.syntax.shell.utilities import UTILITIES
+from moeconf.syntax.shell.utilities import UTILITIES, Utility
 from moeconf.syntax.shell.values import (
     HOLE,
     UNMODELLED,
@@ -30,6 +29,7 @@ from moeconf.syntax.shell.values import (
     Value,
     causes_of,
     joined,
+    literal,
     searchable,
     status_of,
     text_of,
@@ -292,19 +292,21 @@ class Interpreter(Starter):
         name = re.sub("^(/usr)?/bin/", "", searchable(words[0]))
         if name == "xargs":
             return self._xargs(words)
-        if not (utility := UTILITIES.get(name) or FILTERS.get(name)):
+        if not (utility := _utility(name)):
             return self.start(words, self._passes_arguments)
         try:
             return utility(self, words[1:])
         except NotKnown as error:
             if name in _WRITE_FILES and _may_write(name, words):
                 self.note_changes(name, words[1:])
-            if name in FILTERS:
+            if name not in UTILITIES:
                 self.streams.lose_input()
             self.streams.write_unknown(error.causes)
             return error.causes
 
     def _xargs(self, words: list[Value]) -> Status:
+        from moeconf.syntax.shell import xargs
+
         try:
             commands = xargs.commands(self, words[1:])
         except NotKnown:
@@ -338,6 +340,14 @@ class Interpreter(Starter):
         if name != "return" or self.state.status != 0:
             self.guards.stop_at(self.location)
         raise Jump("return" if name == "return" else "exit", self.location)
+
+
+def _utility(name: str) -> Utility | None:
+    if name in UTILITIES or launcher_name([literal(name)]):
+        return UTILITIES.get(name)
+    from moeconf.syntax.shell.filters import FILTERS  # many scripts need none
+
+    return FILTERS.get(name)
 
 
 def _may_write(name: str, words: list[Value]) -> bool:

@@ -89,6 +89,7 @@ _SHORT_PARAMETER = re.compile(r"[A-Za-z_]\w*+|[-\d@*#?$!]", re.A)
 _MODIFIER = re.compile(r":?[-=+?]|##?|%%?|/[/#%]?|\^\^?|,,?|[:@*]|")
 _ARRAY_START = re.compile(r"[A-Za-z_]\w*+\+?=", re.A)
 _KEY_WITH_BLANKS = re.compile(r"(\w*+)\[[\w$]++ [\w$ +*-]{1,80}+\]\+?=", re.A)
+_PLAIN_WORD = re.compile(r"[\w./=:,+-]++(?=[ \t\n;])")
 _PLAIN = re.compile(r"""[^\s\\'"$`;&|()<>\[\]{}/]++|.""", re.S)
 _ANSI = re.compile(r"\$'((?:[^'\\]|\\.)*+)'", re.S)
 _BACKTICKS = re.compile(r"`((?:[^`\\]|\\.)*+)`", re.S)
@@ -138,6 +139,10 @@ class Scanner:
         self.steps.scan(location)
         if self.pasted and self._at_bare_pattern():
             return self._word(" \t\n")
+        if plain := self._take(_PLAIN_WORD):  # most are, and need none of the tests below
+            return Token(
+                "word", plain[0], location, parts=self._literal(start, self.at, quoted=False)
+            )
         if self.text.startswith("((", start) and (parts := self._arithmetic(start + 2)) is not None:
             return Token("((", self.text[start : self.at], location, parts=parts)
         if first and re.match(r"\[\[\s", self.text[start : start + 3]):
