@@ -1,7 +1,8 @@
 - id: moeconf
   name: moeconf validate
-  description: Check Megatron-style configs. Set `files` to where yours are kept.
+  description: Check Megatron jobs in shell scripts and YAML files, and pass over other files.
   entry: moeconf validate --skip-unrelated
   language: python
-  files: (^|/)configs?/.*\.ya?ml$
+  files: \.(ya?ml|sh|bash|zsh|slurm|sbatch|sub)$
+  exclude: (^|/)\.
   require_serial: true

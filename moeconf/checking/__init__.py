@@ -167,7 +167,7 @@ def check(
     try:
         file = open_file(given, env, overrides or {}, loader, model, script_args, models)
     except Refusal as refusal:
-        return _refused(path, refusal, env, loader.sources)
+        return refused(path, refusal, env, loader.sources)
     return _Opened(path, file, cls, ignore).check()
 
 
@@ -201,7 +201,7 @@ class _Opened(NamedTuple):
         try:
             jobs = read_jobs(file, cls)
         except Refusal as refusal:
-            return _refused(path, refusal, file.env, sources)
+            return refused(path, refusal, file.env, sources)
         characters = sum(len(source.text) for source in sources.values())
         fixes, reports = FileFixes(file, jobs, cls, ignore), []
         for index, each in enumerate(jobs):
@@ -255,7 +255,7 @@ class _Opened(NamedTuple):
         )
 
 
-def _refused(path: str, refusal: Refusal, env: Environment, sources: dict[str, Source]) -> Checked:
+def refused(path: str, refusal: Refusal, env: Environment, sources: dict[str, Source]) -> Checked:
     gaps = (Gap(Missing.FILE),)
     report = Report(with_ends([refusal.diagnostic], sources), missing=described(gaps))
     return Checked(path, report, env, sources, [], FileFixes(), gaps=gaps, refusal=refusal)

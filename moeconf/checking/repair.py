@@ -22,58 +22,68 @@ class Applied(NamedTuple):
 class Repair(NamedTuple):
     """Nothing has been written yet."""
 
-    checked: Checked
-    """The check of the text `after`."""
+    checks: list[Checked]
+    """Those of the text `after`."""
     applied: list[Applied]
     withheld: dict[Diagnostic, Reasons]
-    """The errors of `checked` that have a fix, and why it was not applied."""
+    """The errors that are left though they have a fix, and why that was not applied."""
     before: str = ""
     after: str = ""
     """The file's text, with its own line ends. Both are empty if no fix was applied."""
 
+    @property
+    def checked(self) -> Checked:
+        return self.checks[0]
 
-def repair(checked: Checked) -> Repair:
-    """It ends, since each fix leaves fewer errors."""
-    applied: list[Applied] = []
+
+def repair(*checks: Checked) -> Repair:
+    """Several checks are of one file on several releases, and a fix must suit them all.
+
+    It ends, since each fix leaves fewer errors.
+    """
+    current, applied = list(checks), list[Applied]()
     before = after = ""
     while True:
         withheld: dict[Diagnostic, Reasons] = {}
-        for found in checked.report.errors:
-            if not found.fix:
-                continue
-            outcome = _try(checked, found)
+        fixable = [(each, found) for each in current for found in each.report.errors if found.fix]
+        for checked, found in fixable:
+            outcome = _try(checked, found, current)
             if isinstance(outcome, _Step):
                 applied.append(Applied(found, checked.fixes.changes_for(found)))
                 before, after = before or outcome.patch.before, outcome.patch.after
-                checked = outcome.checked
+                current = outcome.checks
                 break
             withheld[found] = outcome
         else:
-            return Repair(checked, applied, withheld, before, after)
+            return Repair(current, applied, withheld, before, after)
 
 
 def with_patch(checked: Checked, patch: Patch) -> Checked:
     """The check of the patched text, with the same options and the other files as they were."""
-    assert checked.opened
+    if checked.opened is None:
+        return checked
     return checked.opened._replace(file=with_text(checked.opened.file, patch.after)).check()
 
 
 class _Step(NamedTuple):
     patch: Patch
-    checked: Checked
+    checks: list[Checked]
 
 
-def _try(checked: Checked, found: Diagnostic) -> _Step | list[Hazard | Obstacle]:
+def _try(
+    checked: Checked, found: Diagnostic, checks: list[Checked]
+) -> _Step | list[Hazard | Obstacle]:
     patch = checked.fixes.patch_for([found])
     if isinstance(patch, NoEdits):
         return [patch.obstacle]
     if hazards := hazards_of_fix(checked, found, patch):
         return [*hazards]
-    after = with_patch(checked, patch)
-    if not _errors(after) < _errors(checked):
+    patched = [with_patch(each, patch) for each in checks]
+    if not _errors(patched) < _errors(checks):
         return [Obstacle.NOT_VERIFIED]
-    return _Step(patch, after)
+    return _Step(patch, patched)
 
 
-def _errors(checked: Checked) -> Counter[str]:
-    return Counter(found.code for found in checked.report.errors)
+def _errors(checks: list[Checked]) -> Counter[tuple[int, str]]:
+    reports = enumerate(checked.report for checked in checks)
+    return Counter((index, found.code) for index, report in reports for found in report.errors)

@@ -66,7 +66,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status: int = args.command(args)
+        status = _run(args)
         sys.stdout.flush()
     except OSError as error:
         if not isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
@@ -74,5 +74,26 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     except KeyboardInterrupt:
+        if getattr(args, "fix", False) or getattr(args, "write", False):
+            whole = "every file is whole: as it was, or with all of its edits"
+            print(f"moeconf: interrupted; {whole}", file=sys.stderr)
         return 130
     return status
+
+
+def _run(args: argparse.Namespace) -> int:
+    """A command's FILE brings options of its own."""
+    if not (hasattr(args, "file") or hasattr(args, "files")):
+        return int(args.command(args))
+    from moeconf.cli.files import for_one_release, unchecked
+    from moeconf.cli.options.upwards import BadProject
+    from moeconf.cli.output import print_findings
+    from moeconf.syntax.limits import Refusal
+
+    try:
+        if hasattr(args, "file"):
+            args = for_one_release(args, args.file)
+        return int(args.command(args))
+    except Refusal as refusal:
+        print_findings(unchecked("moeconf", refusal), sys.stderr)
+        return 2 if isinstance(refusal, BadProject) else 1

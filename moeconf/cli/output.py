@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
@@ -46,18 +46,26 @@ def _distinct(checked: Checked) -> list[Diagnostic]:
     ]
 
 
-def print_findings(checked: Checked, stream: TextIO) -> None:
-    """Print each finding with its line of source, its hint and its fix."""
+def place_of(found: Diagnostic, checked: Checked, stream: TextIO) -> str:
+    path, *position = found.location or (checked.path,)
+    return paint(":".join([name_of(path), *map(str, position)]), "place", stream)
+
+
+def print_findings(
+    checked: Checked, stream: TextIO, not_applied: Mapping[Diagnostic, str] = {}
+) -> None:
+    """Print each finding with its line, its hint, its fix, and why `--fix` left that."""
     lines = {path: source.lines() for path, source in checked.sources.items()}
     for found in _distinct(checked):
-        path, *position = found.location or (checked.path,)
-        place = paint(":".join([_name(path), *map(str, position)]), "place", stream)
+        path, place = (found.location or (checked.path,))[0], place_of(found, checked, stream)
         label = paint(f"{found.severity} {found.code}", found.severity, stream)
         print(f"{place}: {label}: {printable(found.message)}", file=stream)
         if found.location and found.location.line <= len(lines.get(path, ())):
             _print_excerpt(lines[path][found.location.line - 1], found.location, stream)
         for advice in _advice(found, checked):
             print(f"  {printable(advice)}", file=stream)
+        if found in not_applied:
+            print(f"  not applied: {printable(not_applied[found])}", file=stream)
         print(file=stream)
 
 
@@ -97,7 +105,7 @@ def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
         verdict += printable(
             f", but the check is partial: give {_listed([*missing])} with {remedies}"
         )
-    print(f"{_name(checked.path)}: {verdict}", file=stream)
+    print(f"{name_of(checked.path)}: {verdict}", file=stream)
     for remark in remarks(checked):
         print(paint(f"  {printable(remark)}", "faint", stream), file=stream)
 
@@ -177,7 +185,7 @@ def _escaped(text: str) -> str:
     return printable(text).replace("%", "%25")
 
 
-def _name(path: str) -> str:
+def name_of(path: str) -> str:
     if path == STANDARD_INPUT:
         return "<stdin>"
     # GitHub runs any line of a log that begins with two colons.

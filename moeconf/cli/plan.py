@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING
 
 from moeconf.checking import Checked
 from moeconf.cli import output
-from moeconf.cli.files import add_file_options, check_file, environment, positive
+from moeconf.cli.files import add_file_options, check_file, environment
+from moeconf.cli.options.table import SEARCH, add_options
+from moeconf.cli.options.values import positive
 from moeconf.diagnostics import ConfigError, Report
 from moeconf.readers.spelling import as_override, lines_to_paste
 from moeconf.releases import release
@@ -26,23 +28,8 @@ _SMALLEST_PART = 0.005
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_file_options(parser)
-    group = parser.add_argument_group("the cluster's links, by default the device's usual ones")
-    group.add_argument(
-        "--gpus-per-node", metavar="N", type=positive(int), help="on one NVLink domain"
-    )
-    group.add_argument("--node-link", metavar="GB/S", type=positive(float), help="a GPU's, one way")
-    group.add_argument(
-        "--network-link", metavar="GB/S", type=positive(float), help="a GPU's, one way"
-    )
+    add_options(parser, "the search; links are by default the device's usual ones", SEARCH)
     parser.add_argument("--top", metavar="K", type=positive(int), default=5, help="layouts to show")
-    parser.add_argument(
-        "--keep",
-        metavar="FIELD",
-        type=lambda text: text.split(","),
-        action="extend",
-        default=[],
-        help="hold a field at its value in FILE",
-    )
     parser.add_argument("--format", choices=("text", "json"), default="text")
 
 

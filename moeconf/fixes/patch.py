@@ -63,7 +63,9 @@ class Obstacle(enum.Enum):
     FROM_OUTSIDE = "the value comes from a variable or an argument that the file does not set"
     OTHER_FILE = "the setting stands in another file"
     SHARED = "the text also sets something else"
-    NOT_NAMED = "another file builds on this one, which was only found in a folder"
+    NOT_NAMED = "another file builds on this one, so it is edited only if you name it"
+    LINK_NOT_NAMED = "this is a link to a file elsewhere, which is edited only if you name it"
+    NOT_SAVED = "the file could not be written"
     NOT_VERIFIED = "no edit was found that gives these values and changes nothing else"
 
 

@@ -1,7 +1,7 @@
 """Values and changes in words, for messages and for fixes that can be pasted."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from moeconf.config.plain import shorten, show
@@ -16,7 +16,7 @@ from moeconf.readers.changes import (
     SetOverride,
     compact,
 )
-from moeconf.syntax.scalars import yaml_text
+from moeconf.syntax.scalars import key_text, yaml_text
 
 
 def as_override(field: str, value: Any) -> str:
@@ -26,16 +26,40 @@ def as_override(field: str, value: Any) -> str:
 
 
 def lines_to_paste(changes: Iterable[Change]) -> list[str]:
-    """A launch's words on one line, moeconf's options on another, and the rest on a line each."""
+    """A launch's words on one line, moeconf's options on another, and the rest on a line each.
+
+    Keys in sections come as a block of YAML, below the names of those sections.
+    """
     words, options, others = [], [], []
+    sections: dict[Any, Any] = {}
     for change in changes:
         if isinstance(change, SetFlag | SetOverride):
             words.append(spelt(change))
         elif isinstance(change, SetOption):
             options.append(spelt(change))
+        elif isinstance(change, SetKey) and _is_in_a_section(change):
+            section = sections
+            for key in change.keys[:-1]:
+                section = section.setdefault(key, {})
+            section[change.keys[-1]] = yaml_text(change.value)
         else:
             others.append(spelt(change))
-    return [line for line in (" ".join(words), *others, " ".join(options)) if line]
+    lines = (" ".join(words), *_as_block(sections), *others, " ".join(options))
+    return [line for line in lines if line]
+
+
+def _is_in_a_section(change: SetKey) -> bool:
+    is_nested = len(change.keys) > 1 and all(isinstance(key, str) for key in change.keys)
+    return is_nested and change.file is None and not str(change.keys[-1]).startswith("--")
+
+
+def _as_block(section: dict[Any, Any]) -> Iterator[str]:
+    for key, entry in section.items():
+        if isinstance(entry, dict):
+            yield f"{key_text(key)}:"
+            yield from (f"  {line}" for line in _as_block(entry))
+        else:
+            yield f"{key_text(key)}: {entry}"
 
 
 def spelt(change: Change) -> str:

@@ -66,7 +66,7 @@ LEFT_TO_TRAINER = reported(
     severity="warning",
 )
 MISPLACED_SETTING = reported(
-    "FIL020",
+    "FIL030",
     "misplaced_setting",
     "A trainer looks for each setting in one place. Anywhere else it is dropped or refused.",
     "Move the key to where the trainer reads it.",
@@ -78,6 +78,13 @@ CANNOT_PLAN = reported(
     "cannot_plan",
     "A plan rests on the model's sizes, the sequence length, the global batch and the hardware.",
     "Give `moeconf plan` what the message names.",
+)
+BAD_OPTION = reported(
+    "FIL030",
+    "bad_option",
+    "An option in a `# moeconf:` comment or a project file that is not understood would change "
+    "the verdict in silence.",
+    "Write the option as `moeconf validate --help` has it.",
 )
 
 OTHER_FAMILY = reported(

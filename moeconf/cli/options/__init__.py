@@ -1,0 +1,38 @@
+"""The options that describe a file's check, from the command line, a comment or a project file.
+
+table.py declares each of them once, for all three. `for_file` combines the three.
+"""
+
+import argparse
+import os
+
+from moeconf.cli.options.table import Layer, combined
+from moeconf.cli.options.upwards import project_of
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.loader import Loader
+
+
+def for_file(args: argparse.Namespace, path: str, text: str | None = None) -> argparse.Namespace:
+    """The command line's `args`, with what the file's comments and its project file add.
+
+    `text` stands in for a file that is not saved. Raises `Refusal` for a bad comment, and its
+    subclass `BadProject` for a bad project file.
+    """
+    project = project_of(path)
+    layers: list[Layer] = project.layers_for(path) if project else []
+    loader, comment = Loader({} if text is None else {path: text}), None
+    try:
+        source = loader.read(path)
+    except Refusal:
+        is_a_pipe = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
+        if is_a_pipe:  # of anything else, the check itself will say what is wrong
+            raise
+    else:
+        if "moeconf" in source.text.lower():
+            from moeconf.cli.options.comments import options_in
+
+            comment = options_in(source)
+    own = argparse.Namespace(**vars(args) | combined([*layers, comment or {}, vars(args)]))
+    own.texts, own.models = loader.stored, project.models if project else {}
+    own.has_comment = comment is not None
+    return own
