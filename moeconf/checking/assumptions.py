@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from moeconf.config.versions import Minor
 from moeconf.jobs import FileJob
 from moeconf.readers.reading import File, ListedVariables
-from moeconf.releases import stated_version
 
 _IN_HYDRA = r"\$\{oc\.env:\s*(\w+)"
 _IN_YAML = r"\$\{(?:oc\.env:\s*)?(\w+)|\$([A-Z_]\w*)"
@@ -65,7 +64,7 @@ def without_matching(file: File) -> File:
 
 
 def assumes_release(job: FileJob) -> bool:
-    return stated_version(job.job.values, job.env) is None
+    return job.basis.is_assumed
 
 
 def on_release(file: File, minor: Minor) -> File:

@@ -1,62 +1,37 @@
 """`validate --fix` and `--diff`: which files may be edited, and what is said of the edits."""
 
-import argparse
-import contextlib
-import functools
 import os
 import sys
-from collections.abc import Sequence
 from typing import Any, TextIO
 
 from moeconf.checking import Checked
 from moeconf.checking.hazards import Hazard
 from moeconf.checking.repair import Repair, repair
 from moeconf.cli import output
-from moeconf.cli.files import check_file
 from moeconf.cli.folders import Input
-from moeconf.cli.options import for_file
+from moeconf.cli.passing_over import Repository
 from moeconf.diagnostics import Diagnostic
 from moeconf.fixes import Obstacle
 from moeconf.fixes.saving import NotSaved, save, unified_diff
 from moeconf.readers.spelling import spelt
-from moeconf.syntax.limits import Refusal
 
 
-class Editor:
-    """For one run over some files."""
-
-    def __init__(self, args: argparse.Namespace, inputs: Sequence[Input]) -> None:
-        self._args, self._inputs = args, inputs
-
-    def edit(self, each: Input, checks: list[Checked]) -> Repair:
-        """Under `--diff`, and if the file cannot be written, it stays as it is."""
-        repaired = repair(*checks)
-        if not repaired.applied:
-            return repaired
-        if not each.is_named and (obstacle := self._obstacle(each.path)):
-            return _withheld(checks, obstacle)
-        if self._args.fix:
-            try:
-                save(repaired.checked.path, repaired.before, repaired.after)
-            except NotSaved as error:
-                print(output.printable(f"moeconf: {error}"), file=sys.stderr)
-                return _withheld(checks, Obstacle.NOT_SAVED)
+def edit(each: Input, checks: list[Checked], repository: Repository, *, write: bool) -> Repair:
+    """If the file may not or cannot be written, no fix counts as applied."""
+    repaired = repair(*checks)
+    if not repaired.applied:
         return repaired
-
-    def _obstacle(self, path: str) -> Obstacle | None:
-        if os.path.islink(path):
-            return Obstacle.LINK_NOT_NAMED
-        return Obstacle.NOT_NAMED if os.path.realpath(path) in self._included else None
-
-    @functools.cached_property
-    def _included(self) -> set[str]:
-        """The parents, sourced files and models of all the files."""
-        included: set[str] = set()
-        for path, _ in self._inputs:
-            with contextlib.suppress(Refusal):
-                sources = check_file(for_file(self._args, path), path).sources
-                included |= set(map(os.path.realpath, sources)) - {os.path.realpath(path)}
-        return included
+    if not each.is_named and os.path.islink(each.path):
+        return _withheld(checks, Obstacle.LINK_NOT_NAMED)
+    if not each.is_named and repository.is_a_part(each.path):
+        return _withheld(checks, Obstacle.NOT_NAMED)
+    if write:
+        try:
+            save(repaired.checked.path, repaired.before, repaired.after)
+        except NotSaved as error:
+            print(output.printable(f"moeconf: {error}"), file=sys.stderr)
+            return _withheld(checks, Obstacle.NOT_SAVED)
+    return repaired
 
 
 def _withheld(checks: list[Checked], obstacle: Obstacle) -> Repair:

@@ -5,9 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from moeconf.checking import Checked
 from moeconf.cli.options.upwards import project_of
-from moeconf.jobs.foreign import mentions_megatron
 from moeconf.rules.files import UNREADABLE
 from moeconf.syntax.commands import SCRIPT_SUFFIXES
 from moeconf.syntax.limits import MAX_BYTES, Refusal
@@ -48,7 +46,7 @@ def refuse_if_bare(path: str) -> None:
 
 def _files_in(folder: str) -> list[Input]:
     paths = list(_walk(folder))
-    if not _is_a_model(model := os.path.join(folder, _MODEL)):
+    if not is_a_model(model := os.path.join(folder, _MODEL)):
         return [Input(_tidy(path), is_named=False) for path in paths]
     # A model's other JSON is for its tokenizer and its weights.
     jobs = [Input(_tidy(path), is_named=False) for path in paths if not path.endswith(".json")]
@@ -77,30 +75,18 @@ def _walk(folder: str) -> Iterator[str]:
 
 def _may_be_a_job(path: str) -> bool:
     if not os.path.splitext(path)[1]:
-        return re.match(_SHELL, _start_of(path, 100)) is not None
+        return re.match(_SHELL, start_of(path, 100)) is not None
     return path.lower().endswith(_SUFFIXES)
 
 
-def _is_a_model(path: str) -> bool:
-    return os.path.isfile(path) and b'"model_type"' in _start_of(path, MAX_BYTES).replace(
-        b"\0", b""
-    )
+def is_a_model(path: str) -> bool:
+    return b'"model_type"' in start_of(path, MAX_BYTES).replace(b"\0", b"")  # UTF-16 too
 
 
-def is_no_job(checked: Checked) -> bool:
-    """For a file that nobody named. A model is none either."""
-    return is_unrelated(checked) or (checked.path.endswith(".json") and _is_a_model(checked.path))
-
-
-def is_unrelated(checked: Checked) -> bool:
-    """So is a file that is too large or no UTF-8, unless it looks like a job."""
-    if checked.sources or checked.refusal is None or not os.path.isfile(checked.path):
-        return checked.is_unrelated
-    start = _start_of(checked.path, MAX_BYTES).decode(errors="replace")
-    return bool(start) and (checked.path.endswith(".json") or not mentions_megatron(start))
-
-
-def _start_of(path: str, size: int) -> bytes:
+def start_of(path: str, size: int) -> bytes:
+    """Nothing for what is no regular file, or cannot be read."""
+    if not os.path.isfile(path):
+        return b""
     try:
         with open(path, "rb") as file:
             return file.read(size)

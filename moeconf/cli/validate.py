@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TextIO
 from moeconf.checking import Checked
 from moeconf.cli import output
 from moeconf.cli.files import add_check_options, check_file, environments, unchecked
-from moeconf.cli.folders import Input, inputs, is_no_job, is_unrelated, refuse_if_bare
+from moeconf.cli.folders import Input, inputs, refuse_if_bare
 from moeconf.cli.options import for_file
 from moeconf.cli.options.table import VERDICT, add_options
 from moeconf.cli.options.upwards import BadProject
+from moeconf.cli.passing_over import Repository
 from moeconf.cli.progress import Progress
 from moeconf.cli.releases import change_lines, changes
 from moeconf.diagnostics import Report
@@ -22,7 +23,6 @@ from moeconf.syntax.limits import Refusal
 
 if TYPE_CHECKING:
     from moeconf.checking.repair import Repair
-    from moeconf.cli.fixing import Editor
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -51,17 +51,14 @@ class _Outcome(NamedTuple):
 
 
 def run(args: argparse.Namespace) -> int:
-    found, editor = inputs(args.files), None
-    if args.fix or args.diff:
-        from moeconf.cli.fixing import Editor
-
-        editor = Editor(args, found)
+    found = inputs(args.files)
+    repository = Repository(args, found)
     as_json: dict[str, list[Any]] = {"files": []}
     tally, progress = Counter[str](), Progress(is_wanted=not args.quiet)
     for number, each in enumerate(found, start=1):
         progress.show(output.printable(f"{number} of {len(found)}: {each.path}"))
         try:
-            outcome = _examine(each, args, editor)
+            outcome = _examine(each, args, repository)
         finally:
             progress.clear()
         if outcome is None:
@@ -84,7 +81,7 @@ def run(args: argparse.Namespace) -> int:
     return 1 if tally["failed"] else 0
 
 
-def _examine(each: Input, args: argparse.Namespace, editor: "Editor | None") -> _Outcome | None:
+def _examine(each: Input, args: argparse.Namespace, repository: Repository) -> _Outcome | None:
     """None for a file that is passed over."""
     try:
         own = for_file(args, each.path)
@@ -94,12 +91,14 @@ def _examine(each: Input, args: argparse.Namespace, editor: "Editor | None") -> 
     except Refusal as refusal:
         return _Outcome([unchecked(each.path, refusal)], [False])
     checks = [check_file(own, each.path, env=env) for env in environments(own)]
-    if not own.has_comment:  # whoever wrote one wants the file checked
-        if not each.is_named and is_no_job(checks[0]):
-            return None
-        if args.skip_unrelated and is_unrelated(checks[0]):
-            return None
-    repaired = editor.edit(each, checks) if editor else None
+    # Whoever wrote options into a file wants it checked.
+    if not own.has_comment and repository.passes_over(each, checks[0]):
+        return None
+    repaired = None
+    if args.fix or args.diff:
+        from moeconf.cli.fixing import edit
+
+        repaired = edit(each, checks, repository, write=args.fix)
     if repaired and args.fix:
         checks = repaired.checks
     return _Outcome(checks, [_passes(checked.report, own) for checked in checks], repaired)

@@ -44,6 +44,24 @@ def test_a_job_that_cannot_be_read_is_not_passed_over(cli):
     assert cli("validate .", files).out.endswith("2 files checked, 2 failed\n")
 
 
+def test_a_script_without_a_launch_fails_only_if_it_seems_to_hide_a_job(cli):
+    files = {
+        "setup.sh": "source $CONDA/env.sh\npip install ./Megatron-LM\n",
+        "train.sh": f"exit 1\n{LAUNCH}",
+    }
+    assert list(cli("validate . --format json", files).files) == ["train.sh"]
+
+
+def test_a_parent_need_not_be_whole_and_its_child_is_a_job(cli):
+    files = {"base.yaml": "tensor_model_parallel_size: 3", "alone.yaml": "context_parallel_size: 1"}
+    files |= {"job.yaml": f"defaults: [base]\n{GOOD}", "rerun.yaml": "defaults: [job]"}
+    assert list(cli("validate . --format json", files).files) == [
+        "alone.yaml",
+        "job.yaml",
+        "rerun.yaml",
+    ]
+
+
 def test_a_file_that_is_named_or_has_a_comment_is_not_passed_over(cli):
     files = {"a.yaml": "name: wiki\n", "b.yaml": "# moeconf: --gpus 8\nname: wiki\n"}
     assert cli("validate . a.yaml", files).out.endswith("2 files checked, 2 failed\n")

@@ -87,10 +87,11 @@ def test_set_takes_a_trainers_dotted_keys(cli):
 def test_every_command_takes_them(cli, command):
     files = {"job.yaml": f"# moeconf: --gpus 6 --keep tensor_model_parallel_size\n{TP_4}"}
     files["moeconf.toml"] = 'device = "h100"\n[set]\nseq_length = 512\nglobal_batch_size = 12'
+    files["moeconf.toml"] += "\nvocab_size = 1024"
     status, out, err = cli(f"{command} job.yaml", files)
     assert status == 1
     assert "6 GPUs" in out + err or "6 x h100" in out
-    assert cli(f"{command} job.yaml --gpus 4 --set vocab_size=1024").status == 0
+    assert cli(f"{command} job.yaml --gpus 4").status == 0
 
 
 def test_a_comment_gives_a_script_its_arguments_and_a_model_beside_it(cli):

@@ -249,7 +249,7 @@ def test_a_long_fix_is_printed_whole_and_can_be_pasted(run, pattern, fix):
     ("content", "options", "fix"),
     [
         (QWEN3_MOE, "--set expert_model_parallel_size=16", "--set expert_model_parallel_size=8"),
-        ("model: {moe_router_dtype: float32}", "", "model.moe_router_dtype: fp32"),
+        ("model: {moe_router_dtype: float32}", "", "\n    model:\n      moe_router_dtype: fp32"),
         ("model_name_or_path: a\nrecompute_method: Block", "", "recompute_method: block"),
         (
             "model_name_or_path: a\nextra_config: {model.moe_router_dtype: float32}",
@@ -259,7 +259,7 @@ def test_a_long_fix_is_printed_whole_and_can_be_pasted(run, pattern, fix):
     ],
 )
 def test_a_fix_goes_where_the_format_takes_it(run, content, options, fix):
-    assert f"fix: {fix}\n" in run(content, f"validate - {options}")[1]
+    assert f"fix: {fix}\n".replace(" \n", "\n") in run(content, f"validate - {options}")[1]
 
 
 def test_a_device_that_was_given_is_not_asked_for(run):
