@@ -18,6 +18,7 @@ from moeconf.jobs import FileJob, read_jobs
 from moeconf.jobs.opening import with_text
 from moeconf.readers.reading import File
 from moeconf.releases import release, stated_version
+from moeconf.rules.launch.memory import MEMORY
 from moeconf.syntax.limits import Refusal
 
 _MOST_NAMES = 4
@@ -87,7 +88,7 @@ class _Trial:
 
     def __init__(self, checked: Checked, patch: Patch) -> None:
         assert checked.opened
-        self.checked, self.patch = checked, patch
+        self.checked, self.opened, self.patch = checked, checked.opened, patch
         self.file, self.cls = checked.opened.file, checked.opened.cls
         self.ignore = checked.opened.ignore
         self.jobs = read_jobs(self.file, self.cls)
@@ -138,8 +139,8 @@ class _Trial:
 
     def _cleared(self, file: File, found: Diagnostic) -> set[str]:
         """The codes of the findings, as grave as `found`, that the patch clears in `file`."""
-        before = self._findings(file)
-        after = self._findings(with_text(file, self.patch.after))
+        before = self._findings(file, found)
+        after = self._findings(with_text(file, self.patch.after), found)
         if _tally(after, "error") - _tally(before, "error"):
             return set()
         return set(_tally(before, found.severity) - _tally(after, found.severity))
@@ -149,7 +150,7 @@ class _Trial:
         known = {other.code for other in self.checked.report.errors}
         return any(
             other.origin == "schema" or not set(other.fields).isdisjoint(found.fields)
-            for other in self._findings(file)
+            for other in self._findings(file, found)
             if other.severity == "error" and other.code not in known
         )
 
@@ -159,7 +160,9 @@ class _Trial:
         except Refusal:
             return []
 
-    def _findings(self, file: File) -> list[Diagnostic]:
+    def _findings(self, file: File, about: Diagnostic) -> list[Diagnostic]:
+        if about.code in MEMORY:  # only a whole check judges that, and it takes longer
+            return self.opened._replace(file=file, tries_text=False).check().report.diagnostics
         return [found for job in self._jobs_of(file) for found in self._judged(job).findings]
 
     def _judged(self, read: FileJob) -> _Judged:

@@ -80,7 +80,7 @@ def _try(
         return [*hazards]
     patched = [with_patch(each, patch) for each in checks]
     if not _errors(patched) < _errors(checks):
-        return [Obstacle.NOT_VERIFIED]
+        return [Obstacle.NO_BETTER]
     return _Step(patch, patched)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import moeconf
 
-COMMANDS = ("validate", "resolve", "explain", "plan", "models", "rule", "schema", "run")
+COMMANDS = ("validate", "resolve", "explain", "plan", "diff", "models", "rule", "schema", "run")
 _TAKE_A_PATH = ("--model",)
 
 
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _run(args: argparse.Namespace) -> int:
     """A command's FILE brings options of its own."""
-    if not (hasattr(args, "file") or hasattr(args, "files")):
+    if not hasattr(args, "model"):  # it checks no file
         return int(args.command(args))
     from moeconf.cli.files import for_one_release, unchecked
     from moeconf.cli.options.upwards import BadProject

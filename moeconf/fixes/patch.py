@@ -65,6 +65,7 @@ class Obstacle(enum.Enum):
     SHARED = "the text also sets something else"
     NOT_NAMED = "another file builds on this one, so it is edited only if you name it"
     LINK_NOT_NAMED = "this is a link to a file elsewhere, which is edited only if you name it"
+    NO_BETTER = "the edited file has another error in place of this one"
     NOT_SAVED = "the file could not be written"
     NOT_VERIFIED = "no edit was found that gives these values and changes nothing else"
 

@@ -87,12 +87,27 @@ def _read_launch(launch: ScriptLaunch, read: _ReadCommand, file: File) -> list[R
         words = [word._replace(among=()) if word is replaced else word for word in words]
     if written := launch.started.files:
         file = file._replace(loader=file.loader.with_texts(written), cache={})
+    file = file._replace(shared_words=_shared_words(launch))
     readings = read(command._replace(words=words), file)
     for reading in readings:
         reading.launch = launch
         if replaced:
             reading.notes.append(f"the model stands in for {replaced.text}, which is unknown")
     return readings
+
+
+def _shared_words(launch: ScriptLaunch) -> frozenset[Location]:
+    command = launch.started.command
+    others = (each.command for each in launch.script.started)
+    of_others = {
+        word.location
+        for other in others
+        if other.location != command.location
+        for word in other.words
+    }
+    path = command.location and command.location.path
+    places = filter(None, (word.location for word in command.words))
+    return frozenset(place for place in places if place.path != path or place in of_others)
 
 
 def _model_flags(words: Iterable[Word], command: Command) -> Word | None:

@@ -34,9 +34,7 @@ _FEWEST_OF_A_WHOLE_TABLE = 300
 def read(file: File) -> list[Reading]:
     root, reading = file.document.root, Reading()
     if isinstance(root, Source):
-        if "table" not in file.cache:
-            file.cache["table"] = dict(_rows(root))
-        table: _Table = file.cache["table"]
+        table = arguments_in(file)
     else:
         table = {name: (value, None) for name, value in vars(root).items()}
     is_whole = len(table) >= _FEWEST_OF_A_WHOLE_TABLE
@@ -61,6 +59,14 @@ def read(file: File) -> list[Reading]:
     if reading.gaps:
         _leave_the_rest_open(reading, flags, table)
     return [reading]
+
+
+def arguments_in(file: File) -> _Table:
+    """The rows of a log's table."""
+    if "table" not in file.cache:
+        file.cache["table"] = dict(_rows(file.document.root))
+    table: _Table = file.cache["table"]
+    return table
 
 
 def _rows(source: Source) -> Iterator[tuple[str, tuple[Any, Location]]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import UnknownVariable
-from moeconf.diagnostics import Edit
+from moeconf.diagnostics import Edit, Location
 from moeconf.engine.standing import Evidence
 from moeconf.environment import Environment
 from moeconf.readers.changes import Change, Writer, as_flat_keys
@@ -77,6 +77,8 @@ class File(NamedTuple):
     """What a shell script gets as `$1`, `$2` and so on."""
     reworded: Mapping[int, list[Word]] = {}
     """Words that stand in for those of a script's commands, by their positions, to try a fix."""
+    shared_words: frozenset[Location] = frozenset()
+    """Where those words of a launch stand that it has from another file, or shares with others."""
     unknown_variables: frozenset[str] = frozenset()
     """Those that a script must not take as unset, to see what rests on that."""
     matches_by_name: bool = True

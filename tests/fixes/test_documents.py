@@ -6,7 +6,7 @@ import pytest
 
 from moeconf import Environment
 from moeconf.fixes import Obstacle
-from tests.fixes.formats import MODEL, rewritten
+from tests.fixes.formats import MODEL, checked, rewritten
 from tests.readers.helpers import DENSE
 
 TP, CP = "tensor_model_parallel_size", "context_parallel_size"
@@ -174,6 +174,16 @@ def test_llamafactorys_global_batch_is_its_accumulation():
         "a.yaml", text, {"global_batch_size": 32}, model=MODEL, env=Environment(gpus=8)
     )
     assert after == text.replace("steps: 4", "steps: 2")
+
+
+def test_a_field_that_a_named_recipe_of_bridge_overwrites_is_not_offered_as_a_fix():
+    text = "mixed_precision: bf16_with_fp8_current_scaling_mixed\nmodel:\n  fp8_output_proj: true\n"
+    edit = {"fp8_recipe": "mxfp8"}  # the first choice in any other file
+    assert rewritten("bridge.yaml", text, edit, model=MODEL) is Obstacle.NOT_VERIFIED
+    result = checked("bridge.yaml", text, model=MODEL)
+    (found,) = result.report.errors
+    assert (found.code, found.fix) == ("NUM005", {"fp8_output_proj": False})
+    assert result.fixes.patch_for([found]).after == text.replace("true", "false")
 
 
 def test_bridge_is_edited_in_the_section_that_wins():

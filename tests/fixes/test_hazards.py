@@ -109,6 +109,13 @@ def test_a_model_that_was_matched_by_name_counts_only_if_the_fix_rests_on_it():
     assert reasons(checked("run.sh", f"{launch} --recompute_granularity full")) is None
 
 
+def test_a_job_that_is_too_large_gets_its_fix():
+    text = FLAT + "seq_length: 131072\nmicro_batch_size: 1\nvocab_size: 1024\nbf16: true\n"
+    result = checked("job.yaml", text, env=Environment(1, "h100", memory_gib=24))
+    assert [found.code for found in result.report.errors] == ["MEM501"]
+    assert reasons(result) is None
+
+
 def with_tp_3(name, *settings, **options):
     form = FORMATS[name]
     if not isinstance(form.base, dict):

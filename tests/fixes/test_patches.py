@@ -6,11 +6,13 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from moeconf import Location
 from moeconf.checking import check
 from moeconf.cli import main
 from moeconf.fixes import NoEdits, Obstacle, TextEdit, edited_bytes, edited_text
+from moeconf.readers.changes import SetKey
 from moeconf.readers.spelling import lines_to_paste
 from moeconf.rules.declare import EXAMPLE_BASE
 from tests.fixes.formats import FLAGS, MODEL, checked
@@ -18,6 +20,12 @@ from tests.readers.helpers import DENSE
 
 TP = "tensor_model_parallel_size"
 BAD = f"{DENSE}{TP}: 3  # 三\n"
+
+
+def test_keys_in_sections_are_printed_as_yaml():
+    changes = [SetKey(("policy", "cfg", "a"), 2), SetKey(("policy", "mode"), "no")]
+    pasted = "\n".join(lines_to_paste([*changes, SetKey(("seed",), None)]))
+    assert yaml.safe_load(pasted) == {"policy": {"cfg": {"a": 2}, "mode": "no"}, "seed": None}
 
 
 def printed(result):

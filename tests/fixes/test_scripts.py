@@ -120,6 +120,21 @@ def test_a_flag_is_removed_although_an_unknown_word_may_set_it():
     assert rewritten("run.sh", full("@ --bf16 $MORE"), NO_BF16) == full("@ $MORE")
 
 
+@pytest.mark.parametrize(
+    ("script", "warns"),
+    [
+        ("A=(--tp 4)\n@ ${A[@]} --bf16\n@ ${A[@]} --tp 2", False),
+        ("source base.sh\n@ ${A[@]} --tp 2", False),
+        ("A=(--tp 4)\n@ ${A[@]} --tp 2", True),
+        ("A=(--tp 4)\n@ ${A[@]} --bf16\n@ --tp 2 ${A[@]}", True),
+        ("A=(--tp 4 --tp 2)\n@ ${A[@]} --bf16\n@ ${A[@]}", True),
+    ],
+)
+def test_to_override_a_shared_flag_is_no_slip(script, warns):
+    result = checked("run.sh", full(script), {"base.sh": full("A=(--tp 4)")})
+    assert ("ARG006" in [found.code for found in result.report.warnings]) == warns
+
+
 def test_one_launch_of_two_changes_alone():
     text = full("A=(--tp 4)\n@ ${A[@]} --bf16\n@ ${A[@]} --fp16\n")
     after = rewritten("run.sh", text, {TP: 2}, job="launch 2 (line 3)")

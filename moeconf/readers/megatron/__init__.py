@@ -130,7 +130,7 @@ def read_flags(
     reading.views["flags"], uses = arguments, list(uses)
     reading.write = functools.partial(_changes, arguments, uses, file.document)
 
-    parser = Parser(arguments, reading)
+    parser = Parser(arguments, reading, file.shared_words)
     parser.take_flags(uses, is_own)
     overrides = parser.take_overrides(file.overrides)
     fields = target.catalog(MoEConfig).fields

@@ -1,9 +1,10 @@
 """Fill the destinations from flags, overrides and a model, as Megatron's parser would."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 from moeconf.config.typecheck import Mismatch
+from moeconf.diagnostics import Location
 from moeconf.flags.arguments import Arguments, UnknownFlag, Unreadable, Written
 from moeconf.flags.history import declarations_of
 from moeconf.flags.table import RENAMED, BadValue, convert
@@ -35,8 +36,10 @@ _STRUCTURAL = frozenset(
 
 
 class Parser:
-    def __init__(self, arguments: Arguments, reading: Reading) -> None:
-        self.arguments, self.reading = arguments, reading
+    def __init__(
+        self, arguments: Arguments, reading: Reading, shared_words: Container[Location | None] = ()
+    ) -> None:
+        self.arguments, self.reading, self._shared_words = arguments, reading, shared_words
         self.table = arguments.table
         self.names: set[str] = set()
         """The flags that are given."""
@@ -83,6 +86,12 @@ class Parser:
         if earlier is None or earlier.unknown or use.unknown:
             return False
         if self._meaning(earlier) == self._meaning(use):
+            return False
+        # To repeat a flag of a shared array is the one way to change it for a single launch.
+        was_shared, is_shared = (
+            (u.name_at or u.location) in self._shared_words for u in (earlier, use)
+        )
+        if was_shared and not is_shared:
             return False
         where = f" on line {earlier.location.line}" if earlier.location else ""
         message = f"{use} replaces {earlier}{where}"
