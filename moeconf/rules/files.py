@@ -66,7 +66,7 @@ LEFT_TO_TRAINER = reported(
     severity="warning",
 )
 MISPLACED_SETTING = reported(
-    "FIL030",
+    "FIL020",
     "misplaced_setting",
     "A trainer looks for each setting in one place. Anywhere else it is dropped or refused.",
     "Move the key to where the trainer reads it.",

@@ -147,6 +147,7 @@ def stray_lines(before, after, applied):
     # A neighbour gains or loses a comma, a backslash or the end of the command.
     old, new = ([bare(line) for line in text.splitlines()] for text in (before, after))
     changed = [line[2:] for line in difflib.ndiff(old, new) if line[0] in "+-"]
+    changed = [line for line in changed if not line.lstrip().startswith("#")]  # of a removed key
     meant = list(filter(is_meant, changed))
     others = [line for line in changed if line not in meant and not OPENS_A_SECTION.search(line)]
     # A launch may have gained a setting at its end.

@@ -88,7 +88,7 @@ def test_findings_and_fixes_are_in_the_recipes_terms(tmp_path, save):
     path = write(tmp_path, save(recipe(f"{EP}: 16")))
     found = only_error(validate(path))
     assert (found.code, found.location[:2]) == ("MOE503", (str(path), 3))
-    assert fixes(path) == [f"policy.megatron_cfg.{EP}: 8"]
+    assert fixes(path) == ["policy:", "  megatron_cfg:", f"    {EP}: 8"]
 
 
 def test_a_value_is_located_where_it_was_written(tmp_path):
@@ -263,7 +263,7 @@ def test_a_plan_has_no_virtual_stages_and_can_be_pasted(tmp_path, capsys):
 def test_a_value_and_its_switch_are_spelt_on_a_line_each(tmp_path):
     checked = check_fully(write(tmp_path, recipe(f"{EP}: 2"), "config.yaml"))
     lines = pasted(checked, {"recompute_granularity": "full"})
-    assert [line.rpartition(".")[2] for line in lines] == [
+    assert [line.strip() for line in lines[2:]] == [
         "activation_checkpointing: true",
         "recompute_granularity: full",
     ]
