@@ -251,7 +251,8 @@ def test_a_model_file_leaves_the_length_to_its_launch(tmp_path):
 
 @pytest.mark.parametrize("flag", ["--num-expert", "--my-own-switch"])
 def test_an_unknown_flag_is_reported_where_it_stands(tmp_path, flag):
-    assert only_error(script(tmp_path, f"N=8\n\n\n{RUN} {flag} $N")).location.line == 4
+    (found,) = script(tmp_path, f"N=8\n\n\n{RUN} {flag} $N").diagnostics
+    assert found.location.line == 4
 
 
 def test_several_jobs_are_named(tmp_path):
@@ -274,14 +275,14 @@ def test_a_script_without_a_launch_fails(tmp_path, text, said):
 
 def test_a_script_of_ones_own_may_add_flags(tmp_path):
     text = f"python finetune.py {MODEL} --my-switch"
-    assert script(tmp_path, text).ok
-    assert "--my-switch" in notes(tmp_path, text)
+    report = script(tmp_path, text)
+    assert (report.ok, codes(report.diagnostics)) == (True, ["ARG002"])
     assert only_error(script(tmp_path, f"{text} --num-expert 8")).code == "ARG001"
 
 
 def test_many_unknown_flags_are_one_finding(tmp_path):
     added = " ".join(f"--fork-option-{number}" for number in range(34))
-    typo, others = script(tmp_path, f"{RUN} {added} --num-expert 8").errors
+    typo, others = script(tmp_path, f"{RUN} {added} --num-expert 8").diagnostics
     assert (typo.code, others.code, len(others.fields)) == ("ARG001", "ARG002", 34)
 
 
