@@ -135,10 +135,10 @@ def test_a_config_json_is_put_in_the_releases_terms():
 
 def test_a_trainers_pin_is_a_note(capsys, tmp_path):
     job = {"model_name_or_path": "some/model", "tensor_model_parallel_size": 2}
-    status, out = run(capsys, tmp_path, job, "validate", "--strict", "--var", "USE_MCA=1")
+    status, out = run(capsys, tmp_path, job, "validate", "--strict", "-v", "--var=USE_MCA=1")
     assert status == 0
     assert "pins Megatron 0.13, so this was judged as 0.16" in out
-    assert "pins" not in run(capsys, tmp_path, job, "validate", "--megatron", "0.19")[1]
+    assert "pins" not in run(capsys, tmp_path, job, "validate", "-v", "--megatron", "0.19")[1]
 
 
 def test_resolve_writes_the_release_unless_it_is_the_usual_one(capsys, tmp_path):

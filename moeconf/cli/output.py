@@ -90,30 +90,47 @@ def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
         yield from ["fix:", *(f"  {line}" for line in lines)]
 
 
-def print_verdict(checked: Checked, passed: bool, stream: TextIO) -> None:
-    """Print one line of verdict, and what it does not cover."""
+def print_verdict(checked: Checked, passed: bool, stream: TextIO, verbose: bool = False) -> None:
+    """Print one line of verdict, and one for what it does not cover. `verbose` spells that out."""
     tallies = Counter(found.severity for found in _distinct(checked))
     tally = ", ".join(count(number, noun) for noun, number in sorted(tallies.items()))
     verdict = paint("ok", "ok", stream) if passed else paint("failed", "error", stream)
     if checked.env.megatron or checked.megatron != USUAL:
         verdict += f" on Megatron {checked.megatron}"
+    if models := list(dict.fromkeys(checked.report.matched_by_name.values())):
+        verdict += f" with the model matched by name to {_listed(models)}"
     verdict += f" ({tally})" if tally else ""
     if ignored := list(dict.fromkeys(found.code for found in checked.report.ignored)):
         verdict += f", with {_listed(ignored)} ignored"
+    if binding := sorted(checked.ignored.intersection(e.code for e in checked.report.errors)):
+        verdict += f", and {_listed(binding)} cannot be ignored"
     if checked.report.ok and (missing := checked.report.missing):
         remedies = _listed(list(dict.fromkeys(missing.values())))
         verdict += printable(
             f", but the check is partial: give {_listed([*missing])} with {remedies}"
         )
     print(f"{name_of(checked.path)}: {verdict}", file=stream)
-    for remark in remarks(checked):
+    for remark in remarks(checked) if verbose else _footer(checked):
         print(paint(f"  {printable(remark)}", "faint", stream), file=stream)
 
 
-def _listed(names: list[str]) -> str:
+def _listed(names: list[str], joint: str = "and") -> str:
     if len(names) > _MOST_NAMES:
         names = [*names[:_MOST_NAMES], f"{len(names) - _MOST_NAMES} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+    return f" {joint} ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+
+
+def _footer(checked: Checked) -> list[str]:
+    """At most one line."""
+    unchecked, parts = checked.report.unchecked, []
+    if unchecked:
+        needs = map(Need.of_key, unchecked)
+        options = dict.fromkeys(each for need in needs for each in _options_for(need, checked))
+        rules = count(len({code for codes in unchecked.values() for code in codes}), "rule")
+        parts.append(f"not checked without {_listed(list(options), 'or')}: {rules}")
+    if checked.notes:
+        parts.append(f"--verbose shows {count(len(checked.notes), 'note')}")
+    return ["; ".join(parts)] if parts else []
 
 
 def remarks(checked: Checked) -> Iterator[str]:
@@ -123,7 +140,8 @@ def remarks(checked: Checked) -> Iterator[str]:
     unchecked = checked.report.unchecked
     causes_by_option: dict[str, list[str]] = {}
     for cause in unchecked:
-        causes_by_option.setdefault(_option_for(Need.of_key(cause), checked), []).append(cause)
+        option = " or ".join(_options_for(Need.of_key(cause), checked))
+        causes_by_option.setdefault(option, []).append(cause)
     for option, causes in causes_by_option.items():
         rules = count(len({code for cause in causes for code in unchecked[cause]}), "rule")
         names = [Need.of_key(cause).name for cause in causes]
@@ -134,16 +152,17 @@ def remarks(checked: Checked) -> Iterator[str]:
         yield f"note: {note}"
 
 
-def _option_for(need: Need, checked: Checked) -> str:
+def _options_for(need: Need, checked: Checked) -> list[str]:
+    """Any one of them would supply it."""
     if need.kind == "version":
-        return "--version-of"
+        return ["--version-of"]
     if need.kind == "variable":
-        return "--var"
+        return ["--var"]
     if need.name == "device" and checked.env.device:
-        return "a GPU's model in --device"
+        return ["a GPU's model in --device"]
     if need.name in ("gpus", "device"):
-        return f"--{need.name}"
-    return "--set" if "num_layers" in checked.report.values else "--model or --set"
+        return [f"--{need.name}"]
+    return ["--set"] if "num_layers" in checked.report.values else ["--model", "--set"]
 
 
 def as_json(checked: Checked, passed: bool) -> dict[str, Any]:

@@ -32,7 +32,7 @@ class Repository:
             return False
         if not each.is_named and each.path.endswith(".json") and is_a_model(each.path):
             return True
-        return _is_unrelated(checked) or (_only_lacks_sizes(checked) and self.is_a_part(each.path))
+        return is_unrelated(checked) or (_only_lacks_sizes(checked) and self.is_a_part(each.path))
 
     def is_a_part(self, path: str) -> bool:
         """Whether another file has this one as its parent, sourced file or model."""
@@ -50,7 +50,7 @@ class Repository:
         return parts
 
 
-def _is_unrelated(checked: Checked) -> bool:
+def is_unrelated(checked: Checked) -> bool:
     refusal, texts = checked.refusal, [source.text for source in checked.sources.values()]
     if refusal is None:  # what makes it a job may stand in its parent
         return checked.is_unrelated and not any(map(mentions_megatron, texts))

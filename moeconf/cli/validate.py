@@ -142,7 +142,7 @@ def _print(outcome: _Outcome, args: argparse.Namespace) -> None:
             output.print_findings(remaining, stream, not_applied)
         fails_without_a_finding = not (passed or checked.report.diagnostics)
         if not args.quiet or fails_without_a_finding:
-            output.print_verdict(checked, passed, stream)
+            output.print_verdict(checked, passed, stream, args.verbose)
     for pair in () if args.quiet else itertools.pairwise(outcome.checks):
         print("\n".join(map(output.printable, change_lines(changes(*pair)))), file=stream)
 

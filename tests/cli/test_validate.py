@@ -114,6 +114,18 @@ def test_what_was_not_checked_is_said_until_it_is_given(run):
     assert "not checked without --model" in run("model_name_or_path: a/b\n", "validate -")[1]
 
 
+def test_the_footer_is_one_line_and_the_verdict_says_what_it_rests_on(run):
+    launch = "megatron sft --model /models/Qwen3-8B --seed ${SEED:-1}"
+    verdict, footer = run(launch, "validate -")[1].splitlines()
+    assert "ok on Megatron 0.18 with the model matched by name to Qwen3-8B" in verdict
+    assert footer.startswith("  not checked without --")
+    notes = [
+        line for line in run(launch, "validate - --verbose")[1].splitlines() if "note:" in line
+    ]
+    assert footer.endswith(f"; --verbose shows {notes} notes")
+    assert "CFG003 cannot be ignored" in run(BAD, "validate - --ignore CFG003")[1]
+
+
 def test_a_fix_for_a_command_line_is_spelt_in_flags(run):
     flags = f"{EXAMPLE_FLAGS} --swiglu --num-experts 60 --expert-model-parallel-size 8"
     out = run(flags, "validate - --gpus 8")[1]

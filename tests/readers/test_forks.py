@@ -418,7 +418,7 @@ def test_every_batch_of_a_ramp_or_a_schedule_must_split(tmp_path, added, megatro
 
 def test_the_verdict_lists_the_errors_that_were_ignored(tmp_path, capsys):
     command = ["validate", str(script(tmp_path, NO_FEATURE)), "--ignore", "RTR001,PAR501"]
-    assert main(command) == 0
+    assert main([*command, "--verbose"]) == 0
     text = capsys.readouterr().out
     assert "ok, with RTR001 ignored" in text
     assert "ignored error RTR001: moe_router_topk=1" in text
