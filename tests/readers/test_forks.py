@@ -53,7 +53,6 @@ def checkout(folder, minor, declares=""):
 OF_FORKS = [
     ("--use-mpi", "ARG002", "ARG002"),
     ("--moe-granularity 2", "ARG002", "ARG002"),
-    ("--data-path2 more", "ARG002", "ARG002"),
     ("--optimizer ademamix", "ARG004", "ARG003"),
     ("--optimizer adamw", "ARG004", "ARG003"),
     ("--position-embedding-type alibi", "ARG004", "ARG003"),
@@ -208,6 +207,10 @@ def test_a_job_knows_whether_its_release_was_assumed(tmp_path):
 def test_a_plain_misspelling_is_an_error_even_on_a_fork(tmp_path, typed, meant):
     (found,) = launch(tmp_path, f"{typed} --moe-my-router").errors
     assert found.hint == f"Did you mean {meant}?"
+
+
+def test_a_digit_after_a_flag_that_takes_text_is_not_its_value(tmp_path):
+    assert codes(launch(tmp_path, "--data-path2 more").diagnostics) == ["ARG002"]
 
 
 def test_a_shortened_flag_is_a_misspelling_only_where_nothing_else_points_to_a_fork(tmp_path):

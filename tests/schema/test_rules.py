@@ -36,7 +36,8 @@ def recordings():
 
 def errors(config):
     findings = evaluate(Job(class_for(config), config), DEFAULT, Target()).findings
-    return {found.code for found, _ in findings if found.severity == "error"}
+    diagnostics = (finding.diagnostic for finding in findings)
+    return {found.code for found in diagnostics if found.severity == "error"}
 
 
 def test_which_rules_are_exported_whole():
