@@ -105,6 +105,10 @@ def test_a_plain_optimizer_state_is_refused_and_opens_in_the_grouped_order(store
     def resume():
         run = Run(new_layer(fused=False), distributed=False)
         run.layer.load_state_dict(stored["model"])
+        if not isinstance(run.parts[0].optimizer, torch.optim.Adam):
+            # torch's Adam wrote the state, and Transformer Engine's refuses its counters.
+            for moments in stored["optimizer"]["optimizer"]["state"].values():
+                moments.pop("step", None)
         run.load_optimizer(stored["optimizer"])
         return run.optimizer.state_dict()["fp32_from_fp16_params"]
 

@@ -88,7 +88,8 @@ class Run:
             self.optimizer.load_state_dict(state)
         for part in self.parts:  # Megatron has given torch's Adam one counter for all parameters
             for moments in part.optimizer.state.values():
-                moments["step"] = moments["step"].clone()
+                if "step" in moments:  # Transformer Engine's Adam counts by group
+                    moments["step"] = moments["step"].clone()
 
     def resume(self, folder, kind="dp_reshardable"):
         state = self.read(folder, kind)
