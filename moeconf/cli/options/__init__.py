@@ -5,6 +5,7 @@ table.py declares each of them once, for all three. `for_file` combines the thre
 
 import argparse
 import os
+import re
 
 from moeconf.cli.options.table import Layer, combined
 from moeconf.cli.options.upwards import project_of
@@ -28,7 +29,7 @@ def for_file(args: argparse.Namespace, path: str, text: str | None = None) -> ar
         if is_a_pipe:  # of anything else, the check itself will say what is wrong
             raise
     else:
-        if "moeconf" in source.text.lower():
+        if re.search(r"(?i)moeconf\s*+:", source.text):
             from moeconf.cli.options.comments import options_in
 
             comment = options_in(source)
