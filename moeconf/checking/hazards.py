@@ -31,7 +31,7 @@ class Risk(enum.Enum):
     CHANGES_BATCH = "it changes the batch ({})"
     CHANGES_PRECISION = "it changes the precision ({})"
     DROPS_STATE = "it drops saved state ({})"
-    ASSUMED_VARIABLE = "it rests on what was assumed of {}, which --var would settle"
+    ASSUMED_VARIABLE = "it rests on what was assumed of {}, which --var or arguments would settle"
     ASSUMED_RELEASE = "it rests on Megatron being {}, which --megatron would settle"
     ASSUMED_MODEL = "it rests on the model being {}, which --model would settle"
     UNCOMPARED_CHECKPOINT = (
@@ -132,7 +132,10 @@ class _Trial:
             lambda names: matters(assumptions.with_unknown(file, jobs, names)),
         )
         if variables:
-            yield Hazard(Risk.ASSUMED_VARIABLE, tuple(variables))
+            names = (
+                f"the script's argument {name}" if name.isdigit() else name for name in variables
+            )
+            yield Hazard(Risk.ASSUMED_VARIABLE, tuple(names))
         models = assumptions.matched_models(jobs)
         if models and matters(assumptions.without_matching(file)):
             yield Hazard(Risk.ASSUMED_MODEL, models)
@@ -172,7 +175,7 @@ class _Trial:
 
 
 def _affected_by(name: str) -> list[Affects]:
-    field = name.lstrip("-").replace("-", "_")
+    field = name.rpartition(".")[2].lstrip("-").replace("-", "_")
     return declared(field).affects if field in OWNERS else affected_by(name)
 
 

@@ -109,9 +109,8 @@ def _effects(compared: _Section) -> Iterator[str]:
             ["On the device", *(each or "unknown" for each in memory["verdict"].values()), ""]
         )
     yield from output.table(rows, "<>>>")
-    for reason in dict.fromkeys(each.get("unavailable") for each in (parameters, memory)):
-        if reason:
-            yield f"note: a figure is unknown: {reason}"
+    if reason := parameters.get("unavailable") or memory.get("unavailable"):
+        yield f"note: a figure is unknown: {reason}"
     if memory["gpus_assumed"]:
         counts = [f"{gpus} for {side.upper()}" for side, gpus in memory["gpus"].items() if gpus]
         yield f"note: without --gpus, a job gets the fewest that it can use: {', '.join(counts)}"

@@ -140,10 +140,11 @@ def _summary(checked: Checked) -> Section:
 def _figures(summaries: list[Section], section: str, names: tuple[str, ...]) -> Section:
     sections = [summary.get(section, summary) for summary in summaries]
     figures: Section = {name: _change(*(each.get(name) for each in sections)) for name in names}
-    if reasons := [each["unavailable"] for each in sections if "unavailable" in each]:
+    reasons = [each["unavailable"] for each in sections if "unavailable" in each]
+    if any("layers_only" in each for each in sections):
+        reasons.append("vocab_size is not given")
+    if reasons:
         figures["unavailable"] = "; ".join(dict.fromkeys(reasons))
-    elif section == "parameters" and any("layers_only" in each for each in sections):
-        figures["unavailable"] = "vocab_size is not known"
     return figures
 
 

@@ -7,6 +7,7 @@ from moeconf.checking.hazards import Risk, hazards_of_edits
 from moeconf.checking.repair import repair
 from moeconf.config.catalog import OWNERS, declared
 from moeconf.config.declare import Affects
+from moeconf.flags.effects import affected_by
 from moeconf.readers.changes import SetKey, SetOverride
 from moeconf.readers.reading import ListedVariables
 from tests.fixes.formats import FORMATS, checked
@@ -53,6 +54,21 @@ def test_so_are_flags_without_a_field(flags, risk):
     assert risk in reasons(checked("run.sh", full(f"@ {flags}"), env=NAMED))
 
 
+@pytest.mark.parametrize(
+    ("key", "affected"),
+    [
+        ("actor_rollout_ref.actor.ppo_mini_batch_size", [Affects.BATCH]),
+        ("actor_rollout_ref.ref.log_prob_max_token_len_per_gpu", [Affects.BATCH]),
+        ("policy.sequence_packing.enabled", [Affects.BATCH]),
+        ("actor_rollout_ref.model.mtp.enable", [Affects.MODEL]),
+        ("actor_rollout_ref.rollout.gpu_memory_utilization", []),
+        ("policy.dtensor_cfg.enabled", []),
+    ],
+)
+def test_what_a_trainers_own_key_affects(key, affected):
+    assert affected_by(key) == affected
+
+
 def test_every_dtype_is_declared_a_matter_of_precision():
     named = {name for name in OWNERS if name.endswith("_dtype") or name.startswith(("fp8", "fp4"))}
     unmarked = {name for name in named if Affects.PRECISION not in declared(name).affects}
@@ -66,7 +82,7 @@ def test_every_dtype_is_declared_a_matter_of_precision():
         ("T=${SIZE:-3}\n@ --tp $T --seed ${SEED:-1}", ("SIZE",)),
         ("@ --tp 3 --num-attention-heads ${HEADS:-16}", ("HEADS",)),
         ('if [ -n "$SMALL" ]; then T=2; else T=3; fi\n@ --tp $T', ("SMALL",)),
-        ("T=${1:-3}\n@ --tp $T", ("1",)),
+        ("T=${1:-3}\n@ --tp $T", ("argument 1",)),
         ("@ --tp 3 --seed ${SEED:-1} --data-path ${DATA:-/data}", None),
         ('[ -z "$QUIET" ] && echo starting\n@ --tp 3 "$@"', None),
     ],
