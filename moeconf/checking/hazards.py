@@ -132,9 +132,7 @@ class _Trial:
             lambda names: matters(assumptions.with_unknown(file, jobs, names)),
         )
         if variables:
-            names = (
-                f"the script's argument {name}" if name.isdigit() else name for name in variables
-            )
+            names = (f"argument {name}" if name.isdigit() else name for name in variables)
             yield Hazard(Risk.ASSUMED_VARIABLE, tuple(names))
         models = assumptions.matched_models(jobs)
         if models and matters(assumptions.without_matching(file)):

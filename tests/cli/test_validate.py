@@ -119,9 +119,7 @@ def test_the_footer_is_one_line_and_the_verdict_says_what_it_rests_on(run):
     verdict, footer = run(launch, "validate -")[1].splitlines()
     assert "ok on Megatron 0.18 with the model matched by name to Qwen3-8B" in verdict
     assert footer.startswith("  not checked without --")
-    notes = [
-        line for line in run(launch, "validate - --verbose")[1].splitlines() if "note:" in line
-    ]
+    notes = run(launch, "validate - --verbose")[1].count("note:")
     assert footer.endswith(f"; --verbose shows {notes} notes")
     assert "CFG003 cannot be ignored" in run(BAD, "validate - --ignore CFG003")[1]
 
