@@ -9,7 +9,7 @@ from moeconf.config.subject import Unknown
 from moeconf.diagnostics import Edit, Report
 from moeconf.gaps import Gap
 from moeconf.jobs import FileJob
-from moeconf.rules.launch.memory import HOST_DOES_NOT_FIT, MODEL_DOES_NOT_FIT
+from moeconf.rules.launch.memory import MEMORY, MODEL_DOES_NOT_FIT
 from moeconf.syntax.limits import Refusal
 
 
@@ -56,7 +56,7 @@ def _with_ignored_errors(
     from moeconf.sizing.findings import judge_memory
 
     listed = (code for report in reports for code in report.values.get("ignored_rules", ()))
-    codes = ignore.union(listed) & {MODEL_DOES_NOT_FIT.code, HOST_DOES_NOT_FIT.code}
+    codes = ignore.union(listed) & MEMORY
     if not codes:
         return reports
     heeded = [dataclasses.replace(r, values=r.values | {"ignored_rules": []}) for r in reports]

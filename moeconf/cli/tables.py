@@ -163,7 +163,7 @@ def _phases(summary: Section) -> Iterator[str]:
     yield ""
     for phase in phases:
         if "sequences" in phase:
-            yield f"Sequences of full length in the engine's cache: {phase['sequences']:,}."
+            yield f"Samples of full length that a replica's cache holds: {phase['sequences']:,}."
     yield from _whole_verdict(memory, fullest)
     yield _HOST_VERDICTS[host["verdict"]] if limit else "Give --host-memory to judge the host."
     if host["unmodelled"]:

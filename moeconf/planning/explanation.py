@@ -103,8 +103,9 @@ def _imbalance(job: Sizing, capacity: float) -> Section | None:
 def _phase(phase: PricedPhase) -> Section:
     found = {"name": phase.name, "peak": phase.peak, "terms": _terms(phase.fullest.terms)}
     found["needed"] = phase.needed
-    if phase.engine and phase.engine.sequences is not None and phase.name == "rollout":
-        found["sequences"] = math.floor(phase.engine.sequences)
+    cache = phase.engine.cache if phase.engine and phase.name == "rollout" else None
+    if cache and cache.sequences is not None:
+        found["sequences"] = int(cache.sequences)
     return found
 
 

@@ -22,6 +22,7 @@ from moeconf.syntax.remarks import Remarks
 
 if TYPE_CHECKING:
     from moeconf.model.phases import Role, Run
+    from moeconf.model.rollout import Precision
     from moeconf.syntax.shell.results import ScriptLaunch
 
 
@@ -152,6 +153,8 @@ class Reading(FieldValues, Remarks):
         """Whether a job without `phases` writes checkpoints. Flags say so themselves."""
         self.role: Role = "actor"
         """Any other makes this a model of the last job before it that has `phases`."""
+        self.stored_precision: Precision = "model"
+        """That of the model's checkpoint, in which a roll-out engine loads it."""
         self.tower_parameters: int | None = None
         """Those of the model's vision tower, if it has one. 0 where its size is not known."""
 
@@ -171,6 +174,7 @@ class Reading(FieldValues, Remarks):
         """Take from the model's config.json whatever this file does not say itself."""
         if model is None:
             return
+        self.stored_precision = model.stored_precision
         self.tower_parameters = model.tower_parameters
         stated = dict(self.values)
         for field, value in model.values.items():

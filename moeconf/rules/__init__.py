@@ -13,6 +13,8 @@ GROUPS = {
         command_line.graphs command_line.rotary command_line.gradients command_line.schedule
         command_line.batches command_line.checkpoints command_line.unreadable""",
     "layer": "layer",
+    "rollout": "rollout",
+    "packed": "packed",
     CONFIG: """
         values megatron.parallelism megatron.context megatron.pipeline megatron.attention
         megatron.variants megatron.sparse megatron.indexer megatron.precision megatron.activations

@@ -37,6 +37,7 @@ class Trials:
     def changes(self, sizing: Sizing) -> list[Change]:
         """Proposals, the cheapest first. What each saves is yet to be seen."""
         own = [Change(lever.cost, lever.edit, lever) for lever in sizing.run.levers]
+        own += _smaller_shares(sizing)
         both = own + list(self._of_megatron(sizing))
         return sorted(both, key=lambda change: COSTS.index(change.cost))
 
@@ -71,6 +72,22 @@ class Trials:
             findings = evaluate(each.job, targeted, Target(each.env, self._ignore)).findings
             codes.update(finding.diagnostic.code for finding in findings)
         return codes
+
+
+def _smaller_shares(sizing: Sizing) -> list[Change]:
+    """A colocated engine can leave more to the trainer, as long as it still starts."""
+    engine = sizing.run.rollout
+    if not (engine and engine.colocated and engine.share and "share" in engine.keys):
+        return []
+    from moeconf.sizing.engine import would_start
+
+    shares = (round(engine.share - cut, 2) for cut in (0.1, 0.2, 0.3))
+    edits = (
+        {engine.keys["share"]: share}
+        for share in shares
+        if share > 0 and would_start(sizing, engine._replace(share=share))
+    )
+    return [Change("moderate", edit, Lever(edit, "moderate", ("rollout",))) for edit in edits]
 
 
 def previewed(sizing: Sizing, change: Change) -> Sizing | None:

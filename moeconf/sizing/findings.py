@@ -15,7 +15,7 @@ from moeconf.model.phases.gpu import PricedPhase
 from moeconf.model.phases.terms import largest_first
 from moeconf.rules.edits import EP, PP, TP
 from moeconf.rules.files import LEFT_TO_TRAINER
-from moeconf.rules.launch.memory import HOST_DOES_NOT_FIT, MODEL_DOES_NOT_FIT
+from moeconf.rules.launch.memory import ENGINE_DOES_NOT_FIT, HOST_DOES_NOT_FIT, MODEL_DOES_NOT_FIT
 from moeconf.sizing.runs import Members, runs_among, sizing_of
 from moeconf.sizing.whole import FULL, Cause, Sizing, Uncountable, Verdict
 
@@ -82,7 +82,8 @@ class _Judge:
             judged.gaps.append(Gap(Missing.DEVICE_MEMORY))
             judged.unchecked.append("device")
             on_gpus = False
-        if not (on_gpus or on_host):
+        on_engine = env.capacity and ENGINE_DOES_NOT_FIT.code not in self._ignored
+        if not (on_gpus or on_host or on_engine):
             return
         if absent := [name for job in self._jobs for name in REQUIRED - job.assumed.keys()]:
             judged.unchecked.append(min(absent))  # the architecture is a gap already
@@ -90,13 +91,17 @@ class _Judge:
         try:
             if on_gpus:
                 self._judge_gpus()
+            if on_engine:
+                self._judge_engine()
             if on_host:
                 self._judge_host()
         except Uncountable as obstacle:
+            if not (on_gpus or on_host):
+                return
             judged.gaps.append(Gap(Missing.ESTIMATE))
             judged.notes.append(f"the memory cannot be estimated: {obstacle.name}")
         except Unknown as unknown:
-            if not has_errors:  # one was ignored
+            if not has_errors and (on_gpus or on_host):  # an error was ignored
                 judged.gaps.append(Gap(Missing.ESTIMATE))
                 judged.notes.append(f"the memory cannot be estimated without the {unknown.name}")
 
@@ -132,6 +137,23 @@ class _Judge:
         message += f", {_against(needed, capacity, 'device')} ({MODEL_DOES_NOT_FIT.code})"
         fields = (EP, PP, TP, "device", "gpus")
         judged.findings.append(LEFT_TO_TRAINER.diagnostic(message, fields, MODEL_DOES_NOT_FIT.hint))
+
+    def _judge_engine(self) -> None:
+        if self._sizing.run.rollout is None:
+            return
+        from moeconf.sizing.engine import engine_changes, engine_finding
+
+        if (found := engine_finding(self._sizing)) is None:
+            return
+        from moeconf.sizing.changes import Trials
+
+        trials = Trials(self._lead, self._reread, self._ignored)
+        for edit in engine_changes(self._sizing):
+            after = trials.after(edit)
+            if after and engine_finding(after) is None and not _overflows(self._sizing, after):
+                found = dataclasses.replace(found, fix=dict(edit))
+                break
+        self._judged.findings.append(found)
 
     def _judge_host(self) -> None:
         sizing = self._sizing
@@ -198,6 +220,10 @@ class _Judge:
             if fix is None and after.is_within_bounds():
                 fix = change.edit
         return fix, helping
+
+
+def _overflows(before: Sizing, after: Sizing) -> bool:
+    return before.is_within_bounds() and not after.is_within_bounds()
 
 
 def _on_gpus(sizing: Sizing, worst: PricedPhase, others: list[PricedPhase]) -> str:

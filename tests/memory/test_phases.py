@@ -1,9 +1,8 @@
 """Whole jobs, as the toy trainer declares them."""
 
 import pytest
-import yaml
 
-from moeconf import Environment, explain, plan, rules, trainers, validate
+from moeconf import Environment, explain, plan, validate
 from moeconf.checking import check
 from moeconf.cli import main
 from moeconf.model.phases import Held, Length, MicroBatch, Pass, Phase, Run, Vision
@@ -12,23 +11,10 @@ from moeconf.sizing.whole import Sizing
 from tests.memory.test_verdict import CONFIGS, GIB, MIXTRAL
 from tests.readers.helpers import QWEN3_MOE
 
-TOY = {"depth": 8, "width": 4096, "heads": 32, "cards": 8, "samples": 8}
-TOY |= {"prompt": 1024, "answer": 3072, "budget": 8192, "chunk": 0, "park": 0, "share": 50}
 VOCABULARY = 131072
 FIELDS = {"vocab_size": VOCABULARY, "bf16": True, "params_dtype": "bfloat16"}
 FIELDS |= {"micro_batch_size": 1, "seq_length": 4096, "global_batch_size": 64}
 H100 = Environment(device="h100")
-
-
-@pytest.fixture(autouse=True)
-def job(monkeypatch, tmp_path):
-    monkeypatch.setattr(trainers, "_packages", list(trainers._packages))
-    trainers.register("tests.trainers.toy")
-    path = tmp_path / "job.yaml"
-    path.write_text(yaml.safe_dump({"toy": TOY}))
-    yield path
-    del rules.TRAINERS["toy"]
-    rules.all_rules.cache_clear()
 
 
 def explained(job, env=H100, **settings):
@@ -61,7 +47,7 @@ def test_a_pass_has_its_own_budget_and_loss(job):
 
 def test_the_engine_takes_its_share_beside_what_the_trainer_leaves(job):
     found = explained(job)["rollout"]
-    engine = term(found, "engine's weights") + term(found, "engine's cache")
+    engine = sum(term(found, f"engine's {name}") for name in ("weights", "activations", "cache"))
     assert engine == pytest.approx(40 * GIB)
     one_sequence = 4096 * 8 * 2 * 4096 * 2 / 8
     assert found["sequences"] == term(found, "engine's cache") // one_sequence
@@ -100,7 +86,7 @@ def test_each_piece_of_advice_lowers_its_phase(job):
 
 
 def test_a_setting_that_was_not_read_leaves_no_upper_bound(job):
-    job.write_text(yaml.safe_dump({"toy": {k: v for k, v in TOY.items() if k != "budget"}}))
+    job.write_text(job.read_text().replace("  budget: 8192\n", ""))
     assert list(validate(job, env=H100, overrides=FIELDS).missing) == ["budget (for the memory)"]
 
 

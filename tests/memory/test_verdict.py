@@ -163,6 +163,18 @@ def test_expandable_segments_lower_the_allowance(name):
     assert allowed("expandable_segments:False") == usual
 
 
+def test_expandable_segments_leave_what_they_left_in_measured_runs():
+    usual = {row["id"]: row for row in rows_of(EVIDENCE / "measured-te.jsonl")}
+
+    def excess(run):
+        return run["reserved_bytes"] - run["peak_bytes"]
+
+    runs = rows_of(EVIDENCE / "measured-expandable.jsonl")
+    shares = [excess(run) / excess(usual[run["id"]]) for run in runs]
+    with_them, without = (allowance(GIB, GIB, on) - OUTSIDE_TORCH for on in (True, False))
+    assert with_them / without == pytest.approx(max(shares), abs=0.01)
+
+
 def test_the_allowance_covers_what_the_allocator_reserved():
     names = ("measured.jsonl", "measured-afterwards.jsonl", "measured-te.jsonl")
     runs = [row for name in names for row in rows_of(EVIDENCE / name)]

@@ -38,6 +38,7 @@ SHARED_WORDS = {
     "cli/": {"gpus_per_node"},
     # The name of a package.
     "model/kernel_limits.py": {"flash_attn"},
+    "readers/huggingface/stored.py": {"quant_method"},
     # What transformers, vLLM, SGLang, TensorRT-LLM and DeepSpeed call Megatron's fields.
     "config/suggestions.py": {
         "activation_checkpointing",

@@ -10,7 +10,7 @@ _OF_WHAT_CHANGES, _OF_THE_PEAK = 0.25, 0.11
 """What the default allocator reserved beyond the peak in the median run, as a share of the tensors
 that come and go, and of the whole peak. State is allocated once, and leaves no holes."""
 _WITH_EXPANDABLE_SEGMENTS = 0.3
-"""The part of that which is left: 3% of the peak at most, the least that any run reserved."""
+"""The most of that which was left, in the runs that were repeated with them."""
 _VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF", "PYTORCH_NPU_ALLOC_CONF")
 
 

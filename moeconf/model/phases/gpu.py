@@ -68,7 +68,7 @@ def price_phase(
     for stage, terms in enumerate(stages):
         terms += _held(phase, models, stage, worker.stages)
     engine = _add_engine(run, phase, models, stages, level)
-    unmodelled = [*_unmodelled(run, phase, worker), *(engine.unmodelled if engine else ())]
+    unmodelled = list(_unmodelled(run, phase, worker))
     expandable = run.expandable_segments
     if expandable is None:
         expandable = has_expandable_segments(env)

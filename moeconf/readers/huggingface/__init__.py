@@ -7,6 +7,7 @@ from moeconf.config.plain import show
 from moeconf.readers.huggingface import attention
 from moeconf.readers.huggingface.families import FAMILIES, WRAPPERS
 from moeconf.readers.huggingface.keys import ModelKeys
+from moeconf.readers.huggingface.stored import stored_precision
 from moeconf.readers.huggingface.vision import tower_parameters
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import PRECISION, Place, precision_fields
@@ -51,6 +52,7 @@ def read(file: File) -> list[Reading]:
         ):
             # MoEConfig has this field of latent attention too, and its default would read as YaRN.
             reading.set("rope_type", "rope", Place(None, by_default=True))
+    reading.stored_precision = stored_precision(file.document.root)
     if "vision_config" in file.document.root or "thinker_config" in file.document.root:
         reading.notes.append("only the language model was read, not vision_config")
         reading.tower_parameters = tower_parameters(file.document.root)

@@ -6,6 +6,7 @@ from moeconf.model.layers import (
     is_plain_stack,
     linear_attention_layers,
 )
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, stack_error
 from moeconf.rules.edits import TP, dividing
 from moeconf.rules.launch.examples import DSA, GDN, MLA, TENSOR_PARALLEL
@@ -15,7 +16,7 @@ _INDEXER_SIZES = ("dsa_indexer_n_heads", "dsa_indexer_head_dim", "dsa_indexer_to
 
 
 def _has_stock_layers(c: Subject) -> bool:
-    return is_plain_stack(c) and not c.custom_layer_spec
+    return is_plain_stack(c) and not is_replaced(c, "attention")
 
 
 @launch_error(
@@ -27,7 +28,7 @@ def _has_stock_layers(c: Subject) -> bool:
 )
 def latent_attention_has_no_l2_norm(c: Subject) -> Problems:
     """No layer spec combines multi-latent attention with L2-normalised queries and keys."""
-    if c.qk_l2_norm and c.multi_latent_attention and not c.custom_layer_spec:
+    if c.qk_l2_norm and c.multi_latent_attention and not is_replaced(c, "attention"):
         yield "qk_l2_norm cannot be used with multi_latent_attention"
 
 

@@ -2,6 +2,7 @@
 
 from moeconf.config.subject import Subject
 from moeconf.model.layers import is_whole_job
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, stack_error
 from moeconf.rules.edits import EP, changes
 from moeconf.rules.launch.examples import BF16, FP8, MOE
@@ -10,7 +11,7 @@ HYBRID, EP_OVERLAP = "is_hybrid_model", "overlap_moe_expert_parallel_comm"
 
 
 def _builds_stock_gpt(c: Subject) -> bool:
-    return not (c.is_hybrid_model or c.custom_layer_spec) and is_whole_job(c)
+    return not (c.is_hybrid_model or is_replaced(c, "layers")) and is_whole_job(c)
 
 
 @stack_error(
@@ -72,7 +73,7 @@ def model_class_ignores_a_setting(c: Subject) -> Problems:
         if c.moe_shortcut_connection and is_whole_job(c):
             field = "moe_shortcut_connection"
             yield Problem(f"a GPT model ignores {field}", (field, HYBRID), fixes=[{field: False}])
-    elif c.position_embedding_type == "mrope" and not c.custom_layer_spec:
+    elif c.position_embedding_type == "mrope" and not is_replaced(c, "positions"):
         message = "a hybrid model has no mrope, and trains without position embeddings"
         yield Problem(message, ("position_embedding_type", HYBRID))
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from moeconf.config.subject import Subject
 from moeconf.model.attention import ALLOWED, BACKEND
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import Problem, Problems, launch_warning, stack_error
 from moeconf.rules.edits import CP
 from moeconf.rules.launch.examples import BF16, MLA
@@ -61,7 +62,7 @@ def _dead_ends(c: Subject, certain: bool) -> Problems:
         return  # the unfused kernel takes everything else
     if not trains(c):  # generation calls FlashAttention itself
         return
-    if not allowed and (c.custom_layer_spec or "flags" in c.views):  # ARG110 reads --spec
+    if not allowed and (is_replaced(c, "attention") or "flags" in c.views):  # ARG110 reads --spec
         return
     from moeconf.rules.launch.dead_ends import dead_end  # most jobs never need the table
 

@@ -34,5 +34,16 @@ HOST_DOES_NOT_FIT = reported(
     env={"gpus": 8, "host_memory": 64},
 )
 
-MEMORY = frozenset({MODEL_DOES_NOT_FIT.code, HOST_DOES_NOT_FIT.code})
+ENGINE_DOES_NOT_FIT = reported(
+    "MEM503",
+    "engine_does_not_fit_its_share",
+    """A roll-out engine keeps its weights and its cache within a share of the card. vLLM does not
+    start unless that holds one sequence of its model length. SGLang does not start unless it holds
+    the weights, and refuses the samples that its cache cannot hold. This is an error where the
+    share is more than 10% too small. Like MEM501, it stops only `validate`.""",
+    "Raise the engine's share of the card or its TP, or lower its model length.",
+    origin="launch",
+)
+
+MEMORY = frozenset({MODEL_DOES_NOT_FIT.code, HOST_DOES_NOT_FIT.code, ENGINE_DOES_NOT_FIT.code})
 """Their codes."""

@@ -2,6 +2,7 @@
 
 from moeconf.config.subject import Subject, UnknownVariable
 from moeconf.model.attention import uses_engine_attention
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import (
     Problem,
     Problems,
@@ -32,7 +33,7 @@ _SAME_MODEL = {
 def local_layers_lack_a_feature(c: Subject) -> Problems:
     """Megatron's local layers have no multi-latent or experimental attention, and for RMSNorm
     they use torch's plain module, which refuses the options of the fused norms."""
-    if c.transformer_impl != "local" or c.is_hybrid_model or c.custom_layer_spec:
+    if c.transformer_impl != "local" or c.is_hybrid_model or is_replaced(c, "layers"):
         return
     if variant := c.experimental_attention_variant:
         yield Problem(f"the local layers have no {variant} attention", (IMPLEMENTATION, VARIANT))

@@ -7,6 +7,7 @@ from moeconf.config.subject import Subject
 from moeconf.diagnostics import Edit
 from moeconf.model.dtype import flagged_dtype
 from moeconf.model.layers import dense_layers, is_plain_stack, linear_attention_layers
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import Problem, Problems, launch_warning, stack_error
 from moeconf.rules.edits import CP, changes
 from moeconf.rules.launch.batches import sequence_lengths
@@ -125,7 +126,8 @@ def _quantized_widths(c: Subject, layers: range) -> Iterator[Width]:
     if c.moe_latent_size and c.num_moe_experts:
         yield Width(c.moe_latent_size, "moe_latent_size", None)
     yield from mlp_widths(c, dense=any(layer in layers for layer in dense_layers(c)))
-    if any(layer in layers for layer in linear_attention_layers(c)) and not c.custom_layer_spec:
+    is_linear = any(layer in layers for layer in linear_attention_layers(c))
+    if is_linear and not is_replaced(c, "linear attention"):
         yield _linear_attention_input(c)
     if c.hidden_size % 32 == 0 or c.given.kv_channels:  # or hidden_size is the one mistake
         yield from (width for width in projection_widths(c) if width.field != "hidden_size")

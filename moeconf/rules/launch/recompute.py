@@ -10,6 +10,7 @@ from moeconf.model.layers import (
     linear_attention_layers,
     stages,
 )
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 
 _UNIFORM = {"recompute_granularity": "full", "recompute_method": "uniform"}
@@ -199,5 +200,5 @@ def mtp_layers_cannot_be_recomputed(c: Subject) -> Problems:
     """An MTP layer passes a padding mask to its own recompute function, which has no such
     argument. The first training step raises a TypeError, with either recompute method."""
     recomputed = c.recompute_granularity == "full" and c.mtp_num_layers and not c.forward_only
-    if recomputed and not c.custom_layer_spec:
+    if recomputed and not is_replaced(c, "mtp"):
         yield "full recompute cannot be used with MTP layers"

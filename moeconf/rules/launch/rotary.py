@@ -3,6 +3,7 @@
 import math
 
 from moeconf.config.subject import Subject
+from moeconf.model.own_layers import is_replaced
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 from moeconf.rules.launch.examples import MLA
 from moeconf.rules.launch.ignored import unset
@@ -92,7 +93,8 @@ def _misfit_sections(c: Subject, sections: list[int]) -> Problems:
 
 
 def _builds_stock_mrope(c: Subject) -> bool:
-    return c.position_embedding_type == "mrope" and not (c.is_hybrid_model or c.custom_layer_spec)
+    is_mrope = c.position_embedding_type == "mrope"
+    return is_mrope and not (c.is_hybrid_model or is_replaced(c, "positions"))
 
 
 @launch_error(

@@ -12,6 +12,7 @@ from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.subject import Unknown
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.gaps import Gap, Missing
+from moeconf.model.own_layers import PACKED, Packing
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place
@@ -175,6 +176,11 @@ class Keys(Settings):
             if value is not ABSENT:
                 self.unknown.discard(field)
                 self.reading.set(field, value, self.place_of(key, field, value))
+
+    def read_packing(self, key: str) -> None:
+        """Tell the rules on packed sequences, if this switch is known to be on."""
+        if self.is_on(key):
+            self.reading.views[PACKED] = Packing(key, self.place_of(key).location)
 
     def model_name(self, key: str) -> Any:
         """A path whose start is unknown will do, if it ends in a name that the catalogue has."""

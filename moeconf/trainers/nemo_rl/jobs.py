@@ -99,6 +99,7 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
         keys.idle += [(path, field) for path, field in strays if is_unmistakable(field)]
     if keys.maybe(f"{role}.generation.backend") == "megatron" and role == "policy":
         reading.notes.append("Megatron also generates, and mcore_generation_config went unchecked")
+    keys.read_packing(f"{role}.sequence_packing.enabled")
     accepts_variance = bool(keys.file.variable("NRL_IGNORE_TP_ACCURACY_CHECK"))
     keys.read_view(NemoView, role=role, is_dpo=keys.has("dpo"), accepts_variance=accepts_variance)
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
+from moeconf.model.own_layers import PACKED, REPLACED, LayerPart, Packing
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import Use, uses_in_words
 from moeconf.readers.opening import mapping_in
@@ -26,6 +27,14 @@ from moeconf.trainers.slime.writing import set_writer
 _PIN = Pin("slime", "0.16")
 _SLIME = Distribution("slime", "moeconf.trainers.slime", oldest="0.3")
 _DISPATCHER = "moe_token_dispatcher_type"
+_REPLACED_BY_PLUGIN: dict[str, tuple[LayerPart, ...]] = {
+    "slime_plugins.models.glm4": ("norms",),
+    "slime_plugins.models.glm5.glm5": ("attention",),
+    "slime_plugins.models.minimax_m2": ("attention",),
+    "slime_plugins.models.qwen3_5": ("linear attention",),
+    "slime_plugins.models.qwen3_next": ("linear attention",),
+}
+"""slime's own layer specs start from Megatron's, and put in these parts."""
 
 
 def read_job(command: Command, file: File) -> Reading:
@@ -149,6 +158,10 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
     settle("variable_seq_lengths", True)
     if given.keys() & {"--spec", "--custom-model-provider-path"}:
         settle("custom_layer_spec", True)
+    plugin = next(iter(given["--spec"].words or ()), "") if "--spec" in given else ""
+    if plugin in _REPLACED_BY_PLUGIN and "--custom-model-provider-path" not in given:
+        reading.views[REPLACED] = _REPLACED_BY_PLUGIN[plugin]
+    reading.views[PACKED] = Packing()
     settle("use_distributed_optimizer", True)
     _replace_allgather(reading, given.get("--moe-token-dispatcher-type"))
 

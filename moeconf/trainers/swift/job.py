@@ -7,6 +7,7 @@ from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.layout import LayoutError, parse_layout
 from moeconf.config.plain import show
 from moeconf.gaps import Gap, Missing
+from moeconf.model.own_layers import PACKED, Packing
 from moeconf.readers.reading import File, Pin, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, PRECISION, Place
@@ -52,6 +53,8 @@ def fill(parsed: Parsed, file: File) -> Reading:
     own = {name: parsed[name] for name in table.OWN if parsed[name] is not UNKNOWN}
     locations = {name: place.location for name, place in parsed.places.items()}
     reading.views[SwiftView.scope] = SwiftView(own, locations)
+    if switch := next((name for name in ("packing", "padding_free") if own.get(name)), None):
+        reading.views[PACKED] = Packing(switch, locations.get(switch))
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
     return reading

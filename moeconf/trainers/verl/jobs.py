@@ -68,6 +68,7 @@ def _read_job(keys: Keys, role: Role) -> None:
     if role.model:
         read_batches(keys, role)
         read_gpus(keys, role)
+        keys.read_packing(f"{role.model}.use_remove_padding")
     if role.optim:
         read_optimizer(keys, role)
         read_adapters(keys, role)

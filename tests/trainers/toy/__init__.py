@@ -2,10 +2,11 @@
 
 import functools
 
+from moeconf.model.rollout import SCOPE
 from moeconf.readers.reading import Reading
 from moeconf.readers.values import Place
 from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
-from tests.trainers.toy.phases import declare
+from tests.trainers.toy.phases import declare, engine
 from tests.trainers.toy.view import ToyView
 
 FIELD_OF = {"depth": "num_layers", "width": "hidden_size", "heads": "num_attention_heads"}
@@ -15,13 +16,19 @@ def job(file, settings, locations):
     reading = Reading()
     for key, field in FIELD_OF.items():
         reading.set(field, settings[key], Place(locations[key], f"{key}: {settings[key]}"))
-    own = {key: value for key, value in file.overrides.items() if key in ToyView.__annotations__}
-    settings = settings | own
-    reading.override({key: value for key, value in file.overrides.items() if key not in own})
+    settings, of_engine = dict(settings), {}
+    for key, value in file.overrides.items():
+        if key in ToyView.__annotations__:
+            settings[key] = value
+        elif key.startswith("engine."):
+            of_engine[key.removeprefix("engine.")] = value
+        else:
+            reading.override({key: value})
     reading.gpus = settings["cards"]
     reading.views[ToyView.scope] = toy = ToyView(settings, locations)
     if "answer" in settings:
-        reading.phases = functools.partial(declare, toy)
+        reading.views[SCOPE] = rollout = engine(toy, of_engine)
+        reading.phases = functools.partial(declare, toy, rollout)
     return [reading]
 
 

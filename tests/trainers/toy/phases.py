@@ -18,7 +18,14 @@ from moeconf.model.phases import (
 from moeconf.model.rollout import Rollout
 
 
-def declare(toy):
+def engine(toy, stated):
+    """`stated` holds any attributes of the record, below `engine` in the toy's settings."""
+    own = {"kind": "vllm", "colocated": True, "tp": toy.cards, "share": toy.share / 100}
+    keys = {name: f"engine.{name}" for name in Rollout._fields}
+    return Rollout(**own | stated, longest_sample=toy.prompt + toy.answer, keys=keys)
+
+
+def declare(toy, rollout):
     sample = (Length("prompt", toy.prompt), Length("answer", toy.answer))
     # `park` keeps the reference model and the optimizer on the host while they are not in use.
     idle = (Held("reference", pinned="each buffer"), Held("actor", ("optimizer",)))
@@ -41,13 +48,7 @@ def declare(toy):
             Phase("weight_sync", resting, engine="weights", buffers=(gathered,), on_host=on_host),
         ),
         copies={"reference": Copy()},
-        rollout=Rollout(
-            "vllm",
-            colocated=True,
-            tp=toy.cards,
-            share=toy.share / 100,
-            longest_sample=toy.prompt + toy.answer,
-        ),
+        rollout=rollout,
         levers=(
             *halvings("budget", toy.budget, "reference", least=toy.prompt + toy.answer),
             Lever({"chunk": 1024}, "slight", ("reference",)),
