@@ -56,6 +56,7 @@ class FileJob(NamedTuple):
     """Why it is judged by its release. A fix that rests on an assumed one may not be wanted."""
     phases: "Callable[[], Run] | None"
     saves: bool
+    gpus_per_node: int | None
     role: "Role"
     tower_parameters: int | None
     model: ModelSource | None
@@ -111,6 +112,7 @@ def finished(reading: Reading, file: File, cls: Any) -> FileJob:
         model=model,
         phases=reading.phases,
         saves=reading.saves,
+        gpus_per_node=reading.gpus_per_node,
         role=reading.role,
         tower_parameters=reading.tower_parameters,
     )

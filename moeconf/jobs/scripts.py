@@ -212,6 +212,7 @@ def _add_launch(reading: Reading, started: Started, file: File) -> None:
     reading.findings[:0] = started.findings + odd_spaces(command.words)
     if reading.variables is None:
         reading.variables = ListedVariables({**(file.env.variables or {}), **command.variables})
+    reading.gpus_per_node = command.gpus_per_node
     counted = reading.gpus or any(gap.kind is Missing.GPU_COUNT for gap in reading.gaps)
     if counted or file.env.gpus or command.gpus is None:
         return

@@ -149,6 +149,8 @@ class Reading(FieldValues, Remarks):
         self.checkpoint: Checkpoint | None = None
         self.phases: Callable[[], Run] | None = None
         """Describes the whole job that trains this model. It is called only to size the job."""
+        self.gpus_per_node: int | None = None
+        """As its launcher gives them."""
         self.saves = False
         """Whether a job without `phases` writes checkpoints. Flags say so themselves."""
         self.role: Role = "actor"

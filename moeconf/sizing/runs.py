@@ -53,7 +53,10 @@ def sizing_of(members: Members, jobs: Sequence[FileJob], reports: Sequence[Repor
     }
     gaps = (gap for index in members.by_role.values() for gap in jobs[index].gaps)
     is_whole = not any(gap.kind in _MAY_HIDE_ANY_SETTING for gap in gaps)
-    return Sizing(_run(jobs[members.lead]), models, is_whole)
+    lead = jobs[members.lead]
+    run = _run(lead)
+    run = run._replace(gpus_per_node=run.gpus_per_node or lead.gpus_per_node)
+    return Sizing(run, models, is_whole)
 
 
 def sizing_of_job(

@@ -62,6 +62,7 @@ class Command(NamedTuple):
     """The working directory, where a script has changed it."""
     unknown_variables: frozenset[str] = frozenset()
     """The other variables that the script sets. Their values are unknown, or may not reach it."""
+    gpus_per_node: int | None = None
 
 
 def inputs_among(unknown: Iterable[Cause]) -> Inputs:

@@ -180,6 +180,20 @@ def test_a_job_that_saves_stages_its_checkpoint_on_the_host():
     assert term(found["host"], "checkpoint") == pytest.approx(whole, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("launcher", "gpus"),
+    [
+        ("torchrun --nnodes 4 --nproc_per_node 2", 2),
+        ("srun -N 2 --gpus-per-node 4 --ntasks-per-node 4 python", 4),
+        ("mpirun -np 16 python", 8),
+    ],
+)
+def test_the_launcher_says_how_many_gpus_share_a_host(tmp_path, launcher, gpus):
+    flags = "--num-layers 2 --hidden-size 64 --num-attention-heads 4"
+    (tmp_path / "job.sh").write_text(f"{launcher} pretrain_gpt.py {flags}\n")
+    assert explain(tmp_path / "job.sh")["host"]["gpus"] == gpus
+
+
 def test_a_bridge_job_that_saves_has_that_phase():
     job = {"model": {"seq_length": 512}, "checkpoint": {"save": "out"}}
     assert [phase["name"] for phase in explain(job, model=QWEN3_MOE)["phases"]] == ["train", "save"]

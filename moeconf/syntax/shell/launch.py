@@ -50,9 +50,19 @@ class Allocation:
     """A launcher that counts its processes has been passed, so Slurm's count does not apply."""
     sizes: tuple[Value, ...] = ()
     """The values from which the GPUs were counted."""
+    per_node: Value | None = None
+    """The processes that such a launcher starts on each node."""
 
     def gpu_count(self) -> Value | None:
         return self.gpus if self.is_counted else self.gpus or slurm.gpus(self.slurm)
+
+    def gpus_per_node(self) -> int | None:
+        counts = (
+            searchable(each or ()) for each in (self.per_node, slurm.gpus_per_node(self.slurm))
+        )
+        return next(
+            (int(count) for count in counts if re.fullmatch("[1-9][0-9]{0,3}", count)), None
+        )
 
 
 class ShellLaunch:
@@ -98,6 +108,7 @@ class ShellLaunch:
         elif launcher.total or launcher.nodes:
             allocation.gpus = given.unsure or self._processes(launcher, options)
             allocation.is_counted = True
+            allocation.per_node = first_of(options, launcher.per_node)
             counts = f"{launcher.total} {launcher.nodes} {launcher.per_node}"
             allocation.sizes = tuple(given.values(counts))
         if launcher.passes in ("docker", "apptainer", "slurm"):

@@ -162,6 +162,7 @@ class Starter(Includer):
             word_of(gpus) if gpus else None,
             text_of(folder) if folder and not causes_of(folder) else None,
             frozenset(others - variables.keys()),
+            launch.allocation.gpus_per_node(),
         )
         started = Started(command, [], words, written)
         if self.defaults:
