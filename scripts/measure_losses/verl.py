@@ -38,17 +38,17 @@ def cases(checkout: Path, megatron: Path) -> Iterator[Case]:
 
         bonus = {f"{_ACTOR}.entropy_coeff": 0.01}
         chunks = {
-            f"{_ACTOR}.megatron.entropy_from_logits_with_chunking": True,
-            f"{_ACTOR}.megatron.entropy_from_logits_chunk_size": _CHUNK,
+            f"{_ACTOR}.entropy_from_logits_with_chunking": True,
+            f"{_ACTOR}.entropy_from_logits_chunk_size": _CHUNK,
         }
-        with_squares = {f"{_ACTOR}.calculate_sum_pi_squared": True}
+        with_squares = {f"{_ACTOR}.calculate_sum_pi_squared": True, "trainer.use_v1": False}
         fusion = {"actor_rollout_ref.model.use_fused_kernels": True}
         yield Case("plain reference", False, plain)
         yield Case("plain train", True, plain)
         yield Case("entropy log_probs", False, entropy)
         yield Case("entropy train", True, entropy, bonus)
         yield Case("entropy in chunks log_probs", False, chunked, chunks)
-        yield Case("entropy in chunks train", True, chunked, bonus | chunks)
+        # Entropy in chunks cannot train: verl's backward pass raises at the second chunk.
         yield Case("entropy and squares log_probs", False, squares, with_squares)
         yield Case("fused log_probs", False, fused, fusion)
         yield Case("fused train", True, fused, fusion)
