@@ -10,7 +10,6 @@ from moeconf.diagnostics import Location
 from moeconf.flags.table import releases_with
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs.foreign import of_script
-from moeconf.readers import megatron
 from moeconf.readers.reading import File, ListedVariables, Reading
 from moeconf.readers.values import Place
 from moeconf.rules.files import PAST_A_LIMIT, SHELL_SCRIPT
@@ -45,6 +44,8 @@ def reader_of(command: Command) -> _ReadCommand | None:
             return trainer.commands.read
         if trainer.commands and trainer.commands.is_tool(command):
             return None
+    from moeconf.readers import megatron  # a trainer's launch does not pay for it
+
     return megatron.read_command if megatron.runs(command) else None
 
 
@@ -175,6 +176,8 @@ def _read_parameter_file(source: Source, file: File) -> list[Reading]:
         if not {word.text.partition("=")[0] for word in command.words} >= _OF_A_WHOLE_JOB:
             rest = Word("the rest of the launch", None, (Cause("unmodelled"),), splits=True)
             command = command._replace(words=[*command.words, rest])
+        from moeconf.readers import megatron
+
         readings = megatron.read_command(command._replace(program=source.path), file)
         for reading in readings:
             reading.write = None  # other scripts may use these variables

@@ -39,7 +39,8 @@ def advice(checked: Checked, gpus: int) -> list[Section]:
     lead = next(each for each in checked.jobs if each.name == checked.job)
     if job.env.gpus is None:  # a change must not make the job that was assumed any larger
         job = job.edited({}, gpus)
-    trials = Trials(lead, functools.partial(checked.jobs_with, gpus=gpus), checked.ignored)
+    reread = functools.partial(checked.jobs_with, gpus=gpus)
+    trials = Trials(reread({}), lead, reread, checked.ignored)
     outcomes = _cheapest_first(trials, job, {}, _fuller_than(job, NEARLY_FULL))
     if together := _combined(trials, job):
         alone = [outcome.price for outcome in outcomes if outcome.job.is_within_bounds()]

@@ -1,5 +1,6 @@
 """Changes that may make a job fit, in settings that its file can hold and its trainer reads."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -29,10 +30,18 @@ class Trials:
     """Tries changes on one run of a file."""
 
     def __init__(
-        self, lead: FileJob, reread: Callable[[Edit], Sequence[FileJob]], ignore: frozenset[str]
+        self,
+        jobs: Sequence[FileJob],
+        lead: FileJob,
+        reread: Callable[[Edit], Sequence[FileJob]],
+        ignore: frozenset[str],
     ) -> None:
-        self._lead, self._reread, self._ignore = lead, reread, ignore
-        self._known: Counter[str] | None = None
+        """`jobs` are all of the file's, as it stands, and `lead` is the run's actor."""
+        self._jobs, self._lead, self._reread, self._ignore = jobs, lead, reread, ignore
+
+    @functools.cached_property
+    def _known(self) -> Counter[str]:
+        return self._codes(self._jobs)
 
     def changes(self, sizing: Sizing) -> list[Change]:
         """Proposals, the cheapest first. What each saves is yet to be seen."""
@@ -55,8 +64,6 @@ class Trials:
         """The job as the edited file gives it; None if that brings a finding of its own."""
         try:
             jobs = self._reread(edit)
-            if self._known is None:
-                self._known = self._codes(self._reread({}))
             if not self._codes(jobs) <= self._known:
                 return None
             sizing = sizing_of_job(self._lead.name, jobs)

@@ -70,7 +70,7 @@ class _Judge:
     ) -> None:
         self._jobs = [jobs[index] for index in members.by_role.values()]
         self._lead, self._reread, self._ignored = jobs[members.lead], reread, ignored
-        self._judged = judged
+        self._all_jobs, self._judged = jobs, judged
         self._sizing = sizing_of(members, jobs, reports)
 
     def judge(self, has_errors: bool) -> None:
@@ -147,7 +147,7 @@ class _Judge:
             return
         from moeconf.sizing.changes import Trials
 
-        trials = Trials(self._lead, self._reread, self._ignored)
+        trials = Trials(self._all_jobs, self._lead, self._reread, self._ignored)
         for edit in engine_changes(self._sizing):
             after = trials.after(edit)
             if after and engine_finding(after) is None and not _overflows(self._sizing, after):
@@ -204,7 +204,7 @@ class _Judge:
         sizing, fix, helping = self._sizing, None, []
         if sizing.env.gpus is None:
             return None, []
-        trials = Trials(self._lead, self._reread, self._ignored)
+        trials = Trials(self._all_jobs, self._lead, self._reread, self._ignored)
         for change in trials.changes(sizing):
             if change.lever:
                 if place not in change.lever.lowers:
