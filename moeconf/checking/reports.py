@@ -66,7 +66,8 @@ def _with_a_config(read: FileJob, cls: Any, target: Target) -> Report:
     if any(gap.kind not in _LEAVE_A_CONFIG for gap in read.gaps):
         return report  # the file sets more than was read
     standing = read.job.standing
-    assumed = construct(Job(cls or class_for(values), values, standing=standing), target)
+    as_assumed = Job(cls or class_for(values), values, standing=standing)
+    assumed = construct(as_assumed, target, fixes_warnings=False)
     doubts = [
         files.LEFT_TO_TRAINER.diagnostic(
             f"unless the trainer sets more than the file does, {found.message} ({found.code})",

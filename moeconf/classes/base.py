@@ -247,11 +247,11 @@ class SelfChecking:
         return f"{type(self).__name__}({', '.join(shown)})"
 
 
-def construct(job: Job, target: Target) -> Report:
+def construct(job: Job, target: Target, *, fixes_warnings: bool = True) -> Report:
     """Judge a job for a target and build its config. Report, instead of raising or warning."""
     if job.cls is not builtin_class(job.cls):
         return _construct_subclass(job, target)
-    report = _judge(job, target)
+    report = _judge(job, target) if fixes_warnings else _judge(job, target, _is_error)
     config = None
     if _can_build(job.cls, report):
         cls: type[SelfChecking] = job.cls

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 import moeconf
 
 COMMANDS = ("validate", "resolve", "explain", "plan", "diff", "models", "rule", "schema", "run")
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 _TAKE_A_PATH = ("--model",)
 
 
@@ -50,6 +51,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Triton reports whatever is left of it at exit as a leak.
     if argv is None and words[:1] != ["run"]:
         gc.freeze()
+        gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
         atexit.register(gc.freeze)
     # Importing the one command that is asked for keeps start-up short.
     asked_for = [word for word in words[:1] if word in COMMANDS]

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import yaml
@@ -45,13 +46,15 @@ def look_up(name: str) -> Entry | None:
     Case does not matter, and dots, dashes and underscores are alike. Only the last part of a path
     counts, and it must be a whole name: `Qwen3-8B-5layer` is no match.
     """
-    found = _names().get(_folded(_last_part(name)))
+    wanted = _folded(_last_part(name))
+    candidates = [base for base in _model_nodes() if _folded(base) in wanted]
+    found = _names(candidates).get(wanted)
     return _entry(*found) if found else None
 
 
 def entries() -> list[Entry]:
     """Every model, followed by its variants."""
-    return [_entry(base, suffix) for base, suffix in _variants()]
+    return [_entry(base, suffix) for base, suffix in _variants(_model_nodes())]
 
 
 def _last_part(path: str) -> str:
@@ -66,24 +69,45 @@ def _folded(name: str) -> str:
 
 
 @functools.cache
-def _declarations() -> dict[str, dict[str, Any]]:
+def _sections() -> dict[str, yaml.Node]:
+    """Building every model's values would take longer than the rest of a check of one."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     with open(_DECLARATIONS, "rb") as file:
-        declared: dict[str, dict[str, Any]] = yaml.load(file, loader)
-    return declared
+        return _children(yaml.compose(file, loader))
 
 
-def _variants() -> list[tuple[str, str]]:
-    models = _declarations()["models"]
-    return [(base, end) for base in models for end in ("", *models[base].get("suffixes", ()))]
+def _children(mapping: yaml.Node) -> dict[str, yaml.Node]:
+    return {key.value: node for key, node in mapping.value}
+
+
+def _built(node: yaml.Node) -> dict[str, Any]:
+    values: dict[str, Any] = yaml.constructor.SafeConstructor().construct_document(node)
+    return values
+
+
+def _model_nodes() -> dict[str, yaml.Node]:
+    return _children(_sections()["models"])
 
 
 @functools.cache
-def _names() -> dict[str, tuple[str, str]]:
+def _model(base: str) -> dict[str, Any]:
+    return _built(_model_nodes()[base])
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    return _built(_sections()["sources"])
+
+
+def _variants(bases: Iterable[str]) -> list[tuple[str, str]]:
+    return [(base, end) for base in bases for end in ("", *_model(base).get("suffixes", ()))]
+
+
+def _names(bases: Iterable[str]) -> dict[str, tuple[str, str]]:
     """Each folded name, also as download tools write it, with the owner in front."""
     names = {}
-    for base, suffix in _variants():
-        model = _declarations()["models"][base]
+    for base, suffix in _variants(bases):
+        model = _model(base)
         for owner in ("", f"{model['owner']}-"):
             for prefix in {"", model.get("prefix", "")}:
                 names[_folded(owner + prefix + base + suffix)] = base, suffix
@@ -91,7 +115,7 @@ def _names() -> dict[str, tuple[str, str]]:
 
 
 def _entry(base: str, suffix: str) -> Entry:
-    model = copy.deepcopy(_declarations()["models"][base])
+    model = copy.deepcopy(_model(base))
     changes = model["suffixes"][suffix] if suffix else {}
     unconfirmed = frozenset([*model.get("open", ()), *changes.pop("open", ())])
     quantization = changes.pop("quantization", model.get("quantization"))
@@ -106,7 +130,7 @@ def _entry(base: str, suffix: str) -> Entry:
         open=unconfirmed,
         parameters=model["parameters"],
         encoder_parameters=model.get("encoder_parameters"),
-        sources={name: _declarations()["sources"][name] for name in model["sources"]},
+        sources={name: _sources()[name] for name in model["sources"]},
     )
 
 
