@@ -73,7 +73,9 @@ def _sections() -> dict[str, yaml.Node]:
     """Building every model's values would take longer than the rest of a check of one."""
     loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     with open(_DECLARATIONS, "rb") as file:
-        return _children(yaml.compose(file, loader))
+        root = yaml.compose(file, loader)
+    assert root, "the catalogue is empty"
+    return _children(root)
 
 
 def _children(mapping: yaml.Node) -> dict[str, yaml.Node]:
