@@ -94,7 +94,7 @@ def check_file(
 def _loader(args: argparse.Namespace) -> Loader:
     download = getattr(args, "download", False)
     if download and importlib.util.find_spec("huggingface_hub") is None:
-        args.parser.error("--download needs huggingface_hub: pip install 'moeconf[hub]'")
+        args.parser.error("--download needs the extra `hub`: pip install huggingface_hub")
     return Loader(args.texts, download=download)
 
 

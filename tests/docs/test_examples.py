@@ -17,7 +17,7 @@ from sybil.parsers.markdown import CodeBlockParser, PythonCodeBlockParser, SkipP
 from tests.docs.pages import ROOT, each_page, moeconf
 
 # The blocks of these pages are excerpts, not programs.
-EXCERPTS = {"architecture.md", "kernels.md", "performance.md", "rules.md"}
+EXCERPTS = {"extending.md", "kernels.md", "performance.md", "rules.md"}
 REASONS_TO_SKIP = {"needs a GPU", "needs several ranks", "needs a running job"}
 QWEN3 = {
     "model_type": "qwen3_moe",

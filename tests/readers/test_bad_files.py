@@ -35,7 +35,7 @@ BAD_FILES = {
     "open interpolation": (DENSE + "kv_channels: ${hidden_size\n", "FIL006", "no valid"),
     "script": ("#!/bin/bash\ntorchrun pretrain_gpt.py\n", "FIL007", "no Megatron launch"),
     "script without #!": (
-        "export TP=2\nARGS=(\n --num-layers 8\n)\n",
+        "export TP=2\nARGS=(\n --verbose\n)\n",
         "FIL007",
         "no Megatron launch",
     ),

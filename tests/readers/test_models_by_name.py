@@ -234,4 +234,4 @@ def test_downloading_without_the_library_is_refused(script, capsys, monkeypatch)
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(SystemExit, match="2"):
         main(["validate", script(VERL), "--download"])
-    assert "moeconf[hub]" in capsys.readouterr().err
+    assert "pip install huggingface_hub" in capsys.readouterr().err
