@@ -10,11 +10,13 @@ from moeconf_kernels.layer import (
     build_moe_layer,
     exclude_experts_from_ddp,
 )
+from moeconf_kernels.lora import LoRA
 from moeconf_kernels.megatron import register_megatron
 from moeconf_kernels.reference import reference_experts
 
 __all__ = [
     "Activation",
+    "LoRA",
     "MoELayer",
     "average_expert_gradients",
     "build_moe_layer",

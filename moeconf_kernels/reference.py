@@ -5,6 +5,7 @@ from torch.nn import functional as F
 
 from moeconf_kernels import blockwise
 from moeconf_kernels.activation import Activation, ActivationLike
+from moeconf_kernels.lora import LoRA, check_lora, refuse_in_fp8
 
 
 def reference_experts(
@@ -17,11 +18,16 @@ def reference_experts(
     b1: torch.Tensor | None = None,
     b2: torch.Tensor | None = None,
     activation: ActivationLike = "silu",
+    lora1: LoRA | None = None,
+    lora2: LoRA | None = None,
     fp8: blockwise.Recipe | None = None,
 ) -> torch.Tensor:
     """Compute what `fused_experts` does, one expert at a time, on any device."""
     if isinstance(activation, str):
         activation = Activation(activation)
+    for name, lora, weight in ("lora1", lora1, w1), ("lora2", lora2, w2):
+        if lora is not None:
+            check_lora(name, lora, weight.shape, x.device)
     num_experts, (tokens, top_k) = w1.shape[0], expert_ids.shape
     ids = expert_ids.flatten().long()
     ids = torch.where((ids >= 0) & (ids < num_experts), ids, num_experts)
@@ -32,10 +38,12 @@ def reference_experts(
     rows = F.embedding(slots // max(top_k, 1), x if fp8 is None else _as_autocast(x).float())
     factors = weights.flatten()[slots, None]
     if fp8 is None:
-        rows = _per_expert(activation(_per_expert(rows, w1, b1, counts)), w2, b2, counts)
+        hidden = _adapted(rows, w1, b1, lora1, counts)
+        rows = _adapted(activation(hidden), w2, b2, lora2, counts)
         wide = torch.promote_types(rows.dtype, torch.float32)
         weighted = rows.to(wide) * factors.to(wide)
     else:
+        refuse_in_fp8(lora1, lora2)
         blockwise.check_recipe(fp8, w1, w2)
         hidden = _per_expert_in_fp8(rows, w1, b1, counts, torch.ones_like(factors))
         # As in Megatron, the routing weight comes before fc2, and so before its quantization.
@@ -45,6 +53,20 @@ def reference_experts(
     # One row for each slot, then a sum: unlike index_add, this has a fixed order on a GPU.
     by_slot = weighted.new_zeros(tokens * top_k, w2.shape[1]).index_put((slots,), weighted)
     return by_slot.view(tokens, top_k, w2.shape[1]).sum(dim=1).to(rows.dtype)
+
+
+def _adapted(
+    rows: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    lora: LoRA | None,
+    counts: list[int],
+) -> torch.Tensor:
+    out = _per_expert(rows, weight, bias, counts)
+    if lora is None:
+        return out
+    a, b = (factor.expand(len(counts), -1, -1).to(out.dtype) for factor in (lora.a, lora.b))
+    return out + _per_expert(lora.scale * _per_expert(rows, a, None, counts), b, None, counts)
 
 
 def _per_expert(

@@ -6,6 +6,8 @@ The conditions read Megatron's own config as well as ours.
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from moeconf.model.kernel_families import TUNED_FOR_FP8, name_gpus
+
 BLOCK = 128
 """So many values along a GEMM's sum share a scale. In a weight, a square of this side does."""
 
@@ -31,10 +33,13 @@ def recipe_of(c: Any, layer_number: int) -> Literal["blockwise"] | None:
 
 
 def why_not_on(c: Any, capability: tuple[int, int] | None) -> str | None:
-    """What keeps the FP8 kernels off a GPU. One that is not known may be a Hopper."""
-    if not is_blockwise(c) or capability in (None, (9, 0)):
+    """What keeps the FP8 kernels off a GPU. One that is not known may have them."""
+    if not is_blockwise(c) or capability is None or capability in TUNED_FOR_FP8:
         return None
-    return "fp8 is e4m3, but the FP8 kernels need Hopper (sm_90), not sm_{}{}".format(*capability)
+    major, minor = capability
+    return (
+        f"fp8 is e4m3, but the FP8 kernels need {name_gpus(TUNED_FOR_FP8)}, not sm_{major}{minor}"
+    )
 
 
 def _input_size(c: Any) -> int:

@@ -1,8 +1,9 @@
 """The fused experts.
 
-`experts` checks the arguments, and `eager` or `ops` joins autograd. `mlp` puts the GEMMs in order,
-and runs them on the kernel family that `families` chooses: `hopper` or `portable`. `presorted` does
-as `mlp` for rows that arrive sorted. `fp8` has the same parts for block-scaled FP8.
+`experts` checks the arguments, and `eager` or `ops` joins autograd. Each of the `precisions` has
+one forward and one backward pass, as `passes` describes them, for tokens and for rows that arrive
+sorted: `mlp`, and `fp8.mlp` for block-scaled FP8. A pass puts the GEMMs in order, and runs them on
+the kernel family that `families` chooses. `lora` has the thin kernels of adapters.
 """
 
 from moeconf_kernels.fused.experts import fused_experts, quantize_experts

@@ -1,7 +1,7 @@
-"""The experts as one autograd function, for plain eager calls.
+"""The experts as one autograd function, for plain eager calls in any precision.
 
-It runs what the operators of `ops` run. Going through the dispatcher five times a step adds to the
-host's time, which can leave a fast GPU waiting.
+It runs what the operators run. Going through the dispatcher five times a step adds to the host's
+time, which can leave a fast GPU waiting.
 """
 
 from collections.abc import Sequence
@@ -12,92 +12,67 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused import mlp, sort
-from moeconf_kernels.fused.families import family_for
-from moeconf_kernels.fused.interface import Family
+from moeconf_kernels.fused import precisions, routed
 from moeconf_kernels.fused.launching import rehearse
-from moeconf_kernels.fused.layout import Operands
-from moeconf_kernels.fused.ops import Gradients, spread
+from moeconf_kernels.fused.passes import Operands, Wanted
 from moeconf_kernels.fused.routing import Routing
 
-Families = tuple[Family, Family]
-"""Those of fc1 and fc2."""
+_OPERANDS = len(Operands._fields)
+_TABLES_END = _OPERANDS + len(Routing._fields)
 _compiled_for: set[tuple[object, ...]] = set()
 
 
-def eager_experts(operands: Operands, activation: Activation, keep: bool) -> Tensor:
-    w1, w2, top_k = operands.w1, operands.w2, operands.expert_ids.shape[1]
-    kind = w1.device, w1.dtype, w1.shape, w1.stride(), w2.stride(), top_k, activation.key, keep
+def eager_experts(
+    operands: Operands,
+    expert_ids: Tensor,
+    activation: Activation,
+    wanted: Wanted,
+    scales: tuple[float, float],
+    quantized: Sequence[Tensor] | None,
+) -> Tensor:
+    """For FP8, `quantized` is empty or holds the tensors of a `QuantizedExperts`."""
+    precision = precisions.PLAIN if quantized is None else precisions.FP8
+    w1, w2, quantized = operands.w1, operands.w2, quantized or ()
     with torch.cuda.device_of(w1):
-        families = family_for(w1, activation), family_for(w2)
-        if w1.is_cuda and (kind, families) not in _compiled_for:
-            _compiled_for.add((kind, families))
-            compile_ahead(families, operands, activation, keep)
-        return _Experts.apply((families, activation, keep), *operands)
+        call = routed.call_for(precision, w1, w2, activation, wanted, scales)
+        layout = w1.device, w1.dtype, w1.shape, w1.stride(), w2.stride(), expert_ids.shape[1]
+        kind = layout, call.families, activation.key, wanted, len(quantized)
+        if w1.is_cuda and kind not in _compiled_for:
+            _compiled_for.add(kind)
+            compile_ahead(call, operands, expert_ids, quantized)
+        return _Experts.apply((call, expert_ids, quantized), *operands)
 
 
 def compile_ahead(
-    families: Families, operands: Operands, activation: Activation, keep: bool
+    call: routed.Call, operands: Operands, expert_ids: Tensor, quantized: Sequence[Tensor] = ()
 ) -> None:
     """One after the other, as each is first launched, the kernels take twice as long to compile."""
 
     def step() -> None:
-        y, kept = _forward(families, Operands(*map(twin, operands)), activation, keep, wanted)
-        if keep:
-            _backward(families, y, kept, activation, wanted)
+        twins, copies = Operands(*map(_twin, operands)), [*map(_twin, quantized)]
+        y, routing, kept = routed.forward(call, twins, _twin(expert_ids), copies[:4])
+        if kept:
+            routed.backward(call, y, twins, routing, kept, copies[4:])
 
-    wanted = [tensor is not None and tensor.requires_grad for tensor in operands]
     rehearse(step)
 
 
-def twin(tensor: Any) -> Any:
+def _twin(tensor: Any) -> Any:
     if tensor is None:
         return None
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
 
 
-def _forward(
-    families: Families,
-    operands: Operands,
-    activation: Activation,
-    keep: bool,
-    wanted: Sequence[bool],
-) -> tuple[Tensor, list[Any]]:
-    """The output, and what `_backward` needs."""
-    x, w1, b1, w2, b2, weights, expert_ids = operands
-    routing = sort.sort_slots(expert_ids, w1.shape[0])
-    preact, activated = mlp.fc1(families[0], x, w1, b1, routing, activation, keep)
-    assert activated is not None
-    y = mlp.fc2(families[1], activated, w2, b2, weights, routing)
-    return y, [x if wanted[1] else None, w1, preact, w2, b2, weights, *routing]
-
-
-def _backward(
-    families: Families,
-    grad_y: Tensor,
-    kept: list[Any],
-    activation: Activation,
-    wanted: Sequence[bool],
-) -> Gradients:
-    """It empties `kept`, so that the pre-activation's memory can serve fc1's gradients."""
-    x, w1, preact, w2, b2, weights, *tables = kept
-    kept.clear()
-    routing, first, second = Routing(*tables), wanted[:3], wanted[3:6]
-    grad_preact, *of_second = mlp.fc2_backward(
-        families[1], grad_y, preact, w2, b2, weights, routing, activation, (True, *second)
-    )
-    del preact
-    of_first = mlp.fc1_backward(families[0], grad_preact, x, w1, routing, first)
-    return *spread(of_first, first), *spread(of_second, second), None
-
-
 class _Experts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: tuple[Families, Activation, bool], *tensors: Any) -> Tensor:
-        ctx.families, ctx.activation, keep = settings
-        wanted = ctx.needs_input_grad[1:]
-        y, kept = _forward(ctx.families, Operands(*tensors), ctx.activation, keep, wanted)
-        ctx.save_for_backward(*kept)
+    def forward(
+        ctx: Any, others: tuple[routed.Call, Tensor, list[Tensor]], *tensors: Any
+    ) -> Tensor:
+        (ctx.call, expert_ids, quantized), operands = others, Operands(*tensors)
+        y, routing, kept = routed.forward(ctx.call, operands, expert_ids, quantized[:4])
+        if kept:
+            ctx.kept_end = _TABLES_END + len(kept)
+            ctx.save_for_backward(*routed.for_backward(operands), *routing, *kept, *quantized[4:])
         return y
 
     @staticmethod
@@ -106,11 +81,14 @@ class _Experts(torch.autograd.Function):
         return (_guarded_gradients if torch.is_grad_enabled() else _gradients)(ctx, grad_y)
 
 
-def _gradients(ctx: Any, grad_y: Tensor) -> Gradients:
+def _gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd has made the forward pass's device and stream current."""
-    kept = list(ctx.saved_tensors)
+    saved = ctx.saved_tensors
     ctx.maybe_clear_saved_tensors()
-    return None, *_backward(ctx.families, grad_y, kept, ctx.activation, ctx.needs_input_grad[1:])
+    operands, routing = Operands(*saved[:_OPERANDS]), Routing(*saved[_OPERANDS:_TABLES_END])
+    kept, quantized = list(saved[_TABLES_END : ctx.kept_end]), saved[ctx.kept_end :]
+    del saved  # so that emptying `kept` frees the pre-activation
+    return None, *routed.backward(ctx.call, grad_y, operands, routing, kept, quantized)
 
 
 _guarded_gradients = once_differentiable(_gradients)

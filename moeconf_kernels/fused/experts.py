@@ -10,14 +10,16 @@ from moeconf_kernels.activation import Activation, ActivationLike
 from moeconf_kernels.fused import ops
 from moeconf_kernels.fused.fp8 import ops as fp8_ops
 from moeconf_kernels.fused.fp8.operands import QuantizedExperts, Weight
-from moeconf_kernels.fused.layout import Operands
+from moeconf_kernels.fused.passes import Operands, Wanted, parts_of, trained
+from moeconf_kernels.lora import LoRA, check_lora, refuse_in_fp8
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _ID_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _MOST_SLOTS = 2**30
 _SWIGLU = Activation()
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLAIN = (torch.Tensor, torch.nn.Parameter, type(None))
+_TENSORS = ("x", "w1", "b1", "w2", "b2", "weights", "expert_ids")
 
 
 def fused_experts(
@@ -30,6 +32,8 @@ def fused_experts(
     b1: torch.Tensor | None = None,
     b2: torch.Tensor | None = None,
     activation: ActivationLike = _SWIGLU,
+    lora1: LoRA | None = None,
+    lora2: LoRA | None = None,
     fp8: blockwise.Recipe | None = None,
     quantized: QuantizedExperts | None = None,
 ) -> torch.Tensor:
@@ -45,14 +49,15 @@ def fused_experts(
         b2: [experts, hidden]; weighted like the rest of the expert's output.
         activation: an `Activation` or the name of a gated one, which is fused; or any function
             from fc1's rows to fc2's, which runs in torch between the two GEMMs.
-        fp8: "blockwise" runs all six GEMMs in block-scaled E4M3, on a Hopper GPU.
+        lora1, lora2: low-rank adapters on w1 and w2. They join the GEMMs, and are never merged.
+        fp8: "blockwise" runs all six GEMMs in block-scaled E4M3, on a Hopper GPU. No adapters.
         quantized: `quantize_experts(w1, w2)`, which stands in for both weights. Without it, FP8
             quantizes them in each pass.
 
     Returns:
         [tokens, hidden], differentiable in everything but `expert_ids`.
     """
-    _check_kinds(Operands(x, w1, b1, w2, b2, weights, expert_ids), activation)
+    _check_kinds((x, w1, b1, w2, b2, weights, expert_ids), activation)
     _require_kernels("fused_experts", x.device)
     if isinstance(activation, str):
         activation = Activation(activation)
@@ -60,31 +65,39 @@ def fused_experts(
         dtype = torch.get_autocast_dtype(x.device.type)
         x, w1, w2 = x.to(dtype), w1.to(dtype), w2.to(dtype)
         b1, b2 = (None if bias is None else bias.to(dtype) for bias in (b1, b2))
-    operands = {"x": x, "w1": w1, "w2": w2, "b1": b1, "b2": b2}
-    given = {name: tensor for name, tensor in operands.items() if tensor is not None}
+    named = {"x": x, "w1": w1, "w2": w2, "b1": b1, "b2": b2}
+    given = {name: tensor for name, tensor in named.items() if tensor is not None}
     _check_types(given, expert_ids, weights)
     _check_shapes(given | {"expert_ids": expert_ids, "weights": weights}, activation)
-
-    keep = torch.is_grad_enabled() and any(t.requires_grad for t in (*given.values(), weights))
-    everything = Operands(x, w1, b1, w2, b2, weights, expert_ids)
+    if lora1 is not None:
+        check_lora("lora1", lora1, w1.shape, x.device)
+    if lora2 is not None:
+        check_lora("lora2", lora2, w2.shape, x.device)
+    copies = None
     if fp8 is not None or quantized is not None:
-        return _in_fp8(everything, activation, keep, fp8, quantized)
-    if isinstance(activation, Activation) and not _is_watched(everything):
+        _check_fp8(fp8, w1, w2, activation)
+        refuse_in_fp8(lora1, lora2)
+        copies = [] if quantized is None else _tensors_of(quantized, w1, w2)
+
+    first, second = parts_of(lora1), parts_of(lora2)
+    operands = Operands(x, w1, b1, w2, b2, weights, *first[:2], *second[:2])
+    wanted = Wanted(*trained(operands)) if torch.is_grad_enabled() else Wanted()
+    if isinstance(activation, Activation) and not _is_watched(expert_ids, *operands):
         from moeconf_kernels.fused.eager import eager_experts  # it needs Triton
 
-        return eager_experts(everything, activation, keep)
+        scales = first[2], second[2]
+        return eager_experts(operands, expert_ids, activation, wanted, scales, copies)
 
+    key, keep = activation.key if isinstance(activation, Activation) else None, any(wanted)
+    if copies is not None:
+        return fp8_ops.experts_fp8(x, w1, b1, w2, b2, weights, expert_ids, copies, key, keep)[0]
     tables = ops.sort_slots(expert_ids, w1.shape[0])
-    if isinstance(activation, Activation):
-        key = activation.key
-        preact, activated = ops.expand(x, w1, b1, tables, key, keep)
-    else:
-        key = None
-        preact = activation(ops.expand(x, w1, b1, tables, key, True)[0]).to(x.dtype)
+    preact, activated, _ = ops.expand(x, w1, b1, *first, tables, key, keep)
+    if key is None:
+        preact = activation(preact).to(x.dtype)
         _expect_shape("the activation's output", preact, (expert_ids.numel(), w2.shape[2]))
         activated = preact.detach()
-    y: torch.Tensor = ops.contract(preact, w2, b2, weights, activated, tables, key)
-    return y
+    return ops.contract(preact, weights, w2, b2, *second, activated, tables, key)[0]
 
 
 def quantize_experts(w1: torch.Tensor, w2: torch.Tensor) -> QuantizedExperts:
@@ -107,24 +120,15 @@ def quantize_experts(w1: torch.Tensor, w2: torch.Tensor) -> QuantizedExperts:
     return QuantizedExperts(*[Weight(*copy) for copy in copies])
 
 
-def _in_fp8(
-    operands: Operands, activation: ActivationLike, keep: bool, fp8: object, quantized: object
-) -> torch.Tensor:
+def _check_fp8(fp8: object, w1: torch.Tensor, w2: torch.Tensor, activation: object) -> None:
     if fp8 is None:
         raise ValueError("quantized weights need fp8='blockwise'")
-    blockwise.check_recipe(fp8, operands.w1, operands.w2)
+    blockwise.check_recipe(fp8, w1, w2)
     if not isinstance(activation, Activation):
         raise ValueError(
             "the FP8 kernels quantize inside the activation, so it must be an Activation or the "
             "name of one, not a function"
         )
-    ready = [] if quantized is None else _tensors_of(quantized, operands.w1, operands.w2)
-    if _is_watched(operands):
-        y: torch.Tensor = fp8_ops.experts_fp8(*operands, ready, activation.key, keep)[0]
-        return y
-    from moeconf_kernels.fused.fp8.eager import eager_experts  # it needs Triton
-
-    return eager_experts(operands, ready, activation, keep)
 
 
 def _tensors_of(quantized: object, w1: torch.Tensor, w2: torch.Tensor) -> list[torch.Tensor]:
@@ -156,17 +160,17 @@ def why_not_fused(device: torch.device) -> str | None:
     return None if HAS_TRITON else "Triton is not installed"
 
 
-def _is_watched(operands: Operands) -> bool:
+def _is_watched(*tensors: torch.Tensor | None) -> bool:
     """Whether a compiler, a dispatch mode or a tensor subclass needs to see the operators."""
     return (
         torch.compiler.is_compiling()
         or torch._C._len_torch_dispatch_stack() > 0
-        or any(tensor is not None and type(tensor) not in _PLAIN for tensor in operands)
+        or any(type(tensor) not in _PLAIN for tensor in tensors)
     )
 
 
-def _check_kinds(operands: Operands, activation: object) -> None:
-    for name, value in zip(Operands._fields, operands, strict=True):
+def _check_kinds(tensors: tuple[object, ...], activation: object) -> None:
+    for name, value in zip(_TENSORS, tensors, strict=True):
         if not (isinstance(value, torch.Tensor) or (value is None and name in ("b1", "b2"))):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     if not (isinstance(activation, str) or callable(activation)):

@@ -1,18 +1,25 @@
-"""Choosing a kernel family, and saying why."""
+"""Choosing a kernel family, and saying why.
+
+`moeconf.model.kernel_families` lists the tuned families. For one called NAME, the package `NAME`
+beside this file has `why_not` and loads on any Triton, `NAME.launch` is an `interface.Family`, and
+`fp8.NAME` is an FP8 family if the table says that there is one.
+"""
 
 import functools
+import importlib
 import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 import triton
 from torch import Tensor
 
+from moeconf.model.kernel_families import TUNED, TunedFamily, name_gpus
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused import hardware, hopper, tma
+from moeconf_kernels.fused import hardware
 from moeconf_kernels.fused.interface import Family, UnknownFamilyError
 from moeconf_kernels.fused.interpreter import INTERPRETED
 from moeconf_kernels.fused.launching import TESTED_RELEASES
@@ -21,6 +28,7 @@ from moeconf_kernels.fused.probe import require_agreement
 from moeconf_kernels.fused.scattered import Matrices
 
 VARIABLE = "MOECONF_KERNELS"
+_NO_TUNED_FAMILY = f"only {name_gpus(TUNED)} has kernels of its own"
 _Family = TypeVar("_Family", covariant=True)
 _Kernels = TypeVar("_Kernels")
 
@@ -49,29 +57,19 @@ def announced(choice: Choice[_Kernels]) -> _Kernels:
 def choose_for_experts(w1: Tensor, w2: Tensor, activation: Activation | None) -> Choice[Family]:
     """The slower choice, where the two weights get different ones."""
     first = choose(w1, activation)
-    return choose(w2) if first.name == "hopper" else first
+    return first if first.family is portable else choose(w2)
 
 
 def choose(weight: Matrices, activation: Activation | None = None) -> Choice[Family]:
     """`activation` is the one that is fused into this weight's GEMM. Meta tensors will do."""
     if reason := why_only_portable():
         return Choice("portable", reason, portable)
-    if not hardware.gpu_of(weight.device).has_wgmma:
-        return Choice("portable", "the Hopper kernels need a GPU with wgmma (sm_90)", portable)
-    if weight.itemsize != 2:
-        reason = "the Hopper kernels need bfloat16 or float16, from the weights or from autocast"
-        return Choice("portable", reason, portable)
-    _, columns, depth = weight.shape
-    for size in columns // 2 if activation and activation.gated else columns, depth:
-        if size % hopper.BLOCK:
-            reason = f"the hidden and intermediate sizes must be multiples of {hopper.BLOCK}"
-            return Choice(
-                "portable", f"{reason} for the Hopper kernels, not {size}", portable, True
-            )
-    if not tma.can_address(weight):
-        reason = f"TMA needs contiguous rows or columns at multiples of {tma.ALIGNMENT} bytes"
-        return Choice("portable", f"{reason}, which the weights do not have", portable, True)
-    return _hopper_on_this_triton()
+    tuned = TUNED.get(hardware.gpu_of(weight.device).capability)
+    if tuned is None:
+        return Choice("portable", _NO_TUNED_FAMILY, portable)
+    if misfit := _module(tuned.name).why_not(weight, activation):
+        return Choice("portable", misfit.reason, portable, misfit.unexpected)
+    return _on_this_triton(tuned)
 
 
 def why_only_portable() -> str | None:
@@ -85,25 +83,28 @@ def why_only_portable() -> str | None:
 
 
 @functools.cache
-def _hopper_on_this_triton() -> Choice[Family]:
-    return hopper_if_it_works(_load_hopper, portable, require_agreement)
+def _module(name: str) -> Any:
+    return importlib.import_module(f"moeconf_kernels.fused.{name}")
 
 
-def _load_hopper() -> Family:
-    from moeconf_kernels.fused.hopper import launch
+@functools.cache
+def _on_this_triton(tuned: TunedFamily) -> Choice[Family]:
+    return if_it_works(tuned, f"{tuned.name}.launch", portable, require_agreement)
 
-    return launch
 
-
-def hopper_if_it_works(
-    load: Callable[[], _Kernels], trusted: _Kernels, compare: Callable[[_Kernels, _Kernels], None]
+def if_it_works(
+    tuned: TunedFamily,
+    module: str,
+    trusted: _Kernels,
+    compare: Callable[[_Kernels, _Kernels], None],
 ) -> Choice[_Kernels]:
     """Gluon still changes between releases, so on an untested one the kernels are tried first."""
     release = f"Triton {triton.__version__}"
     try:
-        family = load()
+        family = _module(module)
         if triton.__version__.startswith(TESTED_RELEASES):
-            return Choice("hopper", f"the GPU has TMA and wgmma, and {release} is tested", family)
+            reason = f"the GPU is a {tuned.generation}, and {release} is tested"
+            return Choice(tuned.name, reason, family)
         compare(family, trusted)
     except torch.OutOfMemoryError:
         raise  # it says nothing about the kernels, so the next call tries again
@@ -111,10 +112,11 @@ def hopper_if_it_works(
         while isinstance(error.__cause__, Exception):  # Triton wraps it once for each call
             error = error.__cause__
         detail = str(error).strip().rpartition("\n")[2]
-        reason = f"the Hopper kernels fail under {release} ({type(error).__name__}: {detail})"
+        cause = f"{type(error).__name__}: {detail}"
+        reason = f"the {tuned.generation} kernels fail under {release} ({cause})"
         return Choice("portable", reason, trusted, True)
     reason = f"{release} is untested, but these kernels passed a check on a small problem"
-    return Choice("hopper", reason, family)
+    return Choice(tuned.name, reason, family)
 
 
 @functools.cache

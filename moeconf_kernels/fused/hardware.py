@@ -18,11 +18,6 @@ class Gpu(NamedTuple):
         """The Tensor Memory Accelerator, which Hopper and Blackwell have."""
         return self.capability >= (9, 0)
 
-    @property
-    def has_wgmma(self) -> bool:
-        """Warp-group matrix instructions, which only Hopper has."""
-        return self.capability == (9, 0)
-
 
 INTERPRETER = Gpu(capability=(0, 0), shared_memory=2**20, multiprocessors=2)
 

@@ -1,6 +1,6 @@
 """What a kernel family must offer."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -13,12 +13,30 @@ class UnknownFamilyError(ValueError):
     """The environment asks for a family that cannot be forced."""
 
 
+class Misfit(NamedTuple):
+    """Why a tuned family does not take a weight."""
+
+    reason: str
+    unexpected: bool
+    """The user may not know that this costs speed."""
+
+
+class LowRank(NamedTuple):
+    """An adapter's term in a GEMM: each of `rows` times its expert's `factor`."""
+
+    rows: Tensor
+    """[rows, rank], never gathered. The rank is a power of two, and 16 or more."""
+    factor: Tensor
+    """[experts or 1, columns, rank]: dense, and transposed in memory if the weight is."""
+
+
 class Family(Protocol):
     """The grouped GEMMs that `mlp` builds both passes from. A module or an object can be one.
 
     A weight is [experts, columns, depth], stacked or scattered, so a dgrad is handed its
     transpose. All other tensors are contiguous and aligned. Rows that have no expert are left
     unwritten. Under `SortedRows`, a tensor with a row for each token is read in order.
+    A `low_rank` term joins the sum, so it comes before the scale and the activation.
     """
 
     def gemm(
@@ -29,6 +47,7 @@ class Family(Protocol):
         routing: AnyRouting,
         gather: bool,
         scale: Tensor | None = None,
+        low_rank: LowRank | None = None,
     ) -> Tensor:
         """Each row times its expert's weight. With `gather`, `source` has a row for each token.
 
@@ -43,6 +62,7 @@ class Family(Protocol):
         routing: AnyRouting,
         activation: Activation,
         keep: bool,
+        low_rank: LowRank | None = None,
     ) -> tuple[Tensor | None, Tensor]:
         """fc1 of the gathered tokens: the pre-activation if it is to be kept, and the activation.
 
@@ -57,6 +77,7 @@ class Family(Protocol):
         weights: Tensor,
         routing: AnyRouting,
         activation: Activation | None,
+        low_rank: LowRank | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """fc2's dgrad, taken back through the activation (None is the identity).
 

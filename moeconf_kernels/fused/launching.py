@@ -33,8 +33,8 @@ def launch(
     """`kernel[grid](*arguments, *constants, **options)`.
 
     Triton takes longer to find a call's compiled kernel than to launch it, so it is asked only
-    once, unless a profiler listens. `arguments` are tensors, bound views, None, and 32-bit
-    integers that the kernel lists in `do_not_specialize`.
+    once, unless a profiler listens. `arguments` are tensors, bound views, None, floats, and
+    32-bit integers that the kernel lists in `do_not_specialize`.
     """
     full_grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1)
     rehearsing, key = _rehearsing.get(), None
@@ -62,7 +62,7 @@ def _lower(arguments: tuple[Any, ...]) -> tuple[list[Any], list[object]]:
     for place, argument in enumerate(arguments):
         if (kind := assumptions[place]) is Bound:
             assumptions[place] = argument.tensor.dtype, *argument.view.block_shape
-        elif argument is not None and kind is not int:
+        elif argument is not None and kind is not int and kind is not float:
             values[place] = address = argument.data_ptr()
             assumptions[place] = argument.dtype, address % 16 == 0
     return values, assumptions

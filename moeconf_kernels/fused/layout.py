@@ -1,21 +1,9 @@
-"""The operands, and the layout of results, which tracing needs without running a kernel."""
-
-from typing import NamedTuple
+"""The layout of results, which tracing needs without running a kernel."""
 
 from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.scattered import Matrices, base_of
-
-
-class Operands(NamedTuple):
-    x: Tensor
-    w1: Tensor
-    b1: Tensor | None
-    w2: Tensor
-    b2: Tensor | None
-    weights: Tensor
-    expert_ids: Tensor
 
 
 def empty_fc1_outputs(

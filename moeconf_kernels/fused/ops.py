@@ -2,8 +2,9 @@
 
 An expert is split where its activation stands: `expand` is fc1 and `contract` is fc2. A caller's
 own function can run between the two, and autograd frees the pre-activation half-way through the
-backward pass. An activation goes by its key; None is no activation.
-Whoever watches an operator sees its results, so their rows that have no expert are zeroed.
+backward pass. An activation goes by its key; None is no activation. An adapter goes as its a, b
+and scale. Whoever watches an operator sees its results, so their rows that have no expert are
+zeroed. An operator cannot return None, so a result that is missing has no columns.
 
 The kernels are imported on first use, so that this module loads without Triton.
 """
@@ -16,6 +17,8 @@ from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.layout import empty_fc1_outputs, empty_like_weight
+from moeconf_kernels.fused.lora import padded_rank
+from moeconf_kernels.fused.passes import Linear, Wanted, into_new_tensors, lora_of, trained
 from moeconf_kernels.fused.routing import Routing, empty_routing
 
 Gradients = tuple[Tensor | list[None] | None, ...]
@@ -40,38 +43,37 @@ def expand(
     x: Tensor,
     w1: Tensor,
     b1: Tensor | None,
+    lora_a: Tensor | None,
+    lora_b: Tensor | None,
+    scale: float,
     tables: Sequence[Tensor],
     activation: str | None,
     keep: bool,
-) -> tuple[Tensor, Tensor]:
-    """The pre-activation (empty unless `keep`) and the activation (empty if there is none).
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The results of `mlp.fc1_forward`.
 
     Gradients flow through the pre-activation alone: `contract` differentiates the activation.
     """
-    from moeconf_kernels.fused import families, mlp, rowwise
+    from moeconf_kernels.fused import families, mlp
+    from moeconf_kernels.fused.lora.launch import pack
 
     routing, parsed = Routing(*tables), _parse(activation)
     with torch.cuda.device_of(x):
-        outputs = mlp.fc1(families.family_for(w1, parsed), x, w1, b1, routing, parsed, keep)
-        preact, activated = _as_tensors(outputs, w1, routing.rows)
-        rowwise.clear_unrouted(preact, routing)
-        rowwise.clear_unrouted(activated, routing)
-    return preact, activated
+        fc1 = Linear(families.family_for(w1, parsed), w1, b1, lora_of(lora_a, lora_b, scale))
+        outputs = mlp.fc1_forward(x, fc1, pack(fc1)[0], routing, parsed, keep)
+        preact, activated, projected = (for_watchers(each, w1, routing) for each in outputs)
+    return preact, activated, projected
 
 
 @expand.register_fake
-def _(x: Tensor, w1: Tensor, b1: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    tables, activation, keep = rest
+def _(x: Tensor, w1: Tensor, b1: Any, lora_a: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+    *_, tables, activation, keep = rest
     rows = Routing(*tables).rows
+    projected = _empty_projected(w1, rows, lora_a)
     if (parsed := _parse(activation)) is None:
-        return _as_tensors((w1.new_empty(rows, w1.shape[1]), None), w1, rows)
-    return _as_tensors(empty_fc1_outputs(w1, rows, parsed, keep), w1, rows)
-
-
-def _as_tensors(outputs: Iterable[Tensor | None], w1: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """An operator cannot return None, so a missing output has no columns."""
-    preact, activated = (w1.new_empty(rows, 0) if each is None else each for each in outputs)
-    return preact, activated
+        return w1.new_empty(rows, w1.shape[1]), w1.new_empty(rows, 0), projected
+    preact, activated = empty_fc1_outputs(w1, rows, parsed, keep)
+    return w1.new_empty(rows, 0) if preact is None else preact, activated, projected
 
 
 @torch.library.custom_op("moeconf::expand_backward", mutates_args=())
@@ -79,49 +81,54 @@ def expand_backward(
     grad_preact: Tensor,
     x: Tensor | None,
     w1: Tensor,
+    lora_a: Tensor | None,
+    lora_b: Tensor | None,
+    projected: Tensor,
+    scale: float,
     tables: Sequence[Tensor],
-    wanted: Sequence[bool],
+    asked: Sequence[bool],
 ) -> list[Tensor]:
-    """The `wanted` ones among the gradients of x, w1 and b1."""
+    """The `asked` ones among the gradients of x, w1, b1, lora_a and lora_b."""
     from moeconf_kernels.fused import families, mlp
+    from moeconf_kernels.fused.lora.launch import gradients, pack
 
+    routing = Routing(*tables)
+    wanted = Wanted(x=asked[0], w1=asked[1], b1=asked[2], lora1_a=asked[3], lora1_b=asked[4])
     with torch.cuda.device_of(w1):
-        return mlp.fc1_backward(
-            families.family_for(w1), grad_preact, x, w1, Routing(*tables), wanted
+        fc1 = Linear(families.family_for(w1), w1, None, lora_of(lora_a, lora_b, scale))
+        low_rank, wgrad, products = mlp.fc1_backward(
+            grad_preact, x, projected, fc1, pack(fc1)[0], routing, wanted
         )
+        grad_x = mlp.fc1_dgrad(wgrad.grad_preact, fc1, low_rank, routing) if wanted.x else None
+        of_fc1 = into_new_tensors(w1, wanted.w1, wanted.b1, wgrad)
+        return only([grad_x, *of_fc1, *gradients(products, routing)], asked)
 
 
 @expand_backward.register_fake
-def _(
-    grad_preact: Tensor,
-    x: Tensor | None,
-    w1: Tensor,
-    tables: Sequence[Tensor],
-    wanted: Sequence[bool],
-) -> list[Tensor]:
+def _(grad_preact: Tensor, x: Any, w1: Tensor, *rest: Any) -> list[Tensor]:
+    lora_a, lora_b, _, _, tables, asked = rest
     tokens = Routing(*tables).row_of_slot.shape[0]
-    gradients = (
-        w1.new_empty(tokens, w1.shape[2]),
-        empty_like_weight(w1),
-        w1.new_empty(w1.shape[:2]),
-    )
-    return [gradient for gradient, asked in zip(gradients, wanted, strict=True) if asked]
+    return only([w1.new_empty(tokens, w1.shape[2]), *empty_gradients(w1, lora_a, lora_b)], asked)
 
 
-def _keep_for_expand(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, w1, b1, tables, _, _ = inputs
-    ctx.wanted = _wanted(x, w1, b1)
-    ctx.mark_non_differentiable(output[1])
+def _keep_for_expand(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    x, w1, b1, lora_a, lora_b, ctx.scale, tables, _, _ = inputs
+    _, activated, projected = output
+    ctx.asked = trained([x, w1, b1, lora_a, lora_b])
+    ctx.mark_non_differentiable(activated, projected)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x if w1.requires_grad else None, w1, *tables)
+    x_if_needed = x if any(trained([w1, lora_a])) else None
+    ctx.save_for_backward(x_if_needed, w1, lora_a, lora_b, projected, *tables)
 
 
-def _expand_gradients(ctx: Any, grad_preact: Tensor | None, _: Tensor | None) -> Gradients:
-    x, w1, *tables = ctx.saved_tensors
-    gradients: Gradients = (None, None, None)
+def _expand_gradients(ctx: Any, grad_preact: Tensor | None, *_: Tensor | None) -> Gradients:
+    x, w1, lora_a, lora_b, projected, *tables = ctx.saved_tensors
+    gradients: Gradients = (None,) * len(ctx.asked)
     if grad_preact is not None:
-        gradients = spread(expand_backward(grad_preact, x, w1, tables, ctx.wanted), ctx.wanted)
-    return *gradients, [None] * len(tables), None, None
+        adapter = lora_a, lora_b, projected, ctx.scale
+        found = expand_backward(grad_preact, x, w1, *adapter, tables, ctx.asked)
+        gradients = spread(found, ctx.asked)
+    return *gradients, None, [None] * len(tables), None, None
 
 
 expand.register_autograd(_expand_gradients, setup_context=_keep_for_expand)
@@ -130,80 +137,91 @@ expand.register_autograd(_expand_gradients, setup_context=_keep_for_expand)
 @torch.library.custom_op("moeconf::contract", mutates_args=())
 def contract(
     preact: Tensor,
+    weights: Tensor,
     w2: Tensor,
     b2: Tensor | None,
-    weights: Tensor,
+    lora_a: Tensor | None,
+    lora_b: Tensor | None,
+    scale: float,
     activated: Tensor,
     tables: Sequence[Tensor],
     activation: str | None,
-) -> Tensor:
-    """fc2 of `activated`, which is `activation(preact)`, summed for each token."""
+) -> tuple[Tensor, Tensor]:
+    """The results of `mlp.fc2_forward` for `activated`, which is `activation(preact)`."""
     from moeconf_kernels.fused import families, mlp
+    from moeconf_kernels.fused.lora.launch import pack
 
+    routing = Routing(*tables)
     with torch.cuda.device_of(w2):
-        return mlp.fc2(families.family_for(w2), activated, w2, b2, weights, Routing(*tables))
+        fc2 = Linear(families.family_for(w2), w2, b2, lora_of(lora_a, lora_b, scale))
+        y, projected = mlp.fc2_forward(
+            activated, weights, fc2, pack(fc2)[0], routing, for_lora_b=True
+        )
+        return y, for_watchers(projected, w2, routing)
 
 
 @contract.register_fake
-def _(preact: Tensor, w2: Tensor, b2: Tensor | None, weights: Tensor, *_: Any) -> Tensor:
-    return w2.new_empty(weights.shape[0], w2.shape[1])
+def _(
+    preact: Tensor, weights: Tensor, w2: Tensor, b2: Any, lora_a: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    y = w2.new_empty(weights.shape[0], w2.shape[1])
+    return y, _empty_projected(w2, weights.numel(), lora_a)
 
 
 @torch.library.custom_op("moeconf::contract_backward", mutates_args=())
 def contract_backward(
     grad_y: Tensor,
     preact: Tensor,
+    weights: Tensor,
     w2: Tensor,
     b2: Tensor | None,
-    weights: Tensor,
+    lora_a: Tensor | None,
+    lora_b: Tensor | None,
+    projected: Tensor,
+    scale: float,
     tables: Sequence[Tensor],
     activation: str | None,
-    wanted: Sequence[bool],
+    asked: Sequence[bool],
 ) -> list[Tensor]:
-    """The `wanted` ones among the gradients of preact, w2, b2 and weights."""
-    from moeconf_kernels.fused import families, mlp, rowwise
+    """The `asked` ones among the gradients of preact, weights, w2, b2, lora_a and lora_b."""
+    from moeconf_kernels.fused import families, mlp
+    from moeconf_kernels.fused.lora.launch import gradients, pack
 
-    routing = Routing(*tables)
+    routing, parsed = Routing(*tables), _parse(activation)
+    wanted = Wanted(weights=asked[1], w2=asked[2], b2=asked[3], lora2_a=asked[4], lora2_b=asked[5])
     with torch.cuda.device_of(w2):
-        gradients = mlp.fc2_backward(
-            families.family_for(w2),
-            grad_y,
-            preact,
-            w2,
-            b2,
-            weights,
-            routing,
-            _parse(activation),
-            wanted,
+        fc2 = Linear(families.family_for(w2), w2, b2, lora_of(lora_a, lora_b, scale))
+        grad_preact, grad_weights, wgrad, products = mlp.fc2_backward(
+            grad_y, preact, projected, weights, fc2, pack(fc2)[0], routing, parsed, wanted
         )
-        if wanted[0]:
-            rowwise.clear_unrouted(gradients[0], routing)
-    return gradients
+        grad_preact = for_watchers(grad_preact, w2, routing)
+        of_fc2 = into_new_tensors(w2, wanted.w2, wanted.b2, wgrad)
+        return only([grad_preact, grad_weights, *of_fc2, *gradients(products, routing)], asked)
 
 
 @contract_backward.register_fake
-def _(
-    grad_y: Tensor, preact: Tensor, w2: Tensor, b2: Tensor | None, weights: Tensor, *rest: Any
-) -> list[Tensor]:
-    gradients = (
-        preact.new_empty(preact.shape),
-        empty_like_weight(w2),
-        w2.new_empty(w2.shape[:2]),
-        weights.new_empty(weights.shape),
-    )
-    return [gradient for gradient, asked in zip(gradients, rest[-1], strict=True) if asked]
+def _(grad_y: Tensor, preact: Tensor, weights: Tensor, w2: Tensor, *rest: Any) -> list[Tensor]:
+    _, lora_a, lora_b, *_, asked = rest
+    of_inputs = preact.new_empty(preact.shape), weights.new_empty(weights.shape)
+    return only([*of_inputs, *empty_gradients(w2, lora_a, lora_b)], asked)
 
 
-def _keep_for_contract(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    preact, w2, b2, weights, _, tables, ctx.activation = inputs
-    ctx.wanted = _wanted(preact, w2, b2, weights)
-    ctx.save_for_backward(preact, w2, b2, weights, *tables)
+def _keep_for_contract(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    *differentiable, ctx.scale, _, tables, ctx.activation = inputs
+    ctx.asked = trained(differentiable)
+    ctx.mark_non_differentiable(projected := output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*differentiable, projected, *tables)
 
 
-def _contract_gradients(ctx: Any, grad_y: Tensor) -> Gradients:
-    preact, w2, b2, weights, *tables = ctx.saved_tensors
-    found = contract_backward(grad_y, preact, w2, b2, weights, tables, ctx.activation, ctx.wanted)
-    return *spread(found, ctx.wanted), None, [None] * len(tables), None
+def _contract_gradients(ctx: Any, grad_y: Tensor | None, _: Tensor | None) -> Gradients:
+    saved = ctx.saved_tensors
+    operands, tables = saved[:-4], list(saved[-4:])
+    gradients: Gradients = (None,) * len(ctx.asked)
+    if grad_y is not None:
+        found = contract_backward(grad_y, *operands, ctx.scale, tables, ctx.activation, ctx.asked)
+        gradients = spread(found, ctx.asked)
+    return *gradients, None, None, [None] * len(tables), None
 
 
 contract.register_autograd(_contract_gradients, setup_context=_keep_for_contract)
@@ -213,10 +231,31 @@ def _parse(key: str | None) -> Activation | None:
     return None if key is None else Activation.from_key(key)
 
 
-def _wanted(*inputs: Tensor | None) -> list[bool]:
-    return [tensor is not None and tensor.requires_grad for tensor in inputs]
+def _empty_projected(weight: Tensor, rows: int, lora_a: Tensor | None) -> Tensor:
+    return weight.new_empty(rows, 0 if lora_a is None else padded_rank(int(lora_a.shape[1])))
 
 
-def spread(found: Iterable[Tensor], wanted: Sequence[bool]) -> Gradients:
+def for_watchers(rows: Tensor | None, weight: Tensor, routing: Routing) -> Tensor:
+    """A result with a row for each slot, as an operator returns it."""
+    from moeconf_kernels.fused import rowwise
+
+    if rows is None:
+        return weight.new_empty(routing.rows, 0)
+    rowwise.clear_unrouted(rows, routing)
+    return rows
+
+
+def empty_gradients(weight: Tensor, *factors: Tensor | None) -> list[Tensor | None]:
+    """Those of a weight, of its bias, and of its adapter's factors."""
+    of_factors = [None if factor is None else torch.empty_like(factor) for factor in factors]
+    return [empty_like_weight(weight), weight.new_empty(weight.shape[:2]), *of_factors]
+
+
+def only(gradients: Iterable[Any], asked: Sequence[bool]) -> list[Tensor]:
+    return [gradient for gradient, is_asked in zip(gradients, asked, strict=True) if is_asked]
+
+
+def spread(found: Iterable[Tensor], asked: Sequence[bool]) -> Gradients:
+    """The inverse of `only`."""
     remaining = iter(found)
-    return tuple(next(remaining) if asked else None for asked in wanted)
+    return tuple(next(remaining) if is_asked else None for is_asked in asked)

@@ -12,15 +12,18 @@ from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import mlp, sort
 from moeconf_kernels.fused.interface import Family
 from moeconf_kernels.fused.launching import rehearse
+from moeconf_kernels.fused.passes import Linear, Wanted, into_new_tensors
+from moeconf_kernels.lora import LoRA
 
 # Partial tiles in every direction, and more GEMM steps than the pipeline has stages.
 _TOKENS, _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 300, 448, 320, 3, 2
+_RANK = 16
 _TOLERANCE = 0.02
 _VARIANTS = (
     (torch.bfloat16, Activation(), False),
     (torch.float16, Activation("quick_gelu", interleaved=True, clamp=7.0, linear_offset=1.0), True),
 )
-"""A dtype, an activation, and whether the weights are transposed and have biases."""
+"""A dtype, an activation, and whether the weights are transposed and have biases and adapters."""
 
 
 def require_agreement(candidate: Family, trusted: Family, device: str = "cuda") -> None:
@@ -56,27 +59,26 @@ class _Problem:
             values = (draw(_EXPERTS, columns, depth) * depth**-0.5).to(device, dtype)
             return values.mT.contiguous().mT if odd else values
 
+        def adapter(columns: int, depth: int) -> LoRA | None:
+            return LoRA(weight(_RANK, depth), weight(columns, _RANK)) if odd else None
+
         self.activation = activation
         self.x, self.grad_y = (draw(_TOKENS, _HIDDEN).to(device, dtype) for _ in range(2))
         self.w1, self.w2 = weight(2 * _INTERMEDIATE, _HIDDEN), weight(_HIDDEN, _INTERMEDIATE)
+        self.lora1, self.lora2 = adapter(*self.w1.shape[1:]), adapter(*self.w2.shape[1:])
         self.b1, self.b2 = (
             draw(w.shape[:2]).to(device, dtype) if odd else None for w in (self.w1, self.w2)
         )
         self.weights, self.ids = (each.to(device) for each in draw(_TOKENS, _EXPERTS).topk(_TOP_K))
 
     def step(self, family: Family) -> list[Tensor]:
-        routing = sort.sort_slots(self.ids, _EXPERTS)
-        preact, activated = mlp.fc1(
-            family, self.x, self.w1, self.b1, routing, self.activation, True
-        )
-        assert preact is not None
-        assert activated is not None
-        second = self.w2, self.b2, self.weights, routing
-        y = mlp.fc2(family, activated, *second)
-        grad_preact, *of_fc2 = mlp.fc2_backward(
-            family, self.grad_y, preact, *second, self.activation, (True, True, False, True)
-        )
-        of_fc1 = mlp.fc1_backward(
-            family, grad_preact, self.x, self.w1, routing, (True, True, False)
-        )
-        return [y, *of_fc1, *of_fc2]
+        fc1 = Linear(family, self.w1, self.b1, self.lora1)
+        fc2 = Linear(family, self.w2, self.b2, self.lora2)
+        wanted = Wanted(x=True, w1=True, w2=True, weights=True)
+        both_ways = fc1, fc2, sort.sort_slots(self.ids, _EXPERTS), self.activation, wanted
+        y, kept = mlp.forward(self.x, self.weights, *both_ways)
+        deliver_fc1 = functools.partial(into_new_tensors, self.w1, True, False)
+        deliver_fc2 = functools.partial(into_new_tensors, self.w2, True, False)
+        found = mlp.backward(self.grad_y, kept, *both_ways, deliver_fc1, deliver_fc2)
+        results = y, found.x, *found.fc1, *found.fc2, found.weights
+        return [result for result in results if result is not None]

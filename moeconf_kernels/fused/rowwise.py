@@ -7,14 +7,35 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from moeconf_kernels.fused import tma
 from moeconf_kernels.fused.interpreter import INTERPRETED, store
 from moeconf_kernels.fused.launching import launch
-from moeconf_kernels.fused.routing import AnyRouting, Routing
+from moeconf_kernels.fused.routing import AnyRouting, SortedRows
 from moeconf_kernels.fused.tiling import ceil_div
 
 
-def combine(rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
-    """Sum each token's rows in slot order, so that the result repeats bit for bit."""
+def dense(rows: Tensor) -> Tensor:
+    """Contiguous, and at an address that TMA can use."""
+    rows = rows.contiguous()
+    return rows.clone() if rows.data_ptr() % tma.ALIGNMENT else rows
+
+
+def by_row(weights: Tensor, routing: AnyRouting) -> Tensor:
+    """The routing weights as one column, in the order of the rows."""
+    column = weights.view(-1, 1)
+    return column if routing.slot_of_row is None else column[routing.slot_of_row]
+
+
+def to_tokens(rows: Tensor, routing: AnyRouting, weights: Tensor | None) -> Tensor:
+    """Sum each token's rows in slot order, so that the result repeats bit for bit.
+
+    Rows that arrived sorted are their own tokens, and take no `weights` here.
+    """
+    if isinstance(routing, SortedRows):
+        assert weights is None
+        if not routing.all_routed:
+            clear_unrouted(rows, routing)
+        return rows
     (tokens, top_k), width = routing.row_of_slot.shape, rows.shape[1]
     out = rows.new_empty(tokens, width)
     block = _block(width)
@@ -24,8 +45,10 @@ def combine(rows: Tensor, routing: Routing, weights: Tensor | None) -> Tensor:
     return out
 
 
-def sum_shares(shares: Tensor, routing: Routing, dtype: torch.dtype) -> Tensor:
-    """[tokens, top_k]: the sum of each slot's row of `shares`, or zero where it has no expert."""
+def sum_shares(shares: Tensor, routing: AnyRouting, dtype: torch.dtype) -> Tensor:
+    """For each slot, the sum of its row of `shares`, or zero where it has no expert."""
+    if isinstance(routing, SortedRows):
+        return to_tokens(shares, routing, None).sum(1).to(dtype)
     out, (slots, count) = torch.empty_like(routing.row_of_slot, dtype=dtype), shares.shape
     arguments, block = (shares, routing.row_of_slot, out, slots), 128
     launch(_sum_shares, ceil_div(slots, block), arguments, (count, block))

@@ -11,9 +11,10 @@ from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from megatron.core.utils import divide
 from torch import Tensor, nn
 
+from moeconf_kernels.fused.passes import Wgrad
 from moeconf_kernels.fused.scattered import scattered
 from moeconf_kernels.megatron.names import numbered
-from moeconf_kernels.megatron.projection import Gradients, Projection, Wgrad, at_once
+from moeconf_kernels.megatron.projection import Gradients, Projection, at_once
 
 
 class GroupedLinear(nn.Module):

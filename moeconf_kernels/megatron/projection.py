@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from moeconf_kernels.fused.passes import Wgrad
 from moeconf_kernels.fused.scattered import Matrices, Scattered, scattered
 
 Gradients = list[Tensor | None]
@@ -16,13 +17,6 @@ Gradients = list[Tensor | None]
 _requires_grad = attrgetter("requires_grad")
 _main_grad = attrgetter("main_grad")
 _version = attrgetter("_version")
-
-
-class Wgrad(Protocol):
-    """What is left to do for one projection's parameters, in any precision."""
-
-    def of_weight(self, out: Matrices, accumulate: bool) -> None: ...
-    def of_bias(self, out: Matrices, accumulate: bool) -> None: ...
 
 
 class Projection(NamedTuple):

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from moeconf_kernels import blockwise
+from moeconf_kernels.fused.passes import Wgrad
 from moeconf_kernels.megatron.notices import CannotFuse
 from moeconf_kernels.megatron.projection import (
     Gradients,
     Projection,
     WeightGradients,
-    Wgrad,
     any_trains,
     at_once,
     bias_gradients,

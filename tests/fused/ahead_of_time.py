@@ -13,14 +13,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from moeconf_kernels import Activation
-from moeconf_kernels.fused import hardware, presorted
+from moeconf_kernels.fused import hardware, mlp, precisions, routed
 from moeconf_kernels.fused.eager import compile_ahead
 from moeconf_kernels.fused.families import choose
-from moeconf_kernels.fused.fp8 import eager as fp8_eager
 from moeconf_kernels.fused.fp8.families import family_for as fp8_family_for
 from moeconf_kernels.fused.fp8.operands import empty_squares
 from moeconf_kernels.fused.launching import rehearse
-from moeconf_kernels.fused.layout import Operands
+from moeconf_kernels.fused.passes import Linear, Operands, Wanted, trained
 from moeconf_kernels.fused.routing import empty_routing
 from moeconf_kernels.fused.scattered import scattered
 from moeconf_kernels.fused.sort import schedule_sorted
@@ -43,6 +42,9 @@ VARIANTS = {
         "transposed": True,
     },
     "ungated": {"activation": Activation("gelu", gated=False), "bias": True},
+    "lora": {"ranks": (16, 16)},
+    "lora-wide": {"ranks": (128, 40), "transposed": True},
+    "lora-float32": {"ranks": (128, 4), "dtype": torch.float32},
 }
 SWIGLU = Activation()
 
@@ -61,21 +63,35 @@ class AbsentDriver:
         return 0
 
 
-def compile_step(tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False, transposed=False):
-    def trained(*shape):
+def compile_step(
+    tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False, transposed=False, ranks=()
+):
+    def empty(*shape):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
 
     def weight(columns, depth):
-        return (
-            trained(EXPERTS, depth, columns).mT if transposed else trained(EXPERTS, columns, depth)
-        )
+        return empty(EXPERTS, depth, columns).mT if transposed else empty(EXPERTS, columns, depth)
 
-    x, weights = trained(tokens, HIDDEN), trained(tokens, TOP_K)
+    x, weights = empty(tokens, HIDDEN), empty(tokens, TOP_K)
     w1, w2 = weight(2 * WIDTH if activation.gated else WIDTH, HIDDEN), weight(HIDDEN, WIDTH)
-    b1, b2 = (trained(*w.shape[:2]) if bias else None for w in (w1, w2))
+    b1, b2 = (empty(*w.shape[:2]) if bias else None for w in (w1, w2))
     expert_ids = torch.empty(tokens, TOP_K, dtype=torch.int64, device="meta")
-    families = choose(w1, activation).family, choose(w2).family
-    compile_ahead(families, Operands(x, w1, b1, w2, b2, weights, expert_ids), activation, keep=True)
+    factors = []
+    for rank, base in zip(ranks, (w1, w2), strict=False):  # as PEFT keeps them
+        _, outputs, inputs = base.shape
+        a, b = empty(EXPERTS, rank, inputs), empty(outputs, rank, EXPERTS).permute(2, 0, 1)
+        factors += a.float(), b.float()
+    if ranks:
+        w1, w2 = w1.detach(), w2.detach()
+    compile_routed(
+        precisions.PLAIN, Operands(x, w1, b1, w2, b2, weights, *factors), expert_ids, activation
+    )
+
+
+def compile_routed(precision, operands, expert_ids, activation):
+    wanted = Wanted(*trained(operands))
+    call = routed.call_for(precision, operands.w1, operands.w2, activation, wanted)
+    compile_ahead(call, operands, expert_ids)
 
 
 def compile_presorted_step(rows, dtype=torch.bfloat16, activation=SWIGLU, bias=False, **_):
@@ -87,13 +103,15 @@ def compile_presorted_step(rows, dtype=torch.bfloat16, activation=SWIGLU, bias=F
     def linear(columns, depth, activation=None):
         weight = scattered([empty(columns, depth)] * EXPERTS)
         biases = empty(EXPERTS, columns) if bias else None
-        return presorted.Linear(choose(weight, activation).family, weight, biases)
+        return Linear(choose(weight, activation).family, weight, biases)
 
     def step():
         routing = schedule_sorted(empty(EXPERTS, dtype=torch.int64), rows, x.device)
-        y, preact = presorted.forward(x, probs, fc1, fc2, routing, activation, True)
-        grad_preact, _, wgrad = presorted.fc2_backward(y, preact, probs, fc2, routing, activation)
-        presorted.fc1_backward(grad_preact, x, fc1, routing, True)
+        both_ways = fc1, fc2, routing, activation, Wanted(x=True, weights=True)
+        y, kept = mlp.forward(x, probs, *both_ways)
+        mlp.backward(y, kept, *both_ways, lambda _: (), deliver)
+
+    def deliver(wgrad):
         wgrad.of_weight(empty(*fc2.weight.shape), False)
         for kind in dtype, torch.float32:
             wgrad.of_weight(scattered([empty(HIDDEN, WIDTH, dtype=kind)] * EXPERTS), True)
@@ -115,10 +133,10 @@ def compile_fp8_step(tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False
     columns = 2 * WIDTH if activation.gated else WIDTH
     w1, w2 = empty(EXPERTS, columns, HIDDEN), empty(EXPERTS, HIDDEN, WIDTH)
     b1, b2 = (empty(*w.shape[:2]) if bias else None for w in (w1, w2))
-    trained = empty(tokens, HIDDEN), w1, b1, w2, b2, empty(tokens, TOP_K)
+    tensors = empty(tokens, HIDDEN), w1, b1, w2, b2, empty(tokens, TOP_K)
     expert_ids = empty(tokens, TOP_K, dtype=torch.int64)
-    operands = Operands(*(t if t is None else t.requires_grad_() for t in trained), expert_ids)
-    fp8_eager.compile_ahead(operands, [], activation, keep=True)
+    operands = Operands(*(t if t is None else t.requires_grad_() for t in tensors))
+    compile_routed(precisions.FP8, operands, expert_ids, activation)
     routing = empty_routing(expert_ids, EXPERTS)
     squares = empty_squares(routing, HIDDEN), empty_squares(routing, WIDTH)
     main_grad = scattered([empty(HIDDEN, WIDTH, dtype=torch.float32)] * EXPERTS)

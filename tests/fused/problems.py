@@ -4,12 +4,14 @@ import dataclasses
 
 import torch
 
-from moeconf_kernels import Activation, fused_experts, reference_experts
+from moeconf_kernels import Activation, LoRA, fused_experts, reference_experts
 
 # Relative error of the whole tensor. The worst element may be WORST times as far off.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 WORST = 12
 SWIGLU = Activation()
+FACTORS = ("lora1_a", "lora1_b", "lora2_a", "lora2_b")
+SCALES = {"lora1": 2, "lora2": 0.75}
 
 
 @dataclasses.dataclass
@@ -20,24 +22,31 @@ class Problem:
     activation: object
     grad_y: torch.Tensor
 
+    def arguments(self, tensors=None):
+        named = dict(tensors or self.tensors)
+        for name, scale in SCALES.items():
+            if f"{name}_a" in named:
+                named[name] = LoRA(named.pop(f"{name}_a"), named.pop(f"{name}_b"), scale)
+        return named | {"expert_ids": self.expert_ids, "activation": self.activation}
+
     def run(self, experts=fused_experts, dtype=None):
         """The output, and the gradient of each argument that requires one."""
         tensors = {
             name: tensor.detach().to(dtype or tensor.dtype).requires_grad_(tensor.requires_grad)
             for name, tensor in self.tensors.items()
         }
-        y = experts(**tensors, expert_ids=self.expert_ids, activation=self.activation)
+        y = experts(**self.arguments(tensors))
         leaves = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
         gradients = torch.autograd.grad(y, list(leaves.values()), self.grad_y.to(y.dtype))
         return {"y": y.detach(), **dict(zip(leaves, gradients, strict=True))}
 
     def forward(self):
-        return fused_experts(**self.tensors, expert_ids=self.expert_ids, activation=self.activation)
+        return fused_experts(**self.arguments())
 
     def check(self, slack=1):
         soil_memory(self.grad_y.device)
         found = self.run()
-        expected = self.run(reference_experts, torch.float32)
+        expected = self.run(merged_experts, torch.float32)
         for name in expected:
             assert_close(found[name], expected[name], slack * TOLERANCE[self.grad_y.dtype], name)
         return found
@@ -81,6 +90,44 @@ def make_problem(
         tensors |= {"b1": normal(experts, columns), "b2": normal(experts, hidden)}
     tensors = {name: tensor.requires_grad_() for name, tensor in tensors.items()}
     return Problem(tensors, expert_ids, activation, normal(tokens, hidden))
+
+
+def with_adapters(problem, ranks=(16, 16), shared=(), layout="peft", dtype=torch.float32):
+    """Each adds about half of what its weight gives. With no `dtype` they have the weights'."""
+    w1 = problem.tensors["w1"]
+    generator = torch.Generator(w1.device).manual_seed(1)
+    for index, rank in enumerate(ranks, 1):
+        if rank is None:
+            continue
+        experts, outputs, inputs = problem.tensors[f"w{index}"].shape
+        for part, shape in ("a", (rank, inputs)), ("b", (outputs, rank)):
+            name = f"lora{index}_{part}"
+            count = 1 if name in shared else experts
+            values = torch.randn(count, *shape, device=w1.device, generator=generator)
+            factor = (0.6 * values / shape[1] ** 0.5).to(dtype or w1.dtype)
+            if layout == "peft" and part == "b":  # the experts lie side by side
+                factor = factor.permute(1, 2, 0).contiguous().permute(2, 0, 1)
+            elif layout == "gaps":
+                wide = factor.new_full((count, shape[1], 2 * shape[0] + 1), torch.nan)
+                factor = wide[..., 1::2].mT.copy_(factor)
+            problem.tensors[name] = factor.requires_grad_()
+    return problem
+
+
+def merged_experts(w1, w2, lora1=None, lora2=None, **rest):
+    """The reference on weights to which the adapters have been added."""
+    if lora1 is not None:
+        w1 = w1 + lora1.scale * lora1.b @ lora1.a
+    if lora2 is not None:
+        w2 = w2 + lora2.scale * lora2.b @ lora2.a
+    return reference_experts(w1=w1, w2=w2, **rest)
+
+
+def saved_by(run):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        run()
+    return saved
 
 
 def assert_close(found, expected, tolerance, name=""):

@@ -36,7 +36,9 @@ def output_of(script, *arguments):
         *((each, ONE_COUNT_FOR_EACH_TILE, "swiglu") for each in (80, 89, 90, 100)),
         (89, ONE_COUNT_FOR_EACH_TILE, "float32"),
         (90, [16384], "float16 gpt-oss ungated"),
-        (100, [16384], "float16"),
+        (89, [16384], "lora-wide lora-float32"),
+        (90, [16384], "lora lora-wide"),
+        (100, [16384], "float16 lora"),
         (120, [16384], "gpt-oss"),
     ],
 )

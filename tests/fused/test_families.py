@@ -9,12 +9,13 @@ import torch
 triton = pytest.importorskip("triton")
 
 from moeconf_kernels import Activation  # noqa: E402
-from moeconf_kernels.fused import families, hardware, probe  # noqa: E402
+from moeconf_kernels.fused import families, hardware, hopper, probe  # noqa: E402
 from moeconf_kernels.fused.portable import launch as portable  # noqa: E402
 from tests.fused.ahead_of_time import GPUS  # noqa: E402
 from tests.fused.problems import make_problem  # noqa: E402
 
 pytestmark = pytest.mark.triton
+HOPPER = object()
 
 
 def weight(columns=256, depth=128, dtype=torch.bfloat16):
@@ -24,7 +25,7 @@ def weight(columns=256, depth=128, dtype=torch.bfloat16):
 @pytest.fixture(autouse=True)
 def _nothing_remembered(monkeypatch):
     monkeypatch.delenv("MOECONF_KERNELS", raising=False)
-    caches = families._hopper_on_this_triton, families._warn_once
+    caches = families._on_this_triton, families._warn_once
     for cache in caches:
         cache.cache_clear()
     yield
@@ -40,7 +41,7 @@ def pretend(monkeypatch):
         monkeypatch.setattr(families, "INTERPRETED", False)
         monkeypatch.setattr(hardware, "gpu_of", lambda _: GPUS[generation])
         monkeypatch.setattr(triton, "__version__", release)
-        monkeypatch.setattr(families.hopper, "launch", object(), raising=False)
+        monkeypatch.setattr(families, "_module", {"hopper": hopper, "hopper.launch": HOPPER}.get)
 
     return pretend
 
@@ -57,7 +58,7 @@ def warnings_of(*arguments):
 def test_a_tested_release_gets_the_hopper_kernels_unchecked(pretend, monkeypatch, release):
     pretend(release=release)
     monkeypatch.setattr(families, "require_agreement", lambda *_: pytest.fail("it was checked"))
-    assert families.family_for(weight().mT, Activation()) is families.hopper.launch
+    assert families.family_for(weight().mT, Activation()) is HOPPER
 
 
 def test_an_untested_release_gets_them_after_one_check(pretend, monkeypatch):
@@ -67,7 +68,7 @@ def test_an_untested_release_gets_them_after_one_check(pretend, monkeypatch):
     for choice in families.choose(weight()), families.choose(weight(64)):
         assert choice.name == "hopper"
         assert "Triton 3.10.0 is untested" in choice.reason
-    assert checks == [(families.hopper.launch, portable)]
+    assert checks == [(HOPPER, portable)]
 
 
 def test_a_failed_check_falls_back_and_warns_once_with_the_cause(pretend, monkeypatch):
@@ -115,8 +116,8 @@ def test_a_misspelt_family_is_refused(device, monkeypatch):
 
 
 def test_the_check_passes_a_right_family_and_catches_a_wrong_one(device, monkeypatch):
-    def wgrad(by_token, by_row, routing, out):
-        portable.wgrad(by_token, by_row, routing, out)
+    def wgrad(by_token, by_row, routing, out, accumulate):
+        portable.wgrad(by_token, by_row, routing, out, accumulate)
         out[-1, -8:] = 0
 
     for name, size in ("_TOKENS", 20), ("_HIDDEN", 32), ("_INTERMEDIATE", 16):
@@ -131,7 +132,7 @@ def test_the_check_passes_a_right_family_and_catches_a_wrong_one(device, monkeyp
 
 @pytest.mark.gpu
 def test_the_real_hopper_kernels_pass_the_check(device, monkeypatch):
-    if not hardware.gpu_of(device).has_wgmma:
+    if hardware.gpu_of(device).capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setattr(families, "TESTED_RELEASES", ())
     choice = families.choose(weight())

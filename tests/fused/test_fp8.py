@@ -167,7 +167,7 @@ def test_other_gpus_are_refused_by_name(problem, monkeypatch):
     monkeypatch.setattr("moeconf_kernels.fused.fp8.families.INTERPRETED", False)
     monkeypatch.setattr(hardware, "gpu_of", lambda _: hardware.Gpu((8, 0), 163 * 1024, 108))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA A100")
-    with pytest.raises(RuntimeError, match=r"need a Hopper GPU .*, not NVIDIA A100"):
+    with pytest.raises(RuntimeError, match=r"need Hopper \(sm_90\), not NVIDIA A100"):
         problem.run(FUSED)
 
 

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from moeconf_kernels import Activation
+from moeconf_kernels import Activation, LoRA
+from moeconf_kernels.fused.passes import Linear, Wanted
 from moeconf_kernels.fused.scattered import scattered
 from tests.fused.problems import SWIGLU, TOLERANCE, assert_close, soil_memory
 
@@ -22,6 +23,7 @@ VARIANTS = {
     "own-dtype": {"grad_dtype": None},
     "float16": {"dtype": torch.float16},
     "spare-rows": {"spare": 5, "bias": True},
+    "lora": {"rank": 20, "spare": 5},
 }
 
 
@@ -47,8 +49,9 @@ def check(
     bias=False,
     unit=64,
     spare=0,
+    rank=0,
 ):
-    from moeconf_kernels.fused import presorted
+    from moeconf_kernels.fused import mlp
     from moeconf_kernels.fused.families import choose
     from moeconf_kernels.fused.sort import schedule_sorted
 
@@ -67,29 +70,38 @@ def check(
     w1, w2 = normal(experts, columns, hidden, scale=0.1), normal(experts, hidden, width, scale=0.1)
     b1, b2 = (normal(*w.shape[:2], scale=float(bias)) for w in (w1, w2))
 
-    leaves = [each.detach().float().requires_grad_() for each in (x, probs, w1, w2, b1, b2)]
+    # fc1 has an adapter for each expert, and fc2 one for all.
+    shapes = (experts, rank, hidden), (experts, columns, rank), (1, rank, width), (1, hidden, rank)
+    factors = [normal(*shape, scale=0.1) for shape in shapes]
+
+    tensors = x, probs, w1, w2, b1, b2, *factors
+    leaves = [each.detach().float().requires_grad_() for each in tensors]
+    merged = leaves[2] + 2 * leaves[7] @ leaves[6], leaves[3] + 2 * leaves[9] @ leaves[8]
     *parts, rest = leaves[0].split([*counts, spare])
     outputs = [
         activation(as_kept(part @ first.T + first_bias)) @ second.T + second_bias
-        for part, first, second, first_bias, second_bias in zip(parts, *leaves[2:], strict=True)
+        for part, first, second, first_bias, second_bias in zip(
+            parts, *merged, *leaves[4:6], strict=True
+        )
     ]
     expected_y = torch.cat([*outputs, 0 * rest]) * leaves[1][:, None]
     expected = [expected_y.detach(), *torch.autograd.grad(expected_y, leaves, grad_y.float())]
 
     soil_memory(device)
     matrices = [in_a_bucket(w, unit)[1] for w in (w1, w2)]
+    loras = (LoRA(*factors[:2], 2), LoRA(*factors[2:], 2)) if rank else (None, None)
     fc1, fc2 = (
-        presorted.Linear(choose(scattered(w)).family, scattered(w), b if bias else None)
-        for w, b in zip(matrices, (b1, b2), strict=True)
+        Linear(choose(scattered(w)).family, scattered(w), b if bias else None, lora)
+        for w, b, lora in zip(matrices, (b1, b2), loras, strict=True)
     )
     routing = schedule_sorted(torch.tensor(counts, device=device if spare else "cpu"), rows, device)
-    y, preact = presorted.forward(x, probs, fc1, fc2, routing, activation, True)
-    grad_preact, grad_probs, second = presorted.fc2_backward(
-        grad_y, preact, probs, fc2, routing, activation
-    )
-    grad_x, first = presorted.fc1_backward(grad_preact, x, fc1, routing, True)
-    found = [y, grad_x, grad_probs]
-    for each, reference in zip(found, expected, strict=False):
+    both_ways = fc1, fc2, routing, activation, Wanted(*[True] * (10 if rank else 6))
+    y, kept = mlp.forward(x, probs, *both_ways)
+    wgrads = []
+    gradients = mlp.backward(grad_y, kept, *both_ways, wgrads.append, wgrads.append)
+    second, first = wgrads
+    found = [y, gradients.x, gradients.weights, *(gradients.factors if rank else ())]
+    for each, reference in zip(found, expected[:3] + expected[7:], strict=False):
         assert_close(each, reference, TOLERANCE[dtype])
 
     writers = [first.of_weight, second.of_weight] + [first.of_bias, second.of_bias] * bias

@@ -6,16 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moeconf_kernels import Activation, fused_experts, reference_experts
-from tests.fused.problems import assert_close, make_problem, soil_memory
+from tests.fused.problems import assert_close, make_problem, saved_by, soil_memory, with_adapters
 
 pytestmark = pytest.mark.triton
-
-
-def saved_by(run):
-    saved = []
-    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-        run()
-    return saved
 
 
 def test_only_the_preactivation_and_the_tables_are_kept(device):
@@ -114,21 +107,29 @@ def test_a_second_derivative_is_refused(device):
         grad.sum().backward()
 
 
-def test_operators_pass_opcheck(device):
+@pytest.mark.parametrize("adapted", [False, True])
+def test_operators_pass_opcheck(device, adapted):
+    def detached(*tensors):
+        return [None if each is None else each.detach() for each in tensors]
+
     problem = make_problem(device, tokens=5, hidden=16, width=8, experts=3, bias=True)
     problem.expert_ids[0, 0] = 3
-    x, w1, w2, weights, b1, b2 = problem.tensors.values()
+    x, w1, w2, weights, b1, b2, *factors = with_adapters(problem, ranks=(4, 4)).tensors.values()
+    lora1, lora2 = (factors[:2], factors[2:]) if adapted else ([None] * 2, [None] * 2)
     ops, key = torch.ops.moeconf, Activation().key
     tables = ops.sort_slots(problem.expert_ids, 3)
-    hidden, activated = (tensor.detach() for tensor in ops.expand(x, w1, b1, tables, key, True))
-    trained_hidden = hidden.clone().requires_grad_()
-    back = [problem.grad_y, hidden, w2.detach().mT.contiguous().mT, b2.detach(), weights.detach()]
+    first = (x, w1, b1, *lora1, 2.0, tables, key, True)
+    hidden, activated, projected1 = detached(*ops.expand(*first))
+    second = (hidden.clone().requires_grad_(), weights, w2, b2, *lora2, 2.0, activated, tables, key)
+    projected2 = ops.contract(*second)[1]
+    back1 = detached(hidden, x, w1, *lora1, projected1)
+    back2 = detached(problem.grad_y, hidden, weights, w2.mT.contiguous().mT, b2, *lora2, projected2)
     calls = {
         ops.sort_slots: (problem.expert_ids, 3),
-        ops.expand: (x, w1, b1, tables, key, True),
-        ops.contract: (trained_hidden, w2, b2, weights, activated, tables, key),
-        ops.expand_backward: (hidden, x.detach(), w1.detach(), tables, [True] * 3),
-        ops.contract_backward: (*back, tables, key, [True] * 4),
+        ops.expand: first,
+        ops.contract: second,
+        ops.expand_backward: (*back1, 2.0, tables, [True] * 3 + [adapted] * 2),
+        ops.contract_backward: (*back2, 2.0, tables, key, [True] * 4 + [adapted] * 2),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

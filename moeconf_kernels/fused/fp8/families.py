@@ -4,6 +4,7 @@ import functools
 
 import torch
 
+from moeconf.model.kernel_families import TUNED_FOR_FP8, TunedFamily, name_gpus
 from moeconf_kernels.fused import families, hardware, sort
 from moeconf_kernels.fused.families import Choice
 from moeconf_kernels.fused.fp8 import portable
@@ -18,29 +19,24 @@ def family_for(device: torch.device) -> Family:
 
 
 def choose(device: torch.device) -> Choice[Family]:
-    require_hopper(device)
+    require_support(device)
     if reason := families.why_only_portable():
         return Choice("portable", reason, portable)
-    return _hopper_on_this_triton()
+    return _on_this_triton(TUNED_FOR_FP8[hardware.gpu_of(device).capability])
 
 
-def require_hopper(device: torch.device) -> None:
-    if not (INTERPRETED or hardware.gpu_of(device).has_wgmma):
+def require_support(device: torch.device) -> None:
+    if not (INTERPRETED or hardware.gpu_of(device).capability in TUNED_FOR_FP8):
         raise RuntimeError(
-            f"the FP8 kernels need a Hopper GPU (sm_90), not {torch.cuda.get_device_name(device)}. "
+            f"the FP8 kernels need {name_gpus(TUNED_FOR_FP8)}, not "
+            f"{torch.cuda.get_device_name(device)}. "
             "reference_experts computes the same in plain torch on any device."
         )
 
 
 @functools.cache
-def _hopper_on_this_triton() -> Choice[Family]:
-    return families.hopper_if_it_works(_load_hopper, portable, require_agreement)
-
-
-def _load_hopper() -> Family:
-    from moeconf_kernels.fused.fp8 import hopper
-
-    return hopper
+def _on_this_triton(tuned: TunedFamily) -> Choice[Family]:
+    return families.if_it_works(tuned, f"fp8.{tuned.name}", portable, require_agreement)
 
 
 def require_agreement(candidate: Family, trusted: Family, device: str = "cuda") -> None:

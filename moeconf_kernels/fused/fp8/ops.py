@@ -12,8 +12,8 @@ from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.fp8.operands import empty_weight
-from moeconf_kernels.fused.layout import Operands, empty_like_weight
-from moeconf_kernels.fused.ops import Gradients, spread
+from moeconf_kernels.fused.ops import Gradients, empty_gradients, for_watchers, only, spread
+from moeconf_kernels.fused.passes import Operands, Wanted, trained
 from moeconf_kernels.fused.routing import Routing, empty_routing
 
 
@@ -23,7 +23,7 @@ def quantize_fp8(weight: Tensor) -> list[Tensor]:
     from moeconf_kernels.fused.fp8 import families, quantize
 
     with torch.cuda.device_of(weight):
-        families.require_hopper(weight.device)
+        families.require_support(weight.device)
         return list(quantize.quantize_weight(weight))
 
 
@@ -49,16 +49,14 @@ def experts_fp8(
 
     `ready` is empty, or holds the tensors of a `QuantizedExperts`.
     """
-    from moeconf_kernels.fused import rowwise
-    from moeconf_kernels.fused.fp8 import routed
+    from moeconf_kernels.fused import precisions, routed
 
-    operands = Operands(x, w1, b1, w2, b2, weights, expert_ids)
-    y, preact, routing = routed.forward(operands, ready[:4], Activation.from_key(activation), keep)
-    if preact is None:
-        return [y, x.new_empty(routing.rows, 0), *routing]
+    operands = Operands(x, w1, b1, w2, b2, weights)
+    wanted = Wanted(x=keep)  # any wanted gradient keeps the pre-activation
     with torch.cuda.device_of(x):
-        rowwise.clear_unrouted(preact, routing)
-    return [y, preact, *routing]
+        call = routed.call_for(precisions.FP8, w1, w2, Activation.from_key(activation), wanted)
+        y, routing, kept = routed.forward(call, operands, expert_ids, ready[:4])
+        return [y, for_watchers(kept[2] if kept else None, w1, routing), *routing]
 
 
 @experts_fp8.register_fake
@@ -80,64 +78,42 @@ def experts_fp8_backward(
     tables: Sequence[Tensor],
     ready: Sequence[Tensor],
     activation: str,
-    wanted: Sequence[bool],
+    asked: Sequence[bool],
 ) -> list[Tensor]:
-    """The `wanted` ones among the gradients of x, w1, b1, w2, b2 and weights."""
-    from moeconf_kernels.fused.fp8 import routed
+    """The `asked` ones among the gradients of x, w1, b1, w2, b2 and weights."""
+    from moeconf_kernels.fused import precisions, routed
 
-    kept, parsed = [x, w1, w2, b2, weights, preact], Activation.from_key(activation)
-    return routed.backward(grad_y, kept, ready, Routing(*tables), parsed, wanted)
+    operands = Operands._make((x, w1, None, w2, b2, weights, None, None, None, None))
+    kept, parsed = [x, weights, preact, None, None], Activation.from_key(activation)
+    with torch.cuda.device_of(grad_y):
+        call = routed.call_for(precisions.FP8, w1, w2, parsed, Wanted(*asked))
+        found = routed.backward(call, grad_y, operands, Routing(*tables), kept, ready)
+    return only(found[: len(asked)], asked)
 
 
 @experts_fp8_backward.register_fake
 def _(
     grad_y: Tensor, x: Any, w1: Tensor, w2: Tensor, b2: Any, weights: Tensor, *rest: Any
 ) -> list[Tensor]:
-    gradients = (
-        grad_y.new_empty(grad_y.shape),
-        empty_like_weight(w1),
-        w1.new_empty(w1.shape[:2]),
-        empty_like_weight(w2),
-        w2.new_empty(w2.shape[:2]),
-        weights.new_empty(weights.shape),
-    )
-    return [gradient for gradient, asked in zip(gradients, rest[-1], strict=True) if asked]
+    grad_x, grad_weights = grad_y.new_empty(grad_y.shape), weights.new_empty(weights.shape)
+    return only([grad_x, *empty_gradients(w1), *empty_gradients(w2), grad_weights], rest[-1])
 
 
-def wanted_of(operands: Operands) -> list[bool]:
-    return [each is not None and each.requires_grad for each in operands[:6]]
-
-
-def save(
-    ctx: Any,
-    operands: Operands,
-    preact: Tensor | None,
-    tables: Sequence[Tensor],
-    ready: Sequence[Tensor],
-) -> None:
-    x, w1, _, w2, b2, weights, _ = operands
-    ctx.wanted = wanted_of(operands)
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    x, w1, b1, w2, b2, weights, _, ready, ctx.activation, _ = inputs
+    _, preact, *tables = output
+    ctx.asked = trained([x, w1, b1, w2, b2, weights])
+    ctx.mark_non_differentiable(preact)
+    ctx.set_materialize_grads(False)
     x_if_needed = x if w1.requires_grad else None
     ctx.save_for_backward(x_if_needed, w1, w2, b2, weights, preact, *tables, *ready[4:])
 
 
-def saved(ctx: Any) -> tuple[list[Any], list[Tensor], list[Tensor]]:
-    """The operands with the pre-activation, the tables, and the quantized transposes."""
-    tensors = list(ctx.saved_tensors)
-    return tensors[:6], tensors[6:10], tensors[10:]
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    (*operands, ready, ctx.activation, _), (_, preact, *tables) = inputs, output
-    ctx.mark_non_differentiable(preact)
-    ctx.set_materialize_grads(False)
-    save(ctx, Operands(*operands), preact, tables, ready)
-
-
 def _gradients(ctx: Any, grads: list[Tensor]) -> Gradients:
-    kept, tables, ready = saved(ctx)
-    found = experts_fp8_backward(grads[0], *kept, tables, ready, ctx.activation, ctx.wanted)
-    return *spread(found, ctx.wanted), None, [None] * (2 * len(ready)), None, None
+    saved = list(ctx.saved_tensors)
+    operands, tables, ready = saved[:6], saved[6:10], saved[10:]
+    found = experts_fp8_backward(grads[0], *operands, tables, ready, ctx.activation, ctx.asked)
+    return *spread(found, ctx.asked), None, [None] * (2 * len(ready)), None, None
 
 
 experts_fp8.register_autograd(_gradients, setup_context=_keep)

@@ -11,5 +11,25 @@ This module loads without Gluon. `launch` is the family, and `compat` holds all 
 between Triton's releases.
 """
 
+from moeconf_kernels.activation import Activation
+from moeconf_kernels.fused import tma
+from moeconf_kernels.fused.interface import Misfit
+from moeconf_kernels.fused.scattered import Matrices
+
 BLOCK = 64
 """Everything moves in squares of this side, so both sizes of a weight must be multiples of it."""
+
+
+def why_not(weight: Matrices, activation: Activation | None) -> Misfit | None:
+    if weight.itemsize != 2:
+        reason = "the Hopper kernels need bfloat16 or float16, from the weights or from autocast"
+        return Misfit(reason, unexpected=False)
+    _, columns, depth = weight.shape
+    for size in columns // 2 if activation and activation.gated else columns, depth:
+        if size % BLOCK:
+            reason = f"the hidden and intermediate sizes must be multiples of {BLOCK}"
+            return Misfit(f"{reason} for the Hopper kernels, not {size}", unexpected=True)
+    if not tma.can_address(weight):
+        reason = f"TMA needs contiguous rows or columns at multiples of {tma.ALIGNMENT} bytes"
+        return Misfit(f"{reason}, which the weights do not have", unexpected=True)
+    return None

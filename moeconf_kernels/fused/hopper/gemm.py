@@ -30,12 +30,26 @@ def gemm(
     preact: Descriptor,
     weights: tl.tensor,
     shares: tl.tensor,
+    projected: Descriptor,
+    factor: Descriptor,
     slot_of_row: tl.tensor,
     table: tl.tensor,
     FORM: gl.constexpr,
 ) -> None:
     t = Tensors(
-        source, weight, places, bias, out, activated, preact, weights, shares, slot_of_row, table
+        source,
+        weight,
+        places,
+        bias,
+        out,
+        activated,
+        preact,
+        weights,
+        shares,
+        projected,
+        factor,
+        slot_of_row,
+        table,
     )
     stages = ring.allocate(weight.dtype, FORM.gather)
     upper, lower = ring.allocate_staging(weight.dtype), ring.allocate_staging(weight.dtype)
@@ -81,6 +95,8 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
             else:
                 blocks.load(t.source, block_at(tile, 0, 0, depth), landed, left)
             step += 1
+        if FORM.rank > 0:
+            step = _load_low_rank(t, stages, step, tile, block, FORM)
         if FORM.backward:
             # The pre-activation follows through the ring, one stage for each block.
             for i in range(4):
@@ -91,6 +107,25 @@ def _load(t: Tensors, stages: Ring, FORM: gl.constexpr) -> None:
                 if FORM.gather:
                     ring.report_gathers(landed)
                 step += 1
+
+
+@gluon.jit
+def _load_low_rank(
+    t: Tensors, stages: Ring, step: tl.tensor, tile: Tile, block: tl.tensor, FORM: gl.constexpr
+) -> tl.tensor:
+    """An adapter's steps, and the count after them. TMA reads zeros past the rank, so the
+    multiplying warps take them as any others."""
+    place = 0 * tile.expert if FORM.shared_factor else tile.expert
+    for rank in range(0, FORM.rank, BLOCK):
+        landed = ring.claim(stages, step, 6)
+        at = weights_at(place, block, rank, FORM.transposed)
+        blocks.load(t.factor, at, landed, ring.stage_of(stages.right, step, 4))
+        left = ring.stage_of(stages.left, step, 2)
+        blocks.load(t.projected, block_at(tile, 0, 0, rank), landed, left)
+        if FORM.gather:
+            ring.report_gathers(landed)
+        step += 1
+    return step
 
 
 @gluon.jit

@@ -21,7 +21,7 @@ from moeconf_kernels.fused.schedule import Tile
 def write_gradients(
     t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
 ) -> None:
-    STEPS: gl.constexpr = FORM.depth // BLOCK
+    STEPS: gl.constexpr = FORM.steps
     turns = count_turns(t, FORM)
     row = HALF * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(1, FRAGMENT))
     for turn in range(turns):

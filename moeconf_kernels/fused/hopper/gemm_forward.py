@@ -21,7 +21,7 @@ from moeconf_kernels.fused.schedule import Tile
 def write_outputs(
     t: Tensors, stages: Ring, staging: Shared, FORM: gl.constexpr, HALF: gl.constexpr
 ) -> None:
-    STEPS: gl.constexpr = FORM.depth // BLOCK
+    STEPS: gl.constexpr = FORM.steps
     ACTIVATED: gl.constexpr = 0 if FORM.activation is None else 2 if FORM.gated else 4
     WRITES: gl.constexpr = ACTIVATED + (0 if t.out is None else 4)
     turns = count_turns(t, FORM)

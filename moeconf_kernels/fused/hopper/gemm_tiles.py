@@ -32,6 +32,11 @@ class Form(NamedTuple):
     """The GEMM gives the activation's gradient, to be taken back through it."""
     paired: bool
     """A tile alternates between blocks of gate columns and of their linear columns."""
+    rank: int
+    """Of the low-rank term; 0 without one."""
+    shared_factor: bool
+    steps: int
+    """Of a tile: along the depth, and then along the rank."""
 
 
 class Tensors(NamedTuple):
@@ -50,6 +55,9 @@ class Tensors(NamedTuple):
     weights: tl.tensor
     """Backward: the routing weights. Forward: a factor for each row."""
     shares: tl.tensor
+    projected: Descriptor
+    """With `factor`, the low-rank term."""
+    factor: Descriptor
     slot_of_row: tl.tensor
     table: tl.tensor
 

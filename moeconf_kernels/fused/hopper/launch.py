@@ -12,6 +12,7 @@ from moeconf_kernels.fused.hopper import BLOCK, gemm_tiles
 from moeconf_kernels.fused.hopper import gemm as gemm_kernel
 from moeconf_kernels.fused.hopper import wgrad as wgrad_kernel
 from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight
+from moeconf_kernels.fused.interface import LowRank
 from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.layout import empty_fc1_outputs
 from moeconf_kernels.fused.portable import launch as portable
@@ -29,11 +30,12 @@ def gemm(
     routing: AnyRouting,
     gather: bool,
     scale: Tensor | None = None,
+    low_rank: LowRank | None = None,
 ) -> Tensor:
     if _has_few_rows(routing):
-        return portable.gemm(source, weight, bias, routing, gather, scale)
+        return portable.gemm(source, weight, bias, routing, gather, scale, low_rank)
     out = source.new_empty(routing.rows, weight.shape[1])
-    _launch_gemm(source, weight, bias, routing, gather, None, out, None, scale)
+    _launch_gemm(source, weight, low_rank, bias, routing, gather, None, out, None, scale)
     return out
 
 
@@ -44,11 +46,12 @@ def gemm_activation(
     routing: AnyRouting,
     activation: Activation,
     keep: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     if _has_few_rows(routing):
-        return portable.gemm_activation(x, weight, bias, routing, activation, keep)
+        return portable.gemm_activation(x, weight, bias, routing, activation, keep, low_rank)
     outputs = empty_fc1_outputs(weight, routing.rows, activation, keep)
-    _launch_gemm(x, weight, bias, routing, gathers(routing), activation, *outputs)
+    _launch_gemm(x, weight, low_rank, bias, routing, gathers(routing), activation, *outputs)
     return outputs
 
 
@@ -59,14 +62,17 @@ def gemm_dactivation(
     weights: Tensor,
     routing: AnyRouting,
     activation: Activation | None,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     if activation is None or activation.interleaved or _has_few_rows(routing):
-        return portable.gemm_dactivation(grad_y, weight, preact, weights, routing, activation)
+        return portable.gemm_dactivation(
+            grad_y, weight, preact, weights, routing, activation, low_rank
+        )
     rows, columns = routing.rows, weight.shape[1]
     grad_preact, weighted = torch.empty_like(preact), preact.new_empty(rows, columns)
     shares = preact.new_empty(rows, ceil_div(columns, 4 * BLOCK), dtype=torch.float32)
     rest = grad_preact, weighted, weights, (preact, shares)
-    _launch_gemm(grad_y, weight, None, routing, gathers(routing), activation, *rest)
+    _launch_gemm(grad_y, weight, low_rank, None, routing, gathers(routing), activation, *rest)
     return grad_preact, weighted, shares
 
 
@@ -110,6 +116,7 @@ def _has_few_rows(routing: AnyRouting) -> bool:
 def _launch_gemm(
     source: Tensor,
     weight: Matrices,
+    low_rank: LowRank | None,
     bias: Tensor | None,
     routing: AnyRouting,
     gather: bool,
@@ -123,12 +130,15 @@ def _launch_gemm(
         return
     preact, shares = backward or (None, None)
     key = None if activation is None else activation.key
+    projected, factor = low_rank or (None, None)
+    shapes = weight.shape, None if factor is None else factor.shape
     form, halves = _gemm_form(
-        weight.shape, is_transposed(weight), routing.top_k, gather, key, backward is not None
+        *shapes, is_transposed(weight), routing.top_k, gather, key, backward is not None
     )
+    weight_halves = 2 if form.paired else 1
     arguments = (
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
-        describe_weight(weight, blocks_a_copy=4, halves=2 if form.paired else 1),
+        describe_weight(weight, blocks_a_copy=4, halves=weight_halves),
         places_of(weight),
         bias,
         describe_rows(out, halves),
@@ -136,6 +146,8 @@ def _launch_gemm(
         describe_rows(preact, halves, parts_a_copy=halves, rows_a_copy=2 * BLOCK),
         weights,
         shares,
+        describe_rows(projected, rows_a_copy=2 * BLOCK),
+        None if factor is None else describe_weight(factor, blocks_a_copy=4, halves=weight_halves),
         routing.slot_of_row,
         routing.schedule,
     )
@@ -146,6 +158,7 @@ def _launch_gemm(
 @functools.cache
 def _gemm_form(
     shape: tuple[int, ...],
+    factor_shape: tuple[int, ...] | None,
     transposed: bool,
     top_k: int,
     gather: bool,
@@ -158,7 +171,10 @@ def _gemm_form(
     halves = 2 if activation is not None and gated and not activation.interleaved else 1
     sizes = experts, columns, ceil_div(columns, 4 * BLOCK), depth, top_k
     paired = halves == 2 and not backward
-    return gemm_tiles.Form(*sizes, gather, transposed, key, gated, backward, paired), halves
+    matrices, _, rank = factor_shape or (0, 0, 0)
+    low_rank = rank, matrices == 1, depth // BLOCK + ceil_div(rank, BLOCK)
+    form = gemm_tiles.Form(*sizes, gather, transposed, key, gated, backward, paired, *low_rank)
+    return form, halves
 
 
 def launch_persistent(

@@ -38,6 +38,11 @@ class Form(NamedTuple):
     """Column tiles."""
     persistent: bool
     tf32: bool
+    rank: int
+    """Of the low-rank term; 0 without one."""
+    factor_by_expert: int
+    factor_by_column: int
+    factor_by_rank: int
 
 
 class Tensors(NamedTuple):
@@ -55,6 +60,9 @@ class Tensors(NamedTuple):
     weights: tl.tensor
     """Backward: the routing weights. Forward: a factor for each row."""
     shares: tl.tensor
+    projected: tl.tensor
+    """With `factor`, the low-rank term."""
+    factor: tl.tensor
     slot_of_row: tl.tensor
 
 
@@ -69,12 +77,27 @@ def gemm(
     preact: tl.tensor,
     weights: tl.tensor,
     shares: tl.tensor,
+    projected: tl.tensor,
+    factor: tl.tensor,
     slot_of_row: tl.tensor,
     offsets: tl.tensor,
     table: tl.tensor,
     FORM: tl.constexpr,
 ) -> None:
-    t = Tensors(source, weight, places, bias, out, activated, preact, weights, shares, slot_of_row)
+    t = Tensors(
+        source,
+        weight,
+        places,
+        bias,
+        out,
+        activated,
+        preact,
+        weights,
+        shares,
+        projected,
+        factor,
+        slot_of_row,
+    )
     if FORM.persistent:
         turns = schedule.my_turns(schedule.count_row_tiles(table) * FORM.across)
         for turn in tl.range(loop_bound(turns), flatten=True):
@@ -106,6 +129,8 @@ def _compute(t: Tensors, tile: Tile, FORM: tl.constexpr) -> None:
     for done in range(0, FORM.depth, FORM.tile_depth):
         left = _load_source(t.source, tile, origin, done, FORM)
         total = dot(left, _load_weight(t.weight, place, tile, done, FORM), total, FORM.tf32)
+    if t.factor is not None:
+        total = _add_low_rank(t, tile, total, FORM)
     if t.bias is not None:
         column, inside = _columns(tile, FORM)
         bias = t.bias + tile.expert.to(tl.int64) * FORM.columns + column
@@ -117,6 +142,21 @@ def _compute(t: Tensors, tile: Tile, FORM: tl.constexpr) -> None:
             lane = tl.arange(0, FORM.tile_rows)[:, None]
             total *= tl.load(t.weights + tile.start + lane, lane < tile.count).to(tl.float32)
         _write_outputs(t, tile, total, FORM)
+
+
+@triton.jit
+def _add_low_rank(t: Tensors, tile: Tile, total: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    STEP: tl.constexpr = FORM.rank if FORM.rank < FORM.tile_depth else FORM.tile_depth
+    rank = tl.arange(0, STEP)
+    row = tile.start + tl.minimum(tl.arange(0, FORM.tile_rows), tile.count - 1)
+    column, inside = _columns(tile, FORM)
+    lefts = t.projected + row.to(tl.int64)[:, None] * FORM.rank + rank[None, :]
+    matrix = t.factor + tile.expert.to(tl.int64) * FORM.factor_by_expert
+    rights = matrix + column * FORM.factor_by_column + rank[:, None] * FORM.factor_by_rank
+    for done in range(0, FORM.rank, STEP):
+        right = tl.load(rights + done * FORM.factor_by_rank, inside, other=0.0)
+        total = dot(tl.load(lefts + done), right, total, FORM.tf32)
+    return total
 
 
 @triton.jit

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
+from moeconf_kernels.fused.interface import LowRank
 from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.layout import empty_fc1_outputs
 from moeconf_kernels.fused.portable import gemm as gemm_kernel
@@ -23,9 +24,10 @@ def gemm(
     routing: AnyRouting,
     gather: bool,
     scale: Tensor | None = None,
+    low_rank: LowRank | None = None,
 ) -> Tensor:
     out = source.new_empty(routing.rows, weight.shape[1])
-    _launch_gemm(source, weight, bias, routing, gather, None, out, None, scale)
+    _launch_gemm(source, weight, low_rank, bias, routing, gather, None, out, None, scale)
     return out
 
 
@@ -36,9 +38,10 @@ def gemm_activation(
     routing: AnyRouting,
     activation: Activation,
     keep: bool,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor | None, Tensor]:
     outputs = empty_fc1_outputs(weight, routing.rows, activation, keep)
-    _launch_gemm(x, weight, bias, routing, gathers(routing), activation, *outputs)
+    _launch_gemm(x, weight, low_rank, bias, routing, gathers(routing), activation, *outputs)
     return outputs
 
 
@@ -49,13 +52,14 @@ def gemm_dactivation(
     weights: Tensor,
     routing: AnyRouting,
     activation: Activation | None,
+    low_rank: LowRank | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, columns = routing.rows, weight.shape[1]
     tile = _gemm_tile(weight, routing, True)
     grad_preact, weighted = torch.empty_like(preact), preact.new_empty(rows, columns)
     shares = preact.new_empty(rows, ceil_div(columns, tile.columns), dtype=torch.float32)
     rest = grad_preact, weighted, weights, (preact, shares)
-    _launch_gemm(grad_y, weight, None, routing, gathers(routing), activation, *rest)
+    _launch_gemm(grad_y, weight, low_rank, None, routing, gathers(routing), activation, *rest)
     return grad_preact, weighted, shares
 
 
@@ -80,7 +84,7 @@ def wgrad(
         *tile[:3],
         down,
         across,
-        _allows_tf32(by_row.dtype),
+        tiles.allows_tf32(by_row.dtype),
         accumulate,
     )
     right = describe_rows(by_row, (tile.depth, tile.columns)) if tile.tma else by_row
@@ -97,6 +101,7 @@ def _gemm_tile(weight: Matrices, routing: AnyRouting, gather: bool) -> tiles.Til
 def _launch_gemm(
     source: Tensor,
     weight: Matrices,
+    low_rank: LowRank | None,
     bias: Tensor | None,
     routing: AnyRouting,
     gather: bool,
@@ -110,7 +115,8 @@ def _launch_gemm(
         return
     (experts, columns, depth), (by_expert, by_column, by_depth) = weight.shape, weight.stride()
     # The epilogues of fc1 and of fc2's dgrad write through pointers, as the gathering tile does.
-    tile = _gemm_tile(weight, routing, gather or activated is not None)
+    # An adapter's steps would stall the pipeline that the persistent tile keeps between tiles.
+    tile = _gemm_tile(weight, routing, gather or activated is not None or low_rank is not None)
     preact, shares = backward or (None, None)
     paired = (
         not backward and activation is not None and activation.gated and not activation.interleaved
@@ -130,7 +136,8 @@ def _launch_gemm(
         *tile[:3],
         ceil_div(columns, tile.columns),
         tile.persistent,
-        _allows_tf32(source.dtype),
+        tiles.allows_tf32(source.dtype),
+        *_low_rank_form(low_rank),
     )
     halves, programs = 2 if paired else 1, most_tiles(routing, tile.rows) * form.across
     block = tile.columns, tile.depth
@@ -141,15 +148,22 @@ def _launch_gemm(
         out = describe_rows(out, (tile.rows, tile.columns // 2), halves)
     arguments = (
         *(source, matrices, places_of(weight), bias, out, activated, preact, weights, shares),
+        *(low_rank or (None, None)),
         *(routing.slot_of_row, routing.offsets, routing.schedule),
     )
     launch(gemm_kernel.gemm, programs, arguments, (form,), **_options(tile))
 
 
+def _low_rank_form(low_rank: LowRank | None) -> tuple[int, int, int, int]:
+    """The rank, and the factor's strides."""
+    if low_rank is None:
+        return 0, 0, 0, 0
+    (matrices, _, rank), (by_expert, by_column, by_rank) = (
+        low_rank.factor.shape,
+        low_rank.factor.stride(),
+    )
+    return rank, by_expert if matrices > 1 else 0, by_column, by_rank
+
+
 def _options(tile: tiles.Tile) -> dict[str, int]:
     return {"num_warps": tile.warps, "num_stages": tile.stages + tile.index_stages}
-
-
-def _allows_tf32(dtype: torch.dtype) -> bool:
-    """float32 GEMMs use TF32 exactly when torch's own do."""
-    return dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"

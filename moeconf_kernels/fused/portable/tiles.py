@@ -3,6 +3,8 @@
 import functools
 from typing import NamedTuple
 
+import torch
+
 from moeconf_kernels.fused.hardware import Gpu
 from moeconf_kernels.fused.routing import SCHEDULED_ROWS
 
@@ -59,6 +61,11 @@ def tile_rows(rows_per_expert: float) -> int:
 def wgrad_tile(rows: int, columns: int, itemsize: int, gpu: Gpu, gather: bool) -> Tile:
     wanted = Tile(128, 256 if gpu.has_tma else 128, 64, 8, 3, gpu.has_tma, index_stages=2 * gather)
     return _fit(wanted, rows, columns, wanted.depth, itemsize, gpu)
+
+
+def allows_tf32(dtype: torch.dtype) -> bool:
+    """float32 GEMMs use TF32 exactly when torch's own do."""
+    return dtype != torch.float32 or torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def _fit(wanted: Tile, rows: int, columns: int, depth: int, itemsize: int, gpu: Gpu) -> Tile:

@@ -1,0 +1,87 @@
+"""Both passes for tokens with a top-k choice of experts, on stacked weights, in any precision."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from moeconf_kernels.activation import Activation
+from moeconf_kernels.fused import sort
+from moeconf_kernels.fused.fp8.operands import Weight
+from moeconf_kernels.fused.passes import Kept, Linear, Operands, Wanted, into_new_tensors, lora_of
+from moeconf_kernels.fused.precisions import Precision
+from moeconf_kernels.fused.routing import Routing
+
+
+class Call(NamedTuple):
+    """All of a call that is no tensor."""
+
+    precision: Precision
+    families: tuple[object, object]
+    """Those of fc1 and fc2."""
+    activation: Activation
+    wanted: Wanted
+    scales: tuple[float, float]
+    """Of the two adapters."""
+
+
+def call_for(
+    precision: Precision,
+    w1: Tensor,
+    w2: Tensor,
+    activation: Activation,
+    wanted: Wanted,
+    scales: tuple[float, float] = (1.0, 1.0),
+) -> Call:
+    families = precision.family_for(w1, activation), precision.family_for(w2, None)
+    return Call(precision, families, activation, wanted, scales)
+
+
+def forward(
+    call: Call, operands: Operands, expert_ids: Tensor, quantized: Sequence[Tensor]
+) -> tuple[Tensor, Routing, Kept]:
+    """`quantized` is empty, or holds the values and scales of w1 in FP8, and then of w2."""
+    fc1, fc2 = _linears(call, operands, quantized)
+    routing = sort.sort_slots(expert_ids, operands.w1.shape[0])
+    y, kept = call.precision.passes.forward(
+        operands.x, operands.weights, fc1, fc2, routing, call.activation, call.wanted
+    )
+    return y, routing, kept
+
+
+def backward(
+    call: Call,
+    grad_y: Tensor,
+    operands: Operands,
+    routing: Routing,
+    kept: Kept,
+    quantized: Sequence[Tensor],
+) -> tuple[Tensor | None, ...]:
+    """A gradient or None for each operand. `quantized` is as above, for the transposes.
+
+    Of the operands it reads only what `for_backward` leaves.
+    """
+    (fc1, fc2), wanted = _linears(call, operands, quantized), call.wanted
+    deliver_fc1 = partial(into_new_tensors, operands.w1, wanted.w1, wanted.b1)
+    deliver_fc2 = partial(into_new_tensors, operands.w2, wanted.w2, wanted.b2)
+    found = call.precision.passes.backward(
+        grad_y, kept, fc1, fc2, routing, call.activation, wanted, deliver_fc1, deliver_fc2
+    )
+    return found.x, *found.fc1, *found.fc2, found.weights, *found.factors
+
+
+def for_backward(operands: Operands) -> tuple[Any, ...]:
+    """With None for b1, which it does not need, and for what the forward pass keeps itself."""
+    _x, w1, _b1, w2, b2, _weights, *factors = operands
+    return None, w1, None, w2, b2, None, *factors
+
+
+def _linears(call: Call, operands: Operands, quantized: Sequence[Tensor]) -> tuple[Linear, Linear]:
+    copy1, copy2 = (Weight(*quantized[:2]), Weight(*quantized[2:])) if quantized else (None, None)
+    lora1 = lora_of(operands.lora1_a, operands.lora1_b, call.scales[0])
+    lora2 = lora_of(operands.lora2_a, operands.lora2_b, call.scales[1])
+    return (
+        Linear(call.families[0], operands.w1, operands.b1, lora1, copy1),
+        Linear(call.families[1], operands.w2, operands.b2, lora2, copy2),
+    )
