@@ -1,6 +1,9 @@
-"""Train a cut-down Qwen3-30B-A3B with transformers' Trainer, on `grouped_mm` and on `moeconf`.
+"""Train Qwen3-30B-A3B, from random weights, with transformers' Trainer, with and without moeconf.
 
 python -m benchmarks.trainer [--layers N] [--vocabulary N] [--batch N] [--accumulate N] [--tiny]
+    [--lora RANK] [--checkpointing]
+
+The whole model has `--layers 48`. With `--lora`, only PEFT's adapters on the experts train.
 """
 
 import argparse
@@ -11,6 +14,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+import peft
 import torch
 import transformers
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig, Trainer, TrainingArguments
@@ -37,6 +41,7 @@ TINY = {
     "num_experts_per_tok": 2,
     "moe_intermediate_size": 16,
 }
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 WORDS = 4096
 WARM_UP_STEPS = 3
 CUDA = torch.cuda.is_available()
@@ -83,6 +88,11 @@ def train(implementation: str, args: argparse.Namespace) -> Record:
         model = AutoModelForCausalLM.from_config(
             config, dtype=torch.bfloat16, experts_implementation=implementation
         )
+        if args.lora:
+            lora = peft.LoraConfig(
+                r=args.lora, lora_alpha=args.lora, target_modules=[], target_parameters=EXPERTS
+            )
+            model = peft.get_peft_model(model, lora)
     data = sequences(args.steps * args.accumulate * args.batch, args.sequence, config.vocab_size)
     record = Record()
     with tempfile.TemporaryDirectory() as directory:
@@ -94,6 +104,7 @@ def train(implementation: str, args: argparse.Namespace) -> Record:
             learning_rate=3e-4,
             optim="adamw_torch_fused",
             bf16=True,
+            gradient_checkpointing=args.checkpointing,
             use_cpu=not CUDA,
             logging_steps=1,
             logging_nan_inf_filter=False,  # it would put the mean in place of a NaN
@@ -115,6 +126,10 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=8, help="sequences in a micro-batch")
     parser.add_argument("--accumulate", type=int, default=1, help="micro-batches in a step")
     parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument(
+        "--lora", type=int, metavar="RANK", help="freeze all, and adapt the experts"
+    )
+    parser.add_argument("--checkpointing", action="store_true", help="recompute each layer")
     parser.add_argument("--tiny", action="store_true", help="shrink the model, for a dry run")
     args = parser.parse_args()
     if args.steps <= WARM_UP_STEPS:

@@ -139,8 +139,10 @@ def fc1_forward(
     if activation is None:
         preact = fc1.family.gemm(x, fc1.weight, bias, routing, gathers(routing), None, low_rank)
         return preact, None, projected
-    outputs = fc1.family.gemm_activation(x, fc1.weight, bias, routing, activation, keep, low_rank)
-    return *outputs, projected
+    preact, activated = fc1.family.gemm_activation(
+        x, fc1.weight, bias, routing, activation, keep, low_rank
+    )
+    return preact, activated, projected
 
 
 def fc2_forward(

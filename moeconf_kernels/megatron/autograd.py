@@ -58,7 +58,9 @@ def run_experts(
     if torch.is_grad_enabled():
         fc1, fc2 = untracked_if_idle(experts, fc1), untracked_if_idle(experts, fc2)
         of_parameters = map(any_trains, (fc1.weights, fc1.biases, fc2.weights, fc2.biases))
-        wanted = Wanted(x.requires_grad, *of_parameters, probs.requires_grad, *trained(factors))
+        wanted = Wanted._make(
+            [x.requires_grad, *of_parameters, probs.requires_grad, *trained(factors)]
+        )
     if (wanted.w1 or wanted.lora1_a) and config.fp8 and not in_fp8:
         # In a model with FP8, EP overlap frees the rows of every layer, even of one in bf16.
         x = x.clone()
