@@ -9,13 +9,14 @@ import argparse
 import importlib
 import os
 import sys
-import tempfile
 import types
 import zipfile
 from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import peft
@@ -196,7 +197,8 @@ def speed(args: argparse.Namespace) -> None:
 
 
 def _add_unsloth(results: dict[int, dict[str, dict[str, Result]]], wheel: Path) -> None:
-    with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(wheel) as archive:
+    # It writes a cache into the current folder.
+    with zipfile.ZipFile(wheel) as archive, TemporaryDirectory() as folder, chdir(folder):
         archive.extractall(folder)
         kind = unsloth_experts(Path(folder))
         for rank, rows in results.items():

@@ -87,7 +87,9 @@ def test_awkward_adapters_on_the_portable_kernels(device, monkeypatch, variant, 
 def test_awkward_token_counts_on_one_expert(device, tokens):
     problem = adapted(device, tokens=tokens)
     problem.expert_ids[:, 0], problem.expert_ids[:, 1:] = 2, -1
-    problem.check()
+    problem.check(
+        slack=3 if tokens == 1 else 1
+    )  # its one routing weight's gradient is a single sum
 
 
 def test_awkward_numbers_of_experts_are_transposed_and_summed_in_several_tiles(device):
