@@ -51,15 +51,52 @@ def extract(path: Path) -> Sections:
     return with_hydra(_ask_verl, path)
 
 
+def started_with(path: Path, commands: list[list[str]]) -> list[list[dict[str, Any]] | None]:
+    """For each list of overrides, the engines of the actor and the reference model, as verl's
+    classes hold them. None where Hydra or a class refuses the overrides."""
+    answers: list[list[dict[str, Any]] | None] = with_hydra(_start, path, commands)
+    return answers
+
+
+def _start(path: Path, commands: list[list[str]]) -> list[list[dict[str, Any]] | None]:
+    from hydra import compose, initialize_config_dir
+    from hydra.errors import HydraException
+    from hydra.utils import instantiate
+
+    answers: list[list[dict[str, Any]] | None] = []
+    folder = str(path / "verl/trainer/config")
+    with _importing_verl(path), initialize_config_dir(folder, version_base=None):
+        for overrides in commands:
+            try:
+                config = compose("ppo_trainer", overrides).actor_rollout_ref
+                instantiate(config.rollout, _convert_="partial")
+                # This class opens the model, so only its keys can be tried.
+                model = importlib.import_module("verl.workers.config").HFModelConfig
+                inspect.signature(model).bind(**dict.fromkeys(config.model.keys() - {"_target_"}))
+                actor = instantiate(config.actor, _convert_="partial").engine
+                reference = instantiate(config.ref.megatron, _convert_="partial")
+            except (HydraException, TypeError):
+                answers.append(None)
+            else:
+                answers.append([dataclasses.asdict(actor), dataclasses.asdict(reference)])
+    return answers
+
+
 def _ask_verl(path: Path) -> Sections:
+    with _importing_verl(path):
+        configs = _configs(path)
+        return configs | {"classes": _classes(configs)}
+
+
+@contextlib.contextmanager
+def _importing_verl(path: Path) -> Iterator[None]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     # Some configs name their search path from the top of the checkout.
     with importing_from(path, _ABSENT), contextlib.chdir(path):
         # The top package's own code sets up devices and patches libraries, so it is not run.
         sys.modules["verl"] = importlib.util.module_from_spec(importlib.util.find_spec("verl"))
-        configs = _configs(path)
-        return configs | {"classes": _classes(configs)}
+        yield
 
 
 def _configs(path: Path) -> Sections:

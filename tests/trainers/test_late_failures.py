@@ -20,11 +20,6 @@ NOT_CAUGHT = {
     "slime-host-ram-1tb",
     "slime-sample-longer-than-token-budget",
     "slime-tp-above-kv-heads",
-    # verl
-    "verl-62k-entropy-logits",
-    "verl-engine-wider-than-job",
-    "verl-gdn-packed-on-old-megatron",
-    "verl-router-replay-dead-key",
 }
 SEVERITIES = {"error": ("error",), "warning": ("error", "warning")}
 

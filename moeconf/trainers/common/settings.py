@@ -60,7 +60,7 @@ class Settings:
         if self._guesses > _MOST_GUESSES:
             return False
         name = shorten(str(key))
-        meant = _meant_by(name, known)
+        meant = meant_by(name, known)
         if meant is None:
             return False
         message = f"{show(name)} is no setting of Megatron's"
@@ -71,7 +71,7 @@ class Settings:
         return True
 
 
-def _meant_by(name: str, known: Collection[str]) -> str | None:
+def meant_by(name: str, known: Collection[str]) -> str | None:
     plain = name.lower().replace("-", "_")
     if plain in _OTHER_NAMES:
         return _OTHER_NAMES[plain] if _OTHER_NAMES[plain] in known else None

@@ -2,11 +2,14 @@
 
 from typing import Any, Literal
 
-from moeconf.readers.values import PRECISION, precision_fields
+from moeconf.config.plain import shorten
+from moeconf.readers.misplaced import is_unmistakable
+from moeconf.readers.values import FIELDS, PRECISION, precision_fields
 from moeconf.rules.edits import TP, VPP
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.trainers.bridge.providers import read_model_fields
 from moeconf.trainers.common.keys import Keys
+from moeconf.trainers.common.settings import meant_by
 from moeconf.trainers.verl.roles import ACTOR, GRID, MODEL_OVERRIDES, REF, Role
 from moeconf.trainers.verl.rules import NO_ENGINE_KEY, SIZE_IN_TWO_PLACES
 from moeconf.trainers.verl.table import VERL, engine_choices, engine_keys
@@ -45,6 +48,16 @@ def read_engine(keys: Keys, role: Role) -> None:
     elif TP in keys.unknown:
         keys.unknown.add("sequence_parallel")
         keys.reading.leave_open(["sequence_parallel"])
+
+
+def is_stray_field(name: str) -> bool:
+    """Whether a key outside the engine's section can only have been meant for Megatron."""
+    return name in FIELDS and (is_unmistakable(name) or name in GRID)
+
+
+def is_meant_for_the_engine(name: str) -> bool:
+    """Whether `read_engine` reports this key, if the engine does not have it."""
+    return name in FIELDS or meant_by(shorten(name), engine_keys()) is not None
 
 
 def _report_foreign_keys(keys: Keys, role: Role) -> None:
@@ -101,6 +114,8 @@ def _read_model_overrides(keys: Keys, role: Role) -> None:
         key = f"{section}.{field}"
         value, location = keys.maybe(key), keys.place_of(key).location
         size = reading.values.get(field, value)
+        if field == VPP and (value or 1) != (size or 1):
+            continue  # VRL011 is an error for it
         if field in GRID and value not in (None, size):
             message = f"{MODEL_OVERRIDES} has {field} {value}, but the engine has {size}"
             reading.report(SIZE_IN_TWO_PLACES, message, location, [field])

@@ -20,11 +20,11 @@ from moeconf.trainers.verl import roles
 from moeconf.trainers.verl.choice import check_engine
 from moeconf.trainers.verl.configs import CONFIG_NAMES
 from moeconf.trainers.verl.roles import ACTOR, ENGINE_ALONE, GRID, SFT, Role
-from moeconf.trainers.verl.table import VERL, default_config
+from moeconf.trainers.verl.spelling import Spelling
+from moeconf.trainers.verl.table import VERL, config_among, default_config
 
 _SHORT_OPTIONS = {"--config-name": "-cn", "--config-path": "-cp", "--config-dir": "-cd"}
 _GROUPS = ("model_engine", "engine", "optim")
-_OVERRIDE_SECTIONS = (roles.MODEL_OVERRIDES, roles.DDP_OVERRIDES, roles.OPTIMIZER_OVERRIDES)
 
 
 class _Opened(NamedTuple):
@@ -43,8 +43,21 @@ def launch_of_file(file: File) -> tuple[HydraLaunch, Role]:
     has_keys = tree.at(path_of(role.engine)) is not ABSENT
     is_whole = bool(CONFIG_NAMES.intersection(tree.built_in))
     check_engine(tree, role, remarks, None, has_megatron_keys=has_keys, is_whole=is_whole)
+    if role in (ACTOR, SFT):
+        spelling = spelling_for(tree, role, file, is_verls_own=is_whole)
+        spelling.check_files(tree)
+        remarks.findings += spelling.findings
     _add_defaults(tree, role, file)
     return HydraLaunch(tree, remarks), role
+
+
+def spelling_for(tree: Tree, role: Role, file: File, is_verls_own: bool) -> Spelling:
+    is_recipe = any("dapo" in name for name in tree.built_in)
+    return Spelling(_config_of(tree, role), VERL.version(file), is_verls_own and not is_recipe)
+
+
+def _config_of(tree: Tree, role: Role) -> str:
+    return config_among(tree.built_in) if role is ACTOR else "sft"
 
 
 def _role_of_file(tree: Tree) -> Role:
@@ -82,6 +95,10 @@ def launch_of_command(command: Command, file: File) -> tuple[HydraLaunch, Role]:
         tree, role, remarks, command.location, has_megatron_keys=has_keys, is_whole=is_whole
     )
     if is_whole:
+        spelling = spelling_for(tree, role, file, "verl." in command.program.replace("/", "."))
+        spelling.check_files(tree)
+        overrides = spelling.check_overrides(tree, overrides)
+        remarks.findings += spelling.findings
         _add_defaults(tree, role, file)
     apply(tree, overrides, lambda path: is_whole and _is_in_override_section(path), remarks)
     return HydraLaunch(tree, remarks, command, unread), role
@@ -114,8 +131,8 @@ def _has_megatron_keys(tree: Tree, overrides: list[Override], role: Role) -> boo
 
 
 def _is_in_override_section(path: Path) -> bool:
-    """Other sections have more keys in some releases and recipes, so no key is refused there."""
-    return len(path) > 1 and path[-2] in _OVERRIDE_SECTIONS
+    """The keys of the other sections depend on the release, and are `Spelling`'s to judge."""
+    return len(path) > 1 and path[-2] in roles.OVERRIDE_SECTIONS
 
 
 def _option(options: dict[str, Word], name: str) -> Word | None:
@@ -172,7 +189,7 @@ def _candidates(command: Command, options: dict[str, Word], name: str) -> list[s
 
 def _add_defaults(tree: Tree, role: Role, file: File) -> None:
     version = VERL.version(file)
-    defaults = default_config("ppo" if role is ACTOR else "sft", version and version.recorded)
+    defaults = default_config(_config_of(tree, role), version and version.recorded)
     if role not in (ACTOR, SFT):
         defaults = tree.nested(path_of(role.engine), defaults["engine"], None)
     tree.root = tree.merged(defaults, tree.root)

@@ -12,12 +12,13 @@ from moeconf.rules.declare import (
     launch_warning,
     reported,
 )
-from moeconf.rules.edits import CP, EP, PP, TP, VPP
-from moeconf.trainers.verl.view import VerlView
+from moeconf.rules.edits import CP, EP, LAYOUT, PP, TP, VPP
+from moeconf.trainers.verl.view import NOT_SET, VerlView
 
 _error = functools.partial(launch_error, scope="verl")
 _warning = functools.partial(launch_warning, scope="verl")
 _ACTOR, _MODEL = "actor_rollout_ref.actor", "actor_rollout_ref.model"
+_ROLLOUT = "actor_rollout_ref.rollout"
 _DYNAMIC = f"{_ACTOR}.use_dynamic_bsz=True"
 
 
@@ -48,6 +49,35 @@ SIZE_IN_TWO_PLACES = reported(
     origin="launch",
     severity="warning",
 )
+
+UNKNOWN_KEY = reported(
+    "VRL012",
+    "no_key_of_the_class",
+    "verl turns most sections of its config into dataclasses, which stop at a key that they lack, "
+    "even where a `+` or a file gets it past Hydra.",
+    "Correct the key.",
+    origin="launch",
+    topic="spelling",
+)
+FOREIGN_KEY = reported(
+    "VRL013",
+    "key_of_another_verl",
+    "Releases and forks of verl differ in their keys. This one lacks the key, so it stops at it or "
+    "never reads it. Once --version-of names the release, a key that it refuses is an error.",
+    "Remove the key, or name your release with --version-of verl=VERSION.",
+    origin="launch",
+    severity="warning",
+    topic="spelling",
+)
+
+
+def _since(verl: VerlView, release: str, problem: Problem) -> Problems:
+    """An error from this release on, and a warning where the version is not known."""
+    if verl.version is None:
+        message = f"{problem.message}; only a verl before {release} runs that"
+        yield problem._replace(message=message, severity="warning")
+    elif not verl.version.is_before(release):
+        yield problem
 
 
 @_warning("VRL004", hint="Set it, or turn dynamic batching on.", bad=_example())
@@ -115,6 +145,12 @@ def longest_sequence_does_not_fit(c: Subject) -> Problems:
             ("max_tokens_per_gpu", "seq_length", CP),
             fixes=[{"max_tokens_per_gpu": (length + ranks - 1) // ranks}],
         )
+    elif tokens and length and (verl := VerlView.of(c)).role.name == "actor":
+        scored = verl.scoring_tokens
+        if isinstance(scored, int) and scored * ranks < length and not verl.skips_scoring:
+            key = verl.key("scoring_tokens")
+            message = f"a sequence may have {length} tokens, but {key} is {scored} x CP {ranks}"
+            yield verl.problem(message, "scoring_tokens", fix={key: (length + ranks - 1) // ranks})
 
 
 @_warning(
@@ -170,3 +206,156 @@ def model_has_no_mtp_layer(c: Subject) -> Problems:
     if verl.role.name != "ref" and verl.mtp and not verl.has_mtp:
         fix = {verl.key("mtp"): False}
         yield verl.problem("mtp.enable is on, but the model has no MTP layer", "mtp", fix=fix)
+
+
+@_error(
+    "VRL011",
+    hint="Give the engine's own virtual_pipeline_model_parallel_size the same number.",
+    bad=_example(
+        _DYNAMIC,
+        f"{_ACTOR}.megatron.{PP}=2",
+        f"""'+{_ACTOR}.megatron.override_transformer_config.{LAYOUT}="Et*12|(t*12|)*2t*12L"'""",
+    ),
+    topic="sizes",
+)
+def virtual_stages_differ_from_the_engines(c: Subject) -> Problems:
+    """Megatron chooses its schedule by the virtual stages of the engine's own key. The model is
+    built with those of override_transformer_config, or of a pipeline layout there. Where the two
+    differ, the schedule crashes in the first step."""
+    verl = VerlView.of(c)
+    of_engine, stated = c.given.virtual_pipeline_model_parallel_size, verl.virtual_stages_of_model
+    if stated not in (NOT_SET, None):
+        of_model, source = stated, "override_transformer_config"
+    elif c.pipeline_model_parallel_layout:
+        of_model, source = c.virtual_pipeline_model_parallel_size, "the pipeline layout"
+    elif stated is None:
+        of_model, source = None, "override_transformer_config"
+    else:
+        return
+    if (of_model or 1) != (of_engine or 1):
+        message = (
+            f"{source} gives each rank {of_model or 'no'} virtual stages, but "
+            f"{verl.role.key(VPP)} is {of_engine or 'null'}"
+        )
+        problem = verl.problem(message, "virtual_stages_of_model")
+        fields = (LAYOUT, VPP) if source == "the pipeline layout" else (VPP,)
+        yield problem._replace(fields=fields, fixes=[{VPP: of_model}, {VPP: of_engine}])
+
+
+@_warning(
+    "VRL014",
+    hint="Use the key that verl reads, or remove this one.",
+    bad=_example(_DYNAMIC, f"{_ACTOR}.router_replay.mode=R3"),
+)
+def setting_is_never_read(c: Subject) -> Problems:
+    """verl's config keeps keys that only older releases or other engines read. It also turns its
+    fused loss off where samples are not packed, or where MTP is on."""
+    for key, location, why, fix in VerlView.of(c).unread:
+        yield Problem(f"{key} has no effect: {why}", (key,), None, [fix] if fix else [], location)
+
+
+@_error(
+    "VRL015",
+    hint="Give the roll-out an EP of 1 or of its TP x DP, and no pipeline.",
+    bad=_example(_DYNAMIC, f"{_ROLLOUT}.expert_parallel_size=4"),
+    topic="sizes",
+)
+def rollout_sizes_are_refused(c: Subject) -> Problems:
+    """verl starts no engine with pipeline stages. For vLLM and SGLang, an engine's EP must span
+    all of its GPUs, and its experts have no TP of their own."""
+    verl = VerlView.of(c)
+    if verl.role.name != "actor":
+        return
+    if verl.rollout_pp > 1:
+        message = f"verl's roll-out has no pipeline, but {verl.key('rollout_pp')} is set"
+        yield verl.problem(message, "rollout_pp", fix={verl.key("rollout_pp"): 1})
+    if verl.is_on_trtllm:
+        return
+    if verl.rollout_expert_tp not in (None, 1):
+        key = verl.key("rollout_expert_tp")
+        yield verl.problem(f"{key} is for TensorRT-LLM alone", "rollout_expert_tp", fix={key: None})
+    ep, gpus = verl.rollout_ep, verl.rollout_tp * verl.rollout_dp
+    if ep not in (1, gpus):
+        key = verl.key("rollout_ep")
+        message = f"{key} is {ep}, but verl takes only 1 or the roll-out's TP x DP, which is {gpus}"
+        yield verl.problem(message, "rollout_ep", "rollout_tp", fix={key: gpus})
+
+
+@_error(
+    "VRL016",
+    hint="Remove the setting.",
+    bad=_example(_DYNAMIC, f"{_ROLLOUT}.mode=sync"),
+    env={"versions": {"verl": "0.9"}},
+)
+def rollout_setting_is_refused(c: Subject) -> Problems:
+    """From 0.7 on, verl has no synchronous roll-out. From 0.8 on, the pass for log-probabilities
+    must be batched as training is. These are warnings unless its version is known."""
+    verl = VerlView.of(c)
+    if verl.role.name != "actor":
+        return
+    if verl.rollout_mode == "sync":
+        key = verl.key("rollout_mode")
+        problem = verl.problem(f"{key} is sync", "rollout_mode", fix={key: "async"})
+        yield from _since(verl, "0.7", problem)
+    if bool(verl.scoring_is_dynamic) != verl.dynamic:
+        key = verl.key("scoring_is_dynamic")
+        message = f"{key} differs from {verl.key('dynamic')}"
+        problem = verl.problem(message, "scoring_is_dynamic", fix={key: verl.dynamic})
+        yield from _since(verl, "0.8", problem)
+
+
+@_warning(
+    "VRL017",
+    hint="Turn the chunks off. To save memory, set actor_rollout_ref.model.use_fused_kernels=True.",
+    bad=_example(
+        _DYNAMIC, f"{_ACTOR}.entropy_coeff=0.01", f"{_ACTOR}.entropy_from_logits_with_chunking=True"
+    ),
+)
+def chunked_entropy_cannot_train(c: Subject) -> Problems:
+    """The backward pass of one chunk of the entropy edits the logits in place, so autograd raises
+    at the next. Only micro-batches of a single chunk get through."""
+    verl = VerlView.of(c)
+    chunk = verl.entropy_chunk_in_training
+    if chunk and chunk < (c.max_tokens_per_gpu or (c.seq_length or 0) // c.context_parallel_size):
+        message = f"training needs the entropy, which fails in chunks of {chunk} tokens"
+        fix = {verl.key("entropy_in_chunks"): False}
+        yield verl.problem(message, "entropy_in_chunks", fix=fix)
+
+
+@_error(
+    "VRL018",
+    hint="Change that setting, or turn dynamic_context_parallel off.",
+    bad=_example(_DYNAMIC, f"{_ACTOR}.megatron.dynamic_context_parallel=True"),
+)
+def dynamic_cp_is_refused(c: Subject) -> Problems:
+    """verl's dynamic context parallelism needs packed samples and a limit for each rank. It takes
+    no virtual stages, no FP8 and no critic."""
+    verl = VerlView.of(c)
+    if not verl.dynamic_cp or (verl.version and verl.version.is_before("0.9")):
+        return
+    faults = {
+        f"needs {verl.key('tokens_under_dynamic_cp')}": not verl.tokens_under_dynamic_cp,
+        "needs use_remove_padding": not verl.is_packed,
+        "takes no virtual stages": (c.virtual_pipeline_model_parallel_size or 1) > 1,
+        "takes no FP8": bool(c.fp8),
+        "is not for a critic": verl.role.name == "critic",
+    }
+    for fault in filter(faults.get, faults):
+        fix = {verl.key("dynamic_cp"): False}
+        yield verl.problem(f"dynamic_context_parallel {fault}", "dynamic_cp", fix=fix)
+
+
+@_warning(
+    "VRL019",
+    hint="Set it, or turn dynamic batching on.",
+    bad=_example(f"{_ACTOR}.ppo_micro_batch_size_per_gpu=1"),
+)
+def scoring_micro_batch_is_not_set(c: Subject) -> Problems:
+    """Without dynamic batching, the pass for log-probabilities needs a micro-batch of its own."""
+    verl = VerlView.of(c)
+    if verl.role.name != "actor" or not verl.is_launch or verl.dynamic:
+        return
+    if verl.micro_batch is not None and verl.scoring_micro_batch is None:
+        key = verl.key("scoring_micro_batch")
+        message = f"verl needs {key}, which is not set"
+        yield verl.problem(message, "scoring_micro_batch", fix={key: verl.micro_batch})

@@ -14,6 +14,7 @@ from moeconf.trainers.common.tables import load_releases, load_table
 from moeconf.trainers.common.versions import Distribution
 
 VERL = Distribution("verl", "moeconf.trainers.verl", "verl/version/version")
+Section = dict[str, Any]
 _ENGINE_CLASS = "McoreEngineConfig"
 _ENGINE_SECTION = "actor_rollout_ref.actor.megatron."
 
@@ -24,16 +25,61 @@ def _section(name: str, release: str | None = None) -> dict[str, Any]:
     return load_releases(VERL.package)[release].get(name, {})
 
 
+def _rows(name: str, release: str | None = None) -> dict[str, Any]:
+    base = {} if name in ("ppo", "sft") else _section("ppo", release)
+    return base | _section(name, release)
+
+
+def config_among(built_in: list[str]) -> str:
+    """The section of the table that has the keys of PPO's config or of one that extends it."""
+    for name in built_in:
+        with_megatron = name.replace("ppo_trainer", "ppo_megatron_trainer")
+        if with_megatron in load_table(VERL.package).sections:
+            return with_megatron
+    return "ppo"
+
+
 @functools.cache
 def default_config(name: str, release: str | None = None) -> dict[str, Any]:
-    """The nested defaults of `ppo` or `sft`. All callers share them, so none may change them.
+    """The nested defaults of a config. All callers share them, so none may change them.
 
     Keys that came after `release` keep their later defaults, since the reader asks for them.
     """
-    config: dict[str, Any] = {}
-    for key, value in (_section(name) | _section(name, release)).items():
-        if key.endswith("model.path"):
-            continue  # an example, which says nothing about the model of a job
+    rows = _rows(name) | _rows(name, release)
+    # A model's path is an example, which says nothing about the model of a job.
+    return _nested({key: row for key, row in rows.items() if not key.endswith("model.path")})
+
+
+@functools.cache
+def key_tree(name: str, release: str | None = None, with_classes: bool = False) -> Section:
+    """The keys that a release has, nested, with their defaults. Empty if it lacks the config.
+
+    `with_classes` adds the fields that only a section's dataclass has.
+    """
+    rows = _rows(name, release)
+    if with_classes:
+        fields: dict[str, list[str]] = {}
+        for row in _section("classes", release):
+            owner, _, field = row.partition(".")
+            fields.setdefault(owner, []).append(field)
+        for key in [key for key in rows if key.endswith("._target_")]:
+            for field in fields.get(rows[key].rpartition(".")[2], ()):
+                rows.setdefault(key.removesuffix("_target_") + field, None)
+    return _nested(rows)
+
+
+def followed_commit() -> str:
+    return load_table(VERL.package).version
+
+
+def recorded_releases() -> list[str]:
+    """The newest first."""
+    return list(load_releases(VERL.package))
+
+
+def _nested(rows: dict[str, Any]) -> Section:
+    config: Section = {}
+    for key, value in rows.items():
         *parents, last = key.split(".")
         section = config
         for parent in parents:

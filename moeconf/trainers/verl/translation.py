@@ -26,6 +26,8 @@ def translate(keys: Keys, role: Role, field: str, value: Any) -> Edits:
             found.append(in_model)
     elif field == "params_dtype":
         found = [role.key("dtype")]
+    elif field == "grad_reduce_in_bf16":
+        return {role.key(f"{roles.DDP_OVERRIDES}.grad_reduce_in_fp32"): not value}
     elif field in DDP_FIELDS:
         found = [role.key(f"{roles.DDP_OVERRIDES}.{field}")]
     elif field in OPTIMIZER_FIELDS:
