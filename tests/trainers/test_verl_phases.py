@@ -6,7 +6,8 @@ import pytest
 
 from moeconf.model.memory import GIB
 from moeconf.model.phases.terms import largest_first
-from tests.readers.helpers import codes
+from tests.readers.helpers import QWEN3_MOE, codes, write
+from tests.trainers.losses import estimated_peak, measured_rows
 from tests.trainers.verl_jobs import (
     ACTOR,
     ENGINE,
@@ -84,6 +85,17 @@ def test_without_a_budget_each_pass_has_its_own_micro_batch(job):
     assert logit_copies(checked, "train", 8192) == 2
     assert logit_copies(checked, "log_probs", 2 * 8192) == 3
     assert logit_copies(checked, "reference", 4 * 8192) == 1.5
+
+
+@pytest.mark.parametrize("row", measured_rows("verl"))
+def test_each_loss_is_as_measured(job, tmp_path, row):
+    sizes = {"vocab_size": row["vocabulary"], "hidden_size": row["hidden"]}
+    model = write(tmp_path, QWEN3_MOE | sizes, "config.json")
+    run = job(KL, overrides=row["settings"], model=model).sizing().run
+    (loss,) = (each.work.loss for each in run.phases if each.name == row["case"].split()[-1])
+    assert loss.measured
+    # torch does not split off less than 1 MiB of a block, which shows in the fused forward pass.
+    assert estimated_peak(loss, row) == pytest.approx(row["peak_bytes"], rel=0.1, abs=2**20)
 
 
 def test_the_fused_loss_keeps_no_logits(job):

@@ -122,7 +122,8 @@ def test_slips_in_sft_in_yaml_and_in_options(job, tmp_path):
     assert codes(job("data.max_lenght=512", command=SFT).report.errors) == ["HYD003"]
     assert codes(job(overrides={"trainer.nnode": 2}).report.errors) == ["HYD003"]
     assert codes(job(overrides={"trainer.of_a_fork": 2}).report.diagnostics) == ["VRL013"]
-    text = "defaults: [ppo_megatron_trainer, _self_]\nactor_rollout_ref:\n  actor: {use_kl_los: true}\n"
+    text = "defaults: [ppo_megatron_trainer, _self_]\n"
+    text += "actor_rollout_ref:\n  actor: {use_kl_los: true}\n"
     (found,) = check(tmp_path, text).diagnostics
     assert (found.code, found.location.line) == ("VRL012", 3)
 

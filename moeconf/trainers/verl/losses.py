@@ -5,7 +5,6 @@ from moeconf.rules.edits import TP
 from moeconf.trainers.verl.lookup import Lookup
 from moeconf.trainers.verl.roles import ACTOR, Role
 
-_MEASURED = False
 _WIDE = Logits("float32")
 """Megatron's model returns these. The cross entropy turns them into the softmax, in place."""
 _BEFORE_WIDENING = (Logits("model"),)
@@ -19,15 +18,15 @@ def training_loss(verl: Lookup, role: Role) -> Loss:
         return _fused_training(verl)
     if verl.trains_with_entropy(role):
         # The logits and their softmax wait for the entropy's gradient, and a clone for the other.
-        return Loss(kept=(_WIDE._replace(copies=3),), measured=_MEASURED)
+        return Loss(kept=(_WIDE._replace(copies=3),), measured=True)
     # The backward pass of the division by the temperature makes a second copy.
-    return Loss(kept=(_WIDE,), moments=((_WIDE,),), measured=_MEASURED)
+    return Loss(kept=(_WIDE,), moments=((_WIDE,),), measured=True)
 
 
 def reference_loss(verl: Lookup, role: Role) -> Loss:
     if verl.is_fused(role):
         return _fused_scoring()
-    return Loss(kept=(_WIDE,), moments=(_BEFORE_WIDENING,), measured=_MEASURED)
+    return Loss(kept=(_WIDE,), moments=(_BEFORE_WIDENING,), measured=True)
 
 
 def log_prob_loss(verl: Lookup) -> Loss:
@@ -38,12 +37,12 @@ def log_prob_loss(verl: Lookup) -> Loss:
     moments: list[tuple[Logits, ...]] = [clone_and_softmax]
     if verl.switch(f"{ACTOR.section}.calculate_sum_pi_squared") and not verl.has_v1_trainer():
         moments.append((_WIDE._replace(copies=3),))
-    return Loss(kept=(_WIDE,), moments=tuple(moments), measured=_MEASURED)
+    return Loss(kept=(_WIDE,), moments=tuple(moments), measured=True)
 
 
 def _fused_scoring() -> Loss:
-    """Three running sums for each token and piece of the vocabulary."""
-    return Loss(moments=((Logits("float32", 3 / _FORWARD_COLUMNS),),), measured=_MEASURED)
+    """Four running values for each token and piece of the vocabulary."""
+    return Loss(moments=((Logits("float32", 4 / _FORWARD_COLUMNS),),), measured=True)
 
 
 def _fused_training(verl: Lookup) -> Loss:
@@ -54,4 +53,4 @@ def _fused_training(verl: Lookup) -> Loss:
             backward.append(Logits("model", columns=last_piece))
         # The gradients of the output layer's weight and input.
         backward += [Logits("model", rows=hidden), Logits("model", columns=hidden)]
-    return Loss(moments=(tuple(backward),), measured=_MEASURED)
+    return Loss(moments=(tuple(backward),), measured=True)
