@@ -39,6 +39,8 @@ class Missing(enum.Enum):
     TRAINER_RELEASE = "a release of {} that moeconf models", "--version-of"
     UNRESOLVED = "values from which the other settings follow", "--set"
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
+    LOG_ROW = "the damaged or missing row {}", "--set"
+    LOG_JOBS = "the first {} jobs of the log", "a shorter log"
     DEVICE_MEMORY = "the device's memory", "--device-memory"
     MEMORY_SETTING = "{} (for the memory)", "--set"
     ROOM = "room for {}", "a leaner layout (or --ignore MEM501 once it has run)"

@@ -36,7 +36,8 @@ def written_settings(checked: Checked, job: FileJob) -> WrittenSettings:
     if job.launch:
         entries = _in_words(job.launch.started.command.words)
     elif isinstance(file.document.root, LogText):
-        entries = ((name, value, [at]) for name, (value, at) in arguments_in(file).items())
+        rows = arguments_in(file, job.name)
+        entries = ((name, value, [at]) for name, (value, at) in rows.items())
         dialect = LogText
     elif job.write is None:  # every key of a config.json that matters gives a field
         return WrittenSettings({}, set(), dialect=None)

@@ -29,7 +29,7 @@ SHARED_WORDS = {
     "readers/catalogue/": {"model_type", "quant_method", "quantization_config"},
     "readers/models.py": {"model_type"},
     # What Megatron prints, and a choice of one of its flags.
-    "readers/logs.py": {"data_parallel_size"},
+    "readers/logs/": {"data_parallel_size"},
     "rules/command_line/checkpoints.py": {"in_memory"},
     # The options of Slurm, DeepSpeed's launcher, accelerate and Ray.
     "syntax/shell/": {"env_vars", "gpus_per_node", "num_gpus", "num_nodes", "num_processes"},

@@ -111,13 +111,14 @@ def read_flags(
     settings: Mapping[str, Any] = {},
     code: LaunchedCode | None = None,
     program: launch.Program = launch.PRETRAIN,
+    unknown: Mapping[str, Gap] = {},
 ) -> Reading:
     """The job that some flags describe, with the overrides and the model of `file`.
 
     `reading` may come with findings, the variables of the job, and a trainer's pin. `defaults`
     replaces the parser's, by destination. `is_own` picks out the flags that the training script
     adds, which are passed over. `settings` are fields that it sets after parsing. `code` may
-    declare further flags.
+    declare further flags. `unknown` are destinations whose values could not be read.
     """
     reading = reading or Reading()
     reading.may_be_patched = True
@@ -131,6 +132,7 @@ def read_flags(
     reading.write = functools.partial(_changes, arguments, uses, file.document)
 
     parser = Parser(arguments, reading, file.shared_words)
+    parser.take_unknown(unknown)
     parser.take_flags(uses, is_own)
     overrides = parser.take_overrides(file.overrides)
     fields = target.catalog(MoEConfig).fields

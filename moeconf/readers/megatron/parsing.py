@@ -28,7 +28,7 @@ from moeconf.syntax.limits import MOST_FINDINGS, Refusal
 # Their flags count only beside another, so the field is set after the flags are worked through.
 _SET_LAST = ("num_query_groups",)
 # Rare flags that change what the others mean. Were they unknown too, nothing could be checked.
-_STRUCTURAL = frozenset(
+STRUCTURAL = frozenset(
     {"hybrid_layer_pattern", "hybrid_override_pattern", "mtp_hybrid_override_pattern"}
     | {"encoder_num_layers", "encoder_seq_length", "skip_train"}
     | {"tensor_parallel_num_sequence_shards"}
@@ -62,6 +62,12 @@ class Parser:
         for use in self.last.values():
             self._take(use)
 
+    def take_unknown(self, gaps: Mapping[str, Gap]) -> None:
+        """Leave these destinations without a value."""
+        for dest, gap in gaps.items():
+            self.arguments.values.pop(dest, None)
+            self.unsettled[dest] = gap
+
     def _take_unknown_flag(self, use: Use) -> None:
         flag = UnknownFlag(
             use.words or [], use.name_at or use.location, is_readable=known_words(use) is not None
@@ -75,7 +81,7 @@ class Parser:
         """Flags that are written are believed. Any other may be in the word."""
         if word.among is None:
             self.reading.gaps.append(Gap(Missing.FLAGS, word.text, inputs_among(word.unknown)))
-            for dest in self.table.defaults.keys() - _STRUCTURAL:
+            for dest in self.table.defaults.keys() - STRUCTURAL:
                 self.arguments.values.pop(dest, None)
                 self.unsettled[dest] = None
         for name in self.table.flags.keys() & (word.among or ()):

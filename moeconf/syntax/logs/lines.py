@@ -1,0 +1,52 @@
+"""One line of a log, apart from what launchers put around it."""
+
+import re
+from typing import NamedTuple
+
+COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+PROCESS = r"""(?x:
+    \((?:[\w.:<>\[\]-]{1,80}+\ )?pid=\d++[^()]{0,60}+\)\ ?   # Ray
+  | \[(?:rank|default)\d++\]:\ ?                             # torch, and torchrun's --tee
+  | \[\d++,\d++\]<std(?:out|err)>:                           # mpirun's --tag-output
+)"""
+"""What a launcher puts before a line to name the process that wrote it."""
+_PREFIX = re.compile(
+    rf"""(?x)
+    (?P<writer>
+        \[default\d++\]: | {PROCESS}
+      | \ {{0,4}}\d{{1,6}}:(?:\ |$|(?=\[))                          # srun's --label
+      | (?:[A-Za-z][\w.-]{{0,60}}\d|\d++(?:\.\d++){{3}}):\ (?=[ \[(A-Z-])  # pdsh's host
+    )
+  | \[?\d{{4}}-\d\d-\d\d[T\ ]\d\d:\d\d:\d\d[\d.,:+Z]{{0,20}}+\]?\   # a collector's time
+    """
+)
+_REPEATED = re.compile(r" \[repeated \d+x across cluster\]")
+_MOST_PREFIXES = 6
+
+
+class Line(NamedTuple):
+    number: int
+    text: str
+    """What the program printed."""
+    column: int = 1
+    """Where that starts, once colour codes are left out."""
+    writer: str = ""
+    """Tells one process from another, where a launcher names them."""
+    is_cut: bool = False
+    """Its end is missing: it is too long, or the log stops within it."""
+
+
+def line_of(number: int, printed: str, is_cut: bool = False) -> Line:
+    text, writer, start = without_colours(printed), "", 0
+    for _ in range(_MOST_PREFIXES):
+        if (prefix := _PREFIX.match(text, start)) is None:
+            break
+        writer += (prefix["writer"] or "").strip()
+        start = prefix.end()
+    repeated = _REPEATED.search(text, start)
+    end = repeated.start() if repeated else len(text)
+    return Line(number, text[start:end].rstrip("\r"), start + 1, writer, is_cut)
+
+
+def without_colours(text: str) -> str:
+    return COLOUR.sub("", text) if "\x1b" in text else text
