@@ -31,10 +31,12 @@ _FUSED = "policy.megatron_cfg.use_fused_linear_logprobs"
 _FUSED_CHUNK = "policy.megatron_cfg.fused_linear_logprobs_chunk_size"
 _TOP_K = "policy.generation.top_k"
 _TOP_P = "policy.generation.top_p"
+_TEMPERATURE = "policy.generation.temperature"
 _KL = "loss_fn.reference_policy_kl_penalty"
 _WHOLE_VOCABULARY = "loss_fn.zero_outside_topk"
 _DIRECTION = "loss_fn.kl_type"
 _TEACHERS_BEST = 64
+_SHORTEST = 16
 
 Settings = Mapping[str, Any]
 
@@ -51,7 +53,8 @@ def cases(checkout: Path, megatron: Path) -> Iterator[Case]:
     with importing_from(checkout, _ABSENT, _PRESENT):
         _use_one_rank()
         nemo = NemoRl(*map(importlib.import_module, _PRESENT[: len(NemoRl._fields)]))
-        for name, work, settings in _all_cases():
+        for name, work, own in _all_cases():
+            settings = own if work is _sft else {**own, _TEMPERATURE: 0.7}
             run = functools.partial(_quietly, work, nemo, settings)
             yield Case(name, name.endswith("train"), run, settings)
 
@@ -61,7 +64,7 @@ def _all_cases() -> Iterator[tuple[str, Any, Settings]]:
     chunks = deferred | {_CHUNK: 512}
     packed = {_PACKING: True}
     short = packed | {_LONGEST: 512}
-    fused = {_FUSED: True, _FUSED_CHUNK: 256}
+    fused = {_FUSED: True, _FUSED_CHUNK: 512}
     logits: dict[str, Settings] = {"float32": {}, "deferred": deferred, "chunked": chunks}
     for name, settings in logits.items():
         yield f"grpo {name} log_probs", _log_probs, {**settings, **packed}
@@ -77,17 +80,22 @@ def _all_cases() -> Iterator[tuple[str, Any, Settings]]:
     yield "grpo top-p train", _grpo, {_TOP_P: 0.9}
     yield "grpo deferred top-p train", _grpo, chunks | {_TOP_P: 0.9}
     yield "grpo top-p and KL train", _grpo, {_TOP_P: 0.9, _KL: 0.01}
+    yield "grpo packed top-p train", _grpo, packed | {_TOP_P: 0.9}
     yield "grpo fused log_probs", _log_probs, fused
     yield "grpo fused train", _grpo, fused
     yield "sft float32 train", _sft, {}
     yield "sft chunked train", _sft, chunks
+    yield "sft chunked packed train", _sft, chunks | packed
     whole = {_WHOLE_VOCABULARY: True, _DIRECTION: "forward"}
+    entropy = whole | {_DIRECTION: "mixed"}
     yield "distillation float32 train", _distillation, {}
     yield "distillation deferred train", _distillation, deferred
     yield "distillation packed train", _distillation, packed
+    yield "distillation deferred packed train", _distillation, deferred | packed
     yield "distillation short samples train", _distillation, short
     yield "distillation whole vocabulary train", _distillation, whole
-    yield "distillation entropy train", _distillation, whole | {_DIRECTION: "mixed"}
+    yield "distillation entropy train", _distillation, entropy
+    yield "distillation packed entropy train", _distillation, entropy | packed
 
 
 class _Defaults(SimpleNamespace):
@@ -125,26 +133,36 @@ def _policy(settings: Settings) -> dict[str, Any]:
 
 def _sampling(nemo: NemoRl, settings: Settings) -> Any:
     return nemo.sampling.TrainingSamplingParams(
-        top_k=settings.get(_TOP_K), top_p=settings.get(_TOP_P, 1.0), temperature=0.7
+        top_k=settings.get(_TOP_K),
+        top_p=settings.get(_TOP_P, 1.0),
+        temperature=settings.get(_TEMPERATURE, 1.0),
     )
+
+
+def _lengths(settings: Settings, tokens: int) -> list[int]:
+    """The pack that takes the most memory: the longest samples, between two short ones."""
+    if not settings.get(_PACKING):
+        return [tokens]
+    longest = settings.get(_LONGEST, tokens)
+    whole, rest = divmod(tokens - 2 * _SHORTEST, longest)
+    return [_SHORTEST, *[longest] * whole, rest, _SHORTEST]
 
 
 def _batch(nemo: NemoRl, settings: Settings, head: Head) -> tuple[Any, torch.Tensor]:
     """The samples of the micro-batch, and where each starts once they are packed."""
-    tokens = head.labels.shape[1]
-    length = min(tokens, settings.get(_LONGEST, tokens))
-    ids = head.labels.view(-1, length)
+    lengths = _lengths(settings, head.labels.shape[1])
+    ids = torch.nn.utils.rnn.pad_sequence(list(head.labels[0].split(lengths)), batch_first=True)
     ones = torch.ones_like(ids, dtype=torch.float32)
     scores = ("prev_logprobs", "generation_logprobs", "reference_policy_logprobs")
     data = nemo.batches.BatchedDataDict(
         input_ids=ids,
-        input_lengths=torch.full_like(ids[:, 0], length),
+        input_lengths=ids.new_tensor(lengths),
         token_mask=ones,
         sample_mask=ones[:, 0],
         advantages=ones,
         **dict.fromkeys(scores, -ones),
     )
-    return data, torch.arange(0, tokens + 1, length, device=ids.device)
+    return data, ids.new_tensor([0, *lengths]).cumsum(0)
 
 
 def _output(nemo: NemoRl, settings: Settings, head: Head) -> torch.Tensor:

@@ -151,6 +151,9 @@ def test_mistakes(tmp_path, text, code):
 def test_examples_of_the_rules(tmp_path, rule):
     report = check(tmp_path, f"defaults: configs/base.yaml\n{rule.bad}\n")
     found = next(found for found in report.diagnostics if found.code == rule.code)
+    if rule.code in ("NRL015", "NRL020", "NRL021"):  # these take another back end or more GPUs
+        assert found.fix is None
+        return
     fixed = validate(tmp_path / "config.yaml", overrides=found.fix)
     assert rule.code not in codes(fixed.diagnostics)
 

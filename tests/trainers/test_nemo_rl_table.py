@@ -10,7 +10,7 @@ from moeconf.trainers.common.tables import load_table
 from moeconf.trainers.common.view import Setting
 from moeconf.trainers.nemo_rl import names, tables
 from moeconf.trainers.nemo_rl.jobs import RESOLVERS
-from moeconf.trainers.nemo_rl.view import NemoView
+from moeconf.trainers.nemo_rl.view import ALGORITHMS, NemoView
 from scripts.compare_nemo_rl import differences, recorded_answers, write_case
 from scripts.nemo_rl_cases import random_case
 
@@ -45,10 +45,15 @@ def test_each_field_among_nemo_rls_keys_is_mapped():
 
 
 def test_each_key_of_the_view_is_nemo_rls():
-    view = NemoView({"role": "policy"})
+    views = [
+        NemoView({"role": "policy", "algorithm": algorithm, "batching": "sequence_packing"})
+        for algorithm in ALGORITHMS
+    ]
     settings = [name for name, value in vars(NemoView).items() if isinstance(value, Setting)]
     assert settings
-    assert [name for name in settings if not tables.rows_of(view.key(name))] == []
+    undeclared = [n for n in settings if not any(tables.rows_of(view.key(n)) for view in views)]
+    # NeMo-RL looks these up without declaring them.
+    assert undeclared == ["uses_gym", "fuse_loss", "offloads_for_logprob", "offloads_for_refit"]
 
 
 def test_the_resolvers_are_nemo_rls():

@@ -227,7 +227,7 @@ class StateMemory:
 
     def _copies_for_step(self) -> int:
         c = self._c
-        widens_gradients = self._gradient_bytes() < FLOAT32 and not _optimizer_owns_main_weights(c)
+        widens_gradients = self._gradient_bytes() < FLOAT32 and not optimizer_owns_main_weights(c)
         copies = 1 if widens_gradients else 0
         if c.use_precision_aware_optimizer and not c.optimizer_cpu_offload:
             moments = [c.exp_avg_dtype, c.exp_avg_sq_dtype]
@@ -244,11 +244,11 @@ class StateMemory:
         if c.optimizer_cpu_offload:
             stays = 1 - offloaded_share(c)
             first, second = first * stays, second * stays
-            main *= stays if _optimizer_owns_main_weights(c) else 1
+            main *= stays if optimizer_owns_main_weights(c) else 1
         elif c.use_precision_aware_optimizer:
             first, second = _BYTES[c.exp_avg_dtype], _BYTES[c.exp_avg_sq_dtype]
             # Beside a bf16 weight, only the other 16 bits of its float32 value are stored.
-            remainder = c.bf16 and not c.fp8_param and _optimizer_owns_main_weights(c)
+            remainder = c.bf16 and not c.fp8_param and optimizer_owns_main_weights(c)
             if remainder or c.main_params_dtype == "fp16":
                 main = min(main, 2)
         with_second = 0 if c.optimizer in _ONE_MOMENT else stepped
@@ -258,7 +258,7 @@ class StateMemory:
         return {"main weights": stepped * main, "moments": moments}
 
 
-def _optimizer_owns_main_weights(c: Subject) -> bool:
+def optimizer_owns_main_weights(c: Subject) -> bool:
     """Otherwise Megatron keeps float32 weights on the GPU, and steps on float32 gradients."""
     if c.optimizer_cpu_offload:
         return c.use_precision_aware_optimizer is not False

@@ -18,10 +18,13 @@ Cost = Literal["none", "slight", "moderate", "high", "very high"]
 """How much slower a step gets."""
 COSTS: tuple[Cost, ...] = get_args(Cost)
 
-StatePart = Literal["weights", "gradients", "optimizer", "checkpoint"]
+StatePart = Literal[
+    "weights", "gradients", "optimizer", "main weights", "optimizer state", "checkpoint"
+]
 """What a model keeps between passes. `optimizer` is the state that training has on the GPU: what
 `optimizer_cpu_offload` moves is counted on the host without being declared. `checkpoint` is a
-rank's share of one copy of the weights, with that state."""
+rank's share of one copy of the weights, with that state. `optimizer` is also the sum of the
+float32 `main weights` that Megatron keeps itself, and of what is in torch's `optimizer state`."""
 STATE: tuple[StatePart, ...] = ("weights", "gradients", "optimizer")
 WEIGHTS: tuple[StatePart, ...] = ("weights",)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from moeconf.model.memory import GIB
-from moeconf.model.phases import Buffer, Held, PhaseName, Run, Unmodelled
+from moeconf.model.phases import Buffer, Held, Part, PhaseName, Run, Unmodelled
 from moeconf.model.phases.gpu import Models, stages_beside
 from moeconf.model.phases.models import PricedModel, named
 from moeconf.model.phases.terms import Level, Term, at_level, total
@@ -134,7 +134,8 @@ def _copy(held: Held, model: PricedModel, stage: int) -> Iterator[Term]:
     terms = [term for term in model.held(stage, part) if term.name != "dummy gradients"]
     size = total(terms)
     name = " ".join(filter(None, [held.name, part]))
-    yield named(held.role, Term("optimizer" if part == "checkpoint" else part, name, size))
+    kind: Part = part if part in ("weights", "gradients") else "optimizer"
+    yield named(held.role, Term(kind, name, size))
     if held.pinned == "each tensor":
         yield Term("transient", _ROUNDING, size * _rounding_of_tensors(model))
     elif held.pinned == "each buffer":

@@ -8,7 +8,7 @@ from typing import Any
 from moeconf.config.subject import Subject
 from moeconf.model.blocks.ends import LOGITS, padded_vocabulary
 from moeconf.model.memory import Estimate, estimate, limits
-from moeconf.model.memory.state import StateBytes, StateMemory
+from moeconf.model.memory.state import StateBytes, StateMemory, optimizer_owns_main_weights
 from moeconf.model.parameters import Model
 from moeconf.model.phases import Length, MicroBatch, Part, Pass, Role, StatePart, Unit, Vision
 from moeconf.model.phases.terms import Level, Term, total
@@ -46,6 +46,12 @@ class PricedModel:
             share = self.size_of("whole model", stage) / self.gpus if self.gpus else 0
             yield Term("weights", "checkpoint", share)
             yield Term("optimizer", "checkpoint", total(self.held(stage, "optimizer")))
+            return
+        if part in ("main weights", "optimizer state"):
+            for term in self.held(stage, "optimizer"):
+                is_apart = term.name == "main weights" and not optimizer_owns_main_weights(self.c)
+                if is_apart == (part == "main weights"):
+                    yield term
             return
         for name, size in getattr(self.states[stage], part).items():
             yield self._term(part, name, size)

@@ -8,6 +8,12 @@ from moeconf.trainers.common.keys import Keys
 
 _FP8_ALIGNMENT = {"blockwise": 128, "mxfp8": 32}
 _USUAL_FP8_ALIGNMENT = 16
+_BY_TOKENS = ("dynamic_batching", "sequence_packing")
+
+
+def batching_of(keys: Keys, role: str) -> str:
+    """The section whose token budgets hold, if one is known to be enabled."""
+    return next((name for name in _BY_TOKENS if keys.is_on(f"{role}.{name}.enabled")), "")
 
 
 def read_batches(keys: Keys, role: str) -> None:
@@ -22,7 +28,7 @@ def read_batches(keys: Keys, role: str) -> None:
 
 def _read_micro_batch(keys: Keys, role: str) -> None:
     """Dynamic batching and sequence packing count tokens. Otherwise sequences are counted."""
-    for section in (f"{role}.dynamic_batching", f"{role}.sequence_packing"):
+    for section in (f"{role}.{name}" for name in _BY_TOKENS):
         if keys.get(f"{section}.enabled", bool, default=False):
             keys.set("micro_batch_size", 1)
             key = f"{section}.train_mb_tokens"

@@ -12,7 +12,6 @@ from moeconf.trainers.nemo_rl.tables import default_of
 _COLOCATED = "policy.generation.colocated"
 _DISTILLATION = "on_policy_distillation"
 _TEACHERS = f"{_DISTILLATION}.non_colocated_teachers"
-_WITHOUT_GENERATION = ("sft", "dpo", "rm")
 _NONE_LEFT = "generation, reward models and teachers leave no GPU for training"
 
 
@@ -27,16 +26,16 @@ class _Share(NamedTuple):
         return self.nodes * self.gpus_per_node
 
 
-def read_gpus(keys: Keys) -> None:
+def read_gpus(keys: Keys, generates: bool) -> None:
     with keys.making():
         quiet = keys.file.env.gpus is not None or not keys.has("cluster")
         cluster = _Share(
             keys.get("cluster.num_nodes", PositiveInt, quiet=quiet),
             keys.get("cluster.gpus_per_node", PositiveInt, quiet=quiet),
         )
-        generates = not any(map(keys.has, _WITHOUT_GENERATION))
         training = _left_for_training(keys, cluster) if generates else cluster
         keys.reading.gpus = training.gpus
+        keys.reading.gpus_per_node = training.gpus_per_node
         spelling = f"cluster: {cluster.nodes} x {cluster.gpus_per_node} GPUs"
         if training.gpus != cluster.gpus:
             spelling += f", of which {training.gpus} train"
@@ -45,7 +44,7 @@ def read_gpus(keys: Keys) -> None:
 
 def _left_for_training(keys: Keys, cluster: _Share) -> _Share:
     nodes, gpus_per_node = cluster
-    if _has_reward_model(keys):
+    if has_reward_model(keys):
         if nodes == 1:
             gpus_per_node -= keys.get("env.reward_model.resources.gpus_per_node", NonNegativeInt)
         else:
@@ -75,12 +74,20 @@ def _without_generation(keys: Keys, share: _Share) -> _Share:
     return _Share(share.nodes - nodes, share.gpus_per_node)
 
 
+def gpus_of_generation(keys: Keys) -> int | None:
+    """Those of an engine that is not colocated."""
+    gpus_per_node = keys.maybe(f"{_COLOCATED}.resources.gpus_per_node", NonNegativeInt | None)
+    nodes = keys.maybe(f"{_COLOCATED}.resources.num_nodes", NonNegativeInt | None)
+    is_read = keys.reading.gpus is not None  # or else the split is unknown, or refused
+    return gpus_per_node * (nodes or 1) if gpus_per_node and is_read else None
+
+
 def _refuse(keys: Keys, message: str, key: str) -> NoReturn:
     keys.reading.report(BAD_CLUSTER_SPLIT, message, keys.place_of(key).location, [key])
     raise Unknown("gpus")
 
 
-def _has_reward_model(keys: Keys) -> bool:
+def has_reward_model(keys: Keys) -> bool:
     for split in ("train", "validation", "default"):
         given = keys.written(f"data.{split}")
         for dataset in given if isinstance(given, list) else [given]:
@@ -89,8 +96,12 @@ def _has_reward_model(keys: Keys) -> bool:
     return False
 
 
+def has_teacher_nodes(keys: Keys) -> bool:
+    return keys.is_on(f"{_DISTILLATION}.enabled") and keys.is_on(f"{_TEACHERS}.enabled")
+
+
 def _teacher_nodes(keys: Keys) -> int:
-    if not (keys.maybe(f"{_DISTILLATION}.enabled") and keys.maybe(f"{_TEACHERS}.enabled")):
+    if not has_teacher_nodes(keys):
         return 0
     sharing = f"{_DISTILLATION}.deduplicate_shared_teacher_checkpoints"
     shares_models = keys.maybe(sharing, bool, default=default_of(sharing))

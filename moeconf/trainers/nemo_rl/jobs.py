@@ -2,8 +2,11 @@
 
 import functools
 import operator
+import os
+import re
 from typing import Any, Literal
 
+from moeconf.model.phases import Run
 from moeconf.readers.misplaced import is_unmistakable
 from moeconf.readers.reading import File, ListedVariables, Pin, Reading
 from moeconf.readers.values import precision_fields
@@ -16,13 +19,21 @@ from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import HydraLaunch, Keys, edited, edits_for
 from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.nemo_rl import names, tables
-from moeconf.trainers.nemo_rl.batches import read_batches
+from moeconf.trainers.nemo_rl.batches import batching_of, read_batches
 from moeconf.trainers.nemo_rl.cluster import read_gpus
+from moeconf.trainers.nemo_rl.engine import read_engine
 from moeconf.trainers.nemo_rl.resuming import checkpoint_of
 from moeconf.trainers.nemo_rl.rules import REPEATED_OVERRIDE
-from moeconf.trainers.nemo_rl.view import NemoView
+from moeconf.trainers.nemo_rl.spelling import check_keys
+from moeconf.trainers.nemo_rl.view import (
+    ALGORITHMS,
+    GENERATION,
+    ROLES,
+    WITH_GENERATION,
+    Algorithm,
+    NemoView,
+)
 
-_ROLES = ("policy", "value", "teacher")
 RESOLVERS: dict[str, Any] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -35,18 +46,28 @@ _NEMO_RL = Distribution("nemo-rl", "moeconf.trainers.nemo_rl", oldest="0.6")
 
 def read_jobs(file: File, launch: HydraLaunch) -> list[Reading]:
     tree = edited(launch.tree, edits_for(file, []))
-    roles = [role for role in _ROLES if _uses_megatron(tree, role)]
+    roles = [role for role in ROLES if _uses_megatron(tree, role)]
     if not roles:
         raise _refusal(tree, launch)
     translators = [functools.partial(names.translate, role) for role in roles]
     edits = edits_for(file, translators)
-    readings = []
+    models = {}
     for role, translate in zip(roles, translators, strict=True):
-        keys = Keys(file, launch, translate, edits, RESOLVERS)
+        keys = models[role] = Keys(file, launch, translate, edits, RESOLVERS)
         _read_job(keys, role, roles[0])
-        readings.append(keys.finish())
-        finalize(readings[-1])
-    return readings
+        if role == roles[0]:
+            keys.reading.phases = functools.partial(_phases, models)
+            check_keys(keys)
+        else:
+            keys.reading.role = ROLES[role]
+        finalize(keys.finish())
+    return [keys.reading for keys in models.values()]
+
+
+def _phases(models: dict[str, Keys]) -> Run:
+    from moeconf.trainers.nemo_rl.phases import declare
+
+    return declare(models)
 
 
 def _uses_megatron(tree: Tree, role: str) -> bool:
@@ -88,7 +109,8 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
     else:
         _read_optimizer(keys, cfg)
         reading.checkpoint = checkpoint_of(keys)
-    read_gpus(keys)
+    algorithm = _algorithm_of(keys)
+    read_gpus(keys, generates=algorithm in WITH_GENERATION)
     _read_variables(keys, f"{cfg}.env_vars")
 
     name = keys.model_name(f"{role}.model_name")
@@ -100,8 +122,32 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
     if keys.maybe(f"{role}.generation.backend") == "megatron" and role == "policy":
         reading.notes.append("Megatron also generates, and mcore_generation_config went unchecked")
     keys.read_packing(f"{role}.sequence_packing.enabled")
+    _read_view(keys, role, algorithm)
+    if role == "policy" and algorithm in WITH_GENERATION:
+        read_engine(keys)
+
+
+def _algorithm_of(keys: Keys) -> Algorithm:
+    """A part of a config may lack the algorithm's section, and show it only by what it has."""
+    for algorithm in ALGORITHMS:
+        if keys.has(algorithm):
+            return algorithm
+    if keys.has("teacher"):
+        return "distillation"
+    if keys.has("value"):
+        return "ppo"
+    command = keys.launch.command
+    program = os.path.basename(command.program) if command else ""
+    for algorithm in ALGORITHMS:
+        if algorithm in re.split("[_.]", program):
+            return algorithm
+    return "grpo" if keys.has(GENERATION) or keys.has("on_policy_distillation") else "sft"
+
+
+def _read_view(keys: Keys, role: str, algorithm: Algorithm) -> None:
     accepts_variance = bool(keys.file.variable("NRL_IGNORE_TP_ACCURACY_CHECK"))
-    keys.read_view(NemoView, role=role, is_dpo=keys.has("dpo"), accepts_variance=accepts_variance)
+    facts = {"role": role, "algorithm": algorithm, "accepts_variance": accepts_variance}
+    keys.read_view(NemoView, **facts, batching=batching_of(keys, role))
 
 
 def _read_model_overrides(keys: Keys, cfg: str) -> None:

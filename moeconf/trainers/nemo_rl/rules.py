@@ -1,13 +1,15 @@
 """NeMo-RL's own checks."""
 
+import contextlib
 import functools
 import math
 
-from moeconf.config.subject import Subject
+from moeconf.config.plain import shorten
+from moeconf.config.subject import Subject, Unknown
 from moeconf.diagnostics import Edit
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning, reported
 from moeconf.rules.edits import CP, LAYOUT, PP, TP, VPP
-from moeconf.trainers.nemo_rl.view import NemoView
+from moeconf.trainers.nemo_rl.view import GENERATION, NemoView
 
 _error = functools.partial(launch_error, scope="nemo_rl")
 
@@ -19,7 +21,28 @@ def _example(megatron_cfg: str = "", **policy: object) -> str:
     return "\n  ".join(["policy:", *lines])
 
 
+def _of_grpo(grpo: str = "", loss_fn: str = "", generation: str = "", **policy: object) -> str:
+    entries = f"backend: vllm, {generation}" if generation else "backend: vllm"
+    lines = [_example("", generation=f"{{{entries}}}", **policy), f"grpo: {{{grpo}}}"]
+    return "\n".join([*lines, f"loss_fn: {{{loss_fn}}}"] if loss_fn else lines)
+
+
 _ON, _OFF = "{enabled: true}", "{enabled: false}"
+_SET_BY_NEMO_RL = {
+    "tensor_parallel_size",
+    "pipeline_parallel_size",
+    "gpu_memory_utilization",
+    "max_model_len",
+    "enforce_eager",
+    "enable_prefix_caching",
+    "skip_tokenizer_init",
+    "enable_expert_parallel",
+    "enable_sleep_mode",
+    "trust_remote_code",
+    "dtype",
+    "seed",
+}
+"""Arguments of vLLM's that NeMo-RL passes itself."""
 
 
 @_error("NRL001", hint="Set dtensor_cfg.enabled: false.", bad=_example(dtensor_cfg=_ON))
@@ -51,12 +74,24 @@ def context_parallelism_without_packing(c: Subject) -> Problems:
 )
 def fused_logprobs_are_excluded(c: Subject) -> Problems:
     """The fused log-probabilities bypass the output layer. They work neither on a split sequence
-    nor while that layer's weights are still being gathered."""
+    nor while that layer's weights are still being gathered. GRPO also refuses them with sequence
+    packing, and with top-k or top-p sampling."""
     nemo = NemoView.of(c)
-    if nemo.use_fused_linear_logprobs and (c.overlap_param_gather or c.context_parallel_size > 1):
+    if nemo.use_fused_linear_logprobs and (other := _obstacle_to_fusing(c, nemo)):
         name = "use_fused_linear_logprobs"
-        other = "overlap_param_gather" if c.overlap_param_gather else "context parallelism"
         yield nemo.problem(f"{name} does not work with {other}", name, fix={nemo.key(name): False})
+
+
+def _obstacle_to_fusing(c: Subject, nemo: NemoView) -> str | None:
+    if c.overlap_param_gather:
+        return "overlap_param_gather"
+    if c.context_parallel_size > 1:
+        return "context parallelism"
+    if nemo.algorithm != "grpo":
+        return None
+    if nemo.sequence_packing:
+        return "sequence packing in GRPO"
+    return "top-k or top-p sampling" if nemo.filters_tokens else None
 
 
 @_error(
@@ -145,9 +180,10 @@ def dynamic_batching_is_excluded(c: Subject) -> Problems:
 def packing_is_excluded(c: Subject) -> Problems:
     """NeMo-RL packs sequences neither for DPO nor while it trains a draft model."""
     nemo = NemoView.of(c)
-    if nemo.sequence_packing and (nemo.is_dpo or nemo.draft):
+    is_dpo = nemo.algorithm == "dpo"
+    if nemo.sequence_packing and (is_dpo or nemo.draft):
         name = "sequence_packing"
-        other = "DPO" if nemo.is_dpo else "a draft model"
+        other = "DPO" if is_dpo else "a draft model"
         yield nemo.problem(f"{name} does not work with {other}", name, fix={nemo.key(name): False})
 
 
@@ -212,6 +248,214 @@ def virtual_stages(c: Subject) -> Problems:
         yield Problem(message, (VPP, LAYOUT), fixes=[{VPP: None}, {VPP: None, LAYOUT: None}])
 
 
+@launch_warning(
+    "NRL014",
+    scope="nemo_rl",
+    hint="Raise the token budget, or shorten the samples. To save memory, raise CP instead.",
+    bad=_example(
+        max_total_sequence_length=4096, sequence_packing="{enabled: true, train_mb_tokens: 2048}"
+    ),
+)
+def token_budget_is_below_the_sample(c: Subject) -> Problems:
+    """NeMo-RL neither cuts a sample that exceeds a micro-batch's token budget nor runs it alone. It
+    raises at the first one. The budget is for all context-parallel ranks together."""
+    nemo = NemoView.of(c)
+    if not nemo.batching:
+        return
+    limit, longest = nemo.longest_sample()
+    is_teacher = nemo.role == "teacher"
+    budgets = [] if is_teacher else ["train_mb_tokens"]
+    with contextlib.suppress(Unknown):
+        if is_teacher or nemo.rescores or nemo.runs_reference:
+            budgets.append("logprob_mb_tokens")
+    for name in budgets:
+        if (tokens := getattr(nemo, name)) < longest:
+            message = (
+                f"{name} is {tokens:,}, but {nemo.key(limit)} allows samples of {longest:,} "
+                f"tokens, and NeMo-RL raises at the first that is longer than {tokens:,}"
+            )
+            yield nemo.problem(message, name, fix={nemo.key(name): longest})
+
+
+@_error(
+    "NRL015",
+    hint="Train the reward model with DTensor: enable dtensor_cfg, and disable megatron_cfg.",
+    bad=_example(reward_model_cfg=_ON),
+)
+def reward_model_needs_dtensor(c: Subject) -> Problems:
+    """NeMo-RL's Megatron back end builds no reward head, and raises if it is asked for one."""
+    nemo = NemoView.of(c)
+    if nemo.role != "value" and nemo.reward_model:
+        yield nemo.problem("NeMo-RL cannot train a reward model with Megatron", "reward_model")
+
+
+@_error(
+    "NRL016",
+    hint="Make train_global_batch_size divide num_prompts_per_step x num_generations_per_prompt.",
+    bad=_of_grpo(
+        "num_prompts_per_step: 12, num_generations_per_prompt: 8", train_global_batch_size=64
+    ),
+    topic="sizes",
+)
+def samples_do_not_fill_the_batches(c: Subject) -> Problems:
+    """The samples of a step must make whole global batches, and with force_on_policy_ratio exactly
+    one. NeMo-RL finds out about the former after the first roll-out."""
+    nemo = NemoView.of(c)
+    if not (nemo.generates and (batch := c.global_batch_size)) or nemo.role == "teacher":
+        return
+    samples = nemo.prompts * nemo.responses
+    step = f"a step has {nemo.prompts} x {nemo.responses} = {samples} samples"
+    is_forced = nemo.algorithm != "distillation" and nemo.force_on_policy_ratio
+    if is_forced and nemo.role == "policy" and samples != batch:
+        message = f"{step}, but force_on_policy_ratio needs them to be one batch of {batch}"
+    elif samples % batch:
+        message = f"{step}, which train_global_batch_size {batch} does not divide"
+    else:
+        return
+    yield Problem(message, ("global_batch_size",), fixes=[{"global_batch_size": samples}])
+
+
+@_error(
+    "NRL017",
+    hint="Correct policy.generation.",
+    bad=_of_grpo(generation="vllm_cfg: {tensor_parallel_size: 4, expert_parallel_size: 2}"),
+)
+def vllm_is_refused(c: Subject) -> Problems:
+    """NeMo-RL starts vLLM with EP = TP x DP. Its pipeline needs the asynchronous engine, and its DP
+    the synchronous one. `vllm_kwargs` may not repeat what NeMo-RL passes itself."""
+    nemo = NemoView.of(c)
+    if not (_leads_generation(nemo) and nemo.backend == "vllm"):
+        return
+    extra = nemo.vllm_kwargs if isinstance(nemo.vllm_kwargs, dict) else {}
+    for name in sorted(_SET_BY_NEMO_RL.intersection(extra)):
+        hint = f"Remove it. {GENERATION}.vllm_cfg has the settings that NeMo-RL passes on."
+        message = f"vllm_kwargs has {name}, which NeMo-RL passes to vLLM itself"
+        yield nemo.problem(message, "vllm_kwargs", hint=hint)
+    tp, ep, switch = nemo.vllm_tp, nemo.vllm_ep, nemo.key("async_engine")
+    if ep > 1 and ep % tp:
+        message = f"vLLM's expert_parallel_size {ep} is no multiple of its TP {tp}"
+        yield nemo.problem(message, "vllm_ep", "vllm_tp", fix={nemo.key("vllm_ep"): tp})
+    elif ep > tp and nemo.async_engine:
+        message = f"async_engine does not work with an expert_parallel_size {ep} above TP {tp}"
+        yield nemo.problem(message, "vllm_ep", "async_engine", fix={nemo.key("vllm_ep"): tp})
+    if nemo.vllm_pp > 1 and not nemo.async_engine:
+        message = f"vLLM's pipeline_parallel_size {nemo.vllm_pp} needs async_engine"
+        yield nemo.problem(message, "vllm_pp", fix={switch: True})
+
+
+@_error(
+    "NRL018",
+    hint="Set vllm_cfg.kv_cache_dtype: auto.",
+    bad=_of_grpo(generation="vllm_cfg: {precision: bfloat16, kv_cache_dtype: fp8}"),
+)
+def fp8_cache_is_excluded(c: Subject) -> Problems:
+    """GRPO and PPO take an FP8 cache only with FP8 weights, the synchronous engine, and a policy
+    without a pipeline."""
+    nemo = NemoView.of(c)
+    if not (_leads_policy_gradient(nemo) and nemo.backend == "vllm"):
+        return
+    if not (nemo.kv_cache_dtype or "").startswith("fp8"):
+        return
+    if nemo.vllm_precision != "fp8":
+        other = f"precision {nemo.vllm_precision}"
+    elif c.pipeline_model_parallel_size > 1:
+        other = "a pipeline in the policy"
+    elif nemo.async_engine:
+        other = "async_engine"
+    else:
+        return
+    name = "kv_cache_dtype"
+    yield nemo.problem(
+        f"an FP8 cache does not work with {other}", name, fix={nemo.key(name): "auto"}
+    )
+
+
+@_error(
+    "NRL019",
+    hint="Set loss_fn.use_importance_sampling_correction: true.",
+    bad=_of_grpo("", "use_importance_sampling_correction: false", "vllm_cfg: {precision: fp8}"),
+)
+def samples_need_correction(c: Subject) -> Problems:
+    """Samples from an FP8 engine or from older weights are not quite the policy's, so NeMo-RL
+    insists on importance sampling."""
+    nemo = NemoView.of(c)
+    if not _leads_policy_gradient(nemo) or nemo.corrects_sampling:
+        return
+    needs, fix = "needs use_importance_sampling_correction", {nemo.key("corrects_sampling"): True}
+    if nemo.is_async:
+        yield nemo.problem(f"asynchronous training {needs}", "is_async", fix=fix)
+    elif nemo.backend == "vllm" and nemo.vllm_precision == "fp8":
+        yield nemo.problem(f"generation in FP8 {needs}", "vllm_precision", fix=fix)
+
+
+@_error(
+    "NRL020",
+    hint="Give generation GPUs of its own and an asynchronous engine, or train synchronously.",
+    bad=_of_grpo("async_grpo: {enabled: true}", generation="colocated: {enabled: true}"),
+)
+def asynchronous_training_is_excluded(c: Subject) -> Problems:
+    """Asynchronous GRPO and PPO generate while they train. That takes an asynchronous engine on
+    GPUs of its own, though Megatron may generate colocated. GRPO cannot use SGLang for it, and PPO
+    only vLLM. Neither has DAPO's sampling and rewards."""
+    nemo = NemoView.of(c)
+    if not (_leads_policy_gradient(nemo) and nemo.is_async):
+        return
+    training = f"asynchronous {nemo.algorithm.upper()}"
+    refused = f"{training} does not work with"
+    for name in ("dynamic_sampling", "reward_scaling", "reward_shaping"):
+        if getattr(nemo, name):
+            yield nemo.problem(f"{refused} {nemo.key(name)}", name, hint="Turn one of them off.")
+    if nemo.backend == "sglang" or (nemo.algorithm == "ppo" and nemo.backend != "vllm"):
+        yield nemo.problem(f"{refused} the back end {shorten(nemo.backend)}", "backend", "is_async")
+    elif nemo.backend != "megatron" and nemo.colocated:
+        yield nemo.problem(f"{refused} colocated generation", "is_async", "colocated")
+    if nemo.backend == "vllm" and not nemo.async_engine:
+        fix = {nemo.key("async_engine"): True}
+        yield nemo.problem(f"{training} needs async_engine", "is_async", fix=fix)
+
+
+@_error(
+    "NRL021",
+    hint="Set policy.generation.backend: vllm.",
+    bad=_example(generation="{backend: megatron}", router_replay=_ON),
+)
+def back_end_is_excluded(c: Subject) -> Problems:
+    """Only vLLM reports the routes that router replay needs, and SGLang runs only colocated."""
+    nemo = NemoView.of(c)
+    if not _leads_generation(nemo):
+        return
+    if nemo.router_replay and nemo.backend != "vllm":
+        yield nemo.problem(
+            f"router_replay needs vLLM, not {shorten(nemo.backend)}", "router_replay"
+        )
+    if nemo.backend == "sglang" and not nemo.colocated:
+        yield nemo.problem("SGLang generates only if it is colocated", "colocated")
+
+
+@_error(
+    "NRL022",
+    hint="Set loss_fn.reference_policy_kl_penalty: 0, or do not skip the reference.",
+    bad=_of_grpo(
+        "skip_reference_policy_logprobs_calculation: true", "reference_policy_kl_penalty: 0.01"
+    ),
+)
+def penalty_without_a_reference(c: Subject) -> Problems:
+    """The KL penalty needs the reference model's log-probabilities."""
+    nemo = NemoView.of(c)
+    if _leads_policy_gradient(nemo) and nemo.skips_reference and nemo.kl_penalty != 0:
+        message = f"the reference is skipped, but the KL penalty is {nemo.kl_penalty}"
+        yield nemo.problem(message, "skips_reference", fix={nemo.key("skips_reference"): False})
+
+
+def _leads_generation(nemo: NemoView) -> bool:
+    """What is wrong with generation is reported once, for the policy."""
+    return nemo.role == "policy" and nemo.generates
+
+
+def _leads_policy_gradient(nemo: NemoView) -> bool:
+    return nemo.role == "policy" and nemo.algorithm in ("grpo", "ppo")
+
+
 REPEATED_OVERRIDE = reported(
     "NRL011",
     "model_override_repeats_a_key",
@@ -227,4 +471,38 @@ BAD_CLUSTER_SPLIT = reported(
     "Correct policy.generation.colocated.resources, or enlarge the cluster.",
     origin="launch",
     topic="sizes",
+)
+REFUSED_KEY = reported(
+    "NRL023",
+    "refused_key",
+    "NeMo-RL hands `optimizer` and `scheduler` in megatron_cfg to Megatron as keyword arguments. "
+    "A key that is near none of Megatron's is only a warning, since another release may have it.",
+    "Correct the key, or remove it.",
+    origin="launch",
+    topic="spelling",
+)
+UNREAD_KEY = reported(
+    "NRL024",
+    "unread_key",
+    "NeMo-RL accepts any key in most sections, so a misspelt one leaves the setting as it was. "
+    "Another release may read the key.",
+    "Correct the key.",
+    origin="launch",
+    severity="warning",
+    topic="spelling",
+)
+NO_RESOLVERS = reported(
+    "NRL025",
+    "program_has_no_resolvers",
+    "run_dpo.py and run_rm.py do not register `add`, `mul`, `div` and `max`, and stop at a value "
+    "that uses one. Without the command this is a warning: another program may load the config.",
+    "Write the number.",
+    origin="launch",
+)
+DELETED_KEY = reported(
+    "NRL026",
+    "required_key_is_deleted",
+    "NeMo-RL has no defaults for the keys that it requires of the optimizer and of DDP.",
+    "Give the key a value instead.",
+    origin="launch",
 )

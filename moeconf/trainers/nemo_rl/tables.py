@@ -1,5 +1,6 @@
 """What NeMo-RL said of itself. scripts/trainer_tables/nemo_rl.py describes the table."""
 
+import functools
 import os
 from typing import Any
 
@@ -36,6 +37,29 @@ def rows_of(key: str) -> list[dict[str, Any]]:
     declared = [program["keys"].get(section) for program in _TABLE["programs"].values()]
     names = dict.fromkeys(name for row in filter(None, declared) for name in row["types"])
     return [_TABLE[name][inside] for name in names if inside in _TABLE.get(name, ())]
+
+
+@functools.cache
+def declared_names(section: str) -> dict[str, set[str]]:
+    """For a top-level section, and each one below it that has a type: the names that it holds."""
+    declared = [program["keys"].get(section) for program in _TABLE["programs"].values()]
+    types = {name for row in filter(None, declared) for name in row["types"]}
+    names: dict[str, set[str]] = {}
+    for key in (key for name in types for key in _TABLE.get(name, ())):
+        parent, _, name = f"{section}.{key}".rpartition(".")
+        names.setdefault(parent, set()).add(name)
+    return names
+
+
+def is_in_an_example(key: str) -> bool:
+    """The types lack some keys that NeMo-RL reads, and that its base configs set."""
+    configs = (rows for name, rows in _TABLE.items() if name.endswith(".yaml"))
+    return any(key in rows or any(row.startswith(f"{key}.") for row in rows) for rows in configs)
+
+
+def lacks_resolvers(program: str) -> bool:
+    known = _TABLE["programs"].get(f"examples/{os.path.basename(program)}")
+    return known is not None and not known["resolvers"]
 
 
 def default_of(key: str) -> Any:
