@@ -65,6 +65,12 @@ def with_patch(checked: Checked, patch: Patch) -> Checked:
     return checked.opened._replace(file=with_text(checked.opened.file, patch.after)).check()
 
 
+def reasons_against(checked: Checked, found: Diagnostic, checks: Sequence[Checked]) -> Reasons:
+    """Why `repair` would leave this error of one of the `checks`. Empty if it would fix it."""
+    outcome = _try(checked, found, list(checks))
+    return () if isinstance(outcome, _Step) else outcome
+
+
 class _Step(NamedTuple):
     patch: Patch
     checks: list[Checked]

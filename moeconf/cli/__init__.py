@@ -11,7 +11,18 @@ from collections.abc import Sequence
 
 import moeconf
 
-COMMANDS = ("validate", "resolve", "explain", "plan", "diff", "models", "rule", "schema", "run")
+COMMANDS = (
+    "validate",
+    "resolve",
+    "explain",
+    "plan",
+    "diff",
+    "models",
+    "rule",
+    "schema",
+    "lsp",
+    "run",
+)
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 50_000
 _TAKE_A_PATH = ("--model",)
 

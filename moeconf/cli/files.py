@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moeconf.checking import Checked, check, refused
@@ -98,9 +98,9 @@ def _loader(args: argparse.Namespace) -> Loader:
     return Loader(args.texts, download=download)
 
 
-def unchecked(path: str, refusal: Refusal, text: str | None = None) -> Checked:
+def unchecked(path: str, refusal: Refusal, texts: Mapping[str, str] = {}) -> Checked:
     """The result for a file that was refused before its check, as for a bad option."""
-    loader = Loader({} if text is None else {path: text})
+    loader = Loader(texts)
     if location := refusal.diagnostic.location:
         with contextlib.suppress(Refusal):
             loader.read(location.path)

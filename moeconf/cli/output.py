@@ -34,7 +34,7 @@ def count(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
-def _distinct(checked: Checked) -> list[Diagnostic]:
+def distinct(checked: Checked) -> list[Diagnostic]:
     """The findings, less a warning of Megatron's whose advice an error gives too."""
     advised = {found.hint for found in checked.report.errors}
     return [
@@ -56,13 +56,13 @@ def print_findings(
 ) -> None:
     """Print each finding with its line, its hint, its fix, and why `--fix` left that."""
     lines = {path: source.lines() for path, source in checked.sources.items()}
-    for found in _distinct(checked):
+    for found in distinct(checked):
         path, place = (found.location or (checked.path,))[0], place_of(found, checked, stream)
         label = paint(f"{found.severity} {found.code}", found.severity, stream)
         print(f"{place}: {label}: {printable(found.message)}", file=stream)
         if found.location and found.location.line <= len(lines.get(path, ())):
             _print_excerpt(lines[path][found.location.line - 1], found.location, stream)
-        for advice in _advice(found, checked):
+        for advice in advice_for(found, checked):
             print(f"  {printable(advice)}", file=stream)
         if found in not_applied:
             print(f"  not applied: {printable(not_applied[found])}", file=stream)
@@ -81,7 +81,7 @@ def _print_excerpt(line: str, location: Location, stream: TextIO) -> None:
     print(paint("|".rjust(len(gutter)), "faint", stream), " " * len(before) + "^", file=stream)
 
 
-def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
+def advice_for(found: Diagnostic, checked: Checked) -> Iterator[str]:
     yield f"hint: {found.hint}"
     lines = lines_to_paste(checked.fixes.changes_for(found))
     if len(lines) == 1:
@@ -92,7 +92,7 @@ def _advice(found: Diagnostic, checked: Checked) -> Iterator[str]:
 
 def print_verdict(checked: Checked, passed: bool, stream: TextIO, verbose: bool = False) -> None:
     """Print one line of verdict, and one for what it does not cover. `verbose` spells that out."""
-    tallies = Counter(found.severity for found in _distinct(checked))
+    tallies = Counter(found.severity for found in distinct(checked))
     tally = ", ".join(count(number, noun) for noun, number in sorted(tallies.items()))
     verdict = paint("ok", "ok", stream) if passed else paint("failed", "error", stream)
     if checked.env.megatron or checked.megatron != USUAL:
@@ -104,14 +104,17 @@ def print_verdict(checked: Checked, passed: bool, stream: TextIO, verbose: bool 
         verdict += f", with {_listed(ignored)} ignored"
     if binding := sorted(checked.ignored.intersection(e.code for e in checked.report.errors)):
         verdict += f", and {_listed(binding)} cannot be ignored"
-    if checked.report.ok and (missing := checked.report.missing):
-        remedies = _listed(list(dict.fromkeys(missing.values())))
-        verdict += printable(
-            f", but the check is partial: give {_listed([*missing])} with {remedies}"
-        )
+    if checked.report.ok and checked.report.missing:
+        verdict += printable(f", but the check is partial: {what_to_give(checked)}")
     print(f"{name_of(checked.path)}: {verdict}", file=stream)
     for remark in remarks(checked) if verbose else _footer(checked):
         print(paint(f"  {printable(remark)}", "faint", stream), file=stream)
+
+
+def what_to_give(checked: Checked) -> str:
+    """What would complete a partial check."""
+    missing = checked.report.missing
+    return f"give {_listed([*missing])} with {_listed(list(dict.fromkeys(missing.values())))}"
 
 
 def _listed(names: list[str], joint: str = "and") -> str:
@@ -189,14 +192,14 @@ def _as_json(found: Diagnostic, checked: Checked) -> dict[str, Any]:
 
 def annotations(checked: Checked) -> Iterator[str]:
     """One workflow command for each finding, which GitHub shows on the line in the diff."""
-    for found in _distinct(checked):
+    for found in distinct(checked):
         place = found.location or (checked.path,)
         properties = dict(zip(("file", "line", "col"), place, strict=False)) | {"title": found.code}
         listed = ",".join(
             f"{key}={_escaped(str(value)).replace(':', '%3A').replace(',', '%2C')}"
             for key, value in properties.items()
         )
-        text = "%0A".join(map(_escaped, [found.message, *_advice(found, checked)]))
+        text = "%0A".join(map(_escaped, [found.message, *advice_for(found, checked)]))
         yield f"::{found.severity} {listed}::{text}"
 
 

@@ -32,7 +32,7 @@ class Repository:
             return False
         if not each.is_named and each.path.endswith(".json") and is_a_model(each.path):
             return True
-        return is_unrelated(checked) or (_only_lacks_sizes(checked) and self.is_a_part(each.path))
+        return is_unrelated(checked) or (only_lacks_sizes(checked) and self.is_a_part(each.path))
 
     def is_a_part(self, path: str) -> bool:
         """Whether another file has this one as its parent, sourced file or model."""
@@ -63,7 +63,7 @@ def is_unrelated(checked: Checked) -> bool:
     return checked.is_unrelated
 
 
-def _only_lacks_sizes(checked: Checked) -> bool:
+def only_lacks_sizes(checked: Checked) -> bool:
     """As a parent may, whose children give the model."""
     absent = REQUIRED - {*checked.given, *checked.report.values}
     errors = checked.report.errors

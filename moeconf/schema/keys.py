@@ -1,10 +1,12 @@
 """The keys that a flat file may have besides its fields."""
 
+import re
 from collections.abc import Iterable
 
 from moeconf.rules.values import UNKNOWN_KEY
 from moeconf.schema.fields import INTERPOLATION, Schema
 
+_MARKED = "^([_.]|x-)"
 _WITHOUT_HELPERS = {"$ref": "#/definitions/without_helpers"}
 
 
@@ -32,11 +34,26 @@ def unknown_keys(fields: Iterable[str]) -> Schema:
         f"{UNKNOWN_KEY.code}: This key is no field. {UNKNOWN_KEY.hint} "
         "If it only holds an anchor, begin its name with x-."
     )
+    names = ["$schema", *fields]
+    known = f"^({'|'.join(map(re.escape, names))})$"
+    has_no_helper = {
+        "patternProperties": {_MARKED: False, known: True},
+        "additionalProperties": {"not": {"type": "object"}},
+    }
+    # Validators that ignore `errorMessage` name the key only for this form, which allows no helper.
+    only_fields = {
+        "properties": dict.fromkeys(names, True),
+        "additionalProperties": False,
+        "errorMessage": message,
+    }
+    # They print "'...' was expected".
+    stray = {"const": "a field's name as the key", "doNotSuggest": True, "errorMessage": message}
+    fields_and_helpers = {
+        "patternProperties": {_MARKED: True, known: True},
+        "additionalProperties": {"if": {"type": "object"}, "else": stray},
+    }
     return {
         "$comment": f"{UNKNOWN_KEY.code} unknown-key",
         "if": _WITHOUT_HELPERS,
-        "then": {
-            "patternProperties": {rf"^([_.]|x-|(\$schema|{'|'.join(fields)})$)": True},
-            "additionalProperties": {"type": "object", "errorMessage": message},
-        },
+        "then": {"if": has_no_helper, "then": only_fields, "else": fields_and_helpers},
     }

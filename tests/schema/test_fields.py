@@ -107,3 +107,17 @@ def test_a_faulty_key_is_flagged(edit, fault):
 
 def test_a_missing_key_is_flagged():
     assert flagged({"num_layers": 8, "hidden_size": 1024}) == {"required"}
+
+
+@pytest.mark.parametrize("value", [60, "text", None, [1]], ids=str)
+def test_plain_jsonschema_names_an_unknown_key(value):
+    [error] = validator().iter_errors(DENSE | {"$schema": "s.json", "num_layer": value})
+    assert error.message == "Additional properties are not allowed ('num_layer' was unexpected)"
+
+
+@pytest.mark.parametrize("helper", [{"x-width": 4096}, {"common": {"bf16": True}}], ids=str)
+def test_beside_a_helper_it_blames_only_the_unknown_key(helper):
+    assert validator().is_valid(DENSE | helper)
+    [error] = validator().iter_errors(DENSE | helper | {"num_layer": 60})
+    assert list(error.path) == ["num_layer"]
+    assert error.message == '"a field\'s name as the key" was expected'

@@ -54,6 +54,10 @@ def test_value_completion(editor, text, values):
     assert offered(editor, text) - {"Default value"} == values
 
 
+def test_an_unknown_key_is_offered_no_value(editor):
+    assert offered(editor, "x-width: 4096\nhidden_dropuot: |") == set()
+
+
 def test_completion_inside_a_list(editor):
     assert {"moe_act", "core_attn"} <= offered(editor, "recompute_modules:\n  - |")
 
@@ -75,7 +79,9 @@ def test_a_cross_field_diagnostic(editor):
 
 def test_diagnostics_of_single_keys(editor):
     expected = {
-        "hidden_dropuot: 0.0": "CFG001: ",
+        "hidden_dropuot: 0.0": "CFG001: This key is no field.",
+        "hidden_dropuot: 0.0\nx-width: 4096": "CFG001: This key is no field.",
+        "hidden_dropuot: 0.0\ncommon: {bf16: true}": "CFG001: This key is no field.",
         "moe_token_dispatcher_type: a2a": '"allgather", "alltoall", "flex"',
         "moe_token_dispatcher_type: 3": "alltoall",
         "recompute_modules: [moe_acts]": "shared_experts",

@@ -6,6 +6,7 @@ table.py declares each of them once, for all three. `for_file` combines the thre
 import argparse
 import os
 import re
+from collections.abc import Mapping
 
 from moeconf.cli.options.table import Layer, combined
 from moeconf.cli.options.upwards import project_of
@@ -13,15 +14,17 @@ from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import Loader
 
 
-def for_file(args: argparse.Namespace, path: str, text: str | None = None) -> argparse.Namespace:
+def for_file(
+    args: argparse.Namespace, path: str, texts: Mapping[str, str] = {}
+) -> argparse.Namespace:
     """The command line's `args`, with what the file's comments and its project file add.
 
-    `text` stands in for a file that is not saved. Raises `Refusal` for a bad comment, and its
+    `texts` stand in for files that are not saved. Raises `Refusal` for a bad comment, and its
     subclass `BadProject` for a bad project file.
     """
-    project = project_of(path)
+    project = project_of(path, texts)
     layers: list[Layer] = project.layers_for(path) if project else []
-    loader, comment = Loader({} if text is None else {path: text}), None
+    loader, comment = Loader(texts), None
     try:
         source = loader.read(path)
     except Refusal:
@@ -34,6 +37,7 @@ def for_file(args: argparse.Namespace, path: str, text: str | None = None) -> ar
 
             comment = options_in(source)
     own = argparse.Namespace(**vars(args) | combined([*layers, comment or {}, vars(args)]))
-    own.texts, own.models = loader.stored, project.models if project else {}
+    own.texts = {**texts, **loader.stored}
+    own.models = project.models if project else {}
     own.has_comment = comment is not None
     return own

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from moeconf.syntax.limits import Refusal
@@ -19,34 +20,39 @@ class BadProject(Refusal):
     """A fault of the project file, and so of every file below it."""
 
 
-def project_of(path: str) -> "Project | None":
-    """That of the nearest folder with a moeconf.toml, or a pyproject.toml with our table."""
+def project_of(path: str, texts: Mapping[str, str] = {}) -> "Project | None":
+    """That of the nearest folder with a moeconf.toml, or a pyproject.toml with our table.
+
+    `texts` stand in for files that are not saved, by their real paths.
+    """
     folder = os.path.abspath(path)
     while True:
         for name in ("moeconf.toml", "pyproject.toml"):
-            if project := _project_in(os.path.join(folder, name)):
+            if project := _project_in(os.path.join(folder, name), texts):
                 return project
         if folder == os.path.dirname(folder):
             return None
         folder = os.path.dirname(folder)
 
 
-def _project_in(path: str) -> "Project | None":
-    if not os.path.isfile(path):
-        return None
-    status = os.stat(path)
-    if (key := (path, status.st_mtime_ns, status.st_size)) not in _parsed:
-        try:
-            _parsed[key] = _read(path)
-        except Refusal as refusal:
-            raise BadProject.of(refusal.diagnostic) from None
-    return _parsed[key]
+def _project_in(path: str, texts: Mapping[str, str]) -> "Project | None":
+    try:
+        if texts and os.path.realpath(path) in texts:
+            return _read(path, Loader(texts))
+        if not os.path.isfile(path):
+            return None
+        status = os.stat(path)
+        if (key := (path, status.st_mtime_ns, status.st_size)) not in _parsed:
+            _parsed[key] = _read(path, Loader())
+        return _parsed[key]
+    except Refusal as refusal:
+        raise BadProject.of(refusal.diagnostic) from None
 
 
-def _read(path: str) -> "Project | None":
+def _read(path: str, loader: Loader) -> "Project | None":
     is_shared = os.path.basename(path) == "pyproject.toml"
     try:
-        source = Loader().read(path)
+        source = loader.read(path)
     except Refusal:
         if is_shared:  # it may have nothing to do with moeconf
             return None

@@ -8,6 +8,7 @@ from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.trainers.bridge.programs import program_of
 from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.common.vocabulary import Vocabulary
 
 
 def recognises(document: Document) -> bool:
@@ -52,9 +53,16 @@ def as_mapping(config: Any) -> dict[str, Any] | None:
     return dump_of(config)
 
 
+def vocabulary(file: File, command: Command | None) -> Vocabulary:
+    from moeconf.trainers.bridge.terms import vocabulary_of
+
+    return vocabulary_of(file, command)
+
+
 TRAINER = Trainer(
     "Megatron Bridge",
     ConfigFiles(recognises, read, ("model",), coverage=coverage),
     Commands(runs, read_command),
     as_mapping=as_mapping,
+    vocabulary=vocabulary,
 )

@@ -7,6 +7,7 @@ from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
+from moeconf.trainers.common.vocabulary import Vocabulary
 
 
 class ConfigFiles(NamedTuple):
@@ -48,3 +49,5 @@ class Trainer(NamedTuple):
     flag_files: FlagFiles | None = None
     as_mapping: Callable[[Any], dict[str, Any] | None] = lambda config: None
     """Turns the trainer's config object into what its file would hold. None for any other."""
+    vocabulary: Callable[[File, Command | None], Vocabulary] | None = None
+    """What a launch of the trainer may set or, without a command, what one of its files may."""

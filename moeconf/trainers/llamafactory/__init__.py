@@ -2,8 +2,10 @@
 
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
+from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.trainers.common.record import ConfigFiles, Trainer
+from moeconf.trainers.common.vocabulary import Vocabulary
 
 
 def recognises(document: Document) -> bool:
@@ -22,4 +24,14 @@ def read(file: File) -> list[Reading]:
     return job.read(file)
 
 
-TRAINER = Trainer("LlamaFactory", ConfigFiles(recognises, read, coverage=coverage))
+def vocabulary(file: File, command: Command | None) -> Vocabulary:
+    from moeconf.trainers.llamafactory.terms import vocabulary_of
+
+    return vocabulary_of(file, command)
+
+
+TRAINER = Trainer(
+    "LlamaFactory",
+    ConfigFiles(recognises, read, coverage=coverage),
+    vocabulary=vocabulary,
+)

@@ -8,6 +8,7 @@ from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.common.vocabulary import Vocabulary
 
 _PROGRAM = r"(?:^|[/.])run_(\w*(?:grpo|ppo|dpo|sft|rm|distillation)\w*)(?:\.py)?$"
 
@@ -50,8 +51,15 @@ def read_command(command: Command, file: File) -> list[Reading]:
     return read_jobs(file, file.cache[entry])
 
 
+def vocabulary(file: File, command: Command | None) -> Vocabulary:
+    from moeconf.trainers.nemo_rl.terms import vocabulary_of
+
+    return vocabulary_of(file, command)
+
+
 TRAINER = Trainer(
     "NeMo-RL",
     ConfigFiles(recognises, read, ("policy", "cluster"), coverage=coverage),
     Commands(runs, read_command),
+    vocabulary=vocabulary,
 )

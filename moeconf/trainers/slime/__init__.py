@@ -5,6 +5,7 @@ import re
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.trainers.common.record import Commands, FlagFiles, Trainer
+from moeconf.trainers.common.vocabulary import Vocabulary
 
 _OF_A_JOB = ("--actor-num-", "--rollout-batch-size", "--rollout-num-gpus")
 _TOOL = r"convert|serve|\btools[./]|\bslime\w*[./]"
@@ -35,8 +36,15 @@ def read_model_file(command: Command, file: File) -> list[Reading]:
     return [reading]
 
 
+def vocabulary(file: File, command: Command | None) -> Vocabulary:
+    from moeconf.trainers.slime.terms import vocabulary_of
+
+    return vocabulary_of(file, command)
+
+
 TRAINER = Trainer(
     "slime",
     commands=Commands(runs, read_command, is_tool),
     flag_files=FlagFiles("MODEL_ARGS", read_model_file),
+    vocabulary=vocabulary,
 )

@@ -5,6 +5,7 @@ from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.common.vocabulary import Vocabulary
 from moeconf.trainers.swift.stages import STAGES, stage_of
 
 
@@ -36,8 +37,15 @@ def read_command(command: Command, file: File) -> list[Reading]:
     return launch.read_command(command, file)
 
 
+def vocabulary(file: File, command: Command | None) -> Vocabulary:
+    from moeconf.trainers.swift.terms import vocabulary_of
+
+    return vocabulary_of(file, command)
+
+
 TRAINER = Trainer(
     "ms-swift",
     ConfigFiles(recognises, read, coverage=coverage),
     Commands(runs, read_command, executables={"megatron": STAGES}),
+    vocabulary=vocabulary,
 )

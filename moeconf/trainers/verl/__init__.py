@@ -6,6 +6,7 @@ from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.common.vocabulary import Vocabulary
 from moeconf.trainers.verl.configs import CONFIG_NAMES
 
 _OWN_KEY = r"\+*actor_rollout_ref\.(actor|ref)\.|(model_)?engine=megatron$"
@@ -50,8 +51,15 @@ def read_command(command: Command, file: File) -> list[Reading]:
     return read_jobs(file, *file.cache[entry])
 
 
+def vocabulary(file: File, command: Command | None) -> Vocabulary:
+    from moeconf.trainers.verl.terms import vocabulary_of
+
+    return vocabulary_of(file, command)
+
+
 TRAINER = Trainer(
     "verl",
     ConfigFiles(recognises, read, ("actor_rollout_ref", "engine", "trainer"), CONFIG_NAMES),
     Commands(runs, read_command),
+    vocabulary=vocabulary,
 )
