@@ -51,6 +51,7 @@ def declared_names(section: str) -> dict[str, set[str]]:
     return names
 
 
+@functools.lru_cache(maxsize=256)
 def is_in_an_example(key: str) -> bool:
     """The types lack some keys that NeMo-RL reads, and that its base configs set."""
     configs = (rows for name, rows in _TABLE.items() if name.endswith(".yaml"))
