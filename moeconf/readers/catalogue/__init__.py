@@ -11,6 +11,8 @@ import yaml
 
 _DECLARATIONS = os.path.join(os.path.dirname(__file__), "models.yaml")
 _CACHED_REPOSITORY = re.compile(r"models--[^/]*?--(?P<name>[^/]+)(/snapshots(/[^/]+)?)?$")
+_MODEL_HEADING = re.compile(r"^  (\w[\w.-]*):", re.MULTILINE)
+_ANCHOR, _ALIAS = re.compile(r"&(\w+)"), re.compile(r"[\s\[]\*(\w+)")
 
 
 class Entry(NamedTuple):
@@ -47,14 +49,14 @@ def look_up(name: str) -> Entry | None:
     counts, and it must be a whole name: `Qwen3-8B-5layer` is no match.
     """
     wanted = _folded(_last_part(name))
-    candidates = [base for base in _model_nodes() if _folded(base) in wanted]
+    candidates = [base for base in _model_texts() if _folded(base) in wanted]
     found = _names(candidates).get(wanted)
     return _entry(*found) if found else None
 
 
 def entries() -> list[Entry]:
     """Every model, followed by its variants."""
-    return [_entry(base, suffix) for base, suffix in _variants(_model_nodes())]
+    return [_entry(base, suffix) for base, suffix in _variants(_model_texts())]
 
 
 def _last_part(path: str) -> str:
@@ -69,36 +71,49 @@ def _folded(name: str) -> str:
 
 
 @functools.cache
-def _sections() -> dict[str, yaml.Node]:
-    """Building every model's values would take longer than the rest of a check of one."""
-    loader = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
-    with open(_DECLARATIONS, "rb") as file:
-        root = yaml.compose(file, loader)
-    assert root, "the catalogue is empty"
-    return _children(root)
+def _sections() -> tuple[str, str]:
+    """The text of the sources, and that of the models."""
+    with open(_DECLARATIONS, encoding="utf-8") as file:
+        sources, _, models = file.read().partition("\nmodels:\n")
+    return sources, models
 
 
-def _children(mapping: yaml.Node) -> dict[str, yaml.Node]:
-    return {key.value: node for key, node in mapping.value}
+@functools.cache
+def _model_texts() -> dict[str, str]:
+    """Each model's own lines. To parse them all would take a tenth of a check's time."""
+    _, *parts = _MODEL_HEADING.split(_sections()[1])
+    return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def _built(node: yaml.Node) -> dict[str, Any]:
-    values: dict[str, Any] = yaml.constructor.SafeConstructor().construct_document(node)
+def _with_those_it_copies(base: str) -> set[str]:
+    """A model, and those that declare the anchors to which it refers."""
+    owners = {_owners_of_anchors()[anchor] for anchor in _ALIAS.findall(_model_texts()[base])}
+    return {base}.union(*map(_with_those_it_copies, owners - {base}))
+
+
+@functools.cache
+def _owners_of_anchors() -> dict[str, str]:
+    texts = _model_texts()
+    return {anchor: base for base in texts for anchor in _ANCHOR.findall(texts[base])}
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    values: dict[str, Any] = yaml.load(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     return values
-
-
-def _model_nodes() -> dict[str, yaml.Node]:
-    return _children(_sections()["models"])
 
 
 @functools.cache
 def _model(base: str) -> dict[str, Any]:
-    return _built(_model_nodes()[base])
+    needed = _with_those_it_copies(base)
+    texts = (f"{name}:{text}" for name, text in _model_texts().items() if name in needed)
+    model: dict[str, Any] = _parsed("".join(texts))[base]
+    return model
 
 
 @functools.cache
 def _sources() -> dict[str, str]:
-    return _built(_sections()["sources"])
+    sources: dict[str, str] = _parsed(_sections()[0])["sources"]
+    return sources
 
 
 def _variants(bases: Iterable[str]) -> list[tuple[str, str]]:
