@@ -704,13 +704,13 @@ models:
     decoder: &deepseek_v4_flash {model_type: deepseek_v4, num_hidden_layers: 43, hidden_size: 4096,
       num_attention_heads: 64, num_key_value_heads: 1, head_dim: 512, vocab_size: 129280,
       max_position_embeddings: 1048576, rope_theta: 10000, rms_norm_eps: 1.0e-6,
-      moe_intermediate_size: 2048, n_routed_experts: 256, num_experts_per_tok: 6,
+      moe_intermediate_size: 2048, n_routed_experts: 256, num_experts_per_tok: 6, expert_dtype: fp4,
       rope_scaling: {factor: 16, original_max_position_embeddings: 65536, type: yarn},
       compress_ratios: [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4,
       128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
       4, 0]}
     quantization: fp8
-    suffixes: {-Base: {}}
+    suffixes: {-Base: {expert_dtype: null}}
   DeepSeek-V4-Pro:
     owner: deepseek-ai
     sources: [aiconfigurator, llmfit]
@@ -722,7 +722,7 @@ models:
       128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128,
       4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 128, 4, 0]}
     quantization: fp8
-    suffixes: {-Base: {}}
+    suffixes: {-Base: {expert_dtype: null}}
   Moonlight-16B-A3B:
     owner: moonshotai
     sources: [veomni, slime, llmfit]
