@@ -158,6 +158,8 @@ def test_an_engine_with_too_small_a_share_does_not_start(job):
         (f"{MODEL}.lora.rank=8", {"sleep": "weights to host"}),
         (f"{MODEL}.lora.rank=8 {MODEL}.lora.merge=True", {"sleep": "drops weights"}),
         (f"{ROLLOUT}.quantization=fp8", {"precision": "fp8"}),
+        (f"{MODEL}.path=DeepSeek-V3", {"precision": "fp8"}),
+        (f"{MODEL}.path=DeepSeek-V4-Flash", {"precision": "fp4"}),
         (f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8_e4m3", {"cache_precision": "fp8"}),
         (f"+{ROLLOUT}.engine_kwargs.vllm.max_model_len=9000", {"model_length": 9000}),
         (
@@ -171,7 +173,7 @@ def test_an_engine_with_too_small_a_share_does_not_start(job):
     ],
 )
 def test_the_engine_as_verl_starts_it(job, words, expected):
-    engine = job(words).sizing().run.rollout
+    engine = job(words, overrides={"megatron_version": "0.20"}).sizing().run.rollout
     assert {name: getattr(engine, name) for name in expected} == expected
 
 

@@ -31,7 +31,7 @@ from moeconf.trainers.verl.roles import (
     Role,
     sections_near,
 )
-from moeconf.trainers.verl.rollout import read_rollout
+from moeconf.trainers.verl.rollout import SHARE, read_rollout
 from moeconf.trainers.verl.sizes import read_batches, read_gpus
 from moeconf.trainers.verl.stages import with_virtual_stages
 from moeconf.trainers.verl.table import VERL
@@ -93,8 +93,8 @@ def _add_whole_job(keys: Keys, role: Role, roles: Sequence[Role], model: Reading
     if role in (ACTOR, SFT):
         reading.phases = functools.partial(_phases, verl, roles)
         # A finding about a phase names these keys, and is shown at the first that has a place.
-        passes = [*roles, LOG_PROBS]
-        for key in (key for each in passes for key in (each.tokens, each.micro_batch)):
+        sizes = [key for each in (*roles, LOG_PROBS) for key in (each.tokens, each.micro_batch)]
+        for key in (*sizes, SHARE):
             if location := keys.place_of(key).location:
                 reading.places[key] = Place(location)
     if role is ACTOR:

@@ -11,12 +11,13 @@ from moeconf.trainers.verl.roles import ACTOR, ROLLOUT
 
 NAME = f"{ROLLOUT}.name"
 FREES_CACHE = f"{ROLLOUT}.free_cache_engine"
+SHARE = f"{ROLLOUT}.gpu_memory_utilization"
 _KEYS = {
     "tp": f"{ROLLOUT}.tensor_model_parallel_size",
     "dp": f"{ROLLOUT}.data_parallel_size",
     "ep": f"{ROLLOUT}.expert_parallel_size",
     "precision": f"{ROLLOUT}.quantization",
-    "share": f"{ROLLOUT}.gpu_memory_utilization",
+    "share": SHARE,
     "model_length": f"{ROLLOUT}.max_model_len",
 }
 _OWN_NAMES = {

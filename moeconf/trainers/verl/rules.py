@@ -223,6 +223,8 @@ def virtual_stages_differ_from_the_engines(c: Subject) -> Problems:
     built with those of override_transformer_config, or of a pipeline layout there. Where the two
     differ, the schedule crashes in the first step."""
     verl = VerlView.of(c)
+    if verl.role.name == "ref" and verl.version and verl.version.is_before("0.8"):
+        return  # it ran on the actor's schedule
     of_engine, stated = c.given.virtual_pipeline_model_parallel_size, verl.virtual_stages_of_model
     if stated not in (NOT_SET, None):
         of_model, source = stated, "override_transformer_config"

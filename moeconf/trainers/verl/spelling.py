@@ -25,6 +25,7 @@ from moeconf.trainers.verl.table import (
     Section,
     engine_keys,
     followed_commit,
+    has_key,
     key_tree,
     recorded_releases,
 )
@@ -78,6 +79,8 @@ class Spelling:
         return meant
 
     def check_files(self, own: Tree) -> None:
+        if not own.root:
+            return
         for path in _leaves(own.root, key_tree(self._config, self._release)):
             self._check(path, own.written_at(path), is_added=True)
 
@@ -145,7 +148,7 @@ class Spelling:
 
     def _lack(self, path: Path, release: str | None, is_added: bool) -> _Lack | None:
         """An added key may also be a field of the section's class that the config leaves out."""
-        if _is_open(path):
+        if _is_open(path) or has_key(self._config, release, dotted(path)):
             return None
         section: Any = key_tree(self._config, release, with_classes=is_added)
         for depth, step in enumerate(path):

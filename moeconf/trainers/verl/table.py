@@ -68,6 +68,11 @@ def key_tree(name: str, release: str | None = None, with_classes: bool = False) 
     return _nested(rows)
 
 
+def has_key(name: str, release: str | None, key: str) -> bool:
+    """Whether a config has a value of this very name. It is quicker to ask than `key_tree`."""
+    return key in _section(name, release)
+
+
 def followed_commit() -> str:
     return load_table(VERL.package).version
 
@@ -78,17 +83,19 @@ def recorded_releases() -> list[str]:
 
 
 def _nested(rows: dict[str, Any]) -> Section:
-    config: Section = {}
+    sections: dict[str, Section] = {"": {}}
+
+    def section_at(key: str) -> Section:
+        if key not in sections:
+            parent, _, name = key.rpartition(".")
+            sections[key] = section_at(parent)[name] = {}
+        return sections[key]
+
     for key, value in rows.items():
-        *parents, last = key.split(".")
-        section = config
-        for parent in parents:
-            if not isinstance(section.get(parent), dict):
-                section[parent] = {}
-            section = section[parent]
-        if not isinstance(section.get(last), dict):
-            section[last] = copy.copy(value)
-    return config
+        if key not in sections:  # or else another release has keys below it
+            parent, _, name = key.rpartition(".")
+            section_at(parent)[name] = copy.copy(value) if type(value) in (dict, list) else value
+    return sections[""]
 
 
 @functools.cache
