@@ -62,7 +62,8 @@ def read_jobs(file: File, launch: HydraLaunch, main: Role) -> list[Reading]:
         keys.reading.notes += notes
         _add_view(keys, role, model, actor=readings[0] if readings else keys.reading)
         _add_whole_job(keys, role, roles, model)
-        keys.reading.write = functools.partial(_changes, keys, role, keys.reading.write)
+        if write := keys.reading.write:
+            keys.reading.write = functools.partial(_changes, keys, role, write)
         readings.append(keys.finish())
     _check_options(file, launch, main, readings[0])
     return readings
@@ -179,22 +180,21 @@ def _find_strays(keys: Keys, role: Role) -> None:
 
 
 def _add_view(keys: Keys, role: Role, model: Reading | None, actor: Reading) -> None:
-    command, role_of_keys = keys.launch.command, role
-    if keys.has("async_training") or (command and "fully_async" in command.program):
-        role = role._replace(prompts="")  # that trainer takes its batches from a queue
+    command = keys.launch.command
+    has_a_queue = keys.has("async_training") or (command and "fully_async" in command.program)
     facts: dict[str, Any] = {
-        "role": role,
+        "role": role._replace(prompts="") if has_a_queue else role,
         "version": VERL.version(keys.file),
         "is_launch": command is not None,
         "is_on_trtllm": keys.maybe(f"{ROLLOUT}.name") == "trtllm",
         "actor_grid": {field: actor.values[field] for field in GRID if field in actor.values},
     }
     verl = Lookup(keys)
-    facts["unread"] = unread_settings(verl, role_of_keys) if role.model else []
+    facts["unread"] = unread_settings(verl, role) if role.model else []
     with contextlib.suppress(Unknown):
-        facts["is_packed"] = verl.switch(verl.packing_key(role_of_keys), default=True)
+        facts["is_packed"] = verl.switch(verl.packing_key(role), default=True)
     with contextlib.suppress(Unknown):
-        facts["entropy_chunk_in_training"] = verl.entropy_chunk_in_training(role_of_keys)
+        facts["entropy_chunk_in_training"] = verl.entropy_chunk_in_training(role)
     if model is not None:
         facts["has_mtp"] = bool(model.values.get("mtp_num_layers"))
     keys.read_view(VerlView, **facts)

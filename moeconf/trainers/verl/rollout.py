@@ -36,7 +36,7 @@ def is_unnamed(verl: Lookup) -> bool:
 
 def read_rollout(verl: Lookup) -> Rollout | None:
     """None for an engine that is not modelled. Raises `Unknown`."""
-    kind = "vllm" if is_unnamed(verl) else verl.value(NAME)
+    kind: Kind = "vllm" if is_unnamed(verl) else verl.value(NAME)
     if kind not in ("vllm", "sglang") or verl.switch(f"{ROLLOUT}.disaggregation.enabled"):
         return None
     own = f"{ROLLOUT}.engine_kwargs.{kind}"
