@@ -45,11 +45,11 @@ def examine(path: str, texts: Mapping[str, str]) -> Examination:
     except Refusal as refusal:
         return _refused(path, texts, refusal)
     checks = [check_file(own, path, env=env) for env in environments(own)]
-    first = checks[0]
+    first, read = checks[0], {name for checked in checks for name in checked.sources}
     if not own.has_comment and _is_no_job(first):
-        return Examination()
+        return Examination(read=read)
     has_no_launch = first.refusal is not None and first.refusal.diagnostic.code == SHELL_SCRIPT.code
-    return Examination(list(map(_verdict, checks)), has_no_launch or only_lacks_sizes(first))
+    return Examination(list(map(_verdict, checks)), has_no_launch or only_lacks_sizes(first), read)
 
 
 def _refused(path: str, texts: Mapping[str, str], refusal: Refusal) -> Examination:

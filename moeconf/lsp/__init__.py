@@ -11,7 +11,7 @@ The options of a check and the wording of findings belong to the command line, a
 So the server is handed an `Examine`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from moeconf.checking import Checked
@@ -31,6 +31,8 @@ class Examination(NamedTuple):
     """One for each release. None at all for a file that is no Megatron job."""
     may_be_a_part: bool = False
     """Its findings only say that it is no whole job, as is right for a parent or a sourced file."""
+    read: Collection[str] = ()
+    """The files on which all this rests. A change in one may also turn the file into a job."""
 
 
 Examine = Callable[[str, Mapping[str, str]], Examination]

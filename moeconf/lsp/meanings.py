@@ -52,7 +52,7 @@ MEANINGS = {
     "no_save_rng": "Checkpoints then lack the state of the random generators.",
     "ckpt_format": "The format in which checkpoints are written.",
     "async_save": "Training goes on while a checkpoint is written.",
-    "use_checkpoint_args": "The checkpoint's architecture replaces that of the command line.",
+    "use_checkpoint_args": "Settings of the architecture are then read from the checkpoint.",
     # Data
     "data_path": "The prefixes of indexed datasets. A weight may stand before each.",
     "split": "The shares of `--data-path` for training, validation and test, such as 98,2,0.",

@@ -7,6 +7,7 @@ from pygls.workspace import PositionCodec
 
 from moeconf.diagnostics import Location
 from moeconf.syntax.source import Source
+from moeconf.syntax.spans import end_of
 
 BYTE_ORDER_MARK = "\ufeff"
 
@@ -47,11 +48,12 @@ class Lines:
     def of_edit(self, start: Location, end: Location) -> types.Range:
         return types.Range(*(self.position(at.line - 1, at.column - 1) for at in (start, end)))
 
-    def of_finding(self, start: Location, end: Location | None) -> types.Range:
-        places = [start, end or start]
+    def of_finding(self, start: Location) -> types.Range:
+        """The setting that starts there."""
         if start.path.endswith((".yaml", ".yml", ".json")):
-            places = list(map(self._by_line_feeds, places))
-        return self.of_edit(*places)
+            start = self._by_line_feeds(start)
+        line = "".join(self.lines[start.line - 1 : start.line])
+        return self.of_edit(start, end_of(line, start))
 
     def _by_line_feeds(self, at: Location) -> Location:
         """YAML also ends a line at three characters that editors show inside one."""

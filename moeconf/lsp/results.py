@@ -65,17 +65,14 @@ def result_of(
     with contextlib.chdir(document.folder):
         examination = examine(document.path, texts)
         checks = [verdict.checked for verdict in examination.verdicts]
-        if not checks:
-            return Result(document)
-        paths = {os.path.realpath(path) for checked in checks for path in checked.sources}
-        paths.discard(document.real_path)
+        paths = set(map(os.path.realpath, examination.read)) - {document.real_path}
         return Result(
             document,
             list(_Marker(document, documents, codec).marks(examination)),
             checks,
             {path: documents[path].text if path in documents else None for path in paths},
             examination.may_be_a_part,
-            glossary_of(checks[0]),
+            glossary_of(checks[0]) if checks else None,
         )
 
 
@@ -122,7 +119,7 @@ class _Marker:
         if start is None:
             yield mark(types.Location(uri, self._launch(checked)), text)
         elif os.path.realpath(start.path) == self._document.real_path:
-            yield mark(types.Location(uri, self._lines.of_finding(start, found.end)), text)
+            yield mark(types.Location(uri, self._lines.of_finding(start)), text)
         else:
             here = types.Location(uri, self._mention_of(start.path) or self._launch(checked))
             there = self._in_another_file(found, checked)
@@ -141,7 +138,7 @@ class _Marker:
             uri, text = str(from_fs_path(os.path.abspath(path))), checked.sources[path].text
         else:
             return None
-        return types.Location(uri, Lines(text, self._codec).of_finding(found.location, found.end))
+        return types.Location(uri, Lines(text, self._codec).of_finding(found.location))
 
     def _mention_of(self, path: str) -> types.Range | None:
         """A `defaults:` list names a file without its suffix."""

@@ -109,7 +109,9 @@ class Session:
         return not mentions_megatron(self._documents[uri].text)
 
     def _readers_of(self, document: OpenDocument) -> list[Result]:
-        return [result for result in self._results.values() if document.real_path in result.read]
+        """The jobs that it is a part of."""
+        jobs = (result for result in self._results.values() if result.checks)
+        return [result for result in jobs if document.real_path in result.read]
 
     def _folder_of(self, path: str) -> str:
         """The innermost folder of the workspace that holds the file, or else the file's own."""
