@@ -8,10 +8,12 @@ from collections.abc import Mapping
 from moeconf.checking import Checked, check
 from moeconf.cli import output
 from moeconf.cli.files import check_file, environments, unchecked
+from moeconf.cli.folders import is_a_model
 from moeconf.cli.options import for_file
 from moeconf.cli.options.upwards import BadProject, project_of
 from moeconf.cli.passing_over import is_unrelated, only_lacks_sizes
 from moeconf.lsp import Examination, Verdict
+from moeconf.readers import huggingface
 from moeconf.rules.files import SHELL_SCRIPT
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import Loader
@@ -64,9 +66,15 @@ def _refused(path: str, texts: Mapping[str, str], refusal: Refusal) -> Examinati
 def _is_no_job(checked: Checked) -> bool:
     if any(job.launch for job in checked.jobs):
         return False
-    source = checked.sources.get(checked.path)
-    is_a_model = checked.path.endswith(".json") and source and '"model_type"' in source.text
-    return bool(is_a_model) or is_unrelated(checked)
+    return _is_a_models_config(checked) or is_unrelated(checked)
+
+
+def _is_a_models_config(checked: Checked) -> bool:
+    if not checked.path.endswith(".json"):
+        return False
+    if checked.opened and isinstance(checked.opened.file.document.root, dict):
+        return huggingface.recognises(checked.opened.file.document)
+    return is_a_model(checked.path)  # the text cannot be read, so the saved file decides
 
 
 def _verdict(checked: Checked) -> Verdict:
