@@ -110,13 +110,17 @@ def plan(
     top: int = 5,
     keep: Collection[str] = (),
     script_args: Sequence[str] = (),
+    tokens: float | str | None = None,
 ) -> dict[str, Any]:
-    """Find layouts that start and fit, the quickest first, as `moeconf plan --format json` does.
+    """Find layouts that start and fit, the best first, as `moeconf plan --format json` does.
 
     `keep` names fields that stay as the file has them. Each layout's `overrides` include those
-    that are passed here. Raises `ConfigError` for a fault that no layout mends.
+    that are passed here. With the `tokens` to train on, such as 1e12 or "15T", each estimate has
+    days. Raises `ConfigError` for a fault that no layout mends.
     """
     from moeconf.planning.planner import make_plan
+    from moeconf.planning.throughput import token_count
 
+    total = None if tokens is None else token_count(tokens)
     checked = check(path_or_mapping, None, env, overrides, model, script_args=script_args)
-    return make_plan(checked, top, keep).as_json(overrides or {})
+    return make_plan(checked, top, keep).as_json(overrides or {}, total)

@@ -15,7 +15,6 @@ import yaml
 
 from moeconf import Environment, plan, validate
 from moeconf.config.subject import Subject
-from moeconf.model.parameters import Model
 from moeconf.planning.hardware import rates_of
 from moeconf.planning.job import SEARCHED
 from moeconf.planning.layouts import FULL, Layout, Recompute, Sizes, balanced_depths, split_into
@@ -79,17 +78,6 @@ def job_of(row: dict[str, Any]) -> dict[str, Any]:
     return values | {"seq_length": length, "global_batch_size": row["gbs"]}
 
 
-def step_flops(c: Subject) -> float:
-    """As Megatron counts them: no recomputation, and half of causal attention."""
-    model, mtp = Model(c), c.mtp_num_layers or 0
-    table = (c.vocab_size or 0) * c.hidden_size
-    weights = model.active(model.backbone() + model.mtp()) + (mtp - 1) * table
-    channels = c.qk_head_dim + c.qk_pos_emb_head_dim + c.v_head_dim if c.mla else 2 * c.kv_channels
-    length = c.seq_length or 0
-    attention = 3 * length * c.num_attention_heads * channels * (c.num_layers + mtp)
-    return float((6 * weights + attention) * length * (c.global_batch_size or 0))
-
-
 def estimated(row: dict[str, Any]) -> tuple[float, float]:
     """The seconds of a step under the row's layout, and the TFLOP/s of a GPU."""
     env = Environment(row["gpus"], row["gpu"])
@@ -102,7 +90,7 @@ def estimated(row: dict[str, Any]) -> tuple[float, float]:
     modules = row["recompute"]
     recompute = FULL if modules == "full" else Recompute("selective", tuple(modules))
     seconds = time.seconds(Layout(sizes, split, row["mbs"], recompute))
-    return seconds, step_flops(c) / seconds / row["gpus"] / 1e12
+    return seconds, time.flops() / seconds / row["gpus"] / 1e12
 
 
 def cells_of(row: dict[str, Any]) -> list[str]:

@@ -1,36 +1,55 @@
-"""Find parallel layouts that start and fit, and rank them by an estimate of their speed."""
+"""Find parallel layouts that start and fit, and rank them by an estimate of their speed.
+
+Standard output gets only the settings that change. The ranking and the notes go to standard error.
+"""
 
 import argparse
 import dataclasses
 import json
+import shlex
 import sys
 import textwrap
-import time
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, TextIO
 
 from moeconf.checking import Checked
 from moeconf.cli import output
 from moeconf.cli.files import add_file_options, check_file, environment
 from moeconf.cli.options.table import SEARCH, add_options
 from moeconf.cli.options.values import positive
+from moeconf.cli.progress import Progress
 from moeconf.diagnostics import ConfigError, Report
-from moeconf.readers.spelling import as_override, lines_to_paste
+from moeconf.planning.throughput import ERROR, token_count
+from moeconf.readers.spelling import as_override
 from moeconf.releases import release
 
 if TYPE_CHECKING:
     from moeconf.planning.planner import Plan, Ranked
+    from moeconf.planning.rewrite import Rewrite
     from moeconf.sizing.whole import Sizing
 
-_QUIET_SECONDS = 1.0
 _SMALLEST_PART = 0.005
+_WIDTH = 100
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_file_options(parser)
     add_options(parser, "the search; links are by default the device's usual ones", SEARCH)
     parser.add_argument("--top", metavar="K", type=positive(int), default=5, help="layouts to show")
+    parser.add_argument(
+        "--tokens", metavar="N", type=_tokens, help="estimate the days for so many: 300B, 15T, 1e12"
+    )
+    editing = parser.add_mutually_exclusive_group()
+    editing.add_argument("--write", action="store_true", help="put the best layout into FILE")
+    editing.add_argument("--diff", action="store_true", help="print what --write would change")
     parser.add_argument("--format", choices=("text", "json"), default="text")
+
+
+def _tokens(text: str) -> float:
+    try:
+        return token_count(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def run(args: argparse.Namespace) -> int:
@@ -38,42 +57,46 @@ def run(args: argparse.Namespace) -> int:
 
     links = {name: getattr(args, name) for name in ("gpus_per_node", "node_link", "network_link")}
     env = dataclasses.replace(environment(args), **links)
-    checked, progress = check_file(args, env=env), _progress()
+    checked, progress = check_file(args, env=env), Progress()
     try:
-        plan = make_plan(checked, args.top, args.keep, frozenset(args.ignore), progress)
+        plan = make_plan(checked, args.top, args.keep, frozenset(args.ignore), progress.show)
     except ConfigError as error:
+        progress.clear()
         output.print_findings(checked._replace(report=Report(error.diagnostics)), sys.stderr)
         return 1
     finally:
-        progress("")
-    if args.format == "json":
-        print(json.dumps(plan.as_json(dict(args.set)), indent=2))
-    else:
-        print("\n".join(map(output.printable, _lines(plan, checked))))
-    return 0 if plan.layouts else 1
+        progress.clear()
+    is_text, result = args.format == "text", plan.as_json(dict(args.set), args.tokens)
+    if is_text:
+        _print(_ranking(plan, checked, args.tokens), sys.stderr)
+    succeeded = bool(plan.layouts)
+    if args.write or args.diff:
+        result |= _edit(plan, args) if plan.layouts else {"diff": None, "written": False}
+        succeeded = result["diff"] is not None
+    elif is_text and plan.layouts:
+        _print_settings(plan)
+    if not is_text:
+        print(json.dumps(result, indent=2))
+    return 0 if succeeded else 1
 
 
-def _progress() -> Callable[[str], None]:
-    """One line on a terminal, once the search has run for a while. Empty text clears it."""
-    due = time.monotonic() + _QUIET_SECONDS
-
-    def show(text: str) -> None:
-        nonlocal due
-        if sys.stderr.isatty() and (time.monotonic() > due or not text):
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
-            due = time.monotonic() + 0.1
-
-    return show
+def _print(lines: Iterable[str], stream: TextIO) -> None:
+    for line in lines:
+        print(output.printable(line), file=stream, flush=True)
 
 
-def _lines(plan: "Plan", checked: Checked) -> Iterator[str]:
+def _say(*lines: str) -> None:
+    _print(lines, sys.stderr)
+
+
+def _ranking(plan: "Plan", checked: Checked, tokens: float | None) -> Iterator[str]:
     target = f"{checked.env.gpus} x {checked.env.device}, Megatron {checked.megatron}"
     if plan.layouts:
-        yield f"Layouts for {target}. Times are an estimate for ranking, and were not measured."
+        yield f"Layouts for {target}. Times and rates are estimates, and were not measured."
         yield ""
-        yield from _table(plan)
+        yield from _table(plan, tokens)
         yield ""
-        yield from _best(plan.layouts[0], checked)
+        yield from textwrap.wrap(f"{ERROR}. {_where_the_time_goes(plan.layouts[0])}", _WIDTH)
     else:
         yield f"No layout works on {target}: {plan.obstacle}."
         if plan.smallest_gpus:
@@ -83,25 +106,44 @@ def _lines(plan: "Plan", checked: Checked) -> Iterator[str]:
     yield from (f"note: {note}" for note in plan.notes)
 
 
-def _table(plan: "Plan") -> Iterator[str]:
+def _table(plan: "Plan", tokens: float | None) -> Iterator[str]:
     from moeconf.model.memory import GIB
 
     named = [(str(rank), ranked) for rank, ranked in enumerate(plan.layouts, start=1)]
     named += [("yours", plan.own)] if plan.own else []
-    heads = ["TP", "CP", "PP", "VPP", "EP", "ETP", "micro-batch", "peak", "step", "speed"]
+    heads = ["TP", "CP", "PP", "VPP", "EP", "ETP", "micro-batch", "peak", "step", "tokens/s", "MFU"]
+    heads += ["days"] if tokens else []
     rows = [["", *heads, "recomputed"]]
     for name, ranked in named:
-        (tp, cp, pp, ep, etp), split, micro_batch, recompute, offloaded = ranked.layout
-        remarks = [str(recompute)]
-        if offloaded:
-            remarks.append(f"{offloaded:.0%} of the optimizer offloaded")
-        if not ranked.memory.is_within_bounds():
-            remarks.append(_misfit(ranked.memory))
-        figures = [f"{ranked.memory.training().peak / GIB:.1f} GiB", f"{ranked.seconds:.3g} s"]
-        speed = f"{plan.layouts[0].seconds / ranked.seconds:.2f}"
-        sizes = map(str, (tp, cp, pp, split.vpp, ep, etp, micro_batch))
-        rows.append([name, *sizes, *figures, speed, "; ".join(remarks)])
+        layout, throughput = ranked.layout, ranked.throughput
+        tp, cp, pp, ep, etp = layout.sizes
+        cells = [str(n) for n in (tp, cp, pp, layout.split.vpp, ep, etp, layout.micro_batch)]
+        cells.append(f"{ranked.memory.training().peak / GIB:.1f} GiB")
+        cells.append(f"{_rounded(ranked.seconds)} s")
+        cells += [_rounded(throughput.tokens_per_second), f"{throughput.mfu:.0%}"]
+        if tokens:
+            cells.append(_rounded(throughput.days(tokens)))
+        rows.append([name, *cells, "; ".join(_remarks(ranked))])
     yield from (line.rstrip() for line in output.table(rows, "<" + ">" * len(heads) + "<"))
+
+
+def _rounded(estimate: float) -> str:
+    """To three digits."""
+    text = f"{estimate:.3g}"
+    return f"{float(text):,.0f}" if float(text) >= 1000 else text
+
+
+def _remarks(ranked: "Ranked") -> Iterator[str]:
+    layout = ranked.layout
+    yield str(layout.recompute)
+    if layout.offloaded:
+        yield f"{layout.offloaded:.0%} of the optimizer offloaded"
+    if layout.budget:
+        yield f"{ranked.checked.stated['max_tokens_per_gpu']:,} tokens a GPU"
+    if layout.levers:
+        yield f"{output.count(len(layout.levers), 'memory setting')} of the trainer changed"
+    if not ranked.memory.is_within_bounds():
+        yield _misfit(ranked.memory)
 
 
 def _misfit(memory: "Sizing") -> str:
@@ -112,22 +154,86 @@ def _misfit(memory: "Sizing") -> str:
     return "tight" if memory.verdict == "tight" else "may not fit"
 
 
-def _best(best: "Ranked", original: Checked) -> Iterator[str]:
-    from moeconf.flags.writing import as_flags
-
+def _where_the_time_goes(best: "Ranked") -> str:
     shares = sorted(((s / best.seconds, part) for part, s in best.parts.items()), reverse=True)
     listed = ", ".join(f"{part} {share:.0%}" for share, part in shares if share >= _SMALLEST_PART)
-    yield from textwrap.wrap(f"Where the first one's time goes: {listed}.", 100)
-    yield ""
-    if original.fixes.has_place:
-        lines = lines_to_paste(original.fixes.changes(best.overrides, original.job))
-        yield "To run it, set these in your file:" if lines else "Your file has this layout."
-        yield from (f"  {line}" for line in lines)
+    return f"Where the first layout's time goes: {listed}."
+
+
+def _print_settings(plan: "Plan") -> None:
+    from moeconf.cli.pasting import settings_to_paste
+    from moeconf.planning.rewrite import rewrite
+
+    checked = plan.job.checked
+    if not checked.fixes.has_place:
+        _print_flags(plan.layouts[0].checked)
         return
-    checked = best.checked
-    # A config.json has no place for a layout, and its user no command line yet.
-    line = as_flags(checked.report.config.to_dict(), release(checked.megatron).flags, checked.given)
-    yield "Its flags for Megatron:"
-    yield from (f"  {text}" for text in line.text().splitlines())
+    rewritten = rewrite(plan.job, plan.layouts[0])
+    if plan.job.main.checkpoint:  # pasting the layout is as risky as writing it
+        _warn(checked, rewritten)
+    lines = settings_to_paste(rewritten.changes, checked)
+    _say("", "For the first layout, change these:" if lines else "Your file has the first layout.")
+    _print(lines, sys.stdout)
+
+
+def _print_flags(planned: Checked) -> None:
+    """A config.json has no place for a layout, and its user no command line yet."""
+    from moeconf.cli.pasting import continued
+    from moeconf.flags.writing import as_flags
+
+    table = release(planned.megatron).flags
+    line = as_flags(planned.report.config.to_dict(), table, planned.given)
     for name, value in line.inexpressible.items():
-        yield f"note: no flag of Megatron {checked.megatron} gives {as_override(name, value)}"
+        setting = as_override(name, value)
+        _say(f"warning: no flag of Megatron {planned.megatron} gives {setting}")
+    _say("", "The first layout's flags for Megatron:")
+    _print(continued([shlex.join(flag) for flag in line.flags]), sys.stdout)
+
+
+def _warn(checked: Checked, rewritten: "Rewrite") -> None:
+    from moeconf.planning.rewrite import warnings_of
+
+    _say(*(f"warning: {warning}" for warning in warnings_of(checked, rewritten)))
+
+
+def _edit(plan: "Plan", args: argparse.Namespace) -> dict[str, Any]:
+    """`--write` and `--diff`. Returns the keys that JSON gains; `diff` is None if this failed."""
+    from moeconf.cli.fixing import print_diff
+    from moeconf.cli.pasting import settings_to_paste
+    from moeconf.fixes import NoEdits, Obstacle
+    from moeconf.fixes.saving import NotSaved, save, unified_diff
+    from moeconf.planning.rewrite import rewrite
+
+    checked, is_text = plan.job.checked, args.format == "text"
+
+    def failed(message: str) -> dict[str, Any]:
+        if is_text:
+            _print_settings(plan)
+        _say(f"moeconf: {message}")
+        return {"diff": None, "written": False}
+
+    if not checked.fixes.has_place:
+        return failed(f"{checked.path} was left as it is: it has no place for a layout")
+    rewritten = rewrite(plan.job, plan.layouts[0])
+    if isinstance(patch := rewritten.patch, NoEdits):
+        cause = patch.obstacle.value
+        if patch.obstacle is Obstacle.GIVEN_AS_OPTION:
+            cause += "; leave that out, or hold it with --keep"
+        return failed(f"{checked.path} was left as it is: {cause}")
+    diff = unified_diff(patch.path, patch.before, patch.after)
+    if not diff:
+        _say("", "Your file has the first layout.")
+        return {"diff": "", "written": False}
+    _warn(checked, rewritten)
+    if args.write:
+        try:
+            save(patch.path, patch.before, patch.after)
+        except NotSaved as error:
+            return failed(str(error))
+        _say("", f"The first layout was written to {patch.path}:")
+        if is_text:
+            _print(settings_to_paste(rewritten.changes, checked), sys.stdout)
+    elif is_text:
+        _say("")
+        print_diff(diff)
+    return {"diff": diff, "written": args.write}

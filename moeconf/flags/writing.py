@@ -32,6 +32,7 @@ _SWITCH_OF_ACTIVATION = {
 }
 _SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _SPELT_OUT = ARCHITECTURE - {"hybrid_layer_pattern", "is_hybrid_model"}
+_POSITIONS = "position_embedding_type"
 _OFF_UNLESS_STATED = ("use_rope_scaling", "custom_layer_spec")
 
 
@@ -113,8 +114,16 @@ def as_flags(values: Values, table: FlagTable, stated: Collection[str] = ()) -> 
     by_field = {name: _flags_of(name, wanted, table) for name in wanted}
     by_field = {name: flags for name, flags in by_field.items() if flags}
     missed = _missed(by_field, wanted, table)
+    # Without a flag, a release that lacks YaRN would build a learned table. Plain RoPE at least has
+    # the model's weights, and the field still counts as inexpressible.
+    stand_in = {}
+    if _POSITIONS in missed and wanted[_POSITIONS] == "yarn":
+        stand_in = {_POSITIONS: _flags_of(_POSITIONS, {_POSITIONS: "rope"}, table)}
+        by_field |= stand_in
+        missed = _missed(by_field, wanted, table)
     # The architecture is spelt out even where Megatron would work out the same sizes.
-    for name in [name for name in by_field if name not in _SPELT_OUT or name in missed]:
+    doubtful = [name for name in by_field if name not in _SPELT_OUT or name in missed]
+    for name in (name for name in doubtful if name not in stand_in):
         for flag in by_field[name]:
             fewer = by_field | {name: [other for other in by_field[name] if other != flag]}
             if (then_missed := _missed(fewer, wanted, table)) <= missed:

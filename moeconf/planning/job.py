@@ -1,6 +1,7 @@
 """The job that is being planned: its settings, and what a layout does to them."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -18,24 +19,28 @@ from moeconf.model.dtype import working_dtype
 from moeconf.model.layers import Chunk
 from moeconf.model.memory.state import offloaded_share
 from moeconf.model.parameters import why_uncountable
-from moeconf.model.phases import Lever
 from moeconf.planning.layouts import (
     MICRO,
     OFFLOAD_FIELDS,
     SIZE_FIELDS,
     LayerSplit,
     Layout,
+    Settings,
     Sizes,
 )
+from moeconf.readers.changes import SetOption
 from moeconf.releases import release, stated_version
-from moeconf.rules.edits import EP, ETP
+from moeconf.rules import TRAINERS
+from moeconf.rules.edits import CP, EP, ETP
 from moeconf.rules.files import CANNOT_PLAN
 from moeconf.sizing.runs import sizing_of_job
 from moeconf.sizing.whole import Sizing
 from moeconf.syntax.limits import Refusal
 
-SOUND_FOR_ALL = {
-    "use_distributed_optimizer": True,
+MOST_LAYERS = 1024
+"""With the MTP layers. The search takes longer with each."""
+SOUND_FOR_ALL = {"use_distributed_optimizer": True}
+SOUND_WITHOUT_A_TRAINER = {
     # Megatron's command line has these on by default, and its config class does not.
     "bias_activation_fusion": True,
     "bias_dropout_fusion": True,
@@ -51,6 +56,9 @@ _ONE_GPU = Layout(Sizes(), LayerSplit(((Chunk(range(0)),),)))
 SEARCHED = frozenset([*_ONE_GPU.fields(), *OFFLOAD_FIELDS])
 _UNCHANGED = ("seq_length", "global_batch_size")
 """A trainer may work these out from the layout, so a plan may have to state them."""
+_PRECISION_AWARE = "use_precision_aware_optimizer"
+_OVERLAPPED = {"overlap_p2p_comm": True, "batch_p2p_comm": False}
+_TOKENS = "max_tokens_per_gpu"
 _NEEDED = ("seq_length", "global_batch_size", "vocab_size")
 
 
@@ -65,7 +73,7 @@ class Launched(NamedTuple):
     overrides: dict[str, Any]
     errors: list[Diagnostic]
     memory: Sizing | None
-    """None if there are errors."""
+    """None if there are errors, or if the file cannot give the layout."""
 
 
 class PlannedJob:
@@ -83,9 +91,15 @@ class PlannedJob:
         if absent := [name for name in needed if not self.stated.get(name)]:
             hint = "Give the architecture with --model, and the rest with --set KEY=VALUE."
             raise refusal(f"planning needs {', '.join(absent)}", absent, hint)
+        mtp_layers = self.stated.get("mtp_num_layers") or 0
+        if (layers := self.stated["num_layers"] + mtp_layers) > MOST_LAYERS:
+            message = f"the model has {layers:,} layers, and a plan takes at most {MOST_LAYERS:,}"
+            raise refusal(message, ["num_layers"], "Check the model's depth.")
+        self.main = next(job for job in checked.jobs if job.name == checked.job)
         self._cls, self._release = class_for(self.stated), release(checked.megatron)
         self._defaults = self._release.catalog(self._cls).defaults
         self.sound = self._sound_settings()
+        """What every layout sets beside itself."""
         self.alone, errors = self._on_one_gpu(self.sound)
         """The job on one GPU."""
         if lasting := [found for found in errors if SEARCHED.isdisjoint(found.fields)]:
@@ -93,46 +107,77 @@ class PlannedJob:
             raise ConfigError([e for e in checked.report.errors if e.code in codes] or lasting)
         if obstacle := why_uncountable(self.alone):
             raise refusal(f"the memory cannot be estimated: {obstacle}")
-        self._open = next(job for job in checked.jobs if job.name == checked.job).job.open
-        self._anchors: dict[str, Sizing] = {}
+        self._anchor = functools.cache(self._anchor_uncached)
+        self.tokens = functools.cache(self._tokens_uncached)
 
-    def previewed(self, layout: Layout, levers: Edit, gpus: int) -> Sizing:
+    def is_users(self, name: str) -> bool:
+        """Whether the user wrote a field's value, even if that is null or the trainer's default."""
+        place = self.main.places.get(name)
+        if name in self.main.overrides or (place and place.location):
+            return True
+        return name in self.main.given and self.stated.get(name) is not None
+
+    @property
+    def may_offload(self) -> bool:
+        """Whether the plan may move more or less of the optimizer to the host."""
+        is_ruled_out = (
+            self.is_users(_PRECISION_AWARE) and self.stated.get(_PRECISION_AWARE) is False
+        )
+        return not is_ruled_out and {*OFFLOAD_FIELDS, _PRECISION_AWARE}.isdisjoint(self.kept)
+
+    def previewed(self, layout: Layout, gpus: int) -> Sizing:
         """A layout's memory. This is quick: it reads no file, and runs no rule."""
         names = (*layout.fields(), *_UNCHANGED)
-        stated = {name: self.stated.get(name, self._defaults[name]) for name in names}
-        return self._anchor(levers).edited(stated | self.overrides(layout), gpus)
+        edit = {name: self.stated.get(name, self._defaults[name]) for name in names}
+        tokens = self.tokens(layout.budget, layout.sizes.cp)
+        if tokens != self.tokens(layout.budget, 1):
+            edit[_TOKENS] = tokens
+        anchor = self._anchor(layout.budget + layout.levers)
+        return anchor.edited(edit | self.overrides(layout), gpus)
 
-    def _anchor(self, levers: Edit) -> Sizing:
+    def _anchor_uncached(self, levers: Settings) -> Sizing:
         """The whole job with some of its trainer's own settings changed, and no parallelism."""
-        if (key := repr(levers)) not in self._anchors:
-            jobs = self.checked.jobs_with({**levers, **self.sound, **_ONE_GPU.fields()})
-            self._anchors[key] = sizing_of_job(self.checked.job, jobs)
-        return self._anchors[key]
+        jobs = self.checked.jobs_with({**dict(levers), **self.sound, **_ONE_GPU.fields()})
+        return sizing_of_job(self.checked.job, jobs)
 
-    def layout_levers(self) -> list[Lever]:
-        """The trainer's offload settings and token budgets, less those that change a kept field."""
+    def _tokens_uncached(self, budget: Settings, cp: int) -> int | None:
+        """A GPU's token budget, if the job has one. Some trainers divide theirs by CP."""
+        if not self.alone.max_tokens_per_gpu:
+            return None
+        return self.stated_with({**dict(budget), CP: cp}).get(_TOKENS)
 
-        def is_free(lever: Lever) -> bool:
-            main = self._read(dict(lever.edit), None)[0] if self.kept else None
-            return not main or all(main.assumed.get(k) == self.stated.get(k) for k in self.kept)
-
-        levers = self.checked.sizing().run.levers
-        return [lever for lever in levers if lever.is_layout and is_free(lever)]
+    def stated_with(self, edit: Edit) -> Mapping[str, Any]:
+        """`stated`, once the file has been read with an edit."""
+        return self._read(edit, None)[0].assumed
 
     def _sound_settings(self) -> dict[str, Any]:
-        """Those that the file leaves open, and that add no error."""
-        wanted = SOUND_FOR_ALL | (SOUND_FOR_EXPERTS if self.stated.get("num_moe_experts") else {})
+        """Those that the file leaves open, that it has a place for, and that add no error."""
+        wanted: dict[str, Any] = dict(SOUND_FOR_ALL)
+        if TRAINERS.keys().isdisjoint(self.main.job.views):
+            wanted |= SOUND_WITHOUT_A_TRAINER
         if self.stated.get("position_embedding_type") not in (None, "rope"):
-            del wanted["apply_rope_fusion"]  # the command line turns it off again
+            wanted.pop("apply_rope_fusion", None)  # the command line turns it off again
+        if self.stated.get("num_moe_experts"):
+            wanted |= SOUND_FOR_EXPERTS
+        if self.main.write is None:  # the plan will be run from flags, which imply these
+            padding = "make_vocab_size_divisible_by"
+            wanted[padding] = self._release.flags.defaults[padding]
+            wanted["deallocate_pipeline_outputs"] = True
         sound: dict[str, Any] = {}
         codes = {found.code for found in self._on_one_gpu({}).errors}
         for name, value in wanted.items():
-            if name in self.kept or (name in self.checked.given and self.stated[name] is not None):
+            if name in self.kept or self.is_users(name) or not self._placed({name: value}):
                 continue
             after = {found.code for found in self._on_one_gpu(sound | {name: value}).errors}
             if after <= codes:
                 sound[name], codes = value, after
         return sound
+
+    def _placed(self, overrides: Edit) -> dict[str, Any]:
+        """Those that the file has a place for. Its trainer works out the others, or fixes them."""
+        changes = self.main.changes(overrides) if self.main.write else []
+        unplaced = {c.field for c in changes if isinstance(c, SetOption) and not c.is_given}
+        return {name: value for name, value in overrides.items() if name not in unplaced}
 
     def _on_one_gpu(self, settings: dict[str, Any]) -> Judged:
         env = dataclasses.replace(self.checked.env, gpus=None)
@@ -145,17 +190,22 @@ class PlannedJob:
         values = evaluate(job, self._release, Target(env), rules=False).values
         return Subject.resolved(values, env)
 
-    def launched(self, layout: Layout, levers: Edit, gpus: int) -> Launched:
+    def launched(self, layout: Layout, gpus: int) -> Launched:
         """Read the file with a layout, and run every rule that `validate` would but for memory."""
-        overrides = self.overrides(layout) | dict(levers)
+        wanted = self.overrides(layout) | dict(layout.budget + layout.levers)
+        overrides = self._placed(wanted)
         try:
             main, jobs = self._read(overrides, gpus)
             drifted = [name for name in _UNCHANGED if main.assumed.get(name) != self.stated[name]]
             if drifted:
-                overrides |= {name: self.stated[name] for name in drifted}
+                wanted |= {name: self.stated[name] for name in drifted}
+                overrides = self._placed(wanted)
                 main, jobs = self._read(overrides, gpus)
         except Refusal as refused:
             return Launched(overrides, [refused.diagnostic], None)
+        for name in (wanted.keys() - overrides.keys()) & {*SEARCHED, *_UNCHANGED}:
+            if (main.assumed.get(name) or None) != (wanted[name] or None):
+                return Launched(overrides, [], None)
         c, errors = self._judge(main.job, main.env)
         for other in jobs:
             if other is not main:
@@ -166,7 +216,29 @@ class PlannedJob:
             return Launched(overrides, errors, None)
         return Launched(overrides, [], sizing_of_job(main.name, jobs))
 
-    def _read(self, overrides: dict[str, Any], gpus: int | None) -> tuple[FileJob, list[FileJob]]:
+    def without_needless(self, overrides: Edit, doubtful: Collection[str]) -> dict[str, Any]:
+        """Leave out those of the `doubtful` overrides without which the job is the same."""
+        fewest = dict(overrides)
+        if present := [name for name in doubtful if name in overrides]:
+            values = self._resolved_main(overrides)
+            for name in present:
+                fewer = {other: value for other, value in fewest.items() if other != name}
+                if self._resolved_main(fewer) == values:
+                    fewest = fewer
+        return fewest
+
+    def _resolved_main(self, overrides: Edit) -> Mapping[str, Any]:
+        main, _ = self._read(overrides, None)
+        job = Job(self._cls, main.assumed)
+        return evaluate(job, self._release, Target(main.env), rules=False).values
+
+    def is_stated(self, name: str, value: Any) -> bool:
+        """Whether the job is known to have this value already."""
+        if name in self.main.job.open or name not in self._defaults:
+            return False
+        return bool(value == self.stated.get(name, self._defaults[name]))
+
+    def _read(self, overrides: Edit, gpus: int | None) -> tuple[FileJob, list[FileJob]]:
         """The main job, and all of the file's."""
         jobs = self.checked.jobs_with(overrides, gpus)
         main = next(job for job in jobs if job.name == self.checked.job)
@@ -183,7 +255,7 @@ class PlannedJob:
     def overrides(self, layout: Layout) -> dict[str, Any]:
         """What turns the file's job into this layout."""
         wanted = self.sound | layout.fields() | self._along_with(layout)
-        always = {*SIZE_FIELDS, MICRO} | (self._open & SEARCHED)
+        always = {*SIZE_FIELDS, MICRO} | (self.main.job.open & SEARCHED)
         if not self.stated.get("num_moe_experts"):
             always -= {EP, ETP}
         return {
@@ -197,24 +269,25 @@ class PlannedJob:
         """The other settings that must suit a layout."""
         c, sizes = self.alone, layout.sizes
         interleaved = layout.split.vpp > 1
-        found: dict[str, Any] = {
-            "overlap_p2p_comm": interleaved,
-            "batch_p2p_comm": not interleaved,
-            "microbatch_group_size_per_vp_stage": None,
-        }
+        found: dict[str, Any] = {"microbatch_group_size_per_vp_stage": None}
+        if not interleaved:  # only the interleaved schedule can overlap
+            found["overlap_p2p_comm"] = False
+        elif not any(map(self.is_users, _OVERLAPPED)):
+            found |= _OVERLAPPED
         if sizes.pp > 1 and c.pipeline_dtype is None:
             found["pipeline_dtype"] = working_dtype(c)
         if sizes.tp == 1:
             found["tp_comm_overlap"] = False
         if c.distribute_saved_activations:  # it goes with neither sequence parallelism nor TP 1
             found["distribute_saved_activations"] = False
-        if sizes.cp > 1 and (c.softmax_type != "vanilla" or c.window_size):  # a ring has neither
+        ring_will_do = c.softmax_type == "vanilla" and not c.window_size
+        if sizes.cp > 1 and not ring_will_do and not self.is_users("cp_comm_type"):
             found["cp_comm_type"] = "a2a"
         if offloaded_share(c) and not layout.offloaded:
             found["optimizer_cpu_offload"] = False
         elif layout.offloaded != offloaded_share(c):
             found |= dict(zip(OFFLOAD_FIELDS, (True, layout.offloaded), strict=True))
-            found["use_precision_aware_optimizer"] = True  # Megatron offloads only this one
+            found[_PRECISION_AWARE] = True  # Megatron offloads only this one
         return found
 
 

@@ -29,6 +29,7 @@ GEMM, ATTENTION, OTHER, LAUNCH = "GEMMs", "attention", "other kernels", "waiting
 TP_LINK, CP_LINK, EP_LINK = (f"{axis} communication" for axis in ("TP", "CP", "EP"))
 PARTS = (GEMM, ATTENTION, OTHER, LAUNCH, TP_LINK, CP_LINK, EP_LINK)
 _ITEM = 2
+_SCANS = ("linear", "mamba")
 _MODULES_OF_WEIGHTS = {
     "dense MLP": ("mlp",),
     "shared experts": ("shared_experts", "moe"),
@@ -101,6 +102,8 @@ class BlockTimes:
         self.dense_parameters = [*dense, c.hidden_size * self._vocabulary]
         self.routed_parameters = [*routed, 0]
         """For each block, the parameters that TP splits, and those that EP does."""
+        self.attention_flops = [*map(self._attention_flops, self._kinds), 0.0]
+        """For each block, the operations of its attention for one token, forward."""
         self._flops = rates.flops * (0.5 if working_dtype(c) == "float32" else 1)
         self._quantized = _quantized_speedup(c)
         self._launch = GRAPHED_SHARE if c.cuda_graph_impl != "none" else 1
@@ -190,19 +193,22 @@ class BlockTimes:
 
     def _attention(self, work: BlockTime, kind: Kind, sizes: Sizes, tokens: float) -> None:
         c, heads = self._c, self._c.num_attention_heads / sizes.tp
-        if kind.mixer in ("linear", "mamba"):  # a scan, which memory bounds
+        if kind.mixer in _SCANS:  # memory bounds them
             self._traffic(work, 16 * tokens * c.hidden_size / sizes.tp)
             return
-        channels, key_heads = 2 * c.kv_channels, max(1, c.num_query_groups / sizes.tp)
-        if c.mla:
-            channels, key_heads = c.qk_head_dim + c.qk_pos_emb_head_dim + c.v_head_dim, heads
-        forward = 2 * tokens * heads * channels * self._keys(kind) / self._flops / ATTENTION_SHARE
+        key_heads = heads if c.mla else max(1, c.num_query_groups / sizes.tp)
+        forward = tokens * self._attention_flops(kind) / sizes.tp / self._flops / ATTENTION_SHARE
         work.add(ATTENTION, forward, 2 * forward, "core_attn")
         if sizes.cp > 1:
-            size = (sizes.cp - 1) * tokens * key_heads * channels * _ITEM
+            size = (sizes.cp - 1) * tokens * key_heads * _head_channels(c) * _ITEM
             ring = exposed(self.links.send(size, sizes.tp * sizes.cp), forward)
             work.add(CP_LINK, ring, 2 * ring, "core_attn")
             work.host += (sizes.cp - 1) * HOST_SECONDS["dense"]
+
+    def _attention_flops(self, kind: Kind) -> float:
+        if not kind.mixer or kind.mixer in _SCANS:
+            return 0.0
+        return 2.0 * self._c.num_attention_heads * _head_channels(self._c) * self._keys(kind)
 
     def _keys(self, kind: Kind) -> float:
         """The keys that the average query attends to."""
@@ -249,6 +255,13 @@ class BlockTimes:
             reached = math.ceil(nodes * c.moe_router_group_topk / c.moe_router_num_groups)
         inside = size * _distinct(sizes.ep, topk) * sizes.etp * (1 - 1 / near)
         return self.links.exchange(inside, size * _distinct(reached, topk) * (1 - 1 / nodes))
+
+
+def _head_channels(c: Subject) -> int:
+    """Those of a key and a value together."""
+    if c.mla:
+        return c.qk_head_dim + c.qk_pos_emb_head_dim + c.v_head_dim
+    return 2 * c.kv_channels
 
 
 def _quantized_speedup(c: Subject) -> int:

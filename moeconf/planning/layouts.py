@@ -21,6 +21,9 @@ RECOMPUTE_FIELDS = (
 OFFLOAD_FIELDS = ("optimizer_cpu_offload", "optimizer_offload_fraction")
 SIZE_FIELDS = (TP, CP, PP, EP, ETP)
 
+Settings = tuple[tuple[str, Any], ...]
+"""An edit that can be hashed."""
+
 
 class Sizes(NamedTuple):
     tp: int = 1
@@ -47,7 +50,7 @@ class LayerSplit(NamedTuple):
     """How the layers are dealt to the pipeline."""
 
     ranks: tuple[tuple[Chunk, ...], ...]
-    fields: tuple[tuple[str, Any], ...] = ()
+    fields: Settings = ()
 
     @property
     def vpp(self) -> int:
@@ -61,6 +64,19 @@ class Layout(NamedTuple):
     recompute: Recompute = Recompute()
     offloaded: float = 0.0
     """The share of the optimizer that is kept in host memory."""
+    budget: Settings = ()
+    """A smaller token budget for training, in the trainer's own keys."""
+    levers: Settings = ()
+    """Changes to the trainer's offload settings, and to the token budgets of other phases."""
+
+    def complexity(self) -> tuple[int, int, int]:
+        """Of two layouts that are about as quick, the one with the smaller tuple is the plainer."""
+        concessions = [self.offloaded, self.budget, self.levers]
+        features = [size > 1 for size in (*self.sizes, self.split.vpp)]
+        spelt_with = dict(self.split.fields).keys()
+        features += [bool(spelt_with - {VPP}), LAYOUT in spelt_with]
+        features.append(self.recompute.granularity is not None)
+        return sum(map(bool, concessions)), sum(features), self.split.vpp
 
     def fields(self) -> dict[str, Any]:
         """Every field that the search sets."""

@@ -12,13 +12,11 @@ from moeconf.config.suggestions import suggest
 from moeconf.diagnostics import ConfigError
 from moeconf.model.layers import EDGES
 from moeconf.model.memory import GIB
-from moeconf.model.memory.state import offloaded_share
-from moeconf.model.phases import COSTS
 from moeconf.model.phases.terms import largest_first
+from moeconf.planning.concessions import Concession, Concessions, Ladder
 from moeconf.planning.hardware import rates_of
 from moeconf.planning.job import SEARCHED, PlannedJob, refusal
 from moeconf.planning.layouts import (
-    OFFLOAD_FIELDS,
     SIZE_FIELDS,
     SPLIT_FIELDS,
     LayerSplit,
@@ -28,19 +26,19 @@ from moeconf.planning.layouts import (
     sizes_of,
 )
 from moeconf.planning.reasons import BrokenRule, Misfit
-from moeconf.planning.search import Candidate, Concessions, Search, family
+from moeconf.planning.search import ABOUT_AS_QUICK, Search
 from moeconf.planning.space import SearchSpace
 from moeconf.planning.step_time import StepTime
+from moeconf.planning.throughput import Throughput
 from moeconf.rules.edits import LAYOUT, VPP
 from moeconf.sizing.whole import FULL, Sizing
 
-OFFLOADED_SHARES = (0.25, 0.5, 0.75, 1.0)
 MUCH_FASTER = 1.1
 """A tight layout is mentioned where it is so many times as fast as the best that fits."""
 MOST_GPUS = 16_384
 """Where the search for a larger job ends."""
-_MAY_FOLLOW = ("batch_p2p_comm", "overlap_p2p_comm", "recompute_method", "recompute_num_layers")
-"""Some trainers work these out, and have no key for them."""
+_MAY_FOLLOW = ("batch_p2p_comm", "overlap_p2p_comm")
+"""Command lines and some trainers work these out."""
 
 
 class Ranked(NamedTuple):
@@ -48,18 +46,25 @@ class Ranked(NamedTuple):
     overrides: dict[str, Any]
     memory: Sizing
     parts: dict[str, float]
+    throughput: Throughput
     checked: Checked
 
     @property
     def seconds(self) -> float:
         return sum(self.parts.values())
 
-    def as_json(self, asked: Mapping[str, Any]) -> dict[str, Any]:
-        figures = {"peak": self.memory.training().peak, "step_seconds": self.seconds}
-        return {"overrides": {**asked, **self.overrides}, **figures, "seconds_by_part": self.parts}
+    def as_json(self, asked: Mapping[str, Any], tokens: float | None) -> dict[str, Any]:
+        return {
+            "overrides": {**asked, **self.overrides},
+            "peak": self.memory.training().peak,
+            "step_seconds": self.seconds,
+            "seconds_by_part": self.parts,
+            "estimate": self.throughput.as_json(tokens),
+        }
 
 
 class Plan(NamedTuple):
+    job: PlannedJob
     layouts: list[Ranked]
     rejected: dict[str, int]
     own: Ranked | None
@@ -70,11 +75,17 @@ class Plan(NamedTuple):
     tight: Ranked | None = None
     """A much faster layout, which may run out of memory."""
 
-    def as_json(self, asked: Mapping[str, Any]) -> dict[str, Any]:
+    def as_json(self, asked: Mapping[str, Any], tokens: float | None = None) -> dict[str, Any]:
         """`asked` holds the caller's own overrides, without which a layout's are not complete."""
-        layouts = [ranked.as_json(asked) for ranked in self.layouts]
-        own, tight = (each and each.as_json(asked) for each in (self.own, self.tight))
-        return self._asdict() | {"layouts": layouts, "own": own, "tight": tight}
+        return {
+            "layouts": [ranked.as_json(asked, tokens) for ranked in self.layouts],
+            "rejected": self.rejected,
+            "own": self.own and self.own.as_json(asked, tokens),
+            "notes": self.notes,
+            "obstacle": self.obstacle,
+            "smallest_gpus": self.smallest_gpus,
+            "tight": self.tight and self.tight.as_json(asked, tokens),
+        }
 
 
 def make_plan(
@@ -92,39 +103,57 @@ def make_plan(
     gpus = checked.env.gpus or 0
     layouts, search = planner.best(gpus, top)
     rejected = {str(reason): count for reason, count in search.rejected.most_common()}
-    own, notes = planner.own(gpus), list(checked.notes)
+    notes = list(checked.notes)
     if errors := [found.code for found in checked.report.errors]:
         notes.append(f"the file's own layout does not start: {', '.join(dict.fromkeys(errors))}")
-    if layouts:
-        tight = planner.tight(gpus, search.concessions, layouts[0].seconds / MUCH_FASTER)
-        return Plan(layouts, rejected, own, [*notes, *_remarks(layouts[0], tight)], tight=tight)
-    if tight := planner.tight(gpus, search.concessions, math.inf):
-        notes.append(f"only a tight layout is left: {_described(tight)}")
-    return Plan([], rejected, own, notes, _obstacle(search), planner.smallest_job(), tight)
+    plan = Plan(planner.job, layouts, rejected, planner.own(gpus), notes)
+    best = layouts[0] if layouts else None
+    tight = planner.tight(gpus, best)
+    if best is None:
+        if tight:
+            notes.append(f"only a tight layout is left: {_described(tight)}")
+        smallest = planner.smallest_job()
+        return plan._replace(obstacle=_obstacle(search), smallest_gpus=smallest, tight=tight)
+    notes += _remarks(best)
+    added = [name for name in planner.job.sound if name in best.overrides]
+    if added and checked.fixes.has_place:
+        notes.append(f"the plan also sets what the file leaves open: {', '.join(added)}")
+    if tight:
+        speed = best.seconds / tight.seconds
+        notes.append(f"a tight layout would be {speed:.2f} times as fast: {_described(tight)}")
+    if smaller := planner.on_fewer_gpus(search, best.seconds / ABOUT_AS_QUICK):
+        fewer = smaller.checked.env.gpus
+        notes.append(
+            f"fewer GPUs would be faster: on {fewer}, a step takes {smaller.seconds:.3g} s"
+        )
+    return plan._replace(tight=tight)
 
 
-def _remarks(best: Ranked, tight: Ranked | None) -> Iterator[str]:
-    memory = best.memory
+def _remarks(best: Ranked) -> Iterator[str]:
+    memory, layout = best.memory, best.layout
     for name, is_setting in memory.unbounded:
         if is_setting:
             yield f"the peak may be higher, since nothing gives {name}"
         else:
             yield f"the peak leaves out {name}"
-    if memory.env.host_memory is None and (best.layout.offloaded or memory.run.rollout):
+    if memory.env.host_memory is None and (layout.offloaded or layout.levers or memory.run.rollout):
         host = f"{memory.host().peak / GIB:,.0f} GiB"
         yield f"the first layout takes {host} of host memory on a node; --host-memory checks that"
-    if tight:
-        speed = best.seconds / tight.seconds
-        yield f"a tight layout would be {speed:.2f} times as fast: {_described(tight)}"
+    if any(phase.name not in ("train", "save") for phase in memory.run.phases):
+        yield "the estimates are of training alone, without generating, scoring or offloading"
+    if memory.run.rollout or memory.models["actor"].stated.max_tokens_per_gpu:
+        yield "the estimates take every sample to have the greatest length that the job allows"
 
 
 def _described(tight: Ranked) -> str:
-    sizes, split, micro_batch, recompute, _ = tight.layout
+    sizes, split, micro_batch, recompute, offloaded, *_ = tight.layout
     listed = ", ".join(f"{name.upper()} {size}" for name, size in sizes._asdict().items())
+    listed += f", VPP {split.vpp}, micro-batch {micro_batch}, recomputing {recompute}"
+    if offloaded:
+        listed += f", {offloaded:.0%} of the optimizer offloaded"
     needed = tight.memory.with_expandable_segments().fullest("high").needed / GIB
     return (
-        f"{listed}, VPP {split.vpp}, micro-batch {micro_batch}, recomputing {recompute}. It needs "
-        f"{needed:,.1f} GiB with expandable segments, and may run out of memory"
+        f"{listed}. It needs {needed:,.1f} GiB with expandable segments, and may run out of memory"
     )
 
 
@@ -144,139 +173,117 @@ class _Planner:
             hint = "Give them as in --gpus 64 --device h100."
             raise refusal("planning needs the GPU count and the model of the GPU", hint=hint)
         self._rates, self._progress = rates, progress
-        self._job = job = PlannedJob(checked, keep, ignore)
+        self.job = job = PlannedJob(checked, keep, ignore)
         self._space = SearchSpace(job.alone, self._stated_layout(), keep, rates.gpus_per_node)
-        stated = offloaded_share(job.alone)
-        others = [] if {*OFFLOAD_FIELDS} & {*keep} else [0.0, *OFFLOADED_SHARES]
-        self._shares = [stated, *(share for share in others if share > stated)]
-        self._smaller_shares = [share for share in others if share < stated]
-        self._levers = job.layout_levers()
+        self._concessions = Concessions(job)
+        self._ladders = list(self._concessions.ladders())
 
     def _stated_layout(self) -> Layout:
         """The file's own, as far as it can be worked out."""
-        c = self._job.resolved({}, None)
+        c = self.job.resolved({}, None)
         try:
-            return layout_of(c, self._job.stated)
+            return layout_of(c, self.job.stated)
         except Unknown:
-            if not {*SPLIT_FIELDS}.isdisjoint(self._job.kept):
+            if not {*SPLIT_FIELDS}.isdisjoint(self.job.kept):
                 raise refusal(
                     "the file's split of the layers is invalid, so it cannot be kept"
                 ) from None
-            plain = self._job.resolved(dict.fromkeys((VPP, LAYOUT, *EDGES)), None)
+            plain = self.job.resolved(dict.fromkeys((VPP, LAYOUT, *EDGES)), None)
             return Layout(
                 sizes_of(plain), LayerSplit(((),)), c.micro_batch_size or 1, recompute_of(plain)
             )
 
+    def _search(self, gpus: int, ladder: Ladder) -> Search:
+        return Search(self.job, self._space, self._rates, gpus, ladder)
+
     def best(self, gpus: int, top: int) -> tuple[list[Ranked], Search]:
-        """Concessions are made only where nothing else fits, and as few as will do."""
-        stated, *more = self._shares
-        lever_sets = self._lever_sets()
-        for levers in lever_sets:
-            found, search = self._first(gpus, Concessions(stated, levers), top)
-            if found:
+        for ladder in self._ladders:
+            search = self._search(gpus, ladder)
+            if found := list(itertools.islice(self._confirmed(search), top)):
                 return found, search
-        if self._job.checked.env.host_memory:  # then more offloading is not always more frugal
-            shares = [*more, *self._smaller_shares]
-            ladder = [Concessions(share, levers) for share in shares for levers in lever_sets]
-        elif more:
-            found, search = self._first(gpus, Concessions(more[-1], lever_sets[-1]), 1)
-            ladder = [Concessions(share, lever_sets[-1]) for share in more] if found else []
-        else:
-            ladder = []
-        for concessions in ladder:
-            found, further = self._first(gpus, concessions, top)
-            if found:
-                return found, further
         return [], search
 
-    def _lever_sets(self) -> list[dict[str, Any]]:
-        """No lever, then all that free the GPU, and on a host with a limit, fewer or others."""
-        for_gpu: dict[str, Any] = {}
-        for_host: dict[str, Any] = {}
-        for lever in self._levers:
-            (for_host if "host" in lever.lowers else for_gpu).update(lever.edit)
-        sets = [{}, for_gpu]
-        if self._job.checked.env.host_memory:
-            sets += [_without(for_gpu, key) for key in for_gpu] + [for_gpu | for_host]
-        return [levers for index, levers in enumerate(sets) if levers not in sets[:index]]
-
-    def tight(self, gpus: int, concessions: Concessions, within: float) -> Ranked | None:
-        """The quickest layout that could just run, if its step takes at most so many seconds."""
-        capacity = self._job.alone.env.capacity or 0
+    def tight(self, gpus: int, best: Ranked | None) -> Ranked | None:
+        """A layout that could just run, if it is much faster than `best` or there is no `best`."""
+        capacity, ladder = self.job.alone.env.capacity or 0, self._ladders[0]
+        within = math.inf
+        if best:  # it concedes no more than the best one does
+            within = best.seconds / MUCH_FASTER
+            same = Concession(best.layout.offloaded, best.layout.levers)
+            rungs = sorted({ladder.rungs[0], same}, key=lambda rung: (rung[0], len(rung.levers)))
+            ladder = Ladder(rungs, rungs[-1], ladder.budgets)
 
         def may_run(memory: Sizing) -> bool:
-            has_room = memory.with_expandable_segments().is_within(capacity)
-            return has_room and memory.host_is_within_bounds()
+            return memory.with_expandable_segments().is_within(capacity)
 
-        for share in dict.fromkeys([self._shares[0], concessions.offloaded]):
-            fewer = concessions._replace(offloaded=share)
-            search = Search(self._job, self._space, self._rates, gpus, fewer, may_run)
-            for ranked in self._confirmed(search, within):
-                if ranked.memory.verdict == "tight":
-                    return ranked
-        return None
+        search = Search(self.job, self._space, self._rates, gpus, ladder, may_run)
+        found = self._confirmed(search, within)
+        return next((ranked for ranked in found if ranked.memory.verdict == "tight"), None)
 
-    def _first(self, gpus: int, concessions: Concessions, top: int) -> tuple[list[Ranked], Search]:
-        search = Search(self._job, self._space, self._rates, gpus, concessions)
-        return list(itertools.islice(self._confirmed(search), top)), search
+    def on_fewer_gpus(self, done: Search, within: float) -> Ranked | None:
+        """The best layout for the next smaller power of two, if its step takes no longer."""
+        if done.gpus == 1:
+            return None
+        fewer = 2 ** ((done.gpus - 1).bit_length() - 1)
+        is_out_of_reach = done.gpus == 2 * fewer and 2 * done.least_seconds > within
+        if is_out_of_reach:
+            return None
+        return next(self._confirmed(self._search(fewer, self._ladders[0]), within), None)
 
     def _confirmed(self, search: Search, within: float = math.inf) -> Iterator[Ranked]:
         """The best layout of each family, with its report and without needless overrides."""
-        job = self._job
+        job, gpus = self.job, search.gpus
 
         def tick() -> None:
             self._progress(f"{search.checks:,} layouts checked")
 
-        for candidate in search.best_first(tick, within):
-            layout, overrides, memory = self._with_fewest_levers(candidate, search)
-            search.settled.add(family(layout.sizes))
-            checked = job.checked.again(overrides, search.gpus)
-            if (config := checked.report.config) is None:  # more is left open than a layout sets
-                search.rejected[BrokenRule(checked.complete().report.errors[0].code)] += 1
+        for layout, overrides, memory in search.best_first(tick, within):
+            if (milder := self._concessions.with_fewest_levers(layout, gpus)) != layout:
+                launched = job.launched(milder, gpus)
+                layout, overrides, memory = milder, launched.overrides, launched.memory or memory
+            overrides = job.without_needless(overrides, _MAY_FOLLOW)
+            checked = job.checked.again(overrides, gpus)
+            if errors := checked.report.errors:
+                search.rejected[BrokenRule(errors[0].code)] += 1
                 continue
-            for name in _MAY_FOLLOW:
-                if name in overrides:
-                    fewer = _without(overrides, name)
-                    if job.checked.again(fewer, search.gpus).report.config == config:
-                        overrides = fewer
-            yield Ranked(layout, overrides, memory, search.time.parts(layout), checked)
+            if checked.report.config is None:  # more is left open than any layout sets
+                raise ConfigError(checked.complete().report.errors)
+            yield self._ranked(layout, overrides, memory, search.time_of(layout), checked)
 
-    def _with_fewest_levers(self, candidate: Candidate, search: Search) -> Candidate:
-        """Take back each lever that this layout can do without, or pull it less far."""
-        levers = dict(search.concessions.levers)
-        dearest_first = sorted(self._levers, key=lambda lever: -COSTS.index(lever.cost))
-        for key in dict.fromkeys(key for lever in dearest_first for key in lever.edit):
-            if key not in levers:
-                continue
-            values = [lever.edit[key] for lever in self._levers if key in lever.edit]
-            milder = [levers | {key: value} for value in values[: values.index(levers[key])]]
-            for fewer in (_without(levers, key), *milder):
-                overrides, _, memory = self._job.launched(candidate.layout, fewer, search.gpus)
-                if memory and memory.is_within_bounds():
-                    levers, candidate = fewer, Candidate(candidate.layout, overrides, memory)
-                    break
-        return candidate
+    def _ranked(
+        self,
+        layout: Layout,
+        overrides: dict[str, Any],
+        memory: Sizing,
+        time: StepTime,
+        checked: Checked,
+    ) -> Ranked:
+        c, parts = self.job.alone, time.parts(layout)
+        seconds, tokens = sum(parts.values()), (c.global_batch_size or 0) * (c.seq_length or 0)
+        peak_rate = self._rates.flops * (checked.env.gpus or 0)
+        throughput = Throughput(tokens / seconds, time.flops() / seconds / peak_rate)
+        return Ranked(layout, overrides, memory, parts, throughput, checked)
 
     def own(self, gpus: int) -> Ranked | None:
-        checked = self._job.checked
+        checked = self.job.checked
         if checked.report.config is None or {*SIZE_FIELDS}.isdisjoint(checked.given):
             return None
         # What the file leaves to a recipe is taken to be sound there too.
-        left_open = {k: v for k, v in self._job.sound.items() if k not in checked.report.values}
+        left_open = {k: v for k, v in self.job.sound.items() if k not in checked.report.values}
         if left_open and (assumed := checked.again(left_open)).report.config:
             checked = assumed
         c = Subject.resolved(checked.report.config.to_dict(), checked.env)
-        layout = layout_of(c, self._job.stated)
-        parts = StepTime(c, self._rates, gpus).parts(layout)
-        return Ranked(layout, {}, checked.sizing(), parts, checked)
+        layout = layout_of(c, self.job.stated)
+        return self._ranked(layout, {}, checked.sizing(), StepTime(c, self._rates, gpus), checked)
 
     def smallest_job(self) -> int | None:
         """The first power of two that works, or else a count between it and the one before."""
-
-        utmost = Concessions(self._shares[-1], self._lever_sets()[:2][-1])
+        ladder = self._ladders[0]
+        if not self.job.checked.env.host_memory:
+            ladder = ladder._replace(rungs=[ladder.utmost])
 
         def works(gpus: int) -> bool:
-            search = Search(self._job, self._space, self._rates, gpus, utmost)
+            search = self._search(gpus, ladder)
             self._progress(f"nothing fits; trying {gpus:,} GPUs")
             return search.may_hold_the_job() and next(self._confirmed(search), None) is not None
 
@@ -287,10 +294,6 @@ class _Planner:
         step = 1 if enough <= node else max(node, enough // 32)
         above_half = step * (enough // 2 // step + 1)
         return next(filter(works, range(above_half, enough, step)), enough)
-
-
-def _without(edit: Mapping[str, Any], key: str) -> dict[str, Any]:
-    return {name: value for name, value in edit.items() if name != key}
 
 
 def _too_large(memory: Sizing, capacity: float) -> str:
@@ -319,7 +322,7 @@ def _obstacle(search: Search) -> str:
         return _too_large(search.nearest, search.capacity)
     if search.rejected[Misfit.MEMORY]:
         return f"the weights and gradients alone take more than a GPU holds: {capacity}"
-    for misfit in Misfit.BATCH, Misfit.SCHEDULE, Misfit.GPUS:
+    for misfit in Misfit.NO_PLACE, Misfit.BATCH, Misfit.SCHEDULE, Misfit.GPUS:
         if search.rejected[misfit]:
             return str(misfit)
     return "no size divides the model"

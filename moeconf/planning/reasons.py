@@ -13,6 +13,7 @@ class Misfit(enum.Enum):
     GPUS = "the sizes do not tile the GPUs"
     BATCH = "the global batch does not split over the data-parallel ranks"
     SCHEDULE = "the micro-batches do not fill the interleaved schedule"
+    NO_PLACE = "the file has no place for a setting of the layout"
     MEMORY = "does not fit in memory"
 
     def __str__(self) -> str:

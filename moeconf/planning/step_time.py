@@ -16,8 +16,9 @@ from moeconf.planning.layouts import LayerSplit, Layout, Sizes
 
 OPTIMIZER_BYTES = 32
 """What Adam reads and writes for a parameter."""
-OFFLOADED_SECONDS = 1e-9
-"""For a parameter to go to the host, be stepped there and come back."""
+OFFLOADED_SECONDS = 3e-9
+"""For a parameter to go to the host, be stepped there and come back. torchrun gives a rank one
+thread, which is taken to move Adam's bytes at about 10 GB/s. No run stands behind this."""
 
 
 class _Rank(NamedTuple):
@@ -34,6 +35,7 @@ class StepTime:
     def __init__(self, c: Subject, rates: Rates, gpus: int) -> None:
         self._c, self._rates, self._gpus = c, rates, gpus
         self._model = Model(c)
+        self._steps_all_weights = not c.forward_only and c.finetuning_type != "lora"
         self.blocks = BlockTimes(c, self._model, rates)
         self._dealt = functools.cache(self._deal)
         self._whole = self._rank_of([chunk for rank in self._model.stages() for chunk in rank])
@@ -58,13 +60,32 @@ class StepTime:
         """Those of a GPU, if the stages were alike."""
         return sum(self._shards(self._whole, sizes)) / sizes.pp
 
+    def offloading(self, sizes: Sizes, share: float) -> float:
+        """The seconds that a step takes more with this share of the optimizer on the host."""
+        if not self._steps_all_weights:
+            return 0.0
+        return self._stepped(self._whole, sizes) / sizes.pp * share * OFFLOADED_SECONDS
+
+    def flops(self) -> float:
+        """The model's operations in a step, as Megatron counts them: with no recomputation, and
+        with half of causal attention."""
+        c, model = self._c, self._model
+        # The embedding multiplies nothing, and each MTP depth uses the output layer again.
+        tables = (c.mtp_num_layers or 0) - (0 if c.share_embeddings_and_output_weights else 1)
+        weights = model.active(model.backbone() + model.mtp())
+        weights += tables * (c.vocab_size or 0) * c.hidden_size
+        attention: float = sum(map(operator.mul, self._whole.blocks, self.blocks.attention_flops))
+        per_token = 2 * weights + attention
+        if not c.forward_only:
+            per_token += 2 * attention + (4 if self._steps_all_weights else 2) * weights
+        return per_token * (c.seq_length or 0) * (c.global_batch_size or 0)
+
     def seconds(self, layout: Layout) -> float:
         return sum(self.parts(layout, itemised=False).values())
 
     def parts(self, layout: Layout, itemised: bool = True) -> dict[str, float]:
         """Where a step's seconds go on the average GPU."""
-        c = self._c
-        sizes, split, micro_batch, recompute, offloaded = layout
+        sizes, split, micro_batch, recompute, *_ = layout
         count, work = self.micro_batches(sizes, micro_batch), self.blocks.work(sizes, micro_batch)
         again = self.blocks.recomputation(sizes, micro_batch, recompute)
         each = [block.seconds + extra for block, extra in zip(work, again, strict=True)]
@@ -79,8 +100,9 @@ class StepTime:
             "pipeline bubble": (sizes.pp - 1) * (mean * largest_chunk + sends / split.vpp),
             "PP communication": sends * count,
         }
-        if not c.forward_only and c.finetuning_type != "lora":
-            found |= self._between_steps(fullest, sizes, count, slowest, offloaded)
+        if self._steps_all_weights:
+            found |= self._between_steps(fullest, sizes, count, slowest)
+            found["optimizer"] += self.offloading(sizes, layout.offloaded)
         return found
 
     def _itemised(
@@ -100,26 +122,30 @@ class StepTime:
         return exposed(seconds, busy) if vpp > 1 else seconds
 
     def _between_steps(
-        self, rank: _Rank, sizes: Sizes, count: int, busy: float, offloaded: float
+        self, rank: _Rank, sizes: Sizes, count: int, busy: float
     ) -> dict[str, float]:
         c, per_stage = self._c, self._gpus // sizes.pp
-        sharded = c.use_megatron_fsdp or c.use_torch_fsdp2
-        distributed = sharded or c.use_distributed_optimizer is not False
         gradient = 2 if c.grad_reduce_in_bf16 else 4
-        once = stepped = 0.0  # the seconds to move one byte of each parameter
+        once = 0.0  # the seconds to move one byte of each parameter
         for held, stride in zip(
             self._shards(rank, sizes), (sizes.tp, sizes.ep * sizes.etp), strict=True
         ):
-            copies = per_stage // stride
-            once += self.blocks.links.gather(held, copies, stride)
-            stepped += held / copies if distributed else held
-        if sharded:  # beside each micro-batch, weights are gathered twice and gradients scattered
+            once += self.blocks.links.gather(held, per_stage // stride, stride)
+        if c.use_megatron_fsdp or c.use_torch_fsdp2:
+            # Beside each micro-batch, weights are gathered twice and gradients scattered.
             moving = count * max(0, once * (2 + 2 + gradient) - busy)
         else:
             moving = once * (2 + gradient)
             moving = exposed(moving, busy) if c.overlap_grad_reduce else moving
-        per_parameter = OPTIMIZER_BYTES / self._rates.memory + offloaded * OFFLOADED_SECONDS
-        return {"DP communication": moving, "optimizer": stepped * per_parameter}
+        stepping = self._stepped(rank, sizes) * OPTIMIZER_BYTES / self._rates.memory
+        return {"DP communication": moving, "optimizer": stepping}
+
+    def _stepped(self, rank: _Rank, sizes: Sizes) -> float:
+        """The parameters that the optimizer of one of a stage's GPUs updates."""
+        c = self._c
+        if c.use_megatron_fsdp or c.use_torch_fsdp2 or c.use_distributed_optimizer is not False:
+            return (rank.dense + rank.routed) / (self._gpus // sizes.pp)
+        return sum(self._shards(rank, sizes))
 
     def _shards(self, rank: _Rank, sizes: Sizes) -> tuple[float, float]:
         return rank.dense / sizes.tp, rank.routed / (sizes.ep * sizes.etp)

@@ -90,7 +90,7 @@ def test_every_command_takes_them(cli, command):
     files["moeconf.toml"] += "\nvocab_size = 1024"
     status, out, err = cli(f"{command} job.yaml", files)
     assert status == 1
-    assert "6 GPUs" in out + err or "6 x h100" in out
+    assert "6 GPUs" in out + err or "6 x h100" in err
     assert cli(f"{command} job.yaml --gpus 4").status == 0
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from moeconf.planning.hardware import SHEETS
+from moeconf.planning.throughput import ERROR
 from scripts.compare_throughput import cells_of, comparable_rows, estimated
 
 PAGE = (Path(__file__).parents[2] / "docs/evidence.md").read_text("utf-8")
@@ -16,12 +17,13 @@ def test_the_table_of_throughputs_is_current():
     assert [line for line in lines if line not in PAGE] == []
 
 
-def test_estimates_are_near_the_published_throughputs():
+def test_the_error_that_a_plan_states_is_the_measured_one():
     best = [row for row in comparable_rows() if row["kind"] == "best"]
-    errors = sorted(abs(estimated(row)[1] / row["tflops_per_gpu"] - 1) for row in best)
-    assert len(errors) == 19
-    assert errors[16] < 0.3
-    assert errors[-1] < 0.5
+    errors = [abs(estimated(row)[1] / row["tflops_per_gpu"] - 1) for row in best]
+    within = sum(error <= ERROR.usual for error in errors)
+    assert (len(errors), within) == (ERROR.runs, ERROR.runs_within_usual)
+    assert round(max(errors), 2) == ERROR.worst
+    assert f"Of the {ERROR.runs} best layouts, {within} are within {ERROR.usual:.0%}" in PAGE
 
 
 @pytest.mark.parametrize("name", SHEETS)

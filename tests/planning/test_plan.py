@@ -1,11 +1,12 @@
 import dataclasses
+import itertools
 import json
 from collections import Counter
 
 import pytest
 import yaml
 
-from moeconf import ConfigError, Environment, load, plan, validate
+from moeconf import ConfigError, Environment, explain, load, plan, validate
 from moeconf.checking import check
 from moeconf.cli import main
 from moeconf.config.catalog import ARCHITECTURE
@@ -13,15 +14,16 @@ from moeconf.config.subject import Subject
 from moeconf.devices import DEVICES
 from moeconf.flags.writing import as_flags
 from moeconf.model.memory import estimate
+from moeconf.planning.concessions import OFFLOADED_SHARES
 from moeconf.planning.hardware import SHEETS, rates_of
 from moeconf.planning.job import PlannedJob
 from moeconf.planning.layouts import Layout, layout_of
-from moeconf.planning.search import family
+from moeconf.planning.search import ABOUT_AS_QUICK, family
 from moeconf.planning.space import SearchSpace
 from moeconf.planning.step_time import StepTime
 from moeconf.releases import DEFAULT
 from scripts.compare_throughput import estimated
-from tests.readers.helpers import QWEN3_MOE, write
+from tests.readers.helpers import FILES, QWEN3_MOE, write
 from tests.readers.oracle import TARGET
 from tests.readers.test_writing_flags import round_trip
 
@@ -37,7 +39,7 @@ def small(memory_gib=80, gpus=4):
 def run(capsys):
     def run(*words):
         status = main(["plan", *map(str, words)])
-        return status, "".join(capsys.readouterr())
+        return status, *capsys.readouterr()
 
     return run
 
@@ -47,7 +49,8 @@ def test_every_layout_starts_and_fits_and_keeps_the_job(release):
     env = Environment(6, "h100", {"megatron-core": release}, memory_gib=6)
     found, before = plan(QWEN3_MOE, env, JOB), validate(QWEN3_MOE, env=env, overrides=JOB).values
     seconds = [layout["step_seconds"] for layout in found["layouts"]]
-    assert (len(seconds), seconds) == (5, sorted(seconds))
+    assert len(seconds) == 5
+    assert all(each <= ABOUT_AS_QUICK * min(seconds[rank:]) for rank, each in enumerate(seconds))
     for layout in found["layouts"]:
         report = validate(QWEN3_MOE, env=env, overrides=layout["overrides"])
         assert (report.errors, report.complete) == ([], True)
@@ -59,23 +62,28 @@ def test_every_layout_starts_and_fits_and_keeps_the_job(release):
 
 @pytest.mark.parametrize(
     ("memory_gib", "edit"),
-    [(80, {}), (5, {}), (7, {"moe_token_dispatcher_type": "flex", "mtp_num_layers": 1})],
+    [(80, {}), (6, {}), (8, {"moe_token_dispatcher_type": "flex", "mtp_num_layers": 1})],
 )
-def test_pruning_loses_nothing(memory_gib, edit):
-    env = small(memory_gib)
+def test_pruning_loses_nothing(memory_gib, edit, monkeypatch):
+    env = small(memory_gib, gpus=4 if memory_gib == 80 else 2)
     job = PlannedJob(check(QWEN3_MOE, None, env, JOB | edit), (), frozenset())
     space = SearchSpace(job.alone, layout_of(job.alone, {}), (), 8)
     time, best = StepTime(job.alone, rates_of(env), env.gpus), {}
+
+    def fits(layout):
+        memory = job.launched(layout, env.gpus).memory
+        return memory and memory.verdict == "fits"
+
     for sizes in space.sizes(env.gpus, Counter()):
-        for split in space.splits(sizes.pp, time.tail):
-            for micro_batch in space.micro_batches(sizes, env.gpus):
-                for recompute in space.recomputes:
-                    layout = Layout(sizes, split, micro_batch, recompute)
-                    seconds = time.seconds(layout)
-                    if seconds < best.get(family(sizes), 1e9):
-                        _, errors, memory = job.launched(layout, {}, env.gpus)
-                        if not errors and memory.verdict == "fits":
-                            best[family(sizes)] = seconds
+        splits, batches = space.splits(sizes.pp, time.tail), space.micro_batches(sizes, env.gpus)
+        choices = itertools.product(splits, batches, space.recomputes)
+        for layout in (Layout(sizes, *choice) for choice in choices):
+            known = best.get(family(sizes), 1e9)
+            variants = [layout._replace(offloaded=share) for share in OFFLOADED_SHARES]
+            quicker = [variant for variant in variants if time.seconds(variant) < known]
+            if quicker and fits(quicker[-1]):
+                best[family(sizes)] = time.seconds(next(filter(fits, quicker)))
+    monkeypatch.setattr("moeconf.planning.search.ABOUT_AS_QUICK", 1)
     found = plan(QWEN3_MOE, env, JOB | edit, top=1000)["layouts"]
     assert [layout["step_seconds"] for layout in found] == pytest.approx(sorted(best.values()))
 
@@ -97,12 +105,49 @@ def test_what_the_file_states_stays():
     assert (config.moe_grouped_gemm, config.moe_router_dtype) == (True, "fp32")
 
 
-def test_offloading_is_the_last_resort():
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"moe_router_dtype": None, "bias_activation_fusion": False},
+        {"use_precision_aware_optimizer": False},
+        {"overlap_p2p_comm": False, "batch_p2p_comm": True, "cp_comm_type": "p2p"},
+    ],
+    ids=str,
+)
+def test_a_stated_default_stays_too(stated):
+    job = JOB | stated | {"window_size": [127, 0]}
+    layouts = plan(QWEN3_MOE, small(6), job, top=30)["layouts"]
+    assert layouts
+    for layout in layouts:
+        assert layout["overrides"].items() >= stated.items()
+
+
+@pytest.mark.parametrize(
+    ("name", "release", "gpus", "edit"),
+    [
+        ("gpt_oss", "0.16", 16, {PP: 2}),
+        ("deepseek_v2", "0.17", 16, {PP: 4, "seq_length": 32768}),
+    ],
+)
+def test_the_flags_for_a_bare_model_have_the_planned_peak(run, tmp_path, name, release, gpus, edit):
+    model = FILES / f"huggingface/{name}.json"
+    env, job = Environment(gpus, "h100", {"megatron-core": release}), JOB | edit
+    options = [f"--set={key}={value}" for key, value in job.items()]
+    options += ["--gpus", gpus, "--device=h100", "--megatron", release, "--keep", PP, "--top=1"]
+    (best,) = json.loads(run(model, *options, "--format=json")[1])["layouts"]
+    _, out, err = run(model, *options)
+    script = write(tmp_path, f"python pretrain_gpt.py {out}", "a.sh")
+    assert explain(script, env=env)["memory"]["peak"] == best["peak"]
+    assert validate(script, env=env).values["position_embedding_type"] == "rope"
+    assert ("gives position_embedding_type: yarn" in err) == (name == "gpt_oss")
+
+
+def test_nothing_is_offloaded_where_that_gains_nothing():
     def offloads(memory_gib):
         layouts = plan(QWEN3_MOE, small(memory_gib, gpus=1), JOB)["layouts"]
         return {layout["overrides"].get("optimizer_cpu_offload", False) for layout in layouts}
 
-    assert (offloads(20), offloads(7)) == ({False}, {True})
+    assert (offloads(80), offloads(7)) == ({False}, {True})
 
 
 def test_when_nothing_fits(run, tmp_path):
@@ -114,12 +159,12 @@ def test_when_nothing_fits(run, tmp_path):
         4.5,
         *(f"--set={k}={v}" for k, v in JOB.items()),
     ]
-    status, out = run(path, "--gpus", 1, *options, "--format", "json")
+    status, out, _ = run(path, "--gpus", 1, *options, "--format", "json")
     found = json.loads(out)
     assert (status, found["layouts"]) == (1, [])
     assert "4.5 GiB" in found["obstacle"]
     fewest = found["smallest_gpus"]
-    assert f"has {fewest} GPUs" in run(path, "--gpus", fewest - 1, *options)[1]
+    assert f"has {fewest} GPUs" in run(path, "--gpus", fewest - 1, *options)[2]
     assert run(path, "--gpus", fewest, *options)[0] == 0
 
 
@@ -130,11 +175,14 @@ def test_when_no_number_of_gpus_would_do():
 
 def test_the_files_own_layout_is_shown_and_the_best_can_be_pasted(run, tmp_path):
     path = "configs/qwen3-30b-a3b.yaml"
-    status, out = run(path, "--gpus", 16, "--device", "h100", "--top", 1)
-    assert (status, "\nyours " in out) == (0, True)
+    status, out, err = run(path, "--gpus", 16, "--device", "h100", "--top", 1)
+    assert (status, "\nyours " in err) == (0, True)
     with open(path) as file:
-        values = yaml.safe_load(file) | yaml.safe_load(out.partition("in your file:")[2])
-    assert validate(values, env=Environment(16, "h100")).diagnostics == []
+        before, changes = yaml.safe_load(file), yaml.safe_load(out)
+    assert len(changes) == len(out.splitlines())
+    assert changes.keys().isdisjoint(["tensor_model_parallel_size", "expert_tensor_parallel_size"])
+    assert all(before.get(name, ...) != value for name, value in changes.items())
+    assert validate(before | changes, env=Environment(16, "h100")).diagnostics == []
 
 
 def test_a_command_line_gets_flags_and_needs_no_valid_layout(run, tmp_path):
@@ -146,10 +194,11 @@ def test_a_command_line_gets_flags_and_needs_no_valid_layout(run, tmp_path):
         f"torchrun --nproc_per_node 4 a.py {flags.text()} --{EP.replace('_', '-')} 7",
         "a.sh",
     )
-    status, out = run(path, "--device", "h100")
-    assert (status, "does not start: MOE503" in out) == (0, True)
-    pasted = out.partition("in your file:\n")[2].splitlines()[0]
-    assert validate([*flags.words, *pasted.split()], env=small()).errors == []
+    status, out, err = run(path, "--device", "h100")
+    assert (status, "does not start: MOE503" in err) == (0, True)
+    assert all(line.count("--") == 1 for line in out.splitlines())
+    pasted = write(tmp_path, f"python a.py {flags.text()} {out}", "b.sh")
+    assert validate(pasted, env=small()).errors == []
 
 
 @pytest.mark.parametrize(
@@ -159,6 +208,8 @@ def test_a_command_line_gets_flags_and_needs_no_valid_layout(run, tmp_path):
         (small(), {}, [], "seq_length, global_batch_size"),
         (small(), JOB | {"moe_router_topk": 99}, [], "RTR501"),
         (small(), JOB | {"hidden_size": "wide"}, [], "CFG002"),
+        (small(), JOB | {"num_layers": 100_000}, [], "at most 1,024"),
+        (small(), JOB | {"mtp_num_layers": 2000}, [], "2,012 layers"),
         (small(), JOB, ["micro_batch"], "Did you mean micro_batch_size"),
     ],
 )

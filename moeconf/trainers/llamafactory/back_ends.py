@@ -1,6 +1,7 @@
 """Which of LlamaFactory's two Megatron back ends will run, and what each works out by itself."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from moeconf.readers.reading import File, Reading
@@ -77,18 +78,25 @@ def pad_for_mcore_adapter(reading: Reading, stage: str) -> None:
         reading.values["seq_length"] = length + -length % multiple
 
 
-def set_global_batch(reading: Reading, file: File, steps: int, back_end: BackEnd) -> None:
-    values, gpus = reading.values, file.env.gpus
+def samples_of_a_pass(values: Mapping[str, Any], gpus: int | None, back_end: BackEnd) -> int | None:
+    """What one step of accumulation adds to the global batch. None if that is not known."""
     sizes = [values.get(name) for name in ("micro_batch_size", TP, PP, CP, EP)]
-    are_known = all(type(size) is int and size > 0 for size in sizes)
-    if not (gpus and are_known) or "global_batch_size" in values:
-        return
+    if not (gpus and all(type(size) is int and size > 0 for size in sizes)):
+        return None
     ranks = math.prod(values[name] for name in (TP, PP, CP))
     if back_end is BackEnd.BRIDGE:  # it divides by the expert ranks as well
         ranks *= values[EP]
     if gpus % ranks:  # the layout is refused before any batch is formed
+        return None
+    return int(values["micro_batch_size"] * gpus // ranks)
+
+
+def set_global_batch(reading: Reading, file: File, steps: int, back_end: BackEnd) -> None:
+    samples = samples_of_a_pass(reading.values, file.env.gpus, back_end)
+    if samples is None or "global_batch_size" in reading.values:
         return
-    micro = values["micro_batch_size"]
     key = "gradient_accumulation_steps"
     place = Place(file.document.location(key), f"{key}: {steps}")
-    reading.set("global_batch_size", max(micro * steps * gpus // ranks, micro), place)
+    reading.set(
+        "global_batch_size", max(samples * steps, reading.values["micro_batch_size"]), place
+    )

@@ -50,7 +50,7 @@ def read(file: File) -> list[Reading]:
     reading = settings.reading
     keys = {**file.document.root, **file.overrides}
     back_end = back_ends.back_end_of(file, keys)
-    set_writer(reading, file, FIELD_OF_KEY, BRIDGE_KEYS if back_end is BackEnd.BRIDGE else None)
+    set_writer(reading, file, back_end)
     if back_end is BackEnd.MCORE_ADAPTER:
         reading.pin = Pin("mcore_adapter", "0.13")
     else:

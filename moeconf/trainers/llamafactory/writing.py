@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from moeconf.diagnostics import Edit
@@ -11,28 +11,22 @@ from moeconf.readers.reading import File, Reading
 from moeconf.syntax.hydra.tree import dotted
 from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.writing import path_for
+from moeconf.trainers.llamafactory.back_ends import samples_of_a_pass
+from moeconf.trainers.llamafactory.names import BRIDGE_KEYS, FIELD_OF_KEY, BackEnd
 
 _STEPS = "gradient_accumulation_steps"
+_KEY_OF_FIELD = {field: key for key, field in FIELD_OF_KEY.items()}
 
 
-def set_writer(
-    reading: Reading, file: File, renamed: Mapping[str, str], only_keys: Collection[str] | None
-) -> None:
-    """`renamed` gives the fields of keys. A back end with `only_keys` has extra_config for more."""
-    key_of = {field: key for key, field in renamed.items()}
-    reading.write = functools.partial(_changes, reading, file.document.root, key_of, only_keys)
+def set_writer(reading: Reading, file: File, back_end: BackEnd | None) -> None:
+    reading.write = functools.partial(_changes, reading, file, back_end)
 
 
-def _changes(
-    reading: Reading,
-    root: dict[Any, Any],
-    key_of: Mapping[str, str],
-    only_keys: Collection[str] | None,
-    edit: Edit,
-) -> list[Change]:
+def _changes(reading: Reading, file: File, back_end: BackEnd | None, edit: Edit) -> list[Change]:
+    root = file.document.root
     changes: list[Change] = []
     for field, value in edit.items():
-        key = key_of.get(field, field)
+        key = _KEY_OF_FIELD.get(field, field)
         # The two JSON objects have the last word, so a field that they hold changes there.
         extra = [name for name in _names_in(root, "extra_config") if field_at(name) == field]
         if field in _names_in(root, "additional_configs"):
@@ -40,8 +34,8 @@ def _changes(
         elif extra:
             changes.append(_entry("extra_config", extra[-1], value))
         elif field == "global_batch_size" and field not in root:
-            changes.append(_accumulation(reading, root, edit))
-        elif only_keys is None or key in only_keys:
+            changes.append(_accumulation(reading, file, back_end, edit))
+        elif back_end is not BackEnd.BRIDGE or key in BRIDGE_KEYS:
             is_joined = field == "recompute_modules" and isinstance(value, list)
             changes.append(SetKey((key,), ",".join(value) if is_joined else value))
         elif usual := path_for(field, value):
@@ -64,20 +58,10 @@ def _names_in(root: dict[Any, Any], holder: str) -> Collection[Any]:
     return entries if isinstance(entries, dict) else ()
 
 
-def _accumulation(reading: Reading, root: dict[Any, Any], edit: Edit) -> Change:
-    """The global batch has no key. It grows in step with the micro-batches that are accumulated."""
-    wanted = edit["global_batch_size"]
-    batch, micro = (reading.values.get(f"{kind}_batch_size") for kind in ("global", "micro"))
-    sizes: list[Any] = [
-        root.get(_STEPS, 1),
-        wanted,
-        micro,
-        batch,
-        edit.get("micro_batch_size", micro),
-    ]
-    if all(type(size) is int and size > 0 for size in sizes):
-        steps, wanted, micro, batch, new_micro = sizes
-        new_steps, rest = divmod(steps * wanted * micro, batch * new_micro)
-        if not rest:
-            return SetKey((_STEPS,), new_steps)
+def _accumulation(reading: Reading, file: File, back_end: BackEnd | None, edit: Edit) -> Change:
+    """The global batch has no key. It follows from the layout and the accumulated micro-batches."""
+    wanted, values = edit["global_batch_size"], {**reading.values, **edit}
+    samples = samples_of_a_pass(values, file.env.gpus, back_end) if back_end else None
+    if samples and type(wanted) is int and wanted > 0 and wanted % samples == 0:
+        return SetKey((_STEPS,), wanted // samples)
     return SetOption("global_batch_size", wanted)
