@@ -40,6 +40,8 @@ class Missing(enum.Enum):
     UNRESOLVED = "values from which the other settings follow", "--set"
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
     LOG_ROW = "the damaged or missing row {}", "--set"
+    LOG_CONFIG = "the rest of the config that the log prints", "the whole log"
+    LOG_OVERRIDES = "the config that the overrides apply to", "the launch script"
     LOG_JOBS = "the first {} jobs of the log", "a shorter log"
     DEVICE_MEMORY = "the device's memory", "--device-memory"
     MEMORY_SETTING = "{} (for the memory)", "--set"

@@ -18,7 +18,7 @@ from moeconf.config.catalog import catalog_of
 from moeconf.config.plain import show
 from moeconf.config.suggestions import misspelt_package
 from moeconf.config.versions import Minor
-from moeconf.diagnostics import Edit, Report
+from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.engine import Job, Target
 from moeconf.environment import Environment
 from moeconf.gaps import ABOUT_MEMORY, Gap, Missing, described
@@ -31,7 +31,7 @@ from moeconf.rules.launch.memory import MEMORY
 from moeconf.rules.values import unknown_ignored_codes
 from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.loader import Loader
-from moeconf.syntax.source import Source
+from moeconf.syntax.source import LogText, Source
 
 if TYPE_CHECKING:
     from moeconf.sizing.whole import Sizing
@@ -66,6 +66,8 @@ class Checked(NamedTuple):
     """Each job of the file, and its own report, which says nothing of memory."""
     refusal: Refusal | None = None
     """Why the file could not be read, if it could not."""
+    failure: Sequence[Diagnostic] = ()
+    """Those of the report's findings that tell how a log ends, and not what its job is like."""
 
     @property
     def is_unrelated(self) -> bool:
@@ -73,6 +75,8 @@ class Checked(NamedTuple):
         if self.report.ok or not self.sources:
             return False
         source = self.sources.get(self.path) or next(iter(self.sources.values()))
+        if isinstance(source, LogText):
+            return isinstance(self.refusal, Unrelated) and not self.failure
         return isinstance(self.refusal, Unrelated) or not mentions_megatron(source.text)
 
     def again(self, edit: Edit, gpus: int | None = None) -> "Checked":
@@ -95,14 +99,15 @@ class Checked(NamedTuple):
         return sizing_of_job(self.job, self.jobs, self.reports)
 
     def despite_memory(self) -> "Checked":
-        """The same, but a job that is too large gets only a warning, and keeps its config.
-
-        `again` then leaves memory alone.
+        """The same, but a job that is too large, or has failed, gets only a warning for that, and
+        keeps its config. `again` then leaves both alone.
         """
         if self.opened is None:
             return self
         findings = [
-            dataclasses.replace(found, severity="warning") if found.code in MEMORY else found
+            dataclasses.replace(found, severity="warning")
+            if found.code in MEMORY or found in self.failure
+            else found
             for found in self.report.diagnostics
         ]
         main = next(i for i, each in enumerate(self.jobs) if each.name == self.job)
@@ -120,7 +125,7 @@ class Checked(NamedTuple):
     @property
     def softened(self) -> set[str]:
         """The codes of errors that are warnings here, since the job may run on other code."""
-        rules = [all_rules()[found.code] for found in self.report.warnings]
+        rules = [all_rules()[f.code] for f in self.report.warnings if f not in self.failure]
         return {rule.code for rule in rules if (rule.severity, rule.about) == ("error", "feature")}
 
     def complete(self) -> "Checked":
@@ -196,6 +201,17 @@ class _Opened(NamedTuple):
             return Job(MoEConfig, {}, findings=(refusal.diagnostic,))
 
     def check(self) -> Checked:
+        checked = self._check_jobs()
+        if not (isinstance(self.file.document.root, LogText) and self.judges_memory):
+            return checked
+        from moeconf.checking.failures import with_failure
+
+        report, failure = with_failure(
+            self.file.document.root, checked.report, checked.jobs, checked.reports, self.jobs_with
+        )
+        return checked._replace(report=report, failure=failure)
+
+    def _check_jobs(self) -> Checked:
         path, file, cls, ignore = self.path, self.file, self.cls, self.ignore
         sources = file.loader.sources
         try:

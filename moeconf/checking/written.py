@@ -9,8 +9,7 @@ from moeconf.config.catalog import OWNERS
 from moeconf.diagnostics import Location
 from moeconf.fixes.launches import settings_in
 from moeconf.jobs import FileJob
-from moeconf.jobs.opening import LogText
-from moeconf.readers.logs import arguments_in
+from moeconf.jobs.logs import Log
 from moeconf.syntax.commands import Word
 from moeconf.syntax.document import Document, Path
 
@@ -35,10 +34,12 @@ def written_settings(checked: Checked, job: FileJob) -> WrittenSettings:
     dialect: object = frozenset(job.job.views)
     if job.launch:
         entries = _in_words(job.launch.started.command.words)
-    elif isinstance(file.document.root, LogText):
-        rows = arguments_in(file, job.name)
-        entries = ((name, value, [at]) for name, (value, at) in rows.items())
-        dialect = LogText
+    elif isinstance(log := file.document.root, Log):
+        if document := log.config_of(job.name):
+            entries = _in_keys(document, document.root, ())
+        else:
+            entries = ((name, value, [at]) for name, (value, at) in log.rows_of(job.name).items())
+        dialect = (Log, dialect if document else None)
     elif job.write is None:  # every key of a config.json that matters gives a field
         return WrittenSettings({}, set(), dialect=None)
     else:

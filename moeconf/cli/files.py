@@ -95,7 +95,7 @@ def _loader(args: argparse.Namespace) -> Loader:
     download = getattr(args, "download", False)
     if download and importlib.util.find_spec("huggingface_hub") is None:
         args.parser.error("--download needs the extra `hub`: pip install huggingface_hub")
-    return Loader(args.texts, download=download)
+    return Loader(args.texts, download=download, logs=args.logs)
 
 
 def unchecked(path: str, refusal: Refusal, texts: Mapping[str, str] = {}) -> Checked:

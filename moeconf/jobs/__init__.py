@@ -5,11 +5,11 @@ from typing import Any
 
 from moeconf.jobs.job import FileJob, finished
 from moeconf.jobs.mappings import read_mapping
-from moeconf.jobs.opening import LogText, open_file
+from moeconf.jobs.opening import open_file
 from moeconf.readers.reading import File, Reading
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.limits import MOST_FINDINGS, Unrelated
-from moeconf.syntax.source import Source
+from moeconf.syntax.source import LogText, Source
 
 __all__ = ["FileJob", "open_file", "read_jobs"]
 
@@ -24,10 +24,14 @@ def read_jobs(file: File, cls: Any = None) -> list[FileJob]:
 
 def _read(file: File) -> list[Reading]:
     root = file.document.root
-    if isinstance(root, LogText | argparse.Namespace):
-        from moeconf.readers import logs
+    if isinstance(root, argparse.Namespace):
+        from moeconf.readers.logs import read_namespace
 
-        return logs.read(file)
+        return [read_namespace(file)]
+    if isinstance(root, LogText):
+        from moeconf.jobs.logs import read_log
+
+        return read_log(file)
     if isinstance(root, Source):
         from moeconf.jobs.scripts import read_script
 

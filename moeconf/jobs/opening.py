@@ -5,29 +5,35 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from moeconf.environment import Environment
 from moeconf.jobs.foreign import of_python, of_toml
 from moeconf.jobs.mappings import refuse_if_foreign
 from moeconf.readers.opening import document_of, mapping_in, read_path
 from moeconf.readers.reading import File
-from moeconf.syntax.commands import has_command_line, is_mapping, is_pasted, is_script
+from moeconf.syntax.commands import (
+    SCRIPT_SUFFIXES,
+    has_command_line,
+    is_mapping,
+    is_pasted,
+    is_script,
+)
 from moeconf.syntax.document import Document
-from moeconf.syntax.limits import Refusal, Unrelated
+from moeconf.syntax.limits import MAX_BYTES, Refusal, Unrelated
 from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_yaml
-from moeconf.syntax.source import Source
+from moeconf.syntax.source import LogText, Source
 from moeconf.trainers import executables, trainers
+
+if TYPE_CHECKING:
+    from moeconf.jobs.logs import Log
 
 _PYTHON_SUFFIXES = (".py", ".ipynb")
 _PYTHON_SHEBANG = r"#![^\n]*\bpython"
 _PYTHON_START = r"\"{3}|'{3}|(import|def) [\w.]|from [\w.]+ import "
-_TABLE_ROW = r"(?m)^[^#\n]{0,120}?_\w++ \.{4,}+ "
-
-
-class LogText(Source):
-    """Text that holds Megatron's table of arguments."""
+_NO_LOGS = (".yaml", ".yml", ".json", ".toml", *_PYTHON_SUFFIXES, *SCRIPT_SUFFIXES)
+_TABLE_ROW = rb"(?m)^[^#\n]{0,120}?_\w{1,60}+ \.{4,}+ "
 
 
 def open_file(
@@ -41,7 +47,9 @@ def open_file(
 ) -> File:
     """The root of the result's document is a mapping, a `Namespace`, a log or a script."""
     path = None
-    if isinstance(given, str | os.PathLike):
+    if isinstance(given, str | os.PathLike) and (log := open_log(os.fspath(given), loader)):
+        document, path, env = Document(log), log.path, log.target(env)
+    elif isinstance(given, str | os.PathLike):
         source = read_path(given, loader)
         document, path = _document_in(source), source.path
     elif isinstance(given, argparse.Namespace):
@@ -61,6 +69,26 @@ def open_file(
         return file._replace(model=read_model(model, file))
     except Unrelated as refusal:  # that is said of the model, and is no reason to skip the file
         raise Refusal.of(refusal.diagnostic) from None
+
+
+def open_log(path: str, loader: Loader) -> "Log | None":
+    """None for a file that is no log. Raises `Refusal` for one that cannot be read."""
+    if path not in loader.logs and (loader.is_folder(path) or not _may_be_a_log(path, loader)):
+        return None
+    from moeconf.jobs.logs import log_at
+
+    return log_at(path, loader)
+
+
+def _may_be_a_log(path: str, loader: Loader) -> bool:
+    """A first look, which spares a config the cost of a closer one."""
+    head = loader.head(path)
+    if path.endswith(_NO_LOGS) or head.startswith(b"#!"):
+        return b" ...." in head and len(re.findall(_TABLE_ROW, head)) > 2
+    from moeconf.syntax.logs.recognising import has_marks_of_a_log, is_named_as_a_log
+
+    is_large_text = loader.size_of(path) > MAX_BYTES and b"\0" not in head
+    return is_named_as_a_log(path) or is_large_text or has_marks_of_a_log(head)
 
 
 def editable_source(file: File) -> Source | None:
@@ -92,8 +120,6 @@ def _document_in(source: Source) -> Document:
         raise of_python(source)
     if source.path.endswith(".toml"):
         raise of_toml(source)
-    if " ...." in source.text and len(re.findall(_TABLE_ROW, source.text)) > 2:
-        return Document(LogText(*source))
     if is_script(source) or (not is_mapping(source) and is_pasted(source, executables())):
         return Document(source)
     try:

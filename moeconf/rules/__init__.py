@@ -30,6 +30,7 @@ GROUPS = {
     "files": "files",
     "scripts": "scripts",
     "hydra": "hydra",
+    "logs": "logs",
 }
 """The modules that declare rules, in the order in which the rules run. Every job gets the rules on
 its config, and the other groups by the views that it has."""

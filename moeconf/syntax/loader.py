@@ -1,26 +1,39 @@
 """The one way to the file system, so that edited or unsaved text can stand in for a file."""
 
+import contextlib
 import functools
+import io
 import json
 import os
 import re
 import sys
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterator, Mapping
 from typing import BinaryIO
 
 from moeconf.diagnostics import Location
 from moeconf.rules.files import PAST_A_LIMIT, UNREADABLE
 from moeconf.syntax.limits import MAX_BYTES, Refusal
-from moeconf.syntax.source import Source
+from moeconf.syntax.source import LogText, Source
 
 STANDARD_INPUT = "-"
+_BLOCK = 2**18
 
 
 class Loader:
     """Reads each file of one check once."""
 
-    def __init__(self, texts: Mapping[str, str] = {}, *, download: bool = False) -> None:
+    def __init__(
+        self,
+        texts: Mapping[str, str] = {},
+        *,
+        download: bool = False,
+        logs: Mapping[str, LogText] = {},
+    ) -> None:
         """`texts` are taken as the contents of those paths, whether the files exist or not."""
+        self.logs = dict(logs)
+        """Those that have been scanned, which takes time, and for a pipe works only once."""
+        self._pipes: dict[str, _Pipe] = {}
         self._texts = {os.path.realpath(path): text for path, text in texts.items()}
         self.sources: dict[str, Source] = {}
         """The files read so far, the first first."""
@@ -31,7 +44,7 @@ class Loader:
 
     def with_texts(self, texts: Mapping[str, str]) -> "Loader":
         """A loader for another check, in which the other files are as this one read them."""
-        loader = Loader({**self._texts, **self.stored, **texts})
+        loader = Loader({**self._texts, **self.stored, **texts}, logs=self.logs)
         loader.downloads = self.downloads
         return loader
 
@@ -39,13 +52,47 @@ class Loader:
         if path not in self.sources:
             text = self._text_given_for(path)
             if text is None:
-                text = _decoded(path, _bytes_of(path))
+                text = _decoded(path, self.head(path))
             _check_size(path, len(text))
             if "\0" in text:
                 raise Refusal(UNREADABLE, f"{path} is binary, not text")
             self.stored[path] = text
             self.sources[path] = Source(path, re.sub("\r\n?", "\n", text))
         return self.sources[path]
+
+    def head(self, path: str) -> bytes:
+        """The bytes of a file, up to one past the limit of `read`."""
+        if (text := self._text_given_for(path)) is not None:
+            return text[: MAX_BYTES + 1].encode(errors="replace")
+        with _refusing(path):
+            if pipe := self._pipe(path):
+                return pipe.head
+            with open(path, "rb") as file:
+                return file.read(MAX_BYTES + 1)
+
+    def blocks(self, path: str) -> Iterator[bytes]:
+        """All the bytes of a file of any size."""
+        with _refusing(path), self._opened(path) as (head, rest):
+            for stream in (io.BytesIO(head), rest):
+                yield from iter(functools.partial(stream.read, _BLOCK), b"")
+
+    @contextlib.contextmanager
+    def _opened(self, path: str) -> Iterator[tuple[bytes, BinaryIO]]:
+        if (text := self._text_given_for(path)) is not None:
+            yield text.encode(errors="replace"), io.BytesIO()
+        elif pipe := self._pipe(path):
+            yield pipe.head, pipe.take_rest()
+        else:
+            with open(path, "rb") as file:
+                yield b"", file
+
+    def _pipe(self, path: str) -> "_Pipe | None":
+        """None for a regular file."""
+        if path == STANDARD_INPUT:
+            return _standard_input(sys.stdin.buffer if sys.stdin else io.BytesIO())
+        if path not in self._pipes and not os.path.isfile(path):
+            self._pipes[path] = _Pipe(open(path, "rb"), is_ours=True)  # noqa: SIM115
+        return self._pipes.get(path)
 
     def is_file(self, path: str) -> bool:
         return os.path.isfile(path) or self._text_given_for(path) is not None
@@ -76,12 +123,28 @@ class Loader:
         return self._texts.get(os.path.realpath(path))
 
 
-def _bytes_of(path: str) -> bytes:
+class _Pipe:
+    """It can be read only once, but its start is asked for several times."""
+
+    def __init__(self, stream: BinaryIO, *, is_ours: bool = False) -> None:
+        if is_ours:
+            weakref.finalize(self, stream.close)
+        self.head = stream.read(MAX_BYTES + 1)
+        self._rest: BinaryIO | None = stream
+
+    def take_rest(self) -> BinaryIO:
+        if len(self.head) <= MAX_BYTES:
+            return io.BytesIO()
+        rest, self._rest = self._rest, None
+        if rest is None:
+            raise OSError("it is a pipe, and has been read once")
+        return rest
+
+
+@contextlib.contextmanager
+def _refusing(path: str) -> Iterator[None]:
     try:
-        if path == STANDARD_INPUT:
-            return _drain(sys.stdin.buffer) if sys.stdin else b""
-        with open(path, "rb") as file:
-            return file.read(MAX_BYTES + 1)
+        yield
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
         raise Refusal(UNREADABLE, f"cannot read {path}: {cause}", hint="Check the path.") from None
@@ -102,6 +165,6 @@ def _check_size(path: str, size: int) -> None:
 
 
 @functools.lru_cache(maxsize=1)
-def _drain(stream: BinaryIO) -> bytes:
-    """A stream can be read only once, but a command may check its FILE several times."""
-    return stream.read(MAX_BYTES + 1)
+def _standard_input(stream: BinaryIO) -> _Pipe:
+    """A command may check its FILE several times, each with a loader of its own."""
+    return _Pipe(stream)

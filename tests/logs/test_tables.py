@@ -139,3 +139,9 @@ def test_rows_of_two_jobs_that_cannot_be_told_apart_are_unknown(tmp_path):
 
 def test_a_row_that_the_logs_release_lacks_is_not_missing(tmp_path):
     assert checked(tmp_path, table("0.17"), versions={"megatron-core": "0.20"}).report.complete
+
+
+def test_the_vocabulary_that_is_printed_after_the_table(tmp_path):
+    padded = " > padded vocab (size: 31990) with 138 dummy tokens (new size: 32128)"
+    result = checked(tmp_path, [*table(padded_vocab_size=None), padded], device="h100")
+    assert (result.report.values["vocab_size"], result.report.complete) == (32128, True)

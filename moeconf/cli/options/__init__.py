@@ -10,6 +10,7 @@ from collections.abc import Mapping
 
 from moeconf.cli.options.table import Layer, combined
 from moeconf.cli.options.upwards import project_of
+from moeconf.jobs.opening import open_log
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import Loader
 
@@ -26,7 +27,7 @@ def for_file(
     layers: list[Layer] = project.layers_for(path) if project else []
     loader, comment = Loader(texts), None
     try:
-        source = loader.read(path)
+        source = open_log(path, loader) or loader.read(path)
     except Refusal:
         is_a_pipe = os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path))
         if is_a_pipe:  # of anything else, the check itself will say what is wrong
@@ -38,6 +39,7 @@ def for_file(
             comment = options_in(source)
     own = argparse.Namespace(**vars(args) | combined([*layers, comment or {}, vars(args)]))
     own.texts = {**texts, **loader.stored}
+    own.logs = loader.logs
     own.models = project.models if project else {}
     own.has_comment = comment is not None
     return own

@@ -3,7 +3,6 @@
 tables.py gathers the rows, and values.py turns each into the flag that would give it.
 """
 
-import argparse
 import dataclasses
 from collections.abc import Collection
 from typing import Any
@@ -13,7 +12,7 @@ from moeconf.diagnostics import Location
 from moeconf.flags.stored import stored_tables
 from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
-from moeconf.readers.logs.tables import FEWEST_OF_A_WHOLE_TABLE, Table, Tables
+from moeconf.readers.logs.tables import FEWEST_OF_A_WHOLE_TABLE, Table
 from moeconf.readers.logs.values import use_for, value_of
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.parsing import STRUCTURAL
@@ -22,7 +21,6 @@ from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release
 from moeconf.rules.files import NOT_A_CONFIG
 from moeconf.syntax.limits import Refusal
-from moeconf.syntax.logs.lines import line_of
 
 Arguments = dict[str, tuple[Any, Location | None]]
 
@@ -35,48 +33,29 @@ _NEVER_PRINTED = frozenset(
 _MOST_NAMED_ROWS = 4
 
 
-def read(file: File) -> list[Reading]:
-    root = file.document.root
-    if isinstance(root, argparse.Namespace):
-        return [_read({name: (value, None) for name, value in vars(root).items()}, file, None)]
-    tables, dropped = _tables_in(file)
-    if not tables:
-        raise Refusal(NOT_A_CONFIG, "none of these arguments is Megatron's")
-    readings = [_read(arguments_of(table, root.path), file, table) for table in tables]
-    for table, reading in zip(tables, readings, strict=True):
-        reading.name = _name_of(table, tables)
-    if dropped:
-        readings[0].gaps.append(Gap(Missing.LOG_JOBS, str(dropped)))
-    return readings
+def read_namespace(file: File) -> Reading:
+    arguments: Arguments = {name: (value, None) for name, value in vars(file.document.root).items()}
+    return _read(arguments, file, None)
 
 
-def arguments_in(file: File, job: str | None) -> Arguments:
-    """The readable rows of the table that gives this job."""
-    tables, _ = _tables_in(file)
-    table = next(each for each in tables if _name_of(each, tables) == job)
-    return arguments_of(table, file.document.root.path)
+def read_table(table: Table, file: File) -> Reading:
+    arguments = arguments_of(table, file.document.root.path)
+    padded = arguments.get("padded_vocab_size", (None, None))
+    if "vocab_size" not in table.rows or table.rows["vocab_size"].text == "None":
+        if padded[0] is None and table.vocabulary:
+            text, line, column, _ = table.vocabulary
+            padded = value_of(text or ""), Location(file.document.root.path, line, column)
+        if padded[0] is not None:
+            arguments["vocab_size"] = padded
+    return _read(arguments, file, table)
 
 
 def arguments_of(table: Table, path: str) -> Arguments:
     return {
-        name: (value_of(text), Location(path, line, column))
-        for name, (text, line, column) in table.rows.items()
-        if text is not None
+        name: (value_of(row.text), Location(path, row.line, row.column))
+        for name, row in table.rows.items()
+        if row.text is not None
     }
-
-
-def _name_of(table: Table, tables: list[Table]) -> str | None:
-    return f"table at line {table.line}" if len(tables) > 1 else None
-
-
-def _tables_in(file: File) -> tuple[list[Table], int]:
-    if __name__ not in file.cache:
-        tables, lines = Tables(), file.document.root.lines()
-        for number, text in enumerate(lines, start=1):
-            tables.take(line_of(number, text, is_cut=number == len(lines)))
-        file.cache[__name__] = tables.finish(), tables.dropped
-    found: tuple[list[Table], int] = file.cache[__name__]
-    return found
 
 
 def _read(arguments: Arguments, file: File, table: Table | None) -> Reading:

@@ -3,7 +3,7 @@
 import functools
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from moeconf.flags.stored import stored_tables
@@ -16,12 +16,16 @@ MOST_TABLES = 32
 
 _WIDTH = 48
 """Of a name with its dots. The longest names leave no room for any."""
-_ROW = re.compile(r"(?<![\w.])([A-Za-z_]\w*+(?= \.++(?: |$))|[a-z]\w{47,}+(?=  )) (\.*+) ?")
+_ROW = re.compile(
+    r"(?<![\w.])([A-Za-z_]\w{0,200}+(?= \.++(?: |$))|[a-z]\w{47,200}+(?=  )) (\.*+) ?"
+)
 _HEADING = re.compile(r"--- (end of )?arguments ---")
+_VOCABULARY = re.compile(r"dummy tokens \(new size: ([1-9][0-9]{0,8})\)")
 _PROCESS = re.compile(PROCESS)
 _OF_A_PROCESS = frozenset({"rank", "local_rank"})
 _MOST_ROWS = 3000
-_MOST_UNFINISHED = 128
+_MOST_UNFINISHED = 32
+_MOST_CHARACTERS = 400_000
 _LONGEST_VALUE = 20_000
 _LONGEST_PASTE = 100
 """A table with more rows was printed, not typed: its rows are aligned and its lines are ended."""
@@ -32,12 +36,16 @@ class Row(NamedTuple):
     """None where the value is known to be damaged."""
     line: int
     column: int
+    excerpt: str
 
 
 class Table:
     def __init__(self, line: Line, has_heading: bool) -> None:
         self.line, self.writer, self.has_heading = line.number, line.writer, has_heading
         self.rows: dict[str, Row] = {}
+        self.vocabulary: Row | None = None
+        """Its padded size, which Megatron prints after the table, once it has a tokenizer."""
+        self.characters = 0
         self.is_mixed = False
         """Whether it was printed at the same time as another, with nothing to tell them apart."""
 
@@ -64,21 +72,36 @@ class Table:
 class Tables:
     """Takes a log's lines in their order. `finish` then gives the different tables."""
 
-    def __init__(self) -> None:
+    def __init__(self, job_starts: Callable[[], None]) -> None:
+        self._job_starts = job_starts
         self._unfinished: dict[str, list[Table]] = {}
         self._ends: dict[str, int] = {}
         self._finished: list[Table] = []
         self._last: tuple[Table, str] | None = None
+        self._latest: Table | None = None
+        """Of the finished ones, the one that was printed last."""
         self._has_printed_table = False
         self.dropped = 0
         """How many tables there was no room for."""
 
+    @property
+    def cues(self) -> tuple[bytes, ...]:
+        """The line after a row may hold its end, or a row without dots."""
+        if self._last:
+            return (b"",)
+        return (b" .. ", b" ...", b" . ", b" arguments ---", b"dummy tokens", *_without_dots())
+
     def take(self, line: Line) -> None:
         self._spoil_if_continued(line)
+        if self._latest and (size := _VOCABULARY.search(line.text)):
+            column = line.column + size.start(1)
+            row = Row(size[1], line.number, column, line.excerpt(size.start(1)))
+            self._latest.vocabulary = self._latest.vocabulary or row
         if " ." not in line.text and "  " not in line.text and "---" not in line.text:
             return
         for heading in _HEADING.finditer(line.text):
             if not heading[1]:
+                self._job_starts()
                 self._start(line, has_heading=True)
         for name, row, is_aligned in _rows_in(line):
             if is_aligned or not self._has_printed_table:
@@ -119,6 +142,9 @@ class Tables:
             self._has_printed_table |= is_aligned
             if line.is_cut and name != "world_size":  # a paste may well end with that row
                 row = row._replace(text=None)
+        table.characters += len(row.text or "") + len(row.excerpt)
+        if table.characters > _MOST_CHARACTERS:
+            row = row._replace(text=None, excerpt="")
         if len(table.rows) < _MOST_ROWS:
             table.rows[sys.intern(name)] = row
             self._last = table, name
@@ -143,13 +169,16 @@ class Tables:
         if _arguments().isdisjoint(table.rows):
             return
         alike = [other for other in self._finished if not other.differs_from(table)]
-        if any(table.readable() == other.readable() for other in alike):
+        self._latest = next((each for each in alike if each.readable() == table.readable()), None)
+        if self._latest:
             return
         # What one process prints a second time may be another job, even if no row shows that.
         copies = [other for other in alike if not _may_be_two_runs(table, other)]
         if len(copies) == 1:
+            self._latest = copies[0]
             copies[0].fill_from(table)
         elif not copies:
+            self._latest = table
             self._finished.append(table)
         if len(self._finished) > MOST_TABLES:
             del self._finished[0]
@@ -181,7 +210,8 @@ def _rows_in(line: Line) -> Iterator[tuple[str, Row, bool]]:
         is_last = index == len(starts) - 1
         text = line.text[match.end() : None if is_last else starts[index + 1].start()].strip()
         value = None if _is_written_into(text, match[1]) else text
-        yield match[1], Row(value, line.number, line.column + match.start()), _has_width(match)
+        row = Row(value, line.number, line.column + match.start(), line.excerpt(match.start()))
+        yield match[1], row, _has_width(match)
 
 
 def _starts_a_row(match: re.Match[str]) -> bool:
@@ -199,6 +229,12 @@ def _is_written_into(text: str, name: str) -> bool:
     if len(text) > _LONGEST_VALUE or has_stray_bytes or _PROCESS.search(text):
         return True
     return re.match(r"(None|True|False)(?!$)", text) is not None or not can_be(name, text)
+
+
+@functools.cache
+def _without_dots() -> frozenset[bytes]:
+    """The starts of the longest names."""
+    return frozenset(name[:16].encode() for name in _arguments() if len(name) >= _WIDTH)
 
 
 @functools.cache

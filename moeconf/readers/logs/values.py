@@ -43,7 +43,6 @@ def use_for(dest: str, value: Any, location: Location | None, flags: FlagTable) 
     return None
 
 
-@functools.lru_cache(maxsize=4096)
 def can_be(dest: str, text: str) -> bool:
     """Whether Megatron may have printed this. Its parser has passed whatever is in the table."""
     if text in ("None", "True", "False"):

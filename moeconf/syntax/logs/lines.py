@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
+_COLOUR = re.compile(r"\x1b\[[0-9;?]{0,30}[A-Za-z]")
 PROCESS = r"""(?x:
     \((?:[\w.:<>\[\]-]{1,80}+\ )?pid=\d++[^()]{0,60}+\)\ ?   # Ray
   | \[(?:rank|default)\d++\]:\ ?                             # torch, and torchrun's --tee
@@ -22,6 +22,7 @@ _PREFIX = re.compile(
 )
 _REPEATED = re.compile(r" \[repeated \d+x across cluster\]")
 _MOST_PREFIXES = 6
+_EXCERPT = 400
 
 
 class Line(NamedTuple):
@@ -34,10 +35,21 @@ class Line(NamedTuple):
     """Tells one process from another, where a launcher names them."""
     is_cut: bool = False
     """Its end is missing: it is too long, or the log stops within it."""
+    prefix: str = ""
+
+    def excerpt(self, offset: int = 0) -> str:
+        """Enough of the line to show what stands at that offset of `text`."""
+        return self.prefix + self.text[: offset + _EXCERPT] if offset < _EXCERPT else ""
+
+    def from_offset(self, offset: int) -> "Line":
+        """A short line to keep, whose text starts there. Of a huge line, it forgets the start."""
+        prefix = self.prefix + self.text[:offset] if offset < _EXCERPT else ""
+        text = self.text[offset : offset + _EXCERPT]
+        return self._replace(text=text, column=len(prefix) + 1, prefix=prefix)
 
 
 def line_of(number: int, printed: str, is_cut: bool = False) -> Line:
-    text, writer, start = without_colours(printed), "", 0
+    text, writer, start = _COLOUR.sub("", printed).lstrip("\0\ufffd"), "", 0
     for _ in range(_MOST_PREFIXES):
         if (prefix := _PREFIX.match(text, start)) is None:
             break
@@ -45,8 +57,4 @@ def line_of(number: int, printed: str, is_cut: bool = False) -> Line:
         start = prefix.end()
     repeated = _REPEATED.search(text, start)
     end = repeated.start() if repeated else len(text)
-    return Line(number, text[start:end].rstrip("\r"), start + 1, writer, is_cut)
-
-
-def without_colours(text: str) -> str:
-    return COLOUR.sub("", text) if "\x1b" in text else text
+    return Line(number, text[start:end], start + 1, writer, is_cut, text[:start])

@@ -6,8 +6,9 @@ from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
+from moeconf.syntax.logs.printout import Printout
 from moeconf.trainers.bridge.programs import program_of
-from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 
 
@@ -59,10 +60,20 @@ def vocabulary(file: File, command: Command | None) -> Vocabulary:
     return vocabulary_of(file, command)
 
 
+def read_printed(file: File) -> list[Reading]:
+    from moeconf.trainers.bridge import logs
+
+    return logs.read_config(file)
+
+
 TRAINER = Trainer(
     "Megatron Bridge",
     ConfigFiles(recognises, read, ("model",), coverage=coverage),
     Commands(runs, read_command),
     as_mapping=as_mapping,
+    logs=Logs(
+        Printout("_target_: megatron.bridge.training.config.ConfigContainer", "^_target_", "yaml"),
+        read_printed,
+    ),
     vocabulary=vocabulary,
 )

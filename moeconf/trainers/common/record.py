@@ -7,6 +7,7 @@ from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
+from moeconf.syntax.logs.printout import Printout
 from moeconf.trainers.common.vocabulary import Vocabulary
 
 
@@ -41,12 +42,25 @@ class FlagFiles(NamedTuple):
     read: Callable[[Command, File], list[Reading]]
 
 
+class Logs(NamedTuple):
+    """What a trainer prints of its job."""
+
+    config: Printout
+    read: Callable[[File], list[Reading]]
+    """It is given the printed config as the file's document."""
+    read_overrides: Callable[[Command, File], list[Reading]] | None = None
+    """For the overrides that Hydra lists when the program fails."""
+    gpus: str | None = None
+    """The text before the count of GPUs, where the config does not give it."""
+
+
 class Trainer(NamedTuple):
     name: str
     """As its makers write it."""
     files: ConfigFiles | None = None
     commands: Commands | None = None
     flag_files: FlagFiles | None = None
+    logs: Logs | None = None
     as_mapping: Callable[[Any], dict[str, Any] | None] = lambda config: None
     """Turns the trainer's config object into what its file would hold. None for any other."""
     vocabulary: Callable[[File, Command | None], Vocabulary] | None = None

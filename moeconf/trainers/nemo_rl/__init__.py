@@ -6,8 +6,9 @@ from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
+from moeconf.syntax.logs.printout import Printout
 from moeconf.syntax.remarks import Remarks
-from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 
 _PROGRAM = r"(?:^|[/.])run_(\w*(?:grpo|ppo|dpo|sft|rm|distillation)\w*)(?:\.py)?$"
@@ -61,5 +62,6 @@ TRAINER = Trainer(
     "NeMo-RL",
     ConfigFiles(recognises, read, ("policy", "cluster"), coverage=coverage),
     Commands(runs, read_command),
+    logs=Logs(Printout("Final config:", r"^\{'|^\w*Config\("), read),
     vocabulary=vocabulary,
 )

@@ -4,7 +4,8 @@ from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
-from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.syntax.logs.printout import Printout
+from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 from moeconf.trainers.swift.stages import STAGES, stage_of
 
@@ -43,9 +44,18 @@ def vocabulary(file: File, command: Command | None) -> Vocabulary:
     return vocabulary_of(file, command)
 
 
+def read_printed(file: File) -> list[Reading]:
+    from moeconf.trainers.swift import logs
+
+    return logs.read_config(file)
+
+
 TRAINER = Trainer(
     "ms-swift",
     ConfigFiles(recognises, read, coverage=coverage),
     Commands(runs, read_command, executables={"megatron": STAGES}),
+    logs=Logs(
+        Printout("args: Megatron", r"Megatron\w+Arguments\("), read_printed, gpus=", world_size: "
+    ),
     vocabulary=vocabulary,
 )

@@ -5,7 +5,8 @@ import re
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
-from moeconf.trainers.common.record import Commands, ConfigFiles, Trainer
+from moeconf.syntax.logs.printout import Printout
+from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 from moeconf.trainers.verl.configs import CONFIG_NAMES
 
@@ -57,9 +58,24 @@ def vocabulary(file: File, command: Command | None) -> Vocabulary:
     return vocabulary_of(file, command)
 
 
+def read_printed(file: File) -> list[Reading]:
+    from moeconf.trainers.verl import logs
+
+    return logs.read_config(file)
+
+
+def read_overrides(command: Command, file: File) -> list[Reading]:
+    from moeconf.trainers.verl import logs
+
+    return logs.read_overrides(command, file)
+
+
 TRAINER = Trainer(
     "verl",
     ConfigFiles(recognises, read, ("actor_rollout_ref", "engine", "trainer"), CONFIG_NAMES),
     Commands(runs, read_command),
+    logs=Logs(
+        Printout("{'actor_rollout_ref': ", r"\{'actor_rollout_ref'"), read_printed, read_overrides
+    ),
     vocabulary=vocabulary,
 )
