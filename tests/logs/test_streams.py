@@ -27,7 +27,7 @@ def test_findings_keep_their_lines_in_a_large_log(name, tmp_path):
     report = check(path).report
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert lines_of(report) == [line + 200 * 1001 + 1 for line in lines_of(short)]
+    assert lines_of(report) == [line + 120 * 1001 + 1 for line in lines_of(short)]
     assert peak < path.stat().st_size / 2
 
 

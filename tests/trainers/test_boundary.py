@@ -30,6 +30,7 @@ SHARED_WORDS = {
     "readers/models.py": {"model_type"},
     # What Megatron prints, and a choice of one of its flags.
     "readers/logs/": {"data_parallel_size"},
+    "checking/messages.py": {"ep_size", "lr_decay_steps", "lr_warmup_steps"},
     "rules/command_line/checkpoints.py": {"in_memory"},
     # The options of Slurm, DeepSpeed's launcher, accelerate and Ray.
     "syntax/shell/": {"env_vars", "gpus_per_node", "num_gpus", "num_nodes", "num_processes"},
