@@ -11,7 +11,8 @@ from moeconf.cli import main
 from moeconf.planning.planner import make_plan
 from moeconf.planning.search import ABOUT_AS_QUICK
 from moeconf.planning.throughput import ERROR, token_count
-from tests.readers.helpers import QWEN3_MOE
+from tests.planning.test_write import VERL
+from tests.readers.helpers import QWEN3_MOE, write
 
 QWEN3 = "configs/qwen3-30b-a3b.yaml"
 DENSE = {"num_layers": 4, "hidden_size": 512, "num_attention_heads": 8, "vocab_size": 1024}
@@ -39,6 +40,18 @@ def test_more_or_larger_gpus_are_never_slower(seed):
 def test_a_larger_gpu_may_offload_as_much_as_a_smaller_one():
     job = {"seq_length": 4096, "global_batch_size": 1536}
     assert seconds(QWEN3, job, 4, "h200") < seconds(QWEN3, job, 4, "h100") < float("inf")
+
+
+def test_a_larger_gpu_may_change_a_trainers_settings_as_a_smaller_one_does(tmp_path):
+    path = write(tmp_path, VERL, "grpo.sh")
+
+    def best(memory):
+        checked = check(path, None, Environment(4, "h100", memory_gib=memory), model=QWEN3_MOE)
+        return make_plan(checked, 1, keep=["context_parallel_size"]).layouts[0]
+
+    smaller, larger = best(12), best(16)
+    assert smaller.layout.budget or smaller.layout.levers
+    assert larger.seconds <= ABOUT_AS_QUICK * smaller.seconds
 
 
 def test_a_note_says_when_fewer_gpus_would_be_faster():
