@@ -21,6 +21,7 @@ _shortcuts: dict[tuple[object, ...], "_Shortcut"] = {}
 _KNOBS = triton.knobs.runtime
 _MAY_BYPASS = triton.__version__.startswith(TESTED_RELEASES) and not _KNOBS.interpret
 _MOST_ENCODINGS = 4096
+_SCALARS = frozenset({type(None), int, float})
 
 
 def launch(
@@ -40,70 +41,95 @@ def launch(
     rehearsing, key = _rehearsing.get(), None
     if _MAY_BYPASS and not (rehearsing or getattr(_KNOBS.launch_enter_hook, "calls", True)):
         device = torch._C._cuda_getDevice()
-        values, assumptions = _lower(arguments)
-        key = (kernel.fn, device, constants, *options.values(), *assumptions)
+        assumptions = [kernel.fn, device, constants, *options.values()]
+        values = _lower(arguments, assumptions)
+        key = tuple(assumptions)
         if (shortcut := _shortcuts.get(key)) is not None:
-            shortcut.launch(full_grid, device, values, constants)
+            shortcut.launch(full_grid, device, values)
             return
     given = [each.descriptor() if type(each) is Bound else each for each in arguments]
     compiled = kernel.run(
         *given, *constants, grid=full_grid, warmup=rehearsing, enable_fp_fusion=True, **options
     )
-    if key is not None:
+    if key is not None and not _needs_scratch(compiled.run):
         pairs = zip(kernel.params, arguments, strict=False)
         assert all(param.do_not_specialize for param, value in pairs if isinstance(value, int))
-        _shortcuts[key] = _Shortcut(compiled, arguments)
+        _shortcuts[key] = _Shortcut(compiled, arguments, constants)
 
 
-def _lower(arguments: tuple[Any, ...]) -> tuple[list[Any], list[object]]:
-    """The arguments with addresses for tensors, and all that compiled code assumes about them."""
-    values = list(arguments)
-    assumptions: list[object] = [*map(type, arguments)]
-    for place, argument in enumerate(arguments):
-        if (kind := assumptions[place]) is Bound:
-            assumptions[place] = argument.tensor.dtype, *argument.view.block_shape
-        elif argument is not None and kind is not int and kind is not float:
-            values[place] = address = argument.data_ptr()
-            assumptions[place] = argument.dtype, address % 16 == 0
-    return values, assumptions
+def _lower(arguments: tuple[Any, ...], assumptions: list[object]) -> list[Any]:
+    """The arguments with addresses for tensors. It adds all that compiled code assumes of them."""
+    values = []
+    for argument in arguments:
+        kind = type(argument)
+        if kind in _SCALARS:
+            assumptions.append(kind)
+        elif kind is Bound:
+            assumptions.append((argument.tensor.dtype, *argument.view.block_shape))
+        else:
+            dtype, argument = argument.dtype, argument.data_ptr()
+            assumptions.append((dtype, "unaligned") if argument % 16 else dtype)
+        values.append(argument)
+    return values
+
+
+def _needs_scratch(launcher: Any) -> bool:
+    """Triton's own instruments get new memory for each launch."""
+    sizes = launcher.global_scratch_size, launcher.profile_scratch_size
+    return any(sizes) or getattr(launcher, "gsan_enabled", False)
 
 
 class _Shortcut:
-    """A compiled kernel's launcher, without the wrapper that encodes each descriptor every time.
+    """A compiled kernel's launcher, without the wrappers that redo the same work every time.
 
-    Weights stay where they are, and torch's allocator hands out the same blocks again and again.
+    Each descriptor is encoded once: weights stay where they are, and torch's allocator hands out
+    the same blocks again and again.
     """
 
-    def __init__(self, compiled: Any, arguments: tuple[Any, ...]) -> None:
-        self.compiled, self.run = compiled, copy.copy(compiled.run)
-        self.header = compiled.function, compiled.packed_metadata, None, None, None  # no hooks
+    def __init__(
+        self, compiled: Any, arguments: tuple[Any, ...], constants: tuple[object, ...]
+    ) -> None:
+        self.compiled, self.constants = compiled, constants
         self.get_stream = driver.active.get_current_stream
-        places = [place for place, each in enumerate(arguments) if type(each) is Bound]
-        self.formats = {}
-        if places:
-            self.run.launch = inspect.getclosurevars(self.run.launch).nonlocals["launcher"]
+        self.call_driver, self.formats = compiled.run.launch, {}
+        if places := [place for place, each in enumerate(arguments) if type(each) is Bound]:
+            self.call_driver = inspect.getclosurevars(self.call_driver).nonlocals["launcher"]
             pairs = zip(places, compiled.metadata.tensordesc_meta, strict=True)
             self.formats = dict(sorted(pairs, reverse=True))  # each grows into several values
         self.encodings: dict[tuple[int, int, int], tuple[list[Any], View]] = {}
+        self.header, self.takes_a_tuple = _header_of(compiled)
 
-    def launch(
-        self, grid: tuple[int, ...], device: int, values: list[Any], constants: tuple[object, ...]
-    ) -> None:
+    def launch(self, grid: tuple[int, ...], device: int, values: list[Any]) -> None:
         for place in self.formats:
-            bound = values[place]
-            key = place, id(bound.view), bound.tensor.data_ptr()
+            view, tensor = bound = values[place]
+            key = place, id(view), tensor.data_ptr()
             values[place : place + 1] = (self.encodings.get(key) or self._encode(key, bound))[0]
-        self.run(*grid, self.get_stream(device), *self.header, *values, *constants)
+        values += self.constants
+        if self.takes_a_tuple:
+            self.call_driver(*grid, self.get_stream(device), *self.header, tuple(values))
+        else:
+            self.call_driver(*grid, self.get_stream(device), *self.header, *values)
 
     def _encode(self, key: tuple[int, int, int], bound: Bound) -> tuple[list[Any], View]:
         """The view is kept, so that no other gets its id. The tensor is not."""
         if len(self.encodings) >= _MOST_ENCODINGS:
             self.encodings.clear()
-        encode = sys.modules[self.run.__module__].make_tensordesc_arg
+        encode = sys.modules[self.compiled.run.__module__].make_tensordesc_arg
         unused = [None] * (encode.__code__.co_argcount - 2)  # one more from Triton 3.8 on
         found = encode(bound.descriptor(), self.formats[key[0]], *unused), bound.view
         self.encodings[key] = found
         return found
+
+
+def _header_of(compiled: Any) -> tuple[tuple[object, ...], bool]:
+    """What Triton hands the driver between the stream and the kernel's arguments, without hooks,
+    and whether those arguments follow as one tuple. Both differ between its releases."""
+    calls: list[tuple[object, ...]] = []
+    launcher, argument = copy.copy(compiled.run), object()
+    launcher.launch = lambda *call: calls.append(call)
+    launcher(1, 1, 1, 0, compiled.function, compiled.packed_metadata, None, None, None, argument)
+    *header, last = calls[0][4:]
+    return tuple(header), last is not argument
 
 
 def rehearse(step: Callable[[], object]) -> None:

@@ -14,7 +14,7 @@ from moeconf_kernels.fused import rowwise
 from moeconf_kernels.fused.interface import Family, LowRank
 from moeconf_kernels.fused.lora import launch as adapters
 from moeconf_kernels.fused.lora.launch import Product
-from moeconf_kernels.fused.passes import Deliver, Gradients, Kept, Linear, Wanted
+from moeconf_kernels.fused.passes import Deliver, Gradients, Kept, Linear, Wanted, parts_of
 from moeconf_kernels.fused.portable import launch as portable
 from moeconf_kernels.fused.routing import AnyRouting, gathers
 from moeconf_kernels.fused.rowwise import dense
@@ -23,6 +23,8 @@ from moeconf_kernels.lora import LoRA
 
 Products = list[Product | None]
 """For an adapter's a and b, where their gradients are wanted."""
+_MOST_FOR_ADAPTERS = 0.5
+"""Packed factors are kept only while the adapters keep at most this share of the pre-activation."""
 
 
 class Fc1Wgrad(NamedTuple):
@@ -81,7 +83,16 @@ def forward(
     if not keep:
         return y, []
     x_if_needed = x if wanted.w1 or wanted.lora1_a else None
-    return y, [x_if_needed, weights, preact, projected1 if wanted.lora1_b else None, projected2]
+    kept = [x_if_needed, weights, preact, projected1 if wanted.lora1_b else None, projected2]
+    if packed1 or packed2:
+        factors = *parts_of(packed1)[:2], *parts_of(packed2)[:2]
+        if _bytes_of(*factors, projected1, projected2) <= _MOST_FOR_ADAPTERS * _bytes_of(preact):
+            kept += factors
+    return y, kept
+
+
+def _bytes_of(*tensors: Tensor | None) -> int:
+    return sum([tensor.nbytes for tensor in tensors if tensor is not None])
 
 
 def backward(
@@ -95,9 +106,12 @@ def backward(
     deliver_fc1: Deliver,
     deliver_fc2: Deliver,
 ) -> Gradients:
-    x, weights, preact, projected1, projected2 = kept
+    x, weights, preact, projected1, projected2, *factors = kept
     kept.clear()
-    packed1, packed2 = adapters.pack(fc1, fc2)
+    if factors:  # packing them again does nothing, unless a hook has changed their strides
+        packed1, packed2 = adapters.pack(_with(fc1, *factors[:2]), _with(fc2, *factors[2:]))
+    else:
+        packed1, packed2 = adapters.pack(fc1, fc2)
     fused = activation if isinstance(activation, Activation) else None
     fc2_input = preact
     if fused is None:
@@ -119,6 +133,12 @@ def backward(
     del products2  # they hold the activation, whose memory can serve the rows' gradient
     grad_x = fc1_dgrad(wgrad1.grad_preact, fc1, low_rank, routing) if wanted.x else None
     return Gradients(grad_x, deliver_fc1(wgrad1), of_fc2, grad_weights, of_factors)
+
+
+def _with(linear: Linear, a: Tensor, b: Tensor) -> Linear:
+    if linear.lora is None:
+        return linear
+    return Linear(linear.family, linear.weight, linear.bias, LoRA(a, b, linear.lora.scale))
 
 
 def fc1_forward(

@@ -67,7 +67,7 @@ class Wgrad(Protocol):
 Deliver: TypeAlias = Callable[[Wgrad], Sequence[Tensor | None]]
 """The caller decides where a projection's gradients go, and when. It returns autograd's."""
 Kept: TypeAlias = list[Any]
-"""Tensors or None: x, the routing weights, the pre-activation, and two of the precision's own."""
+"""Tensors or None: x, the routing weights, the pre-activation, and then the precision's own."""
 
 
 class Gradients(NamedTuple):

@@ -53,7 +53,7 @@ class Bound(NamedTuple):
 
 
 def bind(view: View, tensor: Tensor) -> Bound:
-    return Bound(view, tensor)
+    return tuple.__new__(Bound, (view, tensor))  # twice as fast as calling the class
 
 
 def ragged_rows(columns: int, parts: int) -> tuple[list[int], list[int]]:

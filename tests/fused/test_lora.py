@@ -124,16 +124,34 @@ def test_a_new_adapter_changes_no_bit_of_the_output(device):
         assert torch.equal(problem.forward(), plain)
 
 
-def test_only_the_projected_rows_are_kept_besides_what_frozen_experts_keep(device):
+@pytest.mark.parametrize("tokens", [12, 300])
+def test_packed_factors_are_kept_only_where_they_are_small(device, tokens):
     def own_bytes(problem):
         given = {tensor.data_ptr() for tensor in problem.tensors.values()}
         return sum(
             each.nbytes for each in saved_by(problem.forward) if each.data_ptr() not in given
         )
 
-    problem, plain = adapted(device), make_problem(device, **SHAPE | {"dtype": BF16})
-    two_projections = 2 * problem.expert_ids.numel() * 16 * BF16.itemsize
-    assert own_bytes(problem) == own_bytes(plain) + two_projections
+    sizes = {"tokens": tokens, "hidden": 64, "width": 128, "experts": 3, "dtype": BF16}
+    problem, frozen = adapted(device, **sizes), own_bytes(make_problem(device, **SHAPE | sizes))
+    projected = 2 * problem.expert_ids.numel() * 16
+    packed = sum(problem.tensors[name].numel() for name in FACTORS) if tokens == 300 else 0
+    kept = own_bytes(problem)
+    assert kept == frozen + (projected + packed) * BF16.itemsize
+    assert kept < 1.6 * frozen
+
+
+def test_kept_factors_may_come_back_from_a_hook_with_other_strides(device):
+    def contiguous_if_packed(tensor):
+        return tensor.contiguous() if tensor.dim() == 3 and 16 in tensor.shape else tensor
+
+    sizes = {} if ON_GPU else {"tokens": 100, "hidden": 24, "width": 96, "experts": 2}
+    problem = adapted(device, transposed=True, **sizes)
+    assert any(
+        t.dtype == BF16 and t.shape[1:2] == (16,) for t in saved_by(problem.forward) if t.dim() == 3
+    )
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, contiguous_if_packed):
+        problem.check()
 
 
 def test_frozen_weights_are_neither_copied_nor_differentiated(device, monkeypatch):

@@ -8,8 +8,8 @@ No adapter is ever added to its weight. For one projection, with rows x and thei
 | backward | v = scale * g @ b | g @ w + v @ a | v.T @ x for a, and g.T @ u for b |
 
 The GEMM takes its second term as further steps along the sum. `convert` first *packs* the factors
-for that: it gives them the weight's dtype and orientation, and pads the rank with zeros. Only u is
-kept between the passes, since packed factors can be larger than the pre-activation.
+for that: it gives them the weight's dtype and orientation, and pads the rank with zeros. u is kept
+between the passes. Packed factors can be larger than the pre-activation, and are then made again.
 
 On a short batch the host's time for a launch exceeds the GPU's, so `convert` and `gradient` do up
 to four jobs in one. Each job has its own range of programs. This module loads without Triton.

@@ -11,7 +11,7 @@ INDEX_STAGES = 2
 
 
 class ThinTile(NamedTuple):
-    """Three stages of any of them fit the 99 KiB of the smallest GPU."""
+    """Tuned on an H200 at ranks 16 and 64. Each fits the 99 KiB of the smallest GPU."""
 
     ranks: int
     depth: int
@@ -27,15 +27,15 @@ def project_tile(rank: int, itemsize: int) -> ThinTile:
         return ThinTile(SMALLEST_RANK, 32, 4)
     if rank >= 128:
         return ThinTile(128, 64, 8)
-    return ThinTile(rank, 64, 4, stages=4)
+    return ThinTile(rank, 64, 4)
 
 
 def gradient_tile(rank: int, itemsize: int) -> ThinTile:
     if itemsize > 2:
         return ThinTile(SMALLEST_RANK, 32, 4)
     if rank >= 128:
-        return ThinTile(128, 64, 8)
-    return ThinTile(rank, 64, 4)
+        return ThinTile(128, 32, 8, stages=4)
+    return ThinTile(rank, 32, 4, stages=4)
 
 
 def convert_tile(experts: int, across_experts: bool) -> tuple[int, int]:
