@@ -9,13 +9,14 @@ import argparse
 import importlib
 import os
 import sys
+import time
 import types
 import zipfile
 from collections.abc import Callable
 from contextlib import chdir
 from functools import partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
@@ -243,7 +244,28 @@ def profile(args: argparse.Namespace) -> None:
             print_row([name, rank, *map(round, (plain, *sums, rest))])
 
 
-PARTS = {"profile": profile, "speed": speed}
+def host(args: argparse.Namespace) -> None:
+    name, rank = next(iter(args.shape)), args.rank[0]
+    inputs = make_inputs(SHAPES[name])
+    contenders = contenders_for(inputs, rank)
+    steps = {
+        each: partial(contenders[each].step, inputs) for each in ("frozen", "direct", "moeconf")
+    }
+    steps["autograd alone"] = lambda: torch.autograd.grad(-inputs.x, inputs.x, inputs.grad_y)
+    print_header("The host's ms to launch a step", "shape", "rank", *steps)
+    rounds = [[_launch_milliseconds(step) for step in steps.values()] for _ in range(15)]
+    print_row([name, rank, *map(median, zip(*rounds, strict=True))])
+
+
+def _launch_milliseconds(step: Step, steps: int = 8) -> float:
+    """In so few steps that the host never waits for room in the GPU's queue."""
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    _run([step] * steps)
+    return 1e3 * (time.perf_counter() - start) / steps
+
+
+PARTS = {"profile": profile, "host": host, "speed": speed}
 """In this order, since Unsloth must come last."""
 
 
