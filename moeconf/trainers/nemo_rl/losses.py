@@ -61,9 +61,14 @@ class Losses:
                 kept.append(Logits("float32"))  # the penalty takes the unfiltered softmax
             temporary = 3
         forward = (Logits(self._output), *self._widened(rows), Logits("float32", temporary, rows))
-        if self._takes_samples_singly:
-            return _loss(tuple(kept), forward, (Logits(self._output, 2),))
-        return _loss(tuple(kept), forward)
+        if not self._takes_samples_singly:
+            return _loss(tuple(kept), forward)
+        # The gradient of the whole pack is there while a sample's own is made.
+        summed = Logits(self._output)
+        backward: list[Moment] = [(summed, summed)]
+        if nemo.filters_tokens:
+            backward.append((summed, Logits("int64", 1, rows), Logits("float32", 2, rows)))
+        return _loss(tuple(kept), forward, *backward)
 
     def _chunked(self) -> Loss:
         """Only the logits are kept, and each chunk's softmax is computed again."""
