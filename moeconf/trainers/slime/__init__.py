@@ -30,6 +30,7 @@ def read_command(command: Command, file: File) -> list[Reading]:
 def read_model_file(command: Command, file: File) -> list[Reading]:
     (reading,) = read_command(command, file)
     reading.gpus, flags = None, reading.views["flags"]
+    reading.phases = None
     if "seq_length" not in flags.written:  # the launch that sources this file may give one
         flags.values.pop("seq_length", None)
     reading.notes.append("this model file starts nothing, so it was checked with slime's defaults")

@@ -1,62 +1,49 @@
-"""Read the flags that slime adds to Megatron's, and report those that it would pass over."""
+"""Read the flags that slime adds to Megatron's."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from moeconf.config.plain import show
-from moeconf.config.versions import Minor
-from moeconf.flags.history import declarations_of
-from moeconf.flags.table import BadValue, Flag, FlagTable, convert
+from moeconf.flags.table import BadValue, Flag, convert
 from moeconf.gaps import Gap, Missing
-from moeconf.readers.megatron.unknown import flag_misspelt
-from moeconf.readers.megatron.words import Use
+from moeconf.readers.megatron.words import Use, as_text
 from moeconf.readers.reading import Reading
+from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place
-from moeconf.releases import release
-from moeconf.rules.command_line.parser import MISSPELT_FLAG
 from moeconf.syntax.commands import Cause, Causes, Word, inputs_among
-from moeconf.syntax.limits import MOST_FINDINGS
-from moeconf.trainers.slime.rules import BAD_VALUE, NO_EFFECT
+from moeconf.trainers.slime.rules import BAD_VALUE
 from moeconf.trainers.slime.table import READ, declared
 
 _FREEZING = ("freeze_indexer", "freeze_params_name_list", "only_train_params_name_list")
-_OWN_STARTS = ("--sglang-", "--router-", "--vllm-", "--custom-", "--wandb-", "--eval-")
-"""Forks and other versions of SGLang have further flags that start so."""
+_ONLY_WHETHER_GIVEN = (
+    "custom_generate_function_path",
+    "custom_tis_function_path",
+    "load_debug_rollout_data",
+    "opd_teacher_load",
+    "rollout_external_engine_addrs",
+    "save_hf",
+    "sglang_config",
+    "update_weight_disk_dir",
+)
+_WITHOUT_A_GAP = (
+    *_FREEZING,
+    *("actor_num_nodes", "actor_num_gpus_per_node"),  # an unknown GPU count has a gap of its own
+    "hf_checkpoint",  # it is only compared with
+    # These bear only on memory, which asks for them when it is judged.
+    *("entropy_coef", "log_probs_chunk_size", "log_probs_max_tokens_per_gpu", "loss_type"),
+    *("rollout_function_path", "rollout_top_p", "sglang_kv_cache_dtype"),
+    *("sglang_mem_fraction_static", "update_weight_buffer_size", "update_weights_interval"),
+)
+_MAY_BE_BELOW_ONE = ("lora_rank", "log_probs_chunk_size", "rollout_num_gpus")
+_SUFFIXES = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
 
 
-@functools.lru_cache(maxsize=1024)
-def _meant(name: str, minor: Minor) -> str | None:
-    """slime passes over flags that it lacks, and forks add many: only a plain slip counts."""
-    if name in declared() or name.startswith(_OWN_STARTS):
-        return None
-    table = release(minor).flags
-    if declarations_of(name):
-        return None
-    return flag_misspelt(name, [*table.flags, *READ], table)
-
-
-def is_passed_over(name: str, minor: Minor) -> bool:
-    """False for a near miss of one of Megatron's flags, which the reader of those reports."""
-    meant = _meant(name, minor)
-    return meant is None or meant in READ
-
-
-def report_unknown_flags(uses: list[Use], table: FlagTable, reading: Reading) -> None:
-    """Near misses of slime's own flags, and Megatron's settings for which it has no flag."""
-    for use in uses:
-        if len(reading.findings) >= MOST_FINDINGS:
-            return
-        if not use.name or use.name in table.flags or use.name in declared():
-            continue
-        meant, field = _meant(use.name, table.minor), use.name[2:].replace("-", "_")
-        if meant in READ:
-            message, hint = f"{show(use.name)} is no flag of slime's", f"Did you mean {meant}?"
-            reading.report(MISSPELT_FLAG, message, use.location, [use.name], hint)
-        elif field in FIELDS and is_passed_over(use.name, table.minor):
-            message = f"Megatron {table.minor} has no flag {use.name}, and slime passes over it"
-            hint = "Remove it. If the job runs on another release, name that with --megatron."
-            reading.report(NO_EFFECT, message, use.location, [field], hint)
+def flag_for(key: Any) -> str | None:
+    """slime's flag behind a key of `--set` or of a YAML file, with dashes or with underscores."""
+    name = str(key).lstrip("-").replace("-", "_")
+    if (flag := f"--{name.replace('_', '-')}") in declared():
+        return flag
+    return next((flag for flag, setting in READ.items() if setting == name), None)
 
 
 class OwnFlags:
@@ -69,12 +56,48 @@ class OwnFlags:
         self.places: dict[str, Place] = {}
         self.partly_known: dict[str, str] = {}
         """The values that could not be read, as they were written."""
+        self.overridden: dict[str, str] = {}
+        """The caller's key for each setting that it gives."""
         self._unknown: dict[str, Causes] = {}
+        self._reading = reading
         for use in uses:
             if use.name in READ:
-                self._take(READ[use.name], use, reading)
+                self._take(use, Place(use.location, str(use)))
             elif not use.name and use.unknown:
                 self._forget_what_it_may_set(use.unknown)
+
+    def override(self, overrides: Mapping[Any, Any]) -> dict[Any, Any]:
+        """Apply those that stand for slime's flags. Returns those that Megatron has to take."""
+        rest = {}
+        for key, value in overrides.items():
+            flag = flag_for(key)
+            if flag in READ:
+                self.set(key, value, Place(None, f"overridden: {as_override(key, value)}"))
+                self.overridden[READ[flag]] = key
+            if flag is None or key in FIELDS:
+                rest[key] = value
+        return rest
+
+    def set(self, key: Any, value: Any, place: Place) -> None:
+        """Take a value that comes typed, and not as words."""
+        flag = flag_for(key)
+        if flag not in READ:
+            return
+        name, declaration = READ[flag], declared()[flag]
+        if value is not None and declaration.kind is not None:
+            entries = value if declaration.nargs and isinstance(value, list) else [value]
+            self._take(Use(flag, list(map(as_text, entries)), place.location), place)
+            return
+        self._start(name, place)
+        if value is None:
+            self.values[name] = declaration.default
+        elif not isinstance(value, bool):
+            message = f"{flag} is a switch, so it takes true or false, not {show(value)}"
+            self._reading.report(BAD_VALUE, message, place.location, [name])
+        elif key == name:
+            self.values[name] = value
+        else:  # the flag may be one that turns the setting off
+            self.values[name] = declaration.const if value else not declaration.const
 
     def _forget_what_it_may_set(self, word: Word) -> None:
         """An unknown word may hold the flags that the script allows, or any not written so far."""
@@ -87,33 +110,38 @@ class OwnFlags:
             self.partly_known.pop(name, None)
             self._unknown[name] = word.unknown
 
-    def _take(self, name: str, use: Use, reading: Reading) -> None:
-        flag = declared()[use.name]
-        self.places[name] = Place(use.location, str(use))
+    def _start(self, name: str, place: Place) -> None:
+        """Forget what was said of a setting before."""
+        self.places[name] = place
         self.values.pop(name, None)
+        self.partly_known.pop(name, None)
         self._unknown.pop(name, None)
+
+    def _take(self, use: Use, place: Place) -> None:
+        name, flag = READ[use.name], declared()[use.name]
+        self._start(name, place)
         if flag.kind is None:
             self.values[name] = flag.const
-        elif use.unknown:
+        elif use.unknown and name not in _ONLY_WHETHER_GIVEN:
             self._unknown[name] = use.unknown.unknown
             self.partly_known[name] = use.unknown.text
-            if _needs_a_gap(name):
-                reading.gaps.append(Gap(Missing.VALUE, use.name, inputs_among(use.unknown.unknown)))
         elif flag.nargs:
             self.values[name] = use.words
-        elif flag.kind == "int":
-            self._take_count(name, use, reading)
-        else:
+        elif flag.kind == "text":
             self.values[name] = use.words[0] if use.words else None
+        else:
+            try:
+                self.values[name] = _number(name, flag.kind, (use.words or [])[:1])
+            except BadValue as error:
+                self._reading.report(BAD_VALUE, f"{use.name} {error}", use.location, [name])
 
-    def _take_count(self, name: str, use: Use, reading: Reading) -> None:
-        try:
-            count = convert(Flag(dest=name, kind="int"), (use.words or [])[:1])
-            if count < 1 and name != "lora_rank":
-                raise BadValue(f"must be at least 1, not {count}")
-            self.values[name] = count
-        except BadValue as error:
-            reading.report(BAD_VALUE, f"{use.name} {error}", use.location, [name])
+    def gaps(self) -> list[Gap]:
+        """One for each flag whose value is unknown, and is needed for a rule."""
+        return [
+            Gap(Missing.VALUE, flag_for(name) or name, inputs_among(self._unknown[name]))
+            for name in self.partly_known
+            if name not in _WITHOUT_A_GAP
+        ]
 
     def get(self, *names: str) -> list[Any] | None:
         """The values, if all of them are known and set."""
@@ -133,7 +161,13 @@ class OwnFlags:
         return "freeze" if self.places.keys() & _FREEZING else "full"
 
 
-def _needs_a_gap(name: str) -> bool:
-    """The checkpoint is only compared with, and of the frozen weights it matters only that there
-    are some. An unknown count of GPUs gets a gap of its own."""
-    return name != "hf_checkpoint" and name not in _FREEZING and not name.startswith("actor_")
+def _number(name: str, kind: str, words: list[str]) -> Any:
+    if kind == "float":
+        return convert(Flag(dest=name, kind="float"), words)
+    for suffix, factor in _SUFFIXES.items():
+        if kind == "other" and words and words[0].endswith(suffix):  # SGLang takes 32k and 32Ki
+            return int(_number(name, "float", [words[0].removesuffix(suffix)]) * factor)
+    count = convert(Flag(dest=name, kind="int"), words)
+    if count < 1 and name not in _MAY_BE_BELOW_ONE:
+        raise BadValue(f"must be at least 1, not {count}")
+    return count

@@ -1,11 +1,15 @@
 """What slime sets before and after Megatron's own checks of the flags."""
 
+import contextlib
+import functools
 import math
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from moeconf.config.subject import Unknown
 from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
+from moeconf.model import rollout
 from moeconf.model.own_layers import PACKED, REPLACED, LayerPart, Packing
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import Use, uses_in_words
@@ -18,14 +22,20 @@ from moeconf.syntax.commands import Command, inputs_among
 from moeconf.syntax.limits import OtherEngine
 from moeconf.trainers.common.settings import find_architecture, has_a_known_name
 from moeconf.trainers.common.versions import Distribution
-from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_unknown_flags
+from moeconf.trainers.slime.engine import engine_of
+from moeconf.trainers.slime.flags import OwnFlags, flag_for
 from moeconf.trainers.slime.rules import NO_EFFECT
-from moeconf.trainers.slime.table import megatron_defaults
-from moeconf.trainers.slime.view import SlimeView
+from moeconf.trainers.slime.table import READ, megatron_defaults
+from moeconf.trainers.slime.unknown import is_passed_over, report_unknown_flags
+from moeconf.trainers.slime.view import SlimeJob, SlimeView
 from moeconf.trainers.slime.writing import set_writer
+
+if TYPE_CHECKING:
+    from moeconf.model.phases import Run
 
 _PIN = Pin("slime", "0.16")
 _SLIME = Distribution("slime", "moeconf.trainers.slime", oldest="0.3")
+_NAME_FILES = ("--custom-config-path", "--megatron-config-path")
 _DISPATCHER = "moe_token_dispatcher_type"
 _REPLACED_BY_PLUGIN: dict[str, tuple[LayerPart, ...]] = {
     "slime_plugins.models.glm4": ("norms",),
@@ -50,12 +60,18 @@ def read_job(command: Command, file: File) -> Reading:
     if "--fp16" in given:
         uses = [use for use in uses if use.name != "--bf16"]
 
+    own.override({key: v for key, v in file.overrides.items() if flag_for(key) in _NAME_FILES})
+    from_files, of_critic = _settings_in_files(own, reading, command, file, table)
+    for key, (value, place) in from_files.items():
+        own.set(key, value, place)
+    overrides = own.override(file.overrides)
+    reading.gaps += own.gaps()
+
     # The flags are the architecture. A config.json stands in only where there are none.
     model = _checkpoint(own, reading, file)
-    from_files = _settings_in_files(own, reading, command, file, table)
+    of_megatron = {key: value for key, (value, _) in from_files.items() if not flag_for(key)}
     file = file._replace(
-        model=None if "--num-layers" in given else model,
-        overrides={key: value for key, (value, _) in from_files.items()} | dict(file.overrides),
+        model=None if "--num-layers" in given else model, overrides=of_megatron | overrides
     )
     read_flags(
         (use for use in uses if not _is_overridden_on_purpose(use, given[use.name])),
@@ -69,12 +85,45 @@ def read_job(command: Command, file: File) -> Reading:
             reading.places[key] = place
     _after_validation(reading, own, given, file)
     _count_gpus(reading, own, file)
-    set_writer(reading, uses, from_files)
+    set_writer(reading, uses, from_files, own.overridden)
 
     locations = {name: place.location for name, place in own.places.items()}
-    checkpoint = {"checkpoint": model.values} if model else {}
-    reading.views[SlimeView.scope] = SlimeView(own.values | checkpoint, locations)
+    beside_flags: dict[str, Any] = {"program": os.path.basename(command.program)}
+    if model:
+        beside_flags["checkpoint"] = model.values
+    slime = reading.views[SlimeView.scope] = SlimeView(own.values | beside_flags, locations)
+
+    plugin = _plugin(given)
+    if model and plugin.endswith("_vl"):
+        reading.tower_parameters = model.tower_parameters
+    job = SlimeJob(
+        slime,
+        fields=reading.values,
+        locations=locations,
+        flags=given.keys() | {f"--{str(key).replace('_', '-')}" for key in file.overrides},
+        plugin=plugin,
+        critic=of_critic,
+        precision=model.stored_precision if model else None,
+        checkpoint_name=own.values.get("hf_checkpoint") or own.partly_known.get("hf_checkpoint"),
+        seq_length=file.overrides.get("seq_length"),
+        variables=reading.variables,
+    )
+    with contextlib.suppress(Unknown):
+        if engine := engine_of(job, for_layout=True):
+            reading.views[rollout.SCOPE] = engine
+    reading.phases = functools.partial(_phases, job)
     return reading
+
+
+def _phases(job: SlimeJob) -> "Run":
+    from moeconf.trainers.slime.phases import declare
+
+    return declare(job)
+
+
+def _plugin(given: dict[str, Use]) -> str:
+    """The module that --spec names."""
+    return next(iter(given["--spec"].words or ()), "") if "--spec" in given else ""
 
 
 def _refuse_other_back_ends(given: dict[str, Use]) -> None:
@@ -118,9 +167,9 @@ def _checkpoint(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
 
 def _settings_in_files(
     own: OwnFlags, reading: Reading, command: Command, file: File, table: FlagTable
-) -> dict[str, tuple[Any, Place]]:
-    """Megatron's arguments in the two YAML files whose entries replace the flags."""
-    settings = {}
+) -> tuple[dict[str, tuple[Any, Place]], dict[str, Any]]:
+    """The entries of the two YAML files that replace the flags, and the critic's own fields."""
+    settings, of_critic = {}, {}
     for option in ("custom_config_path", "megatron_config_path"):
         if not (name := own.values.get(option)):
             continue
@@ -130,24 +179,24 @@ def _settings_in_files(
         document = mapping_in(file.loader.read(path))
         section = document.root
         if option == "megatron_config_path":
-            section = _actor_overrides(section.get("megatron"), reading)
+            by_role = _overrides_by_role(section.get("megatron"))
+            section = by_role.get("actor", {})
+            if critic := by_role.get("critic"):
+                of_critic = {key: value for key, value in critic.items() if key in FIELDS}
+                reading.notes.append(
+                    "the critic's overrides in --megatron-config-path went unchecked"
+                )
         for key, entry in document.entries.get(id(section), {}).items():
-            if key in table.defaults and (key in FIELDS or table.names_of(key)):
+            is_megatrons = key in table.defaults and (key in FIELDS or table.names_of(key))
+            if is_megatrons or key in READ.values():
                 settings[key] = (section[key], Place(entry.location))
-    return settings
+    return settings, of_critic
 
 
-def _actor_overrides(roles: Any, reading: Reading) -> Any:
-    if not isinstance(roles, list):
-        return None
-    overrides = {
-        str(role.get("role")): role.get("overrides") or role.get("args")
-        for role in roles
-        if isinstance(role, dict)
-    }
-    if overrides.get("critic"):
-        reading.notes.append("the critic's overrides in --megatron-config-path went unchecked")
-    return overrides.get("actor")
+def _overrides_by_role(roles: Any) -> dict[str, dict[Any, Any]]:
+    entries = [role for role in roles if isinstance(role, dict)] if isinstance(roles, list) else []
+    found = {str(role.get("role")): role.get("overrides") or role.get("args") for role in entries}
+    return {role: overrides for role, overrides in found.items() if isinstance(overrides, dict)}
 
 
 def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], file: File) -> None:
@@ -158,7 +207,7 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
     settle("variable_seq_lengths", True)
     if given.keys() & {"--spec", "--custom-model-provider-path"}:
         settle("custom_layer_spec", True)
-    plugin = next(iter(given["--spec"].words or ()), "") if "--spec" in given else ""
+    plugin = _plugin(given)
     if plugin in _REPLACED_BY_PLUGIN and "--custom-model-provider-path" not in given:
         reading.views[REPLACED] = _REPLACED_BY_PLUGIN[plugin]
     reading.views[PACKED] = Packing()

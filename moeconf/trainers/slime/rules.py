@@ -1,6 +1,7 @@
 """What slime checks as it starts, beside what Megatron's `validate_args` does."""
 
 import functools
+from typing import Any
 
 from moeconf.config.subject import Subject
 from moeconf.rules.declare import (
@@ -8,6 +9,7 @@ from moeconf.rules.declare import (
     Problem,
     Problems,
     launch_error,
+    launch_warning,
     reported,
     schema_error,
 )
@@ -31,7 +33,8 @@ _COMPARED = (
 BAD_VALUE = reported(
     "SLM001",
     "bad_slime_value",
-    "slime's counts of nodes, GPUs, prompts, steps and tokens are whole numbers above zero.",
+    "slime's parser stops at a value that is no number. Its counts of nodes, GPUs, prompts, steps "
+    "and tokens are whole numbers above zero.",
     "Correct the value.",
 )
 NO_EFFECT = reported(
@@ -39,6 +42,15 @@ NO_EFFECT = reported(
     "slime_drops_setting",
     "slime starts, but it passes over this flag or replaces its value.",
     "Remove the flag.",
+    origin="launch",
+    severity="warning",
+)
+UNKNOWN_FLAGS = reported(
+    "SLM011",
+    "slime_lacks_flags",
+    "slime passes over a flag that neither it nor its Megatron declares, without a word. Another "
+    "release, a fork or the job's own script may declare it, and moeconf does not know its effect.",
+    "Remove them, or ignore this rule if the code that runs the job takes them.",
     origin="launch",
     severity="warning",
 )
@@ -163,3 +175,131 @@ def slime_gathers_context_without_dsa(c: Subject) -> Problems:
     if gathers and slime.checkpoint.get("experimental_attention_variant") != "dsa":
         message = f"--allgather-cp is given at CP {c.context_parallel_size}, without DSA"
         yield slime.problem(message, "allgather_cp", CP)
+
+
+_Setting = str | tuple[str, Any]
+"""A flag that is given, or one that has this value."""
+_NEEDS: tuple[tuple[_Setting, _Setting], ...] = (
+    (("advantage_estimator", "reinforce_plus_plus"), "normalize_advantages"),
+    (("advantage_estimator", "reinforce_plus_plus_baseline"), "normalize_advantages"),
+    ("get_mismatch_metrics", "custom_tis_function_path"),
+    ("use_opd", "opd_type"),
+    ("opd_teacher_load", "use_opd"),
+    (("update_weight_transport", "disk"), "update_weight_disk_dir"),
+    (("update_weight_mode", "delta"), ("update_weight_transport", "disk")),
+    ("release_train", ("update_weight_transport", "disk")),
+)
+_EXCLUDES: tuple[tuple[_Setting, _Setting], ...] = (
+    ("colocate", ("program", "train_async.py")),
+    ("colocate", ("update_weight_mode", "delta")),
+    ("kl_coef", "kl_loss_coef"),
+    ("use_rollout_logprobs", "use_tis"),
+    ("freeze_params_name_list", "only_train_params_name_list"),
+    ("opd_teacher_load", ("opd_type", "sglang")),
+    ("release_train", ("advantage_estimator", "ppo")),
+    ("release_train", ("update_weight_mode", "delta")),
+    ("release_train", "keep_old_actor"),
+    ("sglang_config", "rollout_external_engine_addrs"),
+)
+
+
+def _holds(slime: SlimeView, setting: _Setting) -> bool | None:
+    """None where it is unknown, so that one unknown flag does not hide the other pairs."""
+    name = _name(setting)
+    if name not in vars(slime):
+        return None
+    value = getattr(slime, name)
+    return bool(value) if isinstance(setting, str) else bool(value == setting[1])
+
+
+def _name(setting: _Setting) -> str:
+    return setting if isinstance(setting, str) else setting[0]
+
+
+def _spelt(setting: _Setting) -> str:
+    flag = f"--{_name(setting).replace('_', '-')}"
+    if isinstance(setting, str):
+        return flag
+    return str(setting[1]) if setting[0] == "program" else f"{flag} {setting[1]}"
+
+
+@_refusal("SLM012", hint="Add the second flag, or remove the first.", bad="--use-opd")
+def slime_flag_needs_another(c: Subject) -> Problems:
+    """slime stops where some of its flags come without another: those of REINFORCE++, of
+    distillation, of mismatch metrics, and of weight sync through a disk."""
+    slime = SlimeView.of(c)
+    for given, needed in _NEEDS:
+        if _holds(slime, given) and _holds(slime, needed) is False:
+            message = f"{_spelt(given)} is given without {_spelt(needed)}"
+            yield slime.problem(message, _name(given), _name(needed))
+
+
+@_refusal("SLM013", hint="Remove one of the two.", bad="--use-rollout-logprobs --use-tis")
+def slime_flags_exclude_each_other(c: Subject) -> Problems:
+    """slime stops at some pairs of flags, such as two KL coefficients. Asynchronous training needs
+    an engine on GPUs of its own."""
+    slime = SlimeView.of(c)
+    for one, other in _EXCLUDES:
+        if _holds(slime, one) and _holds(slime, other):
+            message = f"{_spelt(one)} does not go with {_spelt(other)}"
+            yield slime.problem(message, _name(one), _name(other))
+
+
+@_refusal(
+    "SLM014",
+    hint="Correct the value.",
+    bad="--rollout-max-prompt-len 4096 --rollout-max-context-len 4096",
+)
+def slime_cannot_sample(c: Subject) -> Problems:
+    """A prompt must leave room for one token, oversampling cannot draw less than a rollout, and
+    the loss divides by the temperature."""
+    slime = SlimeView.of(c)
+    prompt, context = slime.rollout_max_prompt_len, slime.rollout_max_context_len
+    if prompt and context and prompt >= context:
+        message = f"prompts of {prompt} tokens leave no room in a context of {context}"
+        yield slime.problem(message, "rollout_max_prompt_len", "rollout_max_context_len")
+    drawn, kept = slime.over_sampling_batch_size, slime.rollout_batch_size
+    if drawn and kept and drawn < kept:
+        message = f"--over-sampling-batch-size {drawn} is below --rollout-batch-size {kept}"
+        yield slime.problem(message, "over_sampling_batch_size", "rollout_batch_size")
+    if slime.rollout_temperature <= 0:
+        message = f"--rollout-temperature is {slime.rollout_temperature:g}, and must be above 0"
+        yield slime.problem(message, "rollout_temperature")
+
+
+@_refusal(
+    "SLM015",
+    hint="Add --sglang-enable-dp-attention, or remove --sglang-dp-size.",
+    bad="--sglang-dp-size 2",
+)
+def slime_refuses_the_engine(c: Subject) -> Problems:
+    """slime starts the replicas of SGLang itself, so it takes DP only for attention. It works out
+    the engine's TP by dividing its GPUs by its PP."""
+    slime = SlimeView.of(c)
+    if not slime.generates:
+        return
+    if slime.sglang_dp_size > 1 and not slime.sglang_enable_dp_attention:
+        message = f"--sglang-dp-size is {slime.sglang_dp_size}, without DP attention"
+        fix = {"sglang_enable_dp_attention": True}
+        yield slime.problem(message, "sglang_dp_size", "sglang_enable_dp_attention", fix=fix)
+    gpus, stages = slime.rollout_num_gpus_per_engine, slime.sglang_pp_size
+    if gpus % stages:
+        message = f"--sglang-pp-size {stages} does not divide the {gpus} GPUs of an engine"
+        hint = "Change one of the two."
+        yield slime.problem(message, "sglang_pp_size", "rollout_num_gpus_per_engine", hint=hint)
+
+
+@launch_warning(
+    "SLM016",
+    hint="Remove the flag.",
+    bad="--use-dynamic-batch-size --max-tokens-per-gpu 8192 --log-probs-max-tokens-per-gpu 4096",
+    scope="slime",
+)
+def slime_never_reads_the_budget(c: Subject) -> Problems:
+    """slime cuts a rollout into micro-batches once, for all its passes. It takes a budget for the
+    pass that only scores, and never reads it."""
+    slime = SlimeView.of(c)
+    budget = slime.log_probs_max_tokens_per_gpu
+    if budget and budget != slime.max_tokens_per_gpu:
+        message = f"--log-probs-max-tokens-per-gpu {budget} has no effect"
+        yield slime.problem(message, "log_probs_max_tokens_per_gpu")

@@ -7,13 +7,6 @@ from moeconf.trainers.common.declared import Declared
 from moeconf.trainers.common.tables import load_table
 from moeconf.trainers.slime.view import SlimeView
 
-READ = {
-    f"--{name.replace('_', '-')}": name
-    for name in SlimeView.__annotations__
-    if name != "checkpoint"
-}
-"""The flags that bear on a check, each with its name in the view."""
-
 OF_FORKS = {"--lora-rank": Declared("int"), "--ref-micro-batch-size": Declared("int")}
 """slime lacks these. The second is listed only because it is nearly one of Megatron's."""
 
@@ -34,3 +27,14 @@ def megatron_defaults() -> dict[str, Any]:
     sections = load_table(__package__).sections
     later = {dest: sections["after_parsing"][dest] for dest in _SET_AFTER_PARSING}
     return sections["megatron_defaults"] | later
+
+
+def setting_of(flag: str) -> str:
+    """Some settings have several flags, such as one that turns them off."""
+    return declared()[flag].dest or flag[2:].replace("-", "_")
+
+
+READ = {
+    flag: setting_of(flag) for flag in declared() if setting_of(flag) in SlimeView.__annotations__
+}
+"""The flags that bear on a check, each with its name in the view."""
