@@ -149,7 +149,8 @@ def _phases(summary: Section) -> Iterator[str]:
         bar = _bar(_by_part(phase), step, capacity)
         rows.append([phase["name"], *figures, bar, _largest(phase)])
     bar = _bar(_by_part(host), max(host["peak"], limit or 0) / _BAR, limit)
-    rows.append(["host", f"{host['peak'] / GIB:,.1f}", "", bar, _largest(host)])
+    needed = f"{host['needed'] / GIB:,.1f}" if host["needed"] > host["peak"] else ""
+    rows.append(["host", f"{host['peak'] / GIB:,.1f}", needed, bar, _largest(host)])
     yield from table(rows, "<>><<")
     yield (
         f"Each phase is for its fullest GPU. The host is the fullest node, with {host['gpus']} "

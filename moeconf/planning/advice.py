@@ -65,7 +65,7 @@ def _fuller_than(job: Sizing, share: float) -> list[str]:
     capacity, host = job.env.capacity, job.env.host_memory
     phases = sorted(job.phases(), key=lambda phase: -phase.needed)
     places: list[str] = [p.name for p in phases if capacity and p.needed > share * capacity]
-    if host and job.host().peak > share * host * GIB:
+    if host and job.host().needed > share * host * GIB:
         places.append("host")
     return places
 

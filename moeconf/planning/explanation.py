@@ -113,6 +113,7 @@ def _host(job: Sizing) -> Section:
     node, limit = job.host(), job.env.host_memory
     return {
         "peak": node.peak,
+        "needed": node.needed,
         "terms": _terms(node.terms),
         "phase": node.phase,
         "gpus": node.gpus,

@@ -303,7 +303,7 @@ def _too_large(memory: Sizing, capacity: float) -> str:
         where = "" if phase.name == "train" else f" in the {phase.name} phase"
     else:
         node, capacity = memory.host("high"), (memory.env.host_memory or 0) * GIB
-        terms, needed, holder, where = node.terms, node.peak, "node", " of host memory"
+        terms, needed, holder, where = node.terms, node.needed, "node", " of host memory"
     (part, name), size = next(iter(largest_first(terms).items()))
     limit = f"the {holder} has {capacity / GIB:g} GiB"
     if needed <= capacity:

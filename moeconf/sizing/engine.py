@@ -30,7 +30,8 @@ def engine_finding(sizing: Sizing) -> Diagnostic | None:
         certain += cache.one_sequence / 2 if engine.kind == "vllm" else 0
     problem = engine_problem(engine, f"{message}, but {share}", "share", "tp", "model_length")
     found = ENGINE_DOES_NOT_FIT.diagnostic(problem.message, problem.fields, None, problem.location)
-    is_certain = sizing.is_whole and certain > OVER * cache.budget
+    is_known = sizing.is_whole and not engine.precision_is_assumed
+    is_certain = is_known and certain > OVER * cache.budget
     return dataclasses.replace(found, severity="error" if is_certain else "warning")
 
 

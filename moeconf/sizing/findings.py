@@ -187,10 +187,11 @@ class _Judge:
         (_, name), size = next(iter(largest_first(node.terms).items()))
         offloads = _OFFLOAD if sizing.models["actor"].stated.optimizer_cpu_offload else ()
         cause = f" ({offloads[0]})" if offloads and name == "offloaded optimizer" else ""
+        allowed = f"and {_gib(node.needed)} with the allowance, " if node.allowance else ""
         message = (
             f"the fullest node needs {_least(sizing)} {_gib(node.peak)} of host memory for its "
-            f"{node.gpus} GPUs in the {node.phase} phase, "
-            f"{_against(node.peak, (sizing.env.host_memory or 0) * GIB, 'node')}; "
+            f"{node.gpus} GPUs in the {node.phase} phase, {allowed}"
+            f"{_against(node.needed, (sizing.env.host_memory or 0) * GIB, 'node')}; "
             f"the largest term is {name}{cause}, with {_gib(size)}"
         )
         fix, helping = self._remedies("host")
@@ -241,10 +242,26 @@ def _on_gpus(sizing: Sizing, worst: PricedPhase, others: list[PricedPhase]) -> s
     if has_phases:
         (part, name), size = next(iter(largest_first(gpu.terms).items()))
         message += f"; the largest term is {name} ({part}), with {_gib(size)}"
+    if sample := _sample_over_budget(sizing, worst):
+        message += f"; {sample}"
     if others and has_phases:
         listed = ", ".join(f"{phase.name} needs {_gib(phase.needed)}" for phase in others)
         message += f"; also, {listed}"
     return message
+
+
+def _sample_over_budget(sizing: Sizing, phase: PricedPhase) -> str | None:
+    """Says why a smaller token budget would not help."""
+    work, c = phase.declared.work, sizing.models["actor"].stated
+    if not (work and work.batch) or work.batch.samples:
+        return None
+    budget = work.batch.budget or c.max_tokens_per_gpu
+    parts = [part for part in work.batch.sample if part.tokens]
+    tokens = sum(part.tokens or 0 for part in parts)
+    if not budget or tokens <= budget * c.context_parallel_size:
+        return None
+    keys = " + ".join(part.key for part in parts)
+    return f"a sample of {tokens:,} tokens ({keys}) is over the token budget, and runs alone"
 
 
 def _keys_of(phase: PricedPhase) -> list[str]:

@@ -124,7 +124,7 @@ class Sizing:
 
     def host_is_within_bounds(self, level: Level = "high") -> bool:
         limit = self.env.host_memory
-        return limit is None or self.host(level).peak <= FULL * limit * GIB
+        return limit is None or self.host(level).needed <= FULL * limit * GIB
 
     def is_within_bounds(self) -> bool:
         """Whether the GPUs and the host have room for all that has an upper bound."""

@@ -66,7 +66,7 @@ _RESPONSE = 16
 
 def cases(checkout: Path, megatron: Path) -> Iterator[Case]:
     # Only functions of one value a token are compiled.
-    uncompiled = mock.patch.object(torch, "compile", lambda **_: lambda function: function)
+    uncompiled = mock.patch.object(torch, "compile", return_value=lambda function: function)
     with importing_from(checkout, _ABSENT, _PRESENT), uncompiled:
         _use_one_rank()
         loss = importlib.import_module(_LOSS)

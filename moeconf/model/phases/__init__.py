@@ -195,6 +195,8 @@ class Run(NamedTuple):
     on_host: tuple[Held, ...] = ()
     host_buffers: tuple[Buffer, ...] = ()
     """What the host holds in every phase."""
+    host_allowance: float = 0
+    """The share that real nodes have been seen to need beyond all that is counted."""
     gpus_per_node: int | None = None
     expandable_segments: bool | None = None
     """Where the trainer sets up the allocator itself."""

@@ -23,10 +23,15 @@ class Node(NamedTuple):
     terms: list[Term]
     gpus: int
     unmodelled: tuple[Unmodelled, ...]
+    allowance: float
 
     @property
     def peak(self) -> int:
         return int(total(self.terms))
+
+    @property
+    def needed(self) -> int:
+        return int(self.peak * (1 + self.allowance))
 
 
 def price_host(run: Run, models: Models, level: Level) -> Node:
@@ -56,7 +61,7 @@ def price_host(run: Run, models: Models, level: Level) -> Node:
             for term in ranks[stage]
         ]
         terms = at_level(terms + once, run.unmodelled_on_host, level)
-        nodes.append(Node(phase.name, terms, per_node, run.unmodelled_on_host))
+        nodes.append(Node(phase.name, terms, per_node, run.unmodelled_on_host, run.host_allowance))
     return max(nodes, key=lambda node: node.peak)
 
 

@@ -30,6 +30,8 @@ class Rollout(NamedTuple):
     gpus: int | None = None
     """Those of all replicas. None for the job's own if it is colocated, or else for unknown."""
     precision: Precision = "model"
+    precision_is_assumed: bool = False
+    """The checkpoint was not found, so it may be quantized further."""
     cache_precision: Literal["model", "fp8"] = "model"
     share: float | None = None
     """Of the card, for the weights and the cache. None for the engine's default."""

@@ -69,22 +69,23 @@ def engine_memory(
         on_host = weights if engine.sleep == "weights to host" else 0
         return EngineMemory(terms, _PROCESS_BYTES / 2, on_host)
     terms[WEIGHTS] = weights
+    least = weights / 4 if engine.precision_is_assumed else weights
     if state != "awake":
-        return EngineMemory(terms, weights)
+        return EngineMemory(terms, least)
     terms[_AT_WORK] = _WORKING_BYTES
     if capacity is None:
         terms[CACHE] = cache_bytes(engine, c, model, _length_to_hold(engine, c) or 0)
-        return EngineMemory(terms, weights)
+        return EngineMemory(terms, least)
     cache = _cache(engine, c, model, weights, capacity, beside)
     terms[CACHE] = cache.size
     if engine.kind == "vllm":
-        return EngineMemory(terms, max(weights, cache.budget), cache=cache)
+        return EngineMemory(terms, max(least, cache.budget), cache=cache)
     if cache.size < cache.one_sequence and weights < cache.share * capacity:
         # It would start on an empty card. So show how much it has to find free.
         terms[CACHE] = cache.one_sequence
         whole = (weights + cache.one_sequence) / cache.share
         terms[_AT_WORK] = max(_WORKING_BYTES, whole * (1 - cache.share))
-    return EngineMemory(terms, max(weights / cache.share, cache.budget), cache=cache)
+    return EngineMemory(terms, max(least / cache.share, cache.budget), cache=cache)
 
 
 def _cache(

@@ -48,6 +48,7 @@ def engine_of(job: SlimeJob, for_layout: bool = False) -> Rollout | None:
         dp=slime.sglang_dp_size if slime.sglang_enable_dp_attention else 1,
         gpus=slime.rollout_num_gpus,
         precision=_precision(job),
+        precision_is_assumed=job.precision is None,
         model_length=slime.sglang_context_length,
         longest_sample=_longest_sample(slime),
         leaves_gpus_idle=True,

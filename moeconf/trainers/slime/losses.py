@@ -7,7 +7,6 @@ copies them, and top-p adds a mask. The softmax is one more copy, or two under t
 from moeconf.model.phases import Logits, Loss
 from moeconf.trainers.slime.view import SlimeView
 
-_MEASURED = False
 _CAST = (Logits("model"), Logits("float32"))
 
 
@@ -20,7 +19,7 @@ def scoring_loss(slime: SlimeView) -> Loss:
         Logits("float32", softmaxes, _chunk(slime)),
         *(_masks(slime) if masks else ()),
     )
-    return Loss(moments=(_CAST, fullest), measured=_MEASURED)
+    return Loss(moments=(_CAST, fullest), measured=True)
 
 
 def training_loss(slime: SlimeView) -> Loss:
@@ -44,7 +43,7 @@ def training_loss(slime: SlimeView) -> Loss:
     backward = [Logits("float32", saved - kept)]
     if trains_entropy:
         backward.append(Logits("float32", rows=_chunk(slime)))
-    measured = _MEASURED and slime.loss_type != "custom_loss"
+    measured = slime.loss_type != "custom_loss"
     return Loss((Logits("float32", kept),), (tuple(forward), tuple(backward)), measured)
 
 

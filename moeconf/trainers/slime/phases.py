@@ -32,6 +32,8 @@ from moeconf.trainers.slime.table import declared
 from moeconf.trainers.slime.view import SlimeJob, SlimeView
 
 _ASSUMED_PROMPT = 2048
+_BESIDE_CPU_ADAM = 0.4
+"""Public reports of such nodes are this far above what the source accounts for."""
 _CHUNK = 1024
 _PASSES: tuple[PhaseName, ...] = ("reference", "log_probs", "critic", "train")
 _CHANGING: tuple[Part, ...] = ("activations", "transient")
@@ -57,6 +59,7 @@ def declare(job: SlimeJob) -> Run:
         vision=Vision(trained=True),
         on_host=tuple(_backups(slime)),
         host_buffers=tuple(_other_processes(slime)),
+        host_allowance=_BESIDE_CPU_ADAM if job.fields.get("optimizer_cpu_offload") else 0,
         gpus_per_node=vars(slime).get("actor_num_gpus_per_node"),
         expandable_segments=job.variables.get("SLIME_ENABLE_EXPANDABLE_SEGMENTS") == "1" or None,
         unmodelled=tuple(_unmodelled(job)),

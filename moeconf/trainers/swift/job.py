@@ -1,12 +1,18 @@
 """From ms-swift's options to the fields that it hands to Megatron, through mcore-bridge."""
 
+import contextlib
+import functools
 import json
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.layout import LayoutError, parse_layout
 from moeconf.config.plain import show
+from moeconf.config.subject import Unknown
+from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
+from moeconf.model import rollout
 from moeconf.model.own_layers import PACKED, Packing
 from moeconf.readers.reading import File, Pin, Reading
 from moeconf.readers.spelling import as_override
@@ -18,8 +24,12 @@ from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import Source
 from moeconf.trainers.common.settings import find_architecture
 from moeconf.trainers.swift import rules, table
+from moeconf.trainers.swift.engine import engine_of
 from moeconf.trainers.swift.options import UNKNOWN, Parsed
-from moeconf.trainers.swift.view import SwiftView
+from moeconf.trainers.swift.view import SwiftJob, SwiftView
+
+if TYPE_CHECKING:
+    from moeconf.model.phases import Run
 
 _BALANCING = "moe_router_load_balancing_type"
 _SET_BY_THE_BRIDGE = ("variable_seq_lengths", "persist_layer_norm", "deallocate_pipeline_outputs")
@@ -52,12 +62,45 @@ def fill(parsed: Parsed, file: File) -> Reading:
     _drop_fields_of_other_releases(parsed, file)
     own = {name: parsed[name] for name in table.OWN if parsed[name] is not UNKNOWN}
     locations = {name: place.location for name, place in parsed.places.items()}
-    reading.views[SwiftView.scope] = SwiftView(own, locations)
+    reading.views[SwiftView.scope] = SwiftView(own | {"on_ray": bool(parsed.ray)}, locations)
     if switch := next((name for name in ("packing", "padding_free") if own.get(name)), None):
         reading.views[PACKED] = Packing(switch, locations.get(switch))
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
+    if not reading.values.get("forward_only"):
+        _add_phases(parsed, file, locations)
     return reading
+
+
+def _add_phases(parsed: Parsed, file: File, locations: Mapping[str, Location | None]) -> None:
+    reading = parsed.reading
+    without_megatrons = (reading.variables or {}).get("USE_MCORE_GDN", "").lower() in ("0", "false")
+    job = SwiftJob(
+        reading.views[SwiftView.scope],
+        fields=reading.values,
+        locations=locations,
+        ray=parsed.ray,
+        precision=reading.stored_precision,
+        seq_length=file.overrides.get("seq_length"),
+        find_model=functools.partial(_fields_of_model, file),
+        has_unsplit_linear_attention=parsed.is_version_3 or without_megatrons,
+    )
+    with contextlib.suppress(Unknown):
+        if engine := engine_of(job, for_layout=True):
+            reading.views[rollout.SCOPE] = engine
+    reading.phases = functools.partial(_phases, job)
+
+
+def _phases(job: SwiftJob) -> "Run":
+    from moeconf.trainers.swift.phases import declare
+
+    return declare(job)
+
+
+def _fields_of_model(file: File, name: str) -> Mapping[str, Any] | None:
+    file = file._replace(model=None)  # --model stands for the one that is trained
+    model = find_architecture(Reading(), file, _in_modelscope_cache(file, name))
+    return model.values if model else None
 
 
 def _derive(reading: Reading, field: str, value: Any) -> None:
@@ -82,7 +125,7 @@ def _add_model(parsed: Parsed, file: File) -> Reading | None:
         reading.leave_open([*ARCHITECTURE, _BALANCING])
     reading.fill_from(model)
     if isinstance(teacher := parsed["teacher_model"], str):
-        reading.notes.append(f"the teacher, {teacher}, went unchecked")
+        reading.notes.append(f"the teacher, {teacher}, counts only for memory")
     return model
 
 

@@ -20,6 +20,7 @@ from moeconf.trainers.swift import table
 from moeconf.trainers.swift.job import fill
 from moeconf.trainers.swift.options import Option, Parsed, options_in_mapping, options_in_words
 from moeconf.trainers.swift.stages import is_front_end, stage_of
+from moeconf.trainers.swift.view import RayGroups
 from moeconf.trainers.swift.writing import set_writer
 
 _CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
@@ -95,7 +96,7 @@ def _read(file: File, document: Document, command: Command | None, stage: str) -
         options.append(Option("sequence_parallel", [Word("true")], None))
     options += _options_for_ray(document) if on_ray else options_in_mapping(document)
     options += options_in_words(command.words if command else [])
-    parsed = Parsed(settings, stage, options, on_ray)
+    parsed = Parsed(settings, stage, options, _ray_groups(document) if on_ray else None)
 
     variables = _variables(file, document, command)
     reading.variables = ListedVariables(variables)
@@ -104,7 +105,7 @@ def _read(file: File, document: Document, command: Command | None, stage: str) -
         _set_gpus(reading, [document.root["train"].get("gpus")], place)
     else:
         _count_processes(reading, command, variables)
-    set_writer(reading, document, command, options)
+    set_writer(reading, document, command, options, parsed.overridden)
     report_misplaced(reading, document, _is_idle)
     if stage == "export":
         reading.set("forward_only", True)
@@ -113,8 +114,24 @@ def _read(file: File, document: Document, command: Command | None, stage: str) -
 
 def _options_for_ray(document: Document) -> list[Option]:
     """The group `train` has the last word, and a null is as if it were not written."""
-    options = [*options_in_mapping(document), *options_in_mapping(document, "train")]
+    options = [Option("sleep_level", [Word("1")], None)]  # Ray's own default
+    options += [*options_in_mapping(document), *options_in_mapping(document, "train")]
+    if document.has_section("rollout"):
+        of_engine = options_in_mapping(document, "rollout")
+        options += [option for option in of_engine if option.name.startswith("vllm_")]
     return [option for option in options if [word.text for word in option.words] != ["None"]]
+
+
+def _ray_groups(document: Document) -> RayGroups:
+    def gpus_of(role: str) -> int | None:
+        gpus = document.root[role].get("gpus") if document.has_section(role) else None
+        return gpus if type(gpus) is int and gpus > 0 else None
+
+    groups = document.root.get("colocate_groups")
+    is_colocated = isinstance(groups, list) and any(
+        isinstance(group, list) and "train" in group and "rollout" in group for group in groups
+    )
+    return RayGroups(gpus_of("rollout"), is_colocated, gpus_of("teacher") is not None)
 
 
 def _variables(file: File, document: Document, command: Command | None) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from moeconf.config.plain import shorten, show
 from moeconf.config.typecheck import Mismatch, shape_of
 from moeconf.diagnostics import Location
+from moeconf.flags.misspelling import misspelt
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File
 from moeconf.readers.resuming import Checkpoint
@@ -22,6 +23,7 @@ from moeconf.trainers.common.declared import Declared
 from moeconf.trainers.common.settings import Settings, first_few, has_a_known_name
 from moeconf.trainers.common.tables import load_releases
 from moeconf.trainers.swift import rules, table
+from moeconf.trainers.swift.view import RayGroups
 
 UNKNOWN: Any = ...
 """In place of a value that could not be read."""
@@ -114,7 +116,10 @@ def _checkpoint_of(options: list[Option], is_version_3: bool) -> Checkpoint | No
 class Parsed:
     """The values of the options that were given, under their fields' names where they have one."""
 
-    def __init__(self, settings: Settings, stage: str, options: list[Option], on_ray: bool) -> None:
+    def __init__(
+        self, settings: Settings, stage: str, options: list[Option], ray: RayGroups | None
+    ) -> None:
+        self.ray, on_ray = ray, ray is not None
         self.settings, self.reading, self._stage = settings, settings.reading, stage
         self._declared = table.declared(stage)
         self._on_ray = on_ray
@@ -132,6 +137,8 @@ class Parsed:
         self.places: dict[str, Place] = {}
         self.unknown: set[str] = set()
         self.has_unknown_options = False
+        self.overridden: dict[str, str] = {}
+        """The caller's key for each of ms-swift's own options that it gives."""
         for option in options:
             self._take(option)
         self.reading.checkpoint = _checkpoint_of(options, self.is_version_3)
@@ -158,6 +165,8 @@ class Parsed:
         best = max(candidates, key=lambda release: having[release])
         fitting = [name for name in gone if name in table.declared(self._stage, best)]
         message = f"only an older ms-swift has {first_few(fitting, 4)}, so it was taken as {best}"
+        if self._lenient:
+            message += "; under ignore_args_error or Ray, a newer one drops that and runs on"
         self.reading.report(
             rules.FITS_AN_OLDER_RELEASE, message, gone[fitting[0]].location, fitting
         )
@@ -183,14 +192,21 @@ class Parsed:
         """Apply those that stand for an option, and return the others."""
         rest = {}
         for key, value in overrides.items():
-            name = table.FIELD_OF.get(key, key)
+            option = str(key).lstrip("-").replace("-", "_")
+            name = table.FIELD_OF.get(option, option)
             place = Place(None, f"overridden: {as_override(key, value)}")
-            if name in table.OWN:
+            if name in table.OWN and value is None:
+                self.values.pop(name, None)
+                self.places.pop(name, None)
+                self.unknown.discard(name)
+            elif name in table.OWN:
                 self._store_own(name, value, place)
             elif name in self.defaults:
                 self.values[name], self.places[name] = value, place
-            else:
+            elif option not in self._declared:
                 rest[key] = value
+            if name in table.OWN:
+                self.overridden[name] = key
         return rest
 
     def _take(self, option: Option) -> None:
@@ -200,7 +216,8 @@ class Parsed:
         name = self._name_of(option)
         if name == "model":
             option = _with_a_named_model(option, self.settings.file)
-        values = self._words_of_the_value(option, is_read=name is not None)
+        is_read = name is not None and name not in table.ONLY_FOR_MEMORY
+        values = self._words_of_the_value(option, is_read)
         if not option.name and option.words and not any(word.unknown for word in option.words):
             message = f"{show(option.words[0].text)} follows no option"
             self._report(rules.BAD_VALUE, message, option._replace(location=option.place.location))
@@ -247,8 +264,8 @@ class Parsed:
         field = _MEGATRON_NAMES.get(name, name)
         if field in FIELDS:
             self._report_lacking(field, option)
-        else:
-            self._report_if_misspelt(option)
+        elif not self._report_if_misspelt(option):
+            self._report_unknown(option)
         return None
 
     def _report_if_of_another_release(self, option: Option) -> bool:
@@ -267,12 +284,34 @@ class Parsed:
         rule = rules.NO_EFFECT if self._lenient else rules.NO_SUCH_OPTION
         self._report(rule, f"ms-swift has no option {option.name}", option, hint)
 
-    def _report_if_misspelt(self, option: Option) -> None:
-        """The option that was meant becomes unknown."""
-        before = set(self.reading.spoiled)
-        self.settings.report_if_misspelt(option.name, table.OPTIONS, option.place)
+    def _report_if_misspelt(self, option: Option) -> bool:
+        """The option that was meant becomes unknown, unless ms-swift goes on without it."""
+        if table.releases_with(option.name, self._stage):
+            return False
+        before, count = set(self.reading.spoiled), len(self.reading.findings)
+        if not self._lenient:
+            self.settings.report_if_misspelt(option.name, table.OPTIONS, option.place)
         for meant in self.reading.spoiled - before:
             self.unknown.add(table.FIELD_OF.get(meant, meant))
+        if len(self.reading.findings) > count or count >= MOST_FINDINGS:
+            return True
+        known = table.declared(self._stage, self._release)
+        if (similar := misspelt(option.name, known)) is None:
+            return False
+        rule = rules.NO_EFFECT if self._lenient else rules.NO_SUCH_OPTION
+        message = f"ms-swift has no option {shorten(option.name)}"
+        self._report(rule, message, option, f"Did you mean {similar}?")
+        return True
+
+    def _report_unknown(self, option: Option) -> None:
+        """The unknown keys of a YAML file are reported with those of any other trainer's."""
+        if option.in_yaml:
+            return
+        message = f"ms-swift has no option {shorten(option.name)}"
+        if self._lenient:
+            self._report(rules.NO_EFFECT, f"{message}, and drops it", option)
+        else:
+            self._report(rules.UNKNOWN_OPTION, f"{message}, and stops at it", option)
 
     def _declaration(self, name: str) -> Declared:
         if name == "cp_comm_type":  # declared as text or a list, and the parser keeps either one

@@ -4,8 +4,15 @@ import functools
 
 from moeconf.config.subject import Subject
 from moeconf.model.grids import batch_shards
-from moeconf.rules.declare import Problem, Problems, reported, schema_error
-from moeconf.rules.edits import PP
+from moeconf.rules.declare import (
+    Problem,
+    Problems,
+    launch_error,
+    launch_warning,
+    reported,
+    schema_error,
+)
+from moeconf.rules.edits import PP, VPP
 from moeconf.trainers.common.stages import STAGE_SIZES, stage_sizes_at_one_stage
 from moeconf.trainers.swift.view import SwiftView
 
@@ -15,8 +22,8 @@ _JOB = "model: Qwen/Qwen3-8B\nmicro_batch_size: 1\n"
 NO_SUCH_OPTION = reported(
     "SWF001",
     "field_is_no_swift_option",
-    "ms-swift has options for only some of Megatron's fields, and stops at any other. A release "
-    "that you name also stops at the options of other releases.",
+    "ms-swift has options for only some of Megatron's fields, and stops at any other, as it does "
+    "at a misspelt option. A release that you name also stops at the options of other releases.",
     "Put the field into megatron_extra_kwargs.",
     topic="feature",
 )
@@ -39,6 +46,13 @@ FITS_AN_OLDER_RELEASE = reported(
     "options_fit_an_older_swift",
     "Where nothing names the version of ms-swift, a job is judged by the one that its options fit.",
     "Name the release that will run the job with --version-of ms-swift=VERSION.",
+    severity="warning",
+)
+UNKNOWN_OPTION = reported(
+    "SWF016",
+    "swift_lacks_option",
+    "ms-swift stops at an option that it does not declare. A newer release or a fork may have it.",
+    "Remove the option, or ignore this rule if the code that runs the job takes it.",
     severity="warning",
 )
 
@@ -205,3 +219,55 @@ def swift_generation_batch_does_not_split(c: Subject) -> Problems:
     if step_splits and prompts % share:
         message = f"{batch} has {prompts} prompts, which is no multiple of micro-batch x DP"
         yield swift.problem(f"{message} = {share}", *keys)
+
+
+_GRPO = _JOB + "rlhf_type: grpo\nglobal_batch_size: 64\n"
+
+
+@_refusal(
+    "SWF017",
+    hint="Remove the option.",
+    bad=_GRPO + "vllm_mode: server\nnum_iterations: 2",
+)
+def swift_grpo_lacks_feature(c: Subject) -> Problems:
+    """With Megatron, GRPO takes options of the other back end and refuses them: asynchronous
+    generation, a reference model that follows the policy, several iterations, and no vLLM."""
+    swift = SwiftView.of(c)
+    if swift.rlhf_type != "grpo":
+        return
+    refused = {
+        "async_generate": swift.async_generate,
+        "sync_ref_model": swift.sync_ref_model,
+        "num_iterations": swift.num_iterations > 1,
+        "use_vllm": not (swift.use_vllm or swift.on_ray),
+    }
+    for name in (name for name, is_refused in refused.items() if is_refused):
+        message = f"GRPO with Megatron does not take {name} {str(getattr(swift, name)).lower()}"
+        yield swift.problem(message, name)
+
+
+@launch_error(
+    "SWF018",
+    hint="Do without virtual stages.",
+    bad=_GRPO + f"vllm_mode: server\n{PP}: 2\n{VPP}: 2",
+    scope="swift",
+)
+def swift_scores_without_virtual_stages(c: Subject) -> Problems:
+    """GRPO's reference model and a teacher score outside Megatron's schedule, with one chunk of
+    the model on each rank."""
+    swift = SwiftView.of(c)
+    if (c.virtual_pipeline_model_parallel_size or 1) == 1 or swift.rlhf_type not in ("grpo", "gkd"):
+        return
+    if swift.rlhf_type == "grpo" and swift.beta != 0:
+        yield Problem("GRPO's reference model cannot run with virtual stages", (VPP,))
+    elif swift.teacher_model not in (None, swift.model) and not swift.on_ray:
+        yield Problem("a teacher cannot run with virtual stages", (VPP,))
+
+
+@launch_warning("SWF019", hint="Set vllm_mode to colocate or server.", bad=_GRPO, scope="swift")
+def swift_engine_without_a_mode(c: Subject) -> Problems:
+    """Since 3.11.1, vllm_mode has no default, and the trainer stops without one."""
+    swift = SwiftView.of(c)
+    if not swift.on_ray and swift.generates and swift.vllm_mode is None:
+        message = f"{swift.rlhf_type} generates with vLLM, but vllm_mode is not given"
+        yield swift.problem(message, "rlhf_type", "vllm_mode")

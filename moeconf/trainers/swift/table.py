@@ -46,9 +46,18 @@ OPTION_OF = {
 
 FIELD_OF = {name: name for name in _NAMED_AS_THEIR_FIELDS}
 FIELD_OF |= {option: field for field, option in OPTION_OF.items()}
-OWN = tuple(SwiftView.__annotations__)
+OWN = tuple(name for name in SwiftView.__annotations__ if name != "on_ray")
 OPTIONS = FIELD_OF.keys() | OWN
 """Those that bear on a check. The others are passed over."""
+
+ONLY_FOR_MEMORY = frozenset(
+    """
+    beta multi_turn_scheduler log_entropy top_entropy_quantile gkd_logits_topk teacher_model_server
+    vllm_gpu_memory_utilization sleep_level offload_model offload_optimizer offload_bridge
+    offload_teacher_model freeze_vit language_model_only save_safetensors no_save_optim
+    """.split()  # noqa: SIM905
+)
+"""An unknown value of one of these leaves a check partial only if memory is judged."""
 
 MEGATRON_ONLY = FIELD_OF.keys() - {"bf16", "fp16", "lora_rank"}
 MEGATRON_ONLY |= {"mcore_model", "megatron_extra_kwargs", "train_iters", "lr"}
@@ -88,6 +97,8 @@ def defaults(stage: str, release: str | None = None) -> dict[str, Any]:
         # Early releases work out the precision elsewhere.
         if release and field and field not in PRECISION and takes(field, option.default):
             found[field] = option.default
+        elif name == "vllm_mode":
+            found[name] = option.default
     for field in _LEFT_TO_THE_BRIDGE:
         found[field] = bridge_default(field)
     return found

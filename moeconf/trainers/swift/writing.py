@@ -1,5 +1,6 @@
 """How new values are written as ms-swift's options, on its command or in its YAML."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from moeconf.config.catalog import JOB_SETTINGS
@@ -25,14 +26,24 @@ _TAKE_NONE = ("recompute_granularity", "moe_router_dtype")
 
 
 def set_writer(
-    reading: Reading, document: Document, command: Command | None, options: list[Option]
+    reading: Reading,
+    document: Document,
+    command: Command | None,
+    options: list[Option],
+    overridden: Mapping[str, str],
 ) -> None:
-    reading.write = _OptionWriter(document, command, options).changes
+    reading.write = _OptionWriter(document, command, options, overridden).changes
 
 
 class _OptionWriter:
-    def __init__(self, document: Document, command: Command | None, options: list[Option]) -> None:
-        self.document, self.options = document, options
+    def __init__(
+        self,
+        document: Document,
+        command: Command | None,
+        options: list[Option],
+        overridden: Mapping[str, str],
+    ) -> None:
+        self.document, self.options, self.overridden = document, options, overridden
         self.is_script = command is not None
         # A command's own options win over those of its YAML. On Ray, only the YAML counts.
         self.uses_flags = self.is_script and not document.has_section("train")
@@ -44,6 +55,8 @@ class _OptionWriter:
         name = table.OPTION_OF.get(field, field)
         if field == "seq_length":
             name = "packing_length" if self._uses("packing_length") else "max_length"
+        if field in self.overridden:
+            return [SetOption(self.overridden[field], value, is_given=True)]
         if self._is_extra(field):
             return [SetEntry(self._place(_EXTRA), field, value)]
         if name not in table.OPTIONS and not self._uses(name):
@@ -76,17 +89,21 @@ class _OptionWriter:
             in_yaml = not self.uses_flags or any(use.in_yaml for use in self._uses(name)[-1:])
         if not in_yaml:
             return SetFlag(f"--{name}", (), (f"--{name.replace('_', '-')}",))
-        on_ray = self.document.has_section("train")
-        usual = ("train", name) if on_ray else (name,)
-        return SetKey((self._keys(name) or [usual])[-1], None, self._file())
+        return SetKey((self._keys(name) or [self._usual_key(name)])[-1], None, self._file())
+
+    def _usual_key(self, name: str) -> Path:
+        """On Ray, the driver reads the settings of offloading, so they stand outside the groups."""
+        if not self.document.has_section("train") or name.startswith(("sleep_", "offload_")):
+            return (name,)
+        return ("rollout" if name.startswith("vllm_") else "train", name)
 
     def _keys(self, name: str) -> list[Path]:
         """Where the YAML has an option. The last of these counts."""
         root = self.document.root
-        sections = {
-            (): root,
-            ("train",): root["train"] if self.document.has_section("train") else {},
-        }
+        sections: dict[Path, Any] = {(): root}
+        for group in ("train", "rollout") if name.startswith("vllm_") else ("train",):
+            if self.document.has_section(group):
+                sections[group,] = root[group]
         return [
             (*above, key)
             for above, section in sections.items()
