@@ -35,8 +35,8 @@ def estimate(row: dict[str, Any], scratch: Path) -> float:
         card = yaml.safe_load(path.read_text("utf-8"))
         path = scratch / "job.sh"
         path.write_text(functools.reduce(operator.getitem, row["item"], card)["command"], "utf-8")
-    env = Environment(device=row.get("device", "h100"), gpus=row.get("gpus"))
-    sizing = check(path, env=env, overrides=row.get("set"), model=row.get("model")).sizing()
+    env = Environment(device=row.get("device", "h100"))
+    sizing = check(path, env=env, overrides=row.get("set")).sizing()
     if row["figure"] == "host":
         return sizing.host().peak / GIB
     if row["figure"] == "gpu":
@@ -56,7 +56,9 @@ def compare(rows: list[dict[str, Any]]) -> list[float]:
             print(f"| {name} | {row['figure']} | {row['gib']:,} | no {unknown.name} | |")
             continue
         errors.append(predicted / row["gib"] - 1)
-        print(f"| {name} | {row['figure']} | {row['gib']:,} | {predicted:,.1f} | {errors[-1]:+.0%} |")
+        print(
+            f"| {name} | {row['figure']} | {row['gib']:,} | {predicted:,.1f} | {errors[-1]:+.0%} |"
+        )
     return errors
 
 
@@ -64,7 +66,9 @@ def summary(name: str, errors: list[float]) -> str:
     sizes = list(map(abs, errors))
     misses = sum(size > _LARGE_MISS for size in sizes)
     median = statistics.median(sizes)
-    return f"{name}: {len(sizes)} figures, median error {median:.1%}, {misses} over {_LARGE_MISS:.0%}"
+    return (
+        f"{name}: {len(sizes)} figures, median error {median:.1%}, {misses} over {_LARGE_MISS:.0%}"
+    )
 
 
 def main() -> None:

@@ -16,10 +16,6 @@ CASES = {case["id"]: case for case in map(json.loads, LINES)}
 NOT_CAUGHT = {
     "lm-etp-without-ep-wrong-gradients",
     "lm-resume-in-another-layout",
-    # slime
-    "slime-host-ram-1tb",
-    "slime-sample-longer-than-token-budget",
-    "slime-tp-above-kv-heads",
 }
 SEVERITIES = {"error": ("error",), "warning": ("error", "warning")}
 

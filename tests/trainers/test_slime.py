@@ -24,7 +24,7 @@ EP=4
 ray job submit --runtime-env-json='{"env_vars": {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}}' \\
     -- python3 train.py --actor-num-nodes 1 --colocate "${MODEL_ARGS[@]}" \\
     --hf-checkpoint /models/tiny --rollout-batch-size 32 --rollout-max-response-len 8192 \\
-    --sglang-ep-size 8 --partial-rollout --expert-model-parallel-size $EP"""
+    --sglang-cuda-graph-max-bs 8 --partial-rollout --expert-model-parallel-size $EP"""
 
 
 def script(folder, more="", text=SCRIPT):
@@ -69,7 +69,7 @@ def test_what_slime_sets_by_itself(tmp_path):
             {"optimizer_cpu_offload": True},
         ),
         ("--freeze-params-name-list a b", {"finetuning_type": "freeze"}),
-        ("--lora-rank 16 --a-flag-of-a-fork 3", {"finetuning_type": "lora", "lora_rank": 16}),
+        ("--lora-rank 16", {"finetuning_type": "lora", "lora_rank": 16}),
         ("--moe-router-topk 2", {"moe_router_topk": 2}),
     ],
 )
@@ -81,7 +81,8 @@ def test_what_flags_come_to(tmp_path, more, expected):
 
 @pytest.mark.parametrize("rule", [r for r in rules_in("slime") if r.bad], ids=lambda r: r.code)
 def test_each_start_up_check_finds_its_example(tmp_path, rule):
-    assert only_error(launch(tmp_path, rule.bad, model=QWEN3_MOE)).code == rule.code
+    report = launch(tmp_path, rule.bad, model=QWEN3_MOE)
+    assert codes(report.errors or report.diagnostics) == [rule.code]
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,8 @@ from moeconf.releases import release
 from moeconf.syntax.commands import Word
 from moeconf.trainers.common.tables import load_table
 from moeconf.trainers.slime import table
-from moeconf.trainers.slime.flags import OwnFlags, is_passed_over, report_unknown_flags
+from moeconf.trainers.slime.flags import OwnFlags
+from moeconf.trainers.slime.unknown import is_passed_over, report_unknown_flags
 from moeconf.trainers.slime.view import SlimeView
 
 LINES = (Path(__file__).parent / "recorded" / "slime.jsonl").read_text().splitlines()
@@ -48,7 +49,7 @@ def test_words_come_to_what_the_real_parser_makes_of_them():
         reading = Reading()
         found = OwnFlags(uses_in(parse["words"]), reading).values
         if parse["values"] is None:
-            assert [finding.code for finding in reading.findings][:1] == ["SLM001"], parse
+            assert reading.findings[0].code in ("SLM001", "SLM017"), parse
             continue
         real = FIRST["values"] | parse["values"] | {"lora_rank": None}
         assert found == {name: real[name] for name in table.READ.values()}, parse
@@ -57,14 +58,16 @@ def test_words_come_to_what_the_real_parser_makes_of_them():
 
 def test_each_flag_that_the_reader_names_exists():
     named = {"--train-backend", "--debug-rollout-only", "--custom-model-provider-path"}
-    assert (table.READ.keys() | named) - SECTIONS["flags"].keys() == {"--lora-rank"}
+    real = SECTIONS["flags"].keys() | SECTIONS["sglang_flags"].keys()
+    assert (table.READ.keys() | named) - real == {"--lora-rank"}
+    assert SlimeView.__annotations__.keys() - table.READ.values() == {"checkpoint", "program"}
     assert table.OF_FORKS.keys().isdisjoint(SECTIONS["flags"])
 
 
 def test_the_view_has_the_types_of_the_table():
     for flag, name in table.READ.items():
         declared = table.declared()[flag]
-        kind = {"int": int, "text": str, None: bool}[declared.kind]
+        kind = {"int": int, "other": int, "float": float, "text": str, None: bool}[declared.kind]
         if declared.nargs:
             kind = list[kind]
         if declared.default is None:

@@ -94,7 +94,8 @@ def test_what_options_come_to(tmp_path, lines, expected):
 
 @pytest.mark.parametrize("rule", [r for r in rules_in("swift") if r.bad], ids=lambda r: r.code)
 def test_each_start_up_check_finds_its_example(tmp_path, rule):
-    assert only_error(check(tmp_path, rule.bad)).code == rule.code
+    report = check(tmp_path, rule.bad)
+    assert codes(report.errors or report.diagnostics) == [rule.code]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Read the flags that slime adds to Megatron's."""
 
 from collections.abc import Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
-from moeconf.config.plain import show
+from moeconf.config.plain import shorten, show
 from moeconf.flags.table import BadValue, Flag, convert
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.megatron.words import Use, as_text
@@ -11,7 +12,8 @@ from moeconf.readers.reading import Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place
 from moeconf.syntax.commands import Cause, Causes, Word, inputs_among
-from moeconf.trainers.slime.rules import BAD_VALUE
+from moeconf.trainers.common.settings import first_few
+from moeconf.trainers.slime.rules import BAD_VALUE, UNKNOWN_CHOICE
 from moeconf.trainers.slime.table import READ, declared
 
 _FREEZING = ("freeze_indexer", "freeze_params_name_list", "only_train_params_name_list")
@@ -35,6 +37,7 @@ _WITHOUT_A_GAP = (
     *("sglang_mem_fraction_static", "update_weight_buffer_size", "update_weights_interval"),
 )
 _MAY_BE_BELOW_ONE = ("lora_rank", "log_probs_chunk_size", "rollout_num_gpus")
+_LEAST_LIKENESS = 0.88
 _SUFFIXES = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
 
 
@@ -128,12 +131,24 @@ class OwnFlags:
         elif flag.nargs:
             self.values[name] = use.words
         elif flag.kind == "text":
-            self.values[name] = use.words[0] if use.words else None
+            value = self.values[name] = use.words[0] if use.words else None
+            if value is not None and flag.choices and value not in flag.choices:
+                self._report_choice(use, value, flag.choices)
         else:
             try:
                 self.values[name] = _number(name, flag.kind, (use.words or [])[:1])
             except BadValue as error:
                 self._reading.report(BAD_VALUE, f"{use.name} {error}", use.location, [name])
+
+    def _report_choice(self, use: Use, value: str, choices: list[str]) -> None:
+        """Forks and other releases have further choices, so only a plain slip is an error."""
+        message = f"{use.name} takes {first_few(choices, 8)}, not {show(value)}"
+        slips = get_close_matches(shorten(value).lower(), choices, n=1, cutoff=_LEAST_LIKENESS)
+        if slips and not use.name.startswith("--sglang-"):
+            hint = f"Did you mean {slips[0]}?"
+            self._reading.report(BAD_VALUE, message, use.location, [READ[use.name]], hint)
+        else:
+            self._reading.report(UNKNOWN_CHOICE, message, use.location, [READ[use.name]])
 
     def gaps(self) -> list[Gap]:
         """One for each flag whose value is unknown, and is needed for a rule."""

@@ -33,8 +33,8 @@ _COMPARED = (
 BAD_VALUE = reported(
     "SLM001",
     "bad_slime_value",
-    "slime's parser stops at a value that is no number. Its counts of nodes, GPUs, prompts, steps "
-    "and tokens are whole numbers above zero.",
+    "slime's parser stops at a value that is no number, and at a misspelt choice. Its counts of "
+    "nodes, GPUs, prompts, steps and tokens are whole numbers above zero.",
     "Correct the value.",
 )
 NO_EFFECT = reported(
@@ -52,6 +52,13 @@ UNKNOWN_FLAGS = reported(
     "release, a fork or the job's own script may declare it, and moeconf does not know its effect.",
     "Remove them, or ignore this rule if the code that runs the job takes them.",
     origin="launch",
+    severity="warning",
+)
+UNKNOWN_CHOICE = reported(
+    "SLM017",
+    "slime_lacks_choice",
+    "slime's parser stops at a choice that it lacks. Another release or a fork may have it.",
+    "Correct the value, or ignore this rule if the code that runs the job takes it.",
     severity="warning",
 )
 

@@ -15,10 +15,15 @@ from moeconf.rules.command_line.parser import MISSPELT_FLAG
 from moeconf.syntax.limits import MOST_FINDINGS
 from moeconf.trainers.common.settings import first_few
 from moeconf.trainers.slime.rules import NO_EFFECT, UNKNOWN_FLAGS
-from moeconf.trainers.slime.table import READ, declared
+from moeconf.trainers.slime.table import declared
 
 _OWN_STARTS = ("--sglang-", "--router-", "--vllm-", "--custom-", "--wandb-", "--eval-")
 """Forks and other versions of SGLang have further flags that start so."""
+_SIZE_THE_JOB = (
+    *("--actor-num-", "--rollout-batch-size", "--n-samples-per-prompt", "--num-steps-per-rollout"),
+    *("--rollout-max-", "--use-dynamic-batch-size", "--max-tokens-per-gpu"),
+)
+"""Without one of these, another job runs than the one that was meant."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -46,8 +51,7 @@ def report_unknown_flags(uses: list[Use], table: FlagTable, reading: Reading) ->
             continue
         meant, field = _meant(use.name, table.minor), use.name[2:].replace("-", "_")
         if meant in declared():
-            bears_on_the_job = meant in READ and not meant.startswith(_OWN_STARTS)
-            rule = MISSPELT_FLAG if bears_on_the_job else NO_EFFECT
+            rule = MISSPELT_FLAG if meant.startswith(_SIZE_THE_JOB) else NO_EFFECT
             message = f"{show(use.name)} is no flag of slime's"
             reading.report(rule, message, use.location, [use.name], f"Did you mean {meant}?")
         elif meant is None and field in FIELDS:

@@ -100,8 +100,8 @@ def _teacher(job: SwiftJob, name: str) -> Copy | None:
     model, latent = job.find_model(name), "multi_latent_attention"
     if model is None or bool(model.get(latent)) != bool(job.fields.get(latent)):
         return None
-    stated = ARCHITECTURE & (model.keys() | job.fields.keys())
-    changes = {field: model.get(field, FIELDS[field].default) for field in stated}
+    differing = (field for field in ARCHITECTURE if model.get(field) != job.fields.get(field))
+    changes = {field: model.get(field, FIELDS[field].default) for field in differing}
     changes |= {"forward_only": True, "finetuning_type": "full", "mtp_num_layers": None}
     if not model.get("num_moe_experts"):
         changes |= {EP: 1, ETP: 1}
@@ -286,7 +286,7 @@ def _levers(job: SwiftJob, has_teacher: bool) -> Iterator[Lever]:
             everything[key] = True
             yield Lever({key: True}, "moderate", ("rollout",), is_layout=True)
     if len(everything) > 1:
-        yield Lever(everything, "moderate", ("rollout",), is_layout=True)
+        yield Lever(everything, "moderate", ("rollout", *_AWAKE), is_layout=True)
     for factor in (2, 4, 8):
         wider = {"vllm_tensor_parallel_size": factor * swift.vllm_tensor_parallel_size}
         yield Lever(wider, "moderate", ("weight_sync",))

@@ -221,7 +221,7 @@ def swift_generation_batch_does_not_split(c: Subject) -> Problems:
         yield swift.problem(f"{message} = {share}", *keys)
 
 
-_GRPO = _JOB + "rlhf_type: grpo\nglobal_batch_size: 64\n"
+_GRPO = _JOB + "rlhf_type: grpo\nglobal_batch_size: 64\nrecompute_granularity: none\n"
 
 
 @_refusal(
