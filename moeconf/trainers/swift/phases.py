@@ -22,6 +22,7 @@ from moeconf.model.phases import (
     Pass,
     Phase,
     PhaseName,
+    Pinning,
     Role,
     Run,
     Unmodelled,
@@ -154,7 +155,7 @@ def _generating(job: SwiftJob, idle: Phase) -> Iterator[Phase]:
         on_gpu.append(held._replace(parts=tuple(p for p in held.parts if p not in leaving)))
         if "weights" in leaving:
             is_flat = held.role == "actor" and not _is_lora(job)
-            pinned = "each buffer" if is_flat else "each tensor"
+            pinned: Pinning = "each buffer" if is_flat else "each tensor"
             on_host.append(Held(held.role, ("weights",), pinned, "offloaded"))
         if "optimizer" in leaving:
             on_host.append(Held("actor", ("optimizer",), "each tensor", "offloaded"))
