@@ -246,3 +246,17 @@ def test_asynchronous_training_needs_an_engine_apart(job):
     text = JOB.replace("train.py", "train_async.py")
     assert codes(job(text=text).report.errors) == ["SLM013"]
     assert job(text=text, place=APART).report.diagnostics == []
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        "--sglang-mem-fraction-static nan",
+        "--sglang-mem-fraction-static 70",
+        "--sglang-context-length infk",
+        "--rollout-num-gpus -8",
+        "--update-weight-buffer-size " + "9" * 30,
+    ],
+)
+def test_a_number_out_of_range_is_an_error(job, more):
+    assert codes(job(more).report.errors) == ["SLM001"]

@@ -60,7 +60,8 @@ def test_each_flag_that_the_reader_names_exists():
     named = {"--train-backend", "--debug-rollout-only", "--custom-model-provider-path"}
     real = SECTIONS["flags"].keys() | SECTIONS["sglang_flags"].keys()
     assert (table.READ.keys() | named) - real == {"--lora-rank"}
-    assert SlimeView.__annotations__.keys() - table.READ.values() == {"checkpoint", "program"}
+    no_flags = SlimeView.__annotations__.keys() - table.READ.values()
+    assert no_flags == {"checkpoint", "program", "plugin"}
     assert table.OF_FORKS.keys().isdisjoint(SECTIONS["flags"])
 
 

@@ -179,3 +179,8 @@ def test_options_that_ms_swift_lacks(job, more, code, severity, hint):
     (found,) = job("sft", more, device=None).report.diagnostics
     assert (found.code, found.severity) == (code, severity)
     assert hint in found.hint
+
+
+@pytest.mark.parametrize("more", ["--vllm_gpu_memory_utilization 90", "--max_completion_length 0"])
+def test_a_number_out_of_range_is_an_error(job, more):
+    assert codes(job(COLOCATED, more).report.errors) == ["SWF002"]

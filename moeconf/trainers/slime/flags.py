@@ -36,7 +36,8 @@ _WITHOUT_A_GAP = (
     *("rollout_function_path", "rollout_top_p", "sglang_kv_cache_dtype"),
     *("sglang_mem_fraction_static", "update_weight_buffer_size", "update_weights_interval"),
 )
-_MAY_BE_BELOW_ONE = ("lora_rank", "log_probs_chunk_size", "rollout_num_gpus")
+_LARGEST = 2**63
+_LEAST = {"lora_rank": -_LARGEST, "log_probs_chunk_size": -_LARGEST, "rollout_num_gpus": 0}
 _LEAST_LIKENESS = 0.88
 _SUFFIXES = {"k": 10**3, "M": 10**6, "Ki": 2**10, "Mi": 2**20}
 
@@ -131,7 +132,7 @@ class OwnFlags:
         elif flag.nargs:
             self.values[name] = use.words
         elif flag.kind == "text":
-            value = self.values[name] = use.words[0] if use.words else None
+            value = self.values[name] = use.words[0] if use.words else flag.default
             if value is not None and flag.choices and value not in flag.choices:
                 self._report_choice(use, value, flag.choices)
         else:
@@ -176,13 +177,20 @@ class OwnFlags:
         return "freeze" if self.places.keys() & _FREEZING else "full"
 
 
-def _number(name: str, kind: str, words: list[str]) -> Any:
-    if kind == "float":
-        return convert(Flag(dest=name, kind="float"), words)
-    for suffix, factor in _SUFFIXES.items():
+def _number(name: str, kind: str, words: list[str]) -> float:
+    factor = 1
+    for suffix in _SUFFIXES:
         if kind == "other" and words and words[0].endswith(suffix):  # SGLang takes 32k and 32Ki
-            return int(_number(name, "float", [words[0].removesuffix(suffix)]) * factor)
-    count = convert(Flag(dest=name, kind="int"), words)
-    if count < 1 and name not in _MAY_BE_BELOW_ONE:
-        raise BadValue(f"must be at least 1, not {count}")
+            words, factor = [words[0].removesuffix(suffix)], _SUFFIXES[suffix]
+    is_whole = kind != "float" and factor == 1
+    number: float = convert(Flag(dest=name, kind="int" if is_whole else "float"), words)
+    if not abs(number) < _LARGEST:
+        raise BadValue(f"is out of range: {show(words[0])}")
+    if name == "sglang_mem_fraction_static" and not 0 < number <= 1:
+        raise BadValue(f"is a share of the card, from 0 to 1, not {number:g}")
+    if kind == "float":
+        return number
+    count, least = int(number * factor), _LEAST.get(name, 1)
+    if count < least:
+        raise BadValue(f"must be at least {least}, not {count}")
     return count

@@ -88,12 +88,12 @@ def read_job(command: Command, file: File) -> Reading:
     set_writer(reading, uses, from_files, own.overridden)
 
     locations = {name: place.location for name, place in own.places.items()}
-    beside_flags: dict[str, Any] = {"program": os.path.basename(command.program)}
+    program, plugin = os.path.basename(command.program), _plugin(given)
+    beside_flags: dict[str, Any] = {"program": program, "plugin": plugin}
     if model:
         beside_flags["checkpoint"] = model.values
     slime = reading.views[SlimeView.scope] = SlimeView(own.values | beside_flags, locations)
 
-    plugin = _plugin(given)
     if model and plugin.endswith("_vl"):
         reading.tower_parameters = model.tower_parameters
     job = SlimeJob(
@@ -101,7 +101,6 @@ def read_job(command: Command, file: File) -> Reading:
         fields=reading.values,
         locations=locations,
         flags=given.keys() | {f"--{str(key).replace('_', '-')}" for key in file.overrides},
-        plugin=plugin,
         critic=of_critic,
         precision=model.stored_precision if model else None,
         checkpoint_name=own.values.get("hf_checkpoint") or own.partly_known.get("hf_checkpoint"),

@@ -219,7 +219,7 @@ def _unmodelled(job: SlimeJob) -> Iterator[Unmodelled]:
 def _unmodelled_in_passes(job: SlimeJob, batch: MicroBatch) -> Iterator[Unmodelled]:
     if job.fields.get("mtp_num_layers"):
         yield Unmodelled("MTP layers that slime does not run in full", 0, _CHANGING, less=0.35)
-    module = job.plugin.rpartition(".")[2]
+    module = job.slime.plugin.rpartition(".")[2]
     if module == "glm5":
         yield Unmodelled("slime's sparse attention", 0, _CHANGING, more=0.5)
     elif module in _UNSPLIT_LINEAR_ATTENTION:

@@ -13,7 +13,7 @@ from moeconf.rules.declare import (
     reported,
     schema_error,
 )
-from moeconf.rules.edits import CP, PP
+from moeconf.rules.edits import CP, LAYOUT, PP
 from moeconf.trainers.common.stages import STAGE_SIZES, stage_sizes_at_one_stage
 from moeconf.trainers.slime.view import SlimeView
 
@@ -310,3 +310,18 @@ def slime_never_reads_the_budget(c: Subject) -> Problems:
     if budget and budget != slime.max_tokens_per_gpu:
         message = f"--log-probs-max-tokens-per-gpu {budget} has no effect"
         yield slime.problem(message, "log_probs_max_tokens_per_gpu")
+
+
+@launch_error(
+    "SLM018",
+    hint="Give the sizes of the first and the last stage instead.",
+    bad="--spec slime_plugins.models.qwen3_5 get_qwen3_5_spec --pipeline-model-parallel-size 2 "
+    "--pipeline-model-parallel-layout 'Et*6|t*6L'",
+    scope="slime",
+)
+def slime_spec_takes_no_layout(c: Subject) -> Problems:
+    """slime's specs for Qwen3-Next and Qwen3.5 stop at a pipeline layout."""
+    plugin = SlimeView.of(c).plugin
+    is_of_qwen = plugin in ("slime_plugins.models.qwen3_5", "slime_plugins.models.qwen3_next")
+    if is_of_qwen and c.pipeline_model_parallel_layout:
+        yield Problem(f"{plugin} takes no pipeline layout", (LAYOUT,))

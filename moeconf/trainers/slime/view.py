@@ -16,7 +16,8 @@ class SlimeView(View):
     checkpoint: Mapping[str, Any]
     """No flag, but the fields in the config.json of --hf-checkpoint."""
     program: str
-    """No flag either: the script that is started."""
+    plugin: str
+    """No flags either: the script that is started, and the module that --spec names, if any."""
     hf_checkpoint: str | None
     megatron_config_path: str | None
     custom_config_path: str | None
@@ -135,8 +136,6 @@ class SlimeJob(NamedTuple):
     locations: Mapping[str, Location | None]
     flags: Collection[str]
     """Those that are given, Megatron's too."""
-    plugin: str
-    """The module that builds the layers, if any."""
     critic: Mapping[str, Any]
     """The fields in which the critic differs from the actor."""
     precision: Precision | None

@@ -25,6 +25,12 @@ def is_colocated(job: SwiftJob) -> bool:
     return job.ray.is_colocated if job.ray else job.swift.vllm_mode == "colocate"
 
 
+def model_length(job: SwiftJob) -> int | None:
+    """vLLM takes -1 for as much as fits. A server has a length of its own."""
+    length = job.swift.vllm_max_model_len
+    return length if length and length > 0 and (job.ray or is_colocated(job)) else None
+
+
 def engine_of(job: SwiftJob, for_layout: bool = False) -> Rollout | None:
     """None for a server, which another command starts. Raises `Unknown` for an option it needs.
 
@@ -34,8 +40,6 @@ def engine_of(job: SwiftJob, for_layout: bool = False) -> Rollout | None:
     if not swift.generates or not (job.ray or is_colocated(job)):
         return None
     extra, tp = _engine_arguments(swift.vllm_engine_kwargs), swift.vllm_tensor_parallel_size
-    if tp < 1:
-        raise Unknown(_KEYS["tp"])
     quantizes = job.precision == "model" and extra.get("quantization") == "fp8"
     engine = Rollout(
         "vllm",
@@ -45,7 +49,7 @@ def engine_of(job: SwiftJob, for_layout: bool = False) -> Rollout | None:
         gpus=job.ray.rollout_gpus if job.ray else None,
         precision="plain fp8" if quantizes else job.precision,
         cache_precision="fp8" if "fp8" in str(extra.get("kv_cache_dtype")) else "model",
-        model_length=swift.vllm_max_model_len,
+        model_length=model_length(job),
         longest_sample=(swift.max_length or 0) + swift.max_completion_length,
         keys=_KEYS,
         locations={attribute: job.locations.get(key) for attribute, key in _KEYS.items()},

@@ -348,8 +348,13 @@ class Parsed:
             self.places[name] = place
         except Mismatch as mismatch:
             message = f"{name} {mismatch.message}"
-            self.reading.report(rules.BAD_VALUE, message, place.location, [name])
-            self._spoil(name)
+        else:
+            if not (bounds := _bounds_missed(name, value)):
+                return
+            del self.values[name]
+            message = f"{name} must be {bounds}, not {value}"
+        self.reading.report(rules.BAD_VALUE, message, place.location, [name])
+        self._spoil(name)
 
     def _spoil(self, name: str) -> None:
         self.unknown.add(name)
@@ -358,6 +363,15 @@ class Parsed:
     def _report(self, rule: Rule, message: str, option: Option, hint: str | None = None) -> None:
         if len(self.reading.findings) < MOST_FINDINGS:
             self.reading.report(rule, message, option.location, [option.name], hint)
+
+
+def _bounds_missed(name: str, value: Any) -> str | None:
+    """The parser takes any number for these, and vLLM does not."""
+    if name == "vllm_gpu_memory_utilization" and not 0 < value <= 1:
+        return "above 0 and at most 1"
+    if name in ("max_completion_length", "vllm_tensor_parallel_size") and value < 1:
+        return "at least 1"
+    return None
 
 
 def _value(text: str, declared: Declared) -> Any:

@@ -31,7 +31,7 @@ from moeconf.model.phases import (
 from moeconf.readers.values import FIELDS
 from moeconf.rules.edits import CP, EP, ETP, TP
 from moeconf.trainers.swift import losses
-from moeconf.trainers.swift.engine import engine_of, is_colocated
+from moeconf.trainers.swift.engine import engine_of, is_colocated, model_length
 from moeconf.trainers.swift.view import SwiftJob, SwiftView
 
 _CHANGING: tuple[Part, ...] = ("activations", "transient")
@@ -136,7 +136,7 @@ def _prompt_and_completion(job: SwiftJob, prompt: Length) -> tuple[Length, ...]:
     parts = [prompt, Length("max_completion_length", swift.max_completion_length)]
     if swift.multi_turn_scheduler:
         parts.append(Length("vllm_max_model_len", None))
-    limit = swift.vllm_max_model_len if job.ray or is_colocated(job) else None
+    limit = model_length(job)
     lengths = [part.tokens for part in parts]
     if limit and (None in lengths or limit < sum(filter(None, lengths))):
         return (Length("vllm_max_model_len", limit),)
