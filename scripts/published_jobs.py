@@ -35,7 +35,7 @@ def estimate(row: dict[str, Any], scratch: Path) -> float:
         card = yaml.safe_load(path.read_text("utf-8"))
         path = scratch / "job.sh"
         path.write_text(functools.reduce(operator.getitem, row["item"], card)["command"], "utf-8")
-    env = Environment(device=row.get("device", "h100"))
+    env = Environment(device=row.get("device", "h100"), variables=row.get("variables"))
     sizing = check(path, env=env, overrides=row.get("set")).sizing()
     if row["figure"] == "host":
         return sizing.host().peak / GIB

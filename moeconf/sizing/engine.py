@@ -40,6 +40,8 @@ def engine_changes(sizing: Sizing) -> list[Edit]:
     engine = sizing.run.rollout
     if engine is None or (cache := _cache(sizing, engine)) is None:
         return []
+    if not cache.budget:  # its process alone fills the card
+        return []
     enough = cache.share * (cache.weights + cache.one_sequence + 4 * GIB) / cache.budget
     share = min(math.ceil(20 * enough) / 20, _LARGEST_SHARE)
     changed = [

@@ -168,7 +168,13 @@ class _Judge:
             gaps.append(Gap(Missing.ARCHITECTURE))
         elif self._sizing.is_whole:  # or else a gap names what was not read
             for name, is_setting in list(dict.fromkeys(causes))[:_MOST_CAUSES]:
-                gaps.append(Gap(Missing.MEMORY_SETTING if is_setting else Missing.ROOM, name))
+                if is_setting:
+                    gaps.append(Gap(Missing.MEMORY_SETTING, name))
+                elif (name, is_setting) in self._sizing.unbounded:  # no layout would settle it
+                    gaps.append(Gap(Missing.ESTIMATE))
+                    self._judged.notes.append(f"the memory has no upper bound, because of {name}")
+                else:
+                    gaps.append(Gap(Missing.ROOM, name))
 
     def _on_gpus(self) -> Diagnostic:
         sizing = self._sizing
