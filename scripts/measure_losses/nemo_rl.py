@@ -167,9 +167,8 @@ def _batch(nemo: NemoRl, settings: Settings, head: Head) -> tuple[Any, torch.Ten
 
 def _output(nemo: NemoRl, settings: Settings, head: Head) -> torch.Tensor:
     """What the model returns, after the temperature."""
-    output: torch.Tensor
     if settings.get(_FUSED):
-        output = nemo.log_probs.from_parallel_hidden_states_to_logprobs(
+        log_probs: torch.Tensor = nemo.log_probs.from_parallel_hidden_states_to_logprobs(
             head.hidden,
             head.weight,
             None,
@@ -179,7 +178,7 @@ def _output(nemo: NemoRl, settings: Settings, head: Head) -> torch.Tensor:
             tp_group=torch.distributed.group.WORLD,
             chunk_size=settings[_FUSED_CHUNK],
         )
-        return output
+        return log_probs
     output = head.logits(torch.bfloat16 if settings.get(_DEFER) else torch.float32)
     nemo.train.apply_temperature_scaling(output, _sampling(nemo, settings))
     return output
