@@ -42,7 +42,7 @@ class Missing(enum.Enum):
     LOG_ROW = "the damaged or missing row {}", "--set"
     LOG_CONFIG = "the rest of the config that the log prints", "the whole log"
     LOG_OVERRIDES = "the config that the overrides apply to", "the launch script"
-    LOG_JOBS = "the first {} jobs of the log", "a shorter log"
+    LOG_JOBS = "the log's other jobs", "a shorter log"
     DEVICE_MEMORY = "the device's memory", "--device-memory"
     MEMORY_SETTING = "{} (for the memory)", "--set"
     ROOM = "room for {}", "a leaner layout (or --ignore MEM501 once it has run)"

@@ -23,6 +23,7 @@ from moeconf.syntax.logs.lines import Line
 from moeconf.syntax.logs.literals import Damaged, depth_change, strings_in
 from moeconf.syntax.logs.recognising import is_named_as_a_log
 from moeconf.syntax.logs.stream import scan
+from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import LogText, Source
 from moeconf.trainers import executables, trainers
 from moeconf.trainers.common.record import Logs, Trainer
@@ -49,7 +50,7 @@ class Log(LogText):
     configs: list[_Config]
     single_lines: dict[str, Line]
     """Hydra's overrides and the count of GPUs, by the text that marks each."""
-    dropped: int
+    has_lost_jobs: bool
     ending: Ending
     kept: dict[int, str]
 
@@ -117,10 +118,20 @@ def _is_a_log(log: Log, loader: Loader) -> bool:
         return True
     head = Source(log.path, loader.head(log.path)[:_START].decode(errors="replace"))
     if re.match(_KEY_FIRST, head.text):
-        return any(each.frames for each in failures)
+        return bool(failures) and (
+            any(each.frames for each in failures) or not _parses(log, loader)
+        )
     if is_pasted(head, executables()):
         return has_exception or bool(log.configs)
     return is_named or found or log.ending.survived is not None
+
+
+def _parses(log: Log, loader: Loader) -> bool:
+    try:
+        parse_document(Source(log.path, loader.head(log.path).decode(errors="replace")))
+    except Refusal:
+        return False
+    return True
 
 
 def _scanned(path: str, loader: Loader) -> Log:
@@ -135,7 +146,7 @@ def _scanned(path: str, loader: Loader) -> Log:
     log.tables = [table for table in tables.finish() if len(table.rows) >= _FEWEST_ROWS]
     log.configs = [c for each in printed for c in _parsed(each, by_printout[each.printout], path)]
     log.single_lines, log.ending = single.found, failures.finish()
-    log.dropped = tables.dropped if log.tables else configs.dropped
+    log.has_lost_jobs = tables.has_lost_some if log.tables else configs.has_lost_some
     log.kept = dict(_lines_to_show(log, printed))
     return log
 
@@ -167,8 +178,8 @@ def read_log(file: File) -> list[Reading]:
         readings = _of_overrides(log, file) or readings
     if not readings:
         raise _no_job(log)
-    if log.dropped:
-        readings[0].gaps.append(Gap(Missing.LOG_JOBS, str(log.dropped)))
+    if log.has_lost_jobs:
+        readings[0].gaps.append(Gap(Missing.LOG_JOBS))
     if survived := log.ending.survived:
         note = f"the job went on after the failure on line {survived.line.number}"
         readings[0].notes.append(note)

@@ -77,6 +77,7 @@ FROM_RAY = [
         [*REAL, *TORCHRUN, *steps(2)],
         [*traceback("ImportError: optional"), *steps(9), *REAL],
         ["ImportError: optional", *REAL],
+        ["Exception ignored in: <function close>", *steps(30), *traceback(UNKNOWN)],
         CHAINED,
         FROM_RAY,
         traceback(UNKNOWN, prefix="(Engine pid=7) ERROR 01-02 03:04:05 [core.py:700] "),
@@ -103,6 +104,7 @@ def test_the_first_real_exception_is_shown(lines, tmp_path):
         [*table(), *traceback(UNKNOWN, prefix="W0102 03:04:05.6 77 convert_frame.py:1] ")],
         [*table(), "+ grep 'Segmentation fault' old.log", "UserWarning: a ValueError: soon"],
         [*table(), *traceback(UNKNOWN)[1:3]],
+        [*table(), "[after training is done]", "Exception in thread T-1:", *traceback(UNKNOWN)],
     ],
 )
 def test_what_the_job_survived_is_no_failure(lines, tmp_path):
@@ -139,6 +141,20 @@ def test_a_restart_after_a_failure_is_a_warning(tmp_path):
 def test_ends_without_an_exception_of_the_job(line, code, words, tmp_path):
     (failure,) = errors(tmp_path, [*table(), *steps(9), *RESET, line, *TORCHRUN])
     assert (failure.code, words in failure.message) == (code, True)
+
+
+def test_slurms_output_alone_is_no_yaml(tmp_path):
+    lines = ["slurmstepd: error: Detected 1 oom_kill event in StepId=7.0."]
+    assert codes(errors(tmp_path, lines, name="pasted")) == ["LOG003"]
+
+
+def test_a_rank_that_dies_before_another_prints_the_table(tmp_path):
+    assert codes(errors(tmp_path, REAL + table())) == ["LOG001"]
+
+
+def test_an_exception_of_the_jobs_own(tmp_path):
+    (failure,) = errors(tmp_path, table() + traceback("BadSample: number 7"))
+    assert "BadSample: number 7" in failure.message
 
 
 def test_a_traceback_that_is_cut_off(tmp_path):

@@ -45,6 +45,13 @@ def test_ways_to_save_a_log(saved, tmp_path):
     assert checked(tmp_path, saved).report.diagnostics == clean.diagnostics
 
 
+@pytest.mark.parametrize("piece", ["'\\", "<", "[", "a.", 'File "', "(pid=1", "x"])
+def test_a_huge_line_hides_no_failure(piece, tmp_path):
+    line = "{'a': " + piece * (300_000 // len(piece)) + NO_MEMORY
+    report = checked(tmp_path, [*table(), "Final config:", line]).report
+    assert codes(report.errors) == ["LOG002"]
+
+
 def test_text_that_is_not_saved():
     report = check("job.log", loader=Loader({"job.log": FAILED})).report
     assert codes(report.errors) == ["LOG001", "PAR502", "MOE503"]

@@ -145,3 +145,14 @@ def test_the_vocabulary_that_is_printed_after_the_table(tmp_path):
     padded = " > padded vocab (size: 31990) with 138 dummy tokens (new size: 32128)"
     result = checked(tmp_path, [*table(padded_vocab_size=None), padded], device="h100")
     assert (result.report.values["vocab_size"], result.report.complete) == (32128, True)
+
+
+def test_more_ranks_at_once_than_are_followed(tmp_path, clean):
+    result = checked(tmp_path, [f"[rank{i}]: {line}" for line in table() for i in range(34)])
+    assert (len(result.jobs), result.report.values, result.report.complete) == (1, clean, True)
+
+
+def test_too_many_jobs_make_the_check_partial(tmp_path):
+    rows = ["num_layers", "hidden_size", "num_attention_heads"]
+    result = checked(tmp_path, [row(name, 16 * i) for i in range(1, 41) for name in rows])
+    assert "the log's other jobs" in result.report.missing

@@ -26,6 +26,7 @@ _OF_A_PROCESS = frozenset({"rank", "local_rank"})
 _MOST_ROWS = 3000
 _MOST_UNFINISHED = 32
 _MOST_CHARACTERS = 400_000
+_SHORT_LINE = 200
 _LONGEST_VALUE = 20_000
 _LONGEST_PASTE = 100
 """A table with more rows was printed, not typed: its rows are aligned and its lines are ended."""
@@ -78,11 +79,13 @@ class Tables:
         self._ends: dict[str, int] = {}
         self._finished: list[Table] = []
         self._last: tuple[Table, str] | None = None
+        self._of_the_rest: Table | None = None
+        """Takes the rows of all ranks that there is no room to follow."""
         self._latest: Table | None = None
         """Of the finished ones, the one that was printed last."""
         self._has_printed_table = False
-        self.dropped = 0
-        """How many tables there was no room for."""
+        self.has_lost_some = False
+        """Whether there was no room for a table that differs from the others."""
 
     @property
     def cues(self) -> tuple[bytes, ...]:
@@ -112,6 +115,8 @@ class Tables:
     def finish(self) -> list[Table]:
         for writer in list(self._unfinished):
             self._close(writer)
+        if self._of_the_rest:
+            self._keep(self._of_the_rest)
         return sorted(self._finished, key=lambda table: table.line)
 
     def _spoil_if_continued(self, line: Line) -> None:
@@ -124,9 +129,11 @@ class Tables:
         self._last = None
 
     def _start(self, line: Line, has_heading: bool) -> Table:
-        if sum(map(len, self._unfinished.values())) >= _MOST_UNFINISHED:
-            self._close(next(iter(self._unfinished)))
         table = Table(line, has_heading)
+        if sum(map(len, self._unfinished.values())) >= _MOST_UNFINISHED:
+            self._of_the_rest = self._of_the_rest or table
+            self._of_the_rest.is_mixed = True
+            return self._of_the_rest
         self._unfinished.setdefault(line.writer, []).append(table)
         return table
 
@@ -138,6 +145,11 @@ class Tables:
         elif table is not tables[-1]:
             for each in tables[tables.index(table) :]:
                 each.is_mixed = True
+        if known := table.rows.get(name):
+            if row.text not in (None, known.text) and name not in _OF_A_PROCESS:
+                table.rows[name] = known._replace(text=None)
+                self.has_lost_some = True
+            return
         if len(table.rows) >= _LONGEST_PASTE:
             self._has_printed_table |= is_aligned
             if line.is_cut and name != "world_size":  # a paste may well end with that row
@@ -182,7 +194,7 @@ class Tables:
             self._finished.append(table)
         if len(self._finished) > MOST_TABLES:
             del self._finished[0]
-            self.dropped += 1
+            self.has_lost_some = True
 
 
 def _may_be_two_runs(table: Table, other: Table) -> bool:
@@ -204,14 +216,24 @@ def _where_they_agree(tables: list[Table]) -> Table:
 
 
 def _rows_in(line: Line) -> Iterator[tuple[str, Row, bool]]:
+    split = _split_short if len(line.text) < _SHORT_LINE else _split
+    for name, value, start, is_aligned in split(line.text):
+        yield name, Row(value, line.number, line.column + start, line.excerpt(start)), is_aligned
+
+
+def _split(text: str) -> list[tuple[str, str | None, int, bool]]:
     """A row may follow another rank's text on its line, or another row."""
-    starts = [match for match in _ROW.finditer(line.text) if _starts_a_row(match)]
-    for index, match in enumerate(starts):
-        is_last = index == len(starts) - 1
-        text = line.text[match.end() : None if is_last else starts[index + 1].start()].strip()
-        value = None if _is_written_into(text, match[1]) else text
-        row = Row(value, line.number, line.column + match.start(), line.excerpt(match.start()))
-        yield match[1], row, _has_width(match)
+    rows, starts = [], [match for match in _ROW.finditer(text) if _starts_a_row(match)]
+    ends = [*(match.start() for match in starts[1:]), len(text)]
+    for match, end in zip(starts, ends, strict=False):
+        name, value = match[1], text[match.end() : end].strip()
+        is_damaged = _is_written_into(value, name)
+        rows.append((name, None if is_damaged else value, match.start(), _has_width(match)))
+    return rows
+
+
+_split_short = functools.lru_cache(maxsize=_MOST_ROWS)(_split)
+"""Each rank and each restart prints the same lines again."""
 
 
 def _starts_a_row(match: re.Match[str]) -> bool:

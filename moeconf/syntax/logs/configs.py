@@ -15,6 +15,7 @@ from moeconf.syntax.source import Source
 MOST_CONFIGS = 8
 _MOST_UNFINISHED = 8
 _MOST_CHARACTERS = 400_000
+_MOST_LINES = 8000
 _PATIENCE = 2000
 """The lines for which a config that other ranks interrupt is awaited."""
 _YAML_LINE = re.compile(r" |- |[a-z_][a-z0-9_]*+:(?: \S++| '[^']*+')?$")
@@ -71,7 +72,7 @@ class PrintedConfig:
             self.is_damaged |= _HOLDS_A_KEY[syntax].search(line.text[-2000:]) is not None
             return
         self.characters += len(line.prefix) + len(line.text) + 1
-        if self.characters > _MOST_CHARACTERS:
+        if self.characters > _MOST_CHARACTERS or len(self.lines) == _MOST_LINES:
             self.is_damaged = self.is_ended = True
             return
         self.lines.append(line)
@@ -88,8 +89,7 @@ class Configs:
         self._cues = [printout.cue.encode() for printout in self._printouts]
         self._unfinished: dict[str, PrintedConfig] = {}
         self._finished: list[PrintedConfig] = []
-        self.dropped = 0
-        """How many configs there was no room for."""
+        self.has_lost_some = False
 
     @property
     def cues(self) -> list[bytes]:
@@ -131,7 +131,7 @@ class Configs:
             self._finished.append(config)
         if len(self._finished) > MOST_CONFIGS:
             del self._finished[0]
-            self.dropped += 1
+            self.has_lost_some = True
 
 
 class LastLines:

@@ -32,6 +32,11 @@ class Failure:
     was_handled: bool = False
     """Another exception was raised in the handler of this one."""
 
+    @property
+    def is_of_a_dying_rank(self) -> bool:
+        """torch puts the rank before a traceback only if nothing has caught the exception."""
+        return "[rank" in self.line.writer and bool(self.frames)
+
 
 class Frame(NamedTuple):
     path: str
@@ -58,7 +63,7 @@ _SIGNS = {
         "Illegal instruction",
     ),
     Kind.STOPPED: ("DUE TO TIME LIMIT", "DUE TO PREEMPTION", "DUE TO NODE FAILURE"),
-    Kind.STALL: ("collective operation timeout", "watchdog got stuck", "Timed out waiting"),
+    Kind.STALL: ("collective operation timeout", "watchdog got stuck"),
     Kind.KILLED: ("(SIGKILL)", "exitcode: -9", "signal: Killed", "exit code 137", "SIGKILL: 9"),
     Kind.ECHO: (
         *("failed (exitcode", "Exited with exit code", " CANCELLED AT ", "(SIGTERM)", "(SIGABRT)"),
@@ -85,10 +90,12 @@ _ECHO = re.compile(
 )
 _TRACEBACK = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File "([^"]{1,500}+)", line \d++, in (\S{1,200})')
-_NAME = r"(?:\w++\.){0,12}+(?:[A-Z]\w*?)?(?:Error|Exception|Interrupt|Exit)(?:\([\w.]++\))?"
+_NAME = (
+    r"(?:\w{1,60}+\.){0,12}+(?:[A-Z]\w{0,60}?)?(?:Error|Exception|Interrupt|Exit)(?:\([\w.]++\))?"
+)
 _EXCEPTION = re.compile(rf"{_NAME}(?::|$)")
-_LAST_OF_A_TRACEBACK = re.compile(r"(?:\w++\.){1,12}+[A-Z]\w*+(?:: |$)|StopIteration$")
-_ANYWHERE = re.compile(r"(?<![\w.])(?:\w++\.){0,4}+OutOfMemoryError: |CUDA out of memory\. ")
+_LAST_OF_A_TRACEBACK = re.compile(r"(?:(?:\w++\.){1,12}+[A-Z]|[A-Z][a-z]++[A-Z])\w*+(?:: |$)")
+_ANYWHERE = re.compile(r"(?<![\w.])(?:\w{1,60}+\.){0,4}+OutOfMemoryError: |CUDA out of memory\. ")
 _OUT_OF_MEMORY = re.compile(
     r"(?i)(?:CUDA|HIP|NPU|XPU)[^.]{0,20} out of memory|torch\.(?:cuda\.)?OutOfMemoryError"
     r"|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA c?alloc"
@@ -99,6 +106,7 @@ _MERELY_LOGGED = re.compile(r"(?i:\bwarn(?:ing)?\b)|\b(?:INFO|DEBUG|[WIV]\d{4})\
 _OF_A_SCRIPT = ("#", "+ ", "++ ", "echo ")
 """A comment, or a command that `set -x` shows."""
 _IGNORED = ("Exception ignored ", "--- Logging error ---")
+_IN_A_THREAD = "Exception in thread "
 _PROGRESS = re.compile(
     r"iteration +\d+/ *\d+|\b[Ss]tep[: ] ?\d+(?: - |: \{|/\d)|\{'(?:lm )?loss': "
     r"|successfully saved checkpoint"
@@ -107,16 +115,25 @@ _SUCCESS = re.compile(r"after training is done|Job '[^']{1,200}' succeeded")
 
 _CUES = (
     *(b"Error", b"Exception", b"Interrupt", b"Traceback", b'File "', b"Killed", b"error: "),
-    *(b"Could not ", b"During handling", b"what():", b"Logging error", b"CUDA out of memory"),
+    *(
+        b"Could not ",
+        b"training is done",
+        b"' succeeded",
+        b"During handling",
+        b"what():",
+        b"Logging error",
+        b"CUDA out of memory",
+    ),
     *(sign.encode() for signs in _SIGNS.values() for sign in signs),
 )
-_CUES_OF_PROGRESS = (b"teration", b"tep", b"loss'", b"succe", b"training is done")
+_CUES_OF_STEPS = (b"teration", b"tep", b"loss'", b"successfully saved")
 _MOST_FRAMES = 12
 _MOST_OF_A_KIND = 20
 _MOST_TRACEBACKS = 256
 _LONGEST_TEXT = 1500
 _PATIENCE = 2000
 """The lines for which a traceback that other ranks interrupt is awaited."""
+_NEARBY = 20
 _LATE_STEPS = 4
 """This many lines of progress may come out of a buffer after the job has died."""
 
@@ -141,7 +158,9 @@ class Failures:
         self._survived: list[Failure] = []
         self._earlier_run: list[Failure] = []
         self._tracebacks: dict[str, _Traceback] = {}
-        self._ignores_next: set[str] = set()
+        self._ignored: list[Line] = []
+        """The lines that announce a traceback which does not end the process."""
+        self._has_succeeded = False
         self._last: Failure | None = None
 
     @property
@@ -149,7 +168,7 @@ class Failures:
         if self._tracebacks:
             return (b"",)
         awaits_progress = self._failures or (self._survived and self._steps_since <= _LATE_STEPS)
-        return _CUES + _CUES_OF_PROGRESS if awaits_progress else _CUES
+        return _CUES + _CUES_OF_STEPS if awaits_progress else _CUES
 
     def take(self, line: Line) -> None:
         text = line.text
@@ -160,8 +179,8 @@ class Failures:
             self._start_traceback(line, start)
         elif frame := _FRAME.search(text):
             self._add_frame(line, frame)
-        elif text.startswith(_IGNORED):
-            self._ignores_next = {line.writer}
+        elif text.startswith(_IGNORED) or (self._has_succeeded and text.startswith(_IN_A_THREAD)):
+            self._ignored = [*self._ignored[-_MOST_TRACEBACKS:], line._replace(text="")]
         elif "During handling of the above exception" in text:
             if self._last and self._last.line.writer == line.writer:
                 self._last.was_handled = True
@@ -169,10 +188,12 @@ class Failures:
             self._take_progress(line)
 
     def job_starts(self) -> None:
-        """The log prints a job's settings, so whatever came before has not stopped it."""
+        """The log prints a job's settings, so it has survived, or is started again."""
+        self._has_succeeded = False
         if self._has_ended():
             self._earlier_run, self._failures, self._survived = self._failures, [], []
-        self._go_on()
+        elif not any(each.is_of_a_dying_rank for each in self._failures):
+            self._go_on()
 
     def finish(self) -> Ending:
         for traceback in self._tracebacks.values():
@@ -183,8 +204,8 @@ class Failures:
         failures, survived = self._failures, self._survived
         only_echoes = failures and all(each.kind is Kind.ECHO for each in failures)
         if only_echoes and self._steps_since <= _LATE_STEPS:
-            # One rank died while another still printed. torch names the rank only as it dies.
-            fatal = [each for each in survived if "[rank" in each.line.writer]
+            # One rank died while another still printed.
+            fatal = [each for each in survived if each.is_of_a_dying_rank]
             failures, survived = fatal + failures, [] if fatal else survived
         return Ending(failures, survived[0] if survived else None, self._earlier_run)
 
@@ -197,8 +218,10 @@ class Failures:
 
     def _start_traceback(self, line: Line, indent: int) -> None:
         is_fatal = not _MERELY_LOGGED.search(line.text, 0, indent)
-        if line.writer in self._ignores_next:
-            self._ignores_next, is_fatal = set(), False
+        self._ignored = [each for each in self._ignored if line.number - each.number < _NEARBY]
+        if announced := [each for each in self._ignored if each.writer == line.writer]:
+            self._ignored.remove(announced[0])
+            is_fatal = False
         self._tracebacks.pop(line.writer, None)
         heading = line.from_offset(indent) if is_fatal else None
         self._tracebacks[line.writer] = _Traceback(indent, is_fatal, line.number, heading)
@@ -266,6 +289,7 @@ class Failures:
                 self._go_on()
         elif _SUCCESS.search(line.text):
             self._steps_since, self._last_step = _LATE_STEPS + 1, line.number
+            self._has_succeeded = True
             self._go_on()
 
     def _has_ended(self) -> bool:
@@ -287,6 +311,8 @@ def _kind_of_exception(text: str) -> Kind:
         return Kind.STOPPED
     if sign := _sign_in(text):
         return Kind[str(sign.lastgroup)]
+    if "Timed out waiting" in text:  # gloo
+        return Kind.STALL
     if text.startswith("MemoryError") or "can't allocate memory" in text:
         return Kind.HOST_MEMORY
     return Kind.ECHO if _ECHO.search(text) else Kind.EXCEPTION

@@ -13,7 +13,8 @@ from moeconf.syntax.logs.lines import Line
 
 _STRING = r"""(?:'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+")"""
 _TOKEN = re.compile(
-    rf"(?P<string>b?{_STRING})|(?P<object><(?:[^<>]++|<[^<>]*+>)*+>)|(?P<word>[\w.+-]++)|\S"
+    rf"(?P<string>b?{_STRING})|(?P<object><(?:[^<>]++|<[^<>]*+>)*+>)|(?P<word>[\w.+-]++)"
+    r"""|['"].*+|\S"""  # a quote that is not closed takes the rest, which is searched only once
 )
 _CLOSING = {"{": "}", "[": "]", "(": ")"}
 _CONSTANTS = {"True": True, "False": False, "None": None}
@@ -34,7 +35,7 @@ class _Token(NamedTuple):
 def depth_change(text: str) -> int:
     """How many brackets a line leaves open."""
     signs = [token[0] for token in _TOKEN.finditer(text) if token.lastgroup is None]
-    return sum(sign in "{[(" for sign in signs) - sum(sign in "}])" for sign in signs)
+    return sum(map(signs.count, _CLOSING)) - sum(map(signs.count, _CLOSING.values()))
 
 
 def parse_literal(lines: Sequence[Line], path: str) -> Document:

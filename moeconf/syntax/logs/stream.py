@@ -23,25 +23,40 @@ def scan(blocks: Iterable[bytes], collectors: Sequence[Collector]) -> None:
     """Most lines are never split off or decoded: searching a block for the cues passes them."""
     number = 1
     for block in _whole_lines(_as_utf8(iter(blocks))):
-        places: dict[bytes, int] = {}
-        position = 0
-        while position < len(block):
-            for cue in (cue for collector in collectors for cue in collector.cues):
-                if places.get(cue, -1) < position:
-                    found = block.find(cue, position)
-                    places[cue] = len(block) if found < 0 else found
-            hit = min(place for place in places.values() if place >= position)
-            if hit == len(block):
-                break
+        finder, position = _Finder(block), 0
+        hits = [finder.first(collector.cues, position) for collector in collectors]
+        while (hit := min(hits)) < len(block):
             start = max(block.rfind(b"\n", position, hit) + 1, position)
             end = block.find(b"\n", hit) + 1 or len(block)
             number += block.count(b"\n", position, start)
+            takers = [index for index, own in enumerate(hits) if own < end]
             for line in _lines_in(block[start:end], number):
-                for collector in collectors:
-                    collector.take(line)
-            number += block[end - 1 : end] == b"\n"
+                for index in takers:
+                    collectors[index].take(line)
+            for index in takers:
+                hits[index] = finder.first(collectors[index].cues, end)
+            number += block.count(b"\n", start, end)
             position = end
         number += block.count(b"\n", position)
+
+
+class _Finder:
+    """Remembers where each cue comes next, so that a block is searched for it only once."""
+
+    def __init__(self, block: bytes) -> None:
+        self._block = block
+        self._places: dict[bytes, int] = {}
+
+    def first(self, cues: Sequence[bytes], start: int) -> int:
+        """The length of the block, if there is none."""
+        first = len(self._block)
+        for cue in cues:
+            place = self._places.get(cue, -1)
+            if place < start:
+                found = self._block.find(cue, start)
+                place = self._places[cue] = len(self._block) if found < 0 else found
+            first = min(first, place)
+        return first
 
 
 def _lines_in(data: bytes, number: int) -> Iterator[Line]:
