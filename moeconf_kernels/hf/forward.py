@@ -10,6 +10,7 @@ from transformers.integrations.moe import use_experts_implementation
 from moeconf_kernels.fused.experts import DTYPES, fused_experts, why_not_fused
 from moeconf_kernels.hf.fallback import fall_back, is_plain
 from moeconf_kernels.hf.gates import activation_of
+from moeconf_kernels.lora import LoRA
 
 _LAYOUT = ("is_concatenated", "is_transposed", "has_bias", "has_gate")
 _OTHER_FEATURES = {
@@ -21,12 +22,19 @@ _OTHER_FEATURES = {
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    lora1: LoRA | None = None,
+    lora2: LoRA | None = None,
 ) -> Tensor:
     """Run the kernels on the module's own parameters, in whichever layout it declares."""
-    first = "gate_up_proj" if module.has_gate else "up_proj"
+    first = first_weight(module)
     w1, w2 = getattr(module, first), module.down_proj
-    if obstacle := why_not_fused(hidden_states.device) or _why_not_these(module, w1, w2):
+    if obstacle := why_not_these(module, hidden_states, w1, w2):
+        if lora1 is not None or lora2 is not None:  # a hook changed the call after PEFT's wrapper
+            raise RuntimeError(f"moeconf took over PEFT's adapters, but now {obstacle}")
         return fall_back(module, hidden_states, top_k_index, top_k_weights, (w1, w2), obstacle)
     if module.is_transposed:
         w1, w2 = w1.mT, w2.mT
@@ -36,12 +44,29 @@ def experts_forward(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else w1.dtype
     b1 = getattr(module, f"{first}_bias").to(dtype) if module.has_bias else None
     b2 = module.down_proj_bias.to(dtype) if module.has_bias else None
-    x, activation = hidden_states.to(dtype), activation_of(module)
-    y = fused_experts(x, w1, w2, top_k_index, top_k_weights, b1=b1, b2=b2, activation=activation)
+    y = fused_experts(
+        hidden_states.to(dtype),
+        w1,
+        w2,
+        top_k_index,
+        top_k_weights,
+        b1=b1,
+        b2=b2,
+        activation=activation_of(module),
+        lora1=lora1,
+        lora2=lora2,
+    )
     return y.to(hidden_states.dtype)
 
 
-def _why_not_these(module: Any, *weights: Tensor) -> str | None:
+def first_weight(module: Any) -> str:
+    return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def why_not_these(module: Any, hidden_states: Tensor, *weights: Tensor) -> str | None:
+    """What keeps the kernels from running this call, if anything."""
+    if obstacle := why_not_fused(hidden_states.device):
+        return obstacle
     for name, default in _OTHER_FEATURES.items():
         if getattr(module, name, default) != default:
             return f"the kernels do not implement {name}"

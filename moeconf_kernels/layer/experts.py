@@ -17,6 +17,8 @@ from moeconf_kernels.layer.parallel.wrappers import check_sharding, guard_ddp
 from moeconf_kernels.layer.plan import Plan
 from moeconf_kernels.layer.state import distributed_checkpoint, optimizer
 from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
+from moeconf_kernels.lora import LoRA
+from moeconf_kernels.peft_lora import Target, has_own_forward, take_adapters
 from moeconf_kernels.reference import reference_experts
 
 
@@ -50,6 +52,7 @@ class Experts(nn.Module):
         self.w2 = empty_parameter(config, held, hidden, share.intermediate_size)
         self.b1 = empty_parameter(config, held, rows) if config.add_bias_linear else None
         self.b2 = empty_parameter(config, held, hidden) if config.add_bias_linear else None
+        take_adapters(_find_target)
         if share.groups.shards > 1:
             guard_ddp()
             optimizer.watch(self)
@@ -66,6 +69,7 @@ class Experts(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.drop_quantized()  # only the kernels that quantized the weights know their layout
+        take_adapters(_find_target)
 
     def initialize(self, initializer: Initializer) -> None:
         self.drop_quantized()
@@ -80,7 +84,14 @@ class Experts(nn.Module):
             if bias is not None:
                 bias.zero_()
 
-    def forward(self, x: Tensor, expert_ids: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        expert_ids: Tensor,
+        weights: Tensor,
+        lora1: LoRA | None = None,
+        lora2: LoRA | None = None,
+    ) -> Tensor:
         w1, w2 = autocast(self.w1), autocast(self.w2)
         b1, b2 = (None if bias is None else autocast(bias) for bias in (self.b1, self.b2))
         x = autocast(x)
@@ -89,10 +100,10 @@ class Experts(nn.Module):
         options: dict[str, Any] = {"b1": b1, "b2": b2, "activation": self.activation}
         if self.fp8 is not None:
             options["fp8"] = self.fp8
-        # An adapter puts another tensor in a weight's place, for the length of a call.
+        # In FP8, PEFT puts another tensor in a weight's place, for the length of a call.
         if (cache := self._cache) is not None and cache.w1 is self.w1 and cache.w2 is self.w2:
             options["quantized"] = cache.quantized
-        return self.op(x, w1, w2, expert_ids, weights, **options)
+        return self.op(x, w1, w2, expert_ids, weights, lora1=lora1, lora2=lora2, **options)
 
     def cache_quantized(self) -> None:
         """Sharded weights are left alone, since a whole copy of them would undo the sharding."""
@@ -134,3 +145,14 @@ class Experts(nn.Module):
 
     def extra_repr(self) -> str:
         return f"w1={list(self.w1.shape)}, w2={list(self.w2.shape)}, bias={self.b1 is not None}"
+
+
+def _find_target(module: Any, parameter_name: str, x: Tensor) -> Target | None:
+    if not isinstance(module, Experts) or parameter_name not in ("w1", "w2"):
+        return None
+    keyword = "lora1" if parameter_name == "w1" else "lora2"
+    if module.fp8 is not None:
+        return Target(keyword, obstacle="the FP8 kernels take no adapters")
+    if type(module).forward is not Experts.forward or has_own_forward(module):
+        return Target(keyword, obstacle="the experts' forward has been replaced")
+    return Target(keyword)

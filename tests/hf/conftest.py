@@ -1,12 +1,14 @@
 import pytest
 
 from moeconf_kernels.hf import fallback, forward, register_transformers
+from moeconf_kernels.peft_lora import wrapper
 
 
 @pytest.fixture(autouse=True)
 def _registered(monkeypatch):
     register_transformers()
     monkeypatch.setattr(fallback, "_reported", set())
+    monkeypatch.setattr(wrapper, "_reported", set())
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """Small random models and experts modules, and their comparison with `eager`."""
 
+import warnings
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -163,3 +165,12 @@ def assert_like_eager(experts, inputs, tolerance=FLOAT32_TOLERANCE):
     found = run_experts(experts, "moeconf", *inputs)
     assert_same(found, run_experts(experts, "eager", *inputs), tolerance)
     return found
+
+
+@contextmanager
+def one_warning(reason):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    (message,) = [str(each.message) for each in caught if "moeconf" in str(each.message)]
+    assert reason in message

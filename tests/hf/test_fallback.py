@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-import warnings
-from contextlib import contextmanager
 
 import pytest
 import torch
@@ -22,19 +20,11 @@ from tests.hf.models import (
     make_inputs,
     make_model,
     make_tokens,
+    one_warning,
     real_experts,
     run_experts,
     run_model,
 )
-
-
-@contextmanager
-def one_warning(reason):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    (message,) = [str(each.message) for each in caught if "moeconf" in str(each.message)]
-    assert reason in message
 
 
 @pytest.fixture

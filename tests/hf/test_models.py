@@ -1,6 +1,5 @@
 """Whole models against `eager`."""
 
-import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -28,20 +27,6 @@ def test_logits_and_gradients_in_bfloat16(family, device, calls):
     tolerance = 6e-2 if family == "gpt_oss" else 2.5e-2
     assert_same(run_model(model, "moeconf", tokens), run_model(model, "eager", tokens), tolerance)
     assert [call["w1"].dtype for call in calls] == [torch.bfloat16]
-
-
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
-def test_lora_on_the_expert_parameters(family, device, calls):
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-    lora = peft.LoraConfig(r=3, target_modules=[], target_parameters=targets)
-    model = peft.get_peft_model(make_model(family, device, layers=1), lora)
-    for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.05)
-    found = run_model(model, "moeconf", make_tokens(device))
-    assert_same(found, run_model(model, "eager", make_tokens(device)))
-    assert [bool(found[name].any()) for name in found if "lora_" in name] == [True] * 4
-    assert [type(call["activation"]) for call in calls] == [Activation]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

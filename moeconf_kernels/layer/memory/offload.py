@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Collection
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from moeconf_kernels.layer.memory.saved_tensors import Restore, intercepting, same_view
@@ -34,6 +34,8 @@ class Offloader:
                     return self._inputs
                 whole = saved if saved._base is None else saved._base
                 if whole.dim() != 2 or not whole.is_floating_point():  # weights and tables
+                    return False
+                if isinstance(whole, nn.Parameter):  # an adapter, which would stay where it is
                     return False
                 is_input, is_fc1_output = (whole.shape[1] == n for n in (input_size, fc1_size))
                 return (self._inputs and is_input) or (self._fc1_outputs and is_fc1_output)

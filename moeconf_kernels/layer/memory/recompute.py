@@ -24,7 +24,7 @@ def recomputed(function: Callable[..., Tensor], *inputs: Tensor | None, random: 
 
 
 def experts_without_activation(
-    *operands: Tensor, activation: Callable[[Tensor], Tensor], **biases: Any
+    *operands: Tensor, activation: Callable[[Tensor], Tensor], **options: Any
 ) -> Tensor:
     """`reference_experts`, keeping only the input of the activation.
 
@@ -42,6 +42,6 @@ def experts_without_activation(
 
     try:
         with intercepting(substitute):
-            return reference_experts(*operands, **biases, activation=activate)
+            return reference_experts(*operands, **options, activation=activate)
     finally:
         outputs.clear()  # autograd keeps the hooks alive, and this list with them
