@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from moeconf_kernels.fused.experts import DTYPES, why_not_fused
 from moeconf_kernels.fused.scattered import scattered
-from moeconf_kernels.megatron import hooks, names, settings, te
+from moeconf_kernels.megatron import adapters, hooks, settings, te
 from moeconf_kernels.megatron.activation import activation_of
+from moeconf_kernels.megatron.factors import lora_of
 from moeconf_kernels.megatron.notices import CannotFuse, log_first_fused_layer, warn_of_fallback
+from moeconf_kernels.megatron.parameters import PLAIN, accumulates_in_main_grad, parameters_of
 from moeconf_kernels.megatron.projection import Projection, at_once
 from moeconf_kernels.megatron.stock import Modules, stock_modules
-
-_PLAIN = {nn.Parameter, Tensor}
 
 
 class FusedForward:
@@ -60,7 +60,7 @@ class FusedForward:
 
     def check(self, experts: Any) -> tuple[Modules, list[nn.Module]]:
         """The modules under `experts`, and those with hooks. Raises `CannotFuse`."""
-        modules, config = stock_modules(experts), experts.config
+        modules, config = stock_modules(experts, adapters.unwrap), experts.config
         values = list(vars(config).values())
         before = self._config_values
         if len(values) != len(before) or not all(map(is_, values, before)):
@@ -76,6 +76,8 @@ class FusedForward:
     def _run_fused(self, experts: Any, x: Tensor, counts: Tensor, probs: Tensor) -> Tensor:
         (modules, hooked), config = self.check(experts), experts.config
         linears = modules.fc1 + modules.fc2
+        for adapter in filter(None, modules.adapters):
+            linears += filter(te.owns, (adapter.a, adapter.b))
         if of_te := te.owns(linears[0]):
             in_fp8 = te.is_in_fp8(config, linears)
         else:
@@ -90,16 +92,20 @@ class FusedForward:
             fc2 = _projection(modules.fc2, modules.is_grouped)
             _require_types(x, probs, fc1, fc2)
             _require_shapes(x, counts, probs, fc1, fc2, config.gated_linear_unit)
+            lora1 = lora_of(modules.adapters[0], fc1.located.shape, x.device)
+            lora2 = lora_of(modules.adapters[1], fc2.located.shape, x.device)
             if of_te:
                 te.note_forward(linears, in_fp8)
-            return run_experts(experts, x, counts, probs, fc1, fc2, self._activation, in_fp8)
+            return run_experts(
+                experts, x, counts, probs, fc1, fc2, self._activation, in_fp8, lora1, lora2
+            )
 
         return hooks.call_between_hooks(hooked, compute, x)
 
 
 def _projection(linears: list[Any], is_grouped: bool) -> Projection:
     first = linears[0]
-    weights, biases = (_parameters(linears, is_grouped, kind) for kind in ("weight", "bias"))
+    weights, biases = (parameters_of(linears, is_grouped, kind) for kind in ("weight", "bias"))
     if not weights:
         raise CannotFuse("the experts' weights are not parameters of their linear layers")
     if is_grouped:
@@ -108,30 +114,14 @@ def _projection(linears: list[Any], is_grouped: bool) -> Projection:
         located = scattered(weights)
     except ValueError as error:
         raise CannotFuse(str(error)) from None
-    flags = vars(first)  # Transformer Engine's name, and Megatron's
-    fused = flags.get("fuse_wgrad_accumulation") or flags.get("gradient_accumulation_fusion")
     deliver = functools.partial(te.in_backward_dw, linears) if te.delays_wgrad(first) else at_once
-    return Projection(weights, biases, located, bool(fused), deliver)
-
-
-def _parameters(linears: list[Any], is_grouped: bool, kind: str) -> list[Any]:
-    """One for each expert, or none."""
-    if is_grouped:
-        found = list(map(linears[0]._parameters.get, names.numbered(kind, linears[0].num_gemms)))
-    else:
-        found = [linear._parameters.get(kind) for linear in linears]
-    types = set(map(type, found))
-    if types == {type(None)}:
-        return []
-    if other := types - _PLAIN:
-        raise CannotFuse(f"an expert's {kind} is a {other.pop().__name__}")
-    return found
+    return Projection(weights, biases, located, accumulates_in_main_grad(first), deliver)
 
 
 def _require_types(x: Tensor, probs: Tensor, fc1: Projection, fc2: Projection) -> None:
     if obstacle := why_not_fused(x.device):
         raise CannotFuse(obstacle)
-    if type(x) not in _PLAIN or x.dtype not in DTYPES:
+    if type(x) not in PLAIN or x.dtype not in DTYPES:
         raise CannotFuse(f"the rows are a {type(x).__name__} of {x.dtype}")
     kind = x.device.type
     if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype:

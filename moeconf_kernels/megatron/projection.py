@@ -79,10 +79,10 @@ class WeightGradients:
         weights = projection.weights
         self.out: Matrices | None = None
         self.for_autograd: Gradients = [None] * len(weights)
-        self.main_grads = _main_grads(weights) if projection.into_main_grad else None
+        self.main_grads = main_grads_of(weights) if projection.into_main_grad else None
         if self.main_grads:
             self.out = _locate_like(weights[0], self.main_grads)
-            self.for_autograd = _placeholders(weights)
+            self.for_autograd = placeholders(weights)
         elif any_trains(weights):
             self.out = weights[0].new_empty(len(weights), *weights[0].shape)
             self.for_autograd = _for_the_trained(weights, self.out)
@@ -97,7 +97,7 @@ def _for_the_trained(parameters: list[Tensor], stacked: Tensor) -> Gradients:
     return [gradient if each.requires_grad else None for each, gradient in pairs]
 
 
-def _main_grads(weights: list[Any]) -> list[Tensor] | None:
+def main_grads_of(weights: list[Any]) -> list[Tensor] | None:
     """None unless all weights train and have one."""
     if not all_train(weights):
         return None
@@ -127,7 +127,7 @@ def _lent_by_fsdp(weights: list[Any]) -> list[Tensor]:
     return buffers
 
 
-def _placeholders(weights: list[Any]) -> Gradients:
+def placeholders(weights: list[Any]) -> Gradients:
     """With `overlap_grad_reduce`, DDP insists on a `.grad`, which it then throws away."""
     first = weights[0]
     if not hasattr(first, "grad_added_to_main_grad"):

@@ -5,7 +5,7 @@ Whatever is in the way raises `CannotFuse`.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -33,10 +33,30 @@ _METHODS = frozenset(
         *("_unfused_forward", "_fused_forward", "bias_act_func", "_apply_bias", "_forward_impl"),
         *("prepare_forward", "_get_weight_tensors", "_get_bias_tensors"),
         *("_get_weight_and_bias_tensors", "_get_quantizers", "_get_weight_quantizers"),
+        *("base_linear_forward", "adapter_forward", "_forward_per_expert"),
+        "_forward_grouped_projection",
     }
 )
 """Those that the kernels stand in for, in any of these classes and releases."""
 _DECORATORS = ("torch.", "megatron.core.", "transformer_engine.")
+
+
+class Adapter(NamedTuple):
+    """It adds `scale * b(a(x))` to a linear layer's output."""
+
+    a: Any
+    b: Any
+    scale: float
+
+
+class Unwrapped(NamedTuple):
+    """What is inside a trainer's wrapper around a grouped linear layer."""
+
+    base: Any
+    adapter: Adapter | None
+    """None while it is disabled or merged."""
+    called: list[nn.Module]
+    """The modules that the wrapper would call, in that order."""
 
 
 class Modules(NamedTuple):
@@ -48,10 +68,13 @@ class Modules(NamedTuple):
     is_grouped: bool
     all: list[nn.Module]
     """With the experts' MLPs, activations and paddings, in the order of their calls."""
+    adapters: list[Adapter | None]
+    """Of fc1 and of fc2."""
 
 
-def stock_modules(experts: Any) -> Modules:
-    kind = _identity(type(experts))
+def stock_modules(experts: Any, unwrap: Callable[[Any, Any], Unwrapped | None]) -> Modules:
+    """`unwrap` takes a grouped linear layer and the config, and knows the adapters' wrappers."""
+    kind = identity(type(experts))
     if kind not in (_GROUPED, _SEQUENTIAL):
         raise CannotFuse(f"the experts are {type(experts).__name__}")
     _require_own_methods(type(experts))
@@ -60,24 +83,31 @@ def stock_modules(experts: Any) -> Modules:
         mlps, linears, modules = [experts], _GROUPED_LINEARS, list(experts._modules.values())
     else:
         mlps, linears = list(experts.local_experts), _SINGLE_LINEARS
-        _require_stock("an expert", mlps, _MLP)
+        require_stock("an expert", mlps, _MLP)
         modules = [module for mlp in mlps for module in (mlp, *mlp._modules.values())]
-    found = []
+    found, adapters = [], []
     for name, classes in linears.items():
-        found.append([mlp._modules.get(name) for mlp in mlps])
-        _require_stock(name, found[-1], classes)
+        layers = [mlp._modules.get(name) for mlp in mlps]
+        inside = unwrap(layers[0], experts.config) if kind == _GROUPED else None
+        if inside is not None:
+            after_wrapper = modules.index(layers[0]) + 1
+            modules[after_wrapper:after_wrapper] = inside.called
+            layers = [inside.base]
+        require_stock(name, layers, classes)
+        found.append(layers)
+        adapters.append(None if inside is None else inside.adapter)
     _require_own_activation(mlps, experts.config)
-    return Modules(found[0], found[1], kind == _GROUPED, modules)
+    return Modules(found[0], found[1], kind == _GROUPED, modules, adapters)
 
 
-def _identity(cls: type) -> tuple[str, str]:
+def identity(cls: type) -> tuple[str, str]:
     """A subclass may compute anything, and Transformer Engine's classes may not be importable."""
     return cls.__module__, cls.__name__
 
 
-def _require_stock(role: str, modules: Sequence[Any], classes: set[tuple[str, str]]) -> None:
+def require_stock(role: str, modules: Sequence[Any], classes: set[tuple[str, str]]) -> None:
     for cls in set(map(type, modules)):
-        if _identity(cls) not in classes:
+        if identity(cls) not in classes:
             raise CannotFuse(f"{role} is {cls.__module__}.{cls.__name__}")
         _require_own_methods(cls)
     for module in modules:

@@ -44,16 +44,21 @@ def _stub(name):
     return type(name, (), {}) if name[0].isupper() else mock.Mock(return_value=False)
 
 
+def import_bridge():
+    """The `__init__` of these packages would import every model that they know."""
+    for package in "megatron.bridge", "megatron.bridge.models":
+        if package not in sys.modules:
+            sys.modules[package] = importlib.util.module_from_spec(
+                importlib.util.find_spec(package)
+            )
+    importlib.import_module("megatron.bridge.models.qwen.qwen3_moe_bridge")
+
+
 class MegatronBridge:
     """As verl and NeMo-RL use it."""
 
     def __init__(self, checkpoint, with_lora):
-        for package in "megatron.bridge", "megatron.bridge.models":
-            # Their `__init__` would import every model that they know.
-            if package not in sys.modules:
-                spec = importlib.util.find_spec(package)
-                sys.modules[package] = importlib.util.module_from_spec(spec)
-        importlib.import_module("megatron.bridge.models.qwen.qwen3_moe_bridge")
+        import_bridge()
         from megatron.bridge.models.conversion.auto_bridge import AutoBridge
         from megatron.bridge.peft.lora import LoRA
 

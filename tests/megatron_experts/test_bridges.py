@@ -75,7 +75,6 @@ def test_a_step_exports_the_weights_of_an_unregistered_run(trips, checkpoint):
 
 
 def test_a_lora_reaches_the_experts(trips, checkpoint):
-    """The kernels do not compute these adapters, so Megatron's own forward pass runs."""
     own, ours = trips[True, False], trips[True, True]
-    assert (ours.fused_layers, len(ours.warnings)) == ([0, 0], 1)
-    assert_all_close(experts_moved(ours, checkpoint), experts_moved(own, checkpoint), 1e-2)
+    assert (own.fused_layers, ours.fused_layers, ours.warnings) == ([0, 0], [1, 1], [])
+    assert_all_close(experts_moved(ours, checkpoint), experts_moved(own, checkpoint), 3e-2)
