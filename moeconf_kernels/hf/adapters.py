@@ -10,22 +10,21 @@ from torch import Tensor
 from transformers.integrations import moe
 
 from moeconf_kernels.hf.forward import experts_forward, first_weight, why_not_these
-from moeconf_kernels.peft_lora import Target, has_own_forward
+from moeconf_kernels.peft_lora import Receiver, has_own_forward
 
 
-def find_target(module: Any, parameter_name: str, hidden_states: Tensor) -> Target | None:
+def find_receiver(module: Any, hidden_states: Tensor) -> Receiver | None:
+    if not hasattr(module, "is_concatenated"):  # the interface sets it
+        return None
     implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    if not hasattr(module, "is_transposed") or not _is_moeconf(implementation):
+    if not _is_moeconf(implementation):
         return None
-    first = first_weight(module)
-    if parameter_name not in (first, "down_proj"):
-        return None
-    keyword = "lora1" if parameter_name == first else "lora2"
-    if why_not_these(module, hidden_states, *_stored(module, first, "down_proj")):
+    weights = first_weight(module), "down_proj"
+    if why_not_these(module, hidden_states, *_stored(module, *weights)):
         return None  # the experts fall back as a whole, and say so themselves
     if has_own_forward(module) or not _only_dispatches(type(module), implementation):
-        return Target(keyword, obstacle="the experts' forward has been replaced")
-    return Target(keyword, module.is_transposed)
+        return Receiver(weights, obstacle="the experts' forward has been replaced")
+    return Receiver(weights, module.is_transposed)
 
 
 def _stored(module: Any, *names: str) -> list[Tensor]:

@@ -18,7 +18,7 @@ from moeconf_kernels.layer.plan import Plan
 from moeconf_kernels.layer.state import distributed_checkpoint, optimizer
 from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
 from moeconf_kernels.lora import LoRA
-from moeconf_kernels.peft_lora import Target, has_own_forward, take_adapters
+from moeconf_kernels.peft_lora import Receiver, has_own_forward, take_adapters
 from moeconf_kernels.reference import reference_experts
 
 
@@ -52,7 +52,7 @@ class Experts(nn.Module):
         self.w2 = empty_parameter(config, held, hidden, share.intermediate_size)
         self.b1 = empty_parameter(config, held, rows) if config.add_bias_linear else None
         self.b2 = empty_parameter(config, held, hidden) if config.add_bias_linear else None
-        take_adapters(_find_target)
+        take_adapters(_find_receiver)
         if share.groups.shards > 1:
             guard_ddp()
             optimizer.watch(self)
@@ -69,7 +69,7 @@ class Experts(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.drop_quantized()  # only the kernels that quantized the weights know their layout
-        take_adapters(_find_target)
+        take_adapters(_find_receiver)
 
     def initialize(self, initializer: Initializer) -> None:
         self.drop_quantized()
@@ -147,12 +147,12 @@ class Experts(nn.Module):
         return f"w1={list(self.w1.shape)}, w2={list(self.w2.shape)}, bias={self.b1 is not None}"
 
 
-def _find_target(module: Any, parameter_name: str, x: Tensor) -> Target | None:
-    if not isinstance(module, Experts) or parameter_name not in ("w1", "w2"):
+def _find_receiver(module: Any, x: Tensor) -> Receiver | None:
+    if not isinstance(module, Experts):
         return None
-    keyword = "lora1" if parameter_name == "w1" else "lora2"
+    obstacle = None
     if module.fp8 is not None:
-        return Target(keyword, obstacle="the FP8 kernels take no adapters")
-    if type(module).forward is not Experts.forward or has_own_forward(module):
-        return Target(keyword, obstacle="the experts' forward has been replaced")
-    return Target(keyword)
+        obstacle = "the FP8 kernels take no adapters"
+    elif type(module).forward is not Experts.forward or has_own_forward(module):
+        obstacle = "the experts' forward has been replaced"
+    return Receiver(("w1", "w2"), obstacle=obstacle)

@@ -6,6 +6,6 @@ this release of PEFT computes what `factors` takes it to. Nothing here imports P
 does.
 """
 
-from moeconf_kernels.peft_lora.wrapper import Target, has_own_forward, take_adapters
+from moeconf_kernels.peft_lora.wrapper import Receiver, has_own_forward, take_adapters
 
-__all__ = ["Target", "has_own_forward", "take_adapters"]
+__all__ = ["Receiver", "has_own_forward", "take_adapters"]

@@ -1,4 +1,8 @@
-"""The adapters of one of PEFT's `ParamWrapper`s."""
+"""The adapters of one of PEFT's `ParamWrapper`s.
+
+This runs before each layer's kernels are launched, so it reads `_modules` directly: an attribute
+of a module takes ten times as long.
+"""
 
 from typing import Any
 
@@ -12,36 +16,36 @@ def unmerged_adapters(wrapper: Any) -> list[str]:
     """The names of the adapters that the wrapper would add to its weight now."""
     if wrapper.disable_adapters or wrapper.merged:
         return []
-    return [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    own = wrapper._modules["lora_A"]._modules
+    return [name for name in wrapper.active_adapters if name in own]
 
 
-def why_not_plain(wrapper: Any, names: list[str]) -> str | None:
-    """What makes these adapters more than one `LoRA`, if anything."""
+def lora_or_obstacle(wrapper: Any, names: list[str], is_transposed: bool) -> LoRA | str:
+    """Views of the adapter's parameters, for the weight as stored or for its transpose.
+
+    Or what makes these adapters more than one `LoRA`.
+    """
     if len(names) > 1:
         return "several adapters are active"
-    name = names[0]
+    name, parts = names[0], wrapper._modules
+    experts, scale = wrapper.num_experts, wrapper.scaling[name]
     if name in wrapper.lora_variant:
         return "the adapter is a variant of LoRA, such as DoRA"
-    if type(wrapper.lora_dropout[name]) is not nn.Identity:
+    if type(parts["lora_dropout"]._modules[name]) is not nn.Identity:
         return "the adapter has dropout"
     if wrapper.lora_bias[name]:
         return "the adapter has a bias"
-    if wrapper.num_experts == 1:
+    if experts == 1:
         return "PEFT lays out the adapter of a single expert differently"
-    if not isinstance(wrapper.scaling[name], (int, float)):
+    if not isinstance(scale, (int, float)):
         return "the adapter's scaling is not a number"
-    for factor in wrapper.lora_A[name].weight, wrapper.lora_B[name].weight:
+    a, b = parts["lora_A"]._modules[name].weight, parts["lora_B"]._modules[name].weight
+    for factor in a, b:
         if factor.dtype not in DTYPES:
             return f"the kernels do not take {factor.dtype} adapters"
         if factor.dim() != 2 or hasattr(factor, "__tensor_flatten__"):
             return "the adapter is sharded or quantized"
-    return None
 
-
-def lora_of(wrapper: Any, name: str, is_transposed: bool) -> LoRA:
-    """Views of the adapter's parameters, for the weight as stored or for its transpose."""
-    a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
-    experts, scale = wrapper.num_experts, wrapper.scaling[name]
     # The experts come first in A's rows, but last in B's columns.
     a = a.view(experts, -1, a.shape[1])
     b = b.view(b.shape[0], -1, experts).permute(2, 0, 1)

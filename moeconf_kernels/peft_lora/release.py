@@ -1,4 +1,4 @@
-"""Whether the installed PEFT adds to a weight what `lora_of` says, and does nothing else.
+"""Whether the installed PEFT adds to a weight what `factors` says, and does nothing else.
 
 A probe shows the first. It cannot show the second, since it sets no option that a later release
 brings. But such an option has to be read, so PEFT's code may use only the names that it has so far.
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moeconf_kernels.peft_lora.factors import lora_of
+from moeconf_kernels.peft_lora.factors import lora_or_obstacle, unmerged_adapters
 
 _METHODS = ("_activate_lora", "get_delta_factors", "get_delta_weight", "get_param")
 _KNOWN_NAMES = """
@@ -64,7 +64,7 @@ class _ShowsItsWeight(nn.Module):
     def __init__(self, is_transposed: bool) -> None:
         super().__init__()
         self.is_transposed = is_transposed
-        self.stacked = nn.Parameter(torch.zeros(3, 4, 5, dtype=torch.float64, device="cpu"))
+        self.stacked = nn.Parameter(torch.zeros(3, 4, 5, dtype=torch.float32, device="cpu"))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.stacked
@@ -80,7 +80,10 @@ def _agrees(is_transposed: bool) -> bool:
     wrapper = peft.inject_adapter_in_model(config, model)["experts"]
     for parameter in wrapper.parameters():
         if parameter.requires_grad:
-            nn.init.normal_(parameter)
-    a, b, scale = lora_of(wrapper, "default", is_transposed=False)
-    found, expected = wrapper(torch.zeros(1, device="cpu")), scale * b @ a
-    return found.shape == expected.shape and torch.allclose(found, expected)
+            parameter.data.random_(-4, 5)
+    lora = lora_or_obstacle(wrapper, unmerged_adapters(wrapper), is_transposed=False)
+    if isinstance(lora, str):
+        return False
+    # Small integers keep every sum exact, whatever precision GEMMs are set to.
+    found, expected = wrapper(torch.zeros(1, device="cpu")), lora.scale * lora.b @ lora.a
+    return torch.equal(found, expected)

@@ -10,36 +10,36 @@ import torch
 from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from moeconf_kernels.peft_lora.factors import lora_of, unmerged_adapters, why_not_plain
+from moeconf_kernels.peft_lora.factors import lora_or_obstacle, unmerged_adapters
 from moeconf_kernels.peft_lora.release import is_known
 
 
-class Target(NamedTuple):
-    """A stacked weight of experts that moeconf runs."""
+class Receiver(NamedTuple):
+    """A module of experts that moeconf runs. Its `forward` takes `lora1` and `lora2`."""
 
-    keyword: str
-    """Under which the module's `forward` takes a `LoRA` for it."""
+    weights: tuple[str, str]
+    """The names of the parameters to which those two belong."""
     is_transposed: bool = False
-    """Whether it is stored as [experts, in, out]."""
+    """Whether they are stored as [experts, in, out]."""
     obstacle: str | None = None
-    """Why the module cannot take one now."""
+    """Why it cannot take adapters now."""
 
 
-FindTarget = Callable[[Any, str, Tensor], Target | None]
-"""Takes a module, the name of one of its parameters, and the tokens."""
+FindReceiver = Callable[[Any, Tensor], Receiver | None]
+"""Takes a module and the tokens."""
 
-_finders: list[FindTarget] = []
+_finders: list[FindReceiver] = []
 _patched: set[type] = set()
 _reported: set[str] = set()
 
 
-def take_adapters(find_target: FindTarget) -> None:
-    """From now on, pass PEFT's adapters to the modules in which `find_target` finds a target."""
+def take_adapters(find_receiver: FindReceiver) -> None:
+    """From now on, pass PEFT's adapters to the modules that `find_receiver` knows."""
     if not _finders:
         # PEFT may be imported later, but then its wrappers take in their modules.
         register_module_module_registration_hook(_patch_peft)
-    if find_target not in _finders:
-        _finders.append(find_target)
+    if find_receiver not in _finders:
+        _finders.append(find_receiver)
     _patch_peft()
 
 
@@ -66,32 +66,59 @@ def _patch_peft(*registration: object) -> None:
 def _passing_adapters_on(own_forward: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(own_forward)
     def forward(self: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        target = _target_of(self, x)
-        # Adapters chosen row by row are PEFT's to refuse, and the experts take one to a weight.
-        if target is None or "adapter_names" in kwargs or target.keyword in kwargs:
+        receiver = _receiver_in(self, x)
+        if receiver is None or "adapter_names" in kwargs:  # those are PEFT's to refuse
             return own_forward(self, x, *args, **kwargs)
         if not is_known(type(self), own_forward):
             _warn_once("moeconf does not know this release of PEFT, or a library has changed it")
-        elif names := unmerged_adapters(self):
-            obstacle = target.obstacle or why_not_plain(self, names)
-            if obstacle is None:
-                kwargs[target.keyword] = lora_of(self, names[0], target.is_transposed)
-                return self.base_layer(x, *args, **kwargs)
-            _warn_once(obstacle)
-        return own_forward(self, x, *args, **kwargs)
+            return own_forward(self, x, *args, **kwargs)
+        if not _take_adapter(self, receiver, kwargs):
+            return own_forward(self, x, *args, **kwargs)
+        # The other projection's wrapper would only repeat these checks, while the GPU waits.
+        inner = self.base_layer
+        if type(inner) is type(self) and _is_bare(inner) and _take_adapter(inner, receiver, kwargs):
+            inner = inner.base_layer
+        return inner(x, *args, **kwargs)
 
     return forward
 
 
-def _target_of(wrapper: Any, x: Tensor) -> Target | None:
+def _receiver_in(wrapper: Any, x: Tensor) -> Receiver | None:
     # Only PEFT's own wrappers are certain to pass a keyword on.
     module = wrapper
     while type(module).forward is type(wrapper).forward:
-        module = getattr(module, "base_layer", None)
-    for find_target in _finders:
-        if target := find_target(module, getattr(wrapper, "parameter_name", ""), x):
-            return target
+        module = module._modules["base_layer"]
+    for find_receiver in _finders:
+        if receiver := find_receiver(module, x):
+            return receiver
     return None
+
+
+def _take_adapter(wrapper: Any, receiver: Receiver, keywords: dict[str, Any]) -> bool:
+    """Add the wrapper's adapter to `keywords`, if it has one that the receiver can take."""
+    if wrapper.parameter_name not in receiver.weights:
+        return False
+    keyword = "lora1" if wrapper.parameter_name == receiver.weights[0] else "lora2"
+    names = unmerged_adapters(wrapper)
+    if not names or keyword in keywords:
+        return False
+    found = receiver.obstacle or lora_or_obstacle(wrapper, names, receiver.is_transposed)
+    if isinstance(found, str):
+        _warn_once(found)
+        return False
+    keywords[keyword] = found
+    return True
+
+
+def _is_bare(module: Any) -> bool:
+    """Whether a call would run nothing but its class's `forward`."""
+    return not (
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
 
 
 @torch.compiler.assume_constant_result  # so it runs while compiling, and breaks no graph

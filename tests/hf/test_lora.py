@@ -205,6 +205,13 @@ def test_one_projection_that_is_left_to_peft(outer, device, calls):
     assert fused(calls) == [(outer, not outer)]
 
 
+def test_a_hook_on_the_inner_wrapper_fires(device, calls):
+    block, fired = adapted_experts(make_experts(device)), []
+    block.experts.base_layer.register_forward_hook(lambda *_: fired.append(True))
+    assert_like_peft(block, make_inputs(device))
+    assert (len(fired), fused(calls)) == (2, [(True, True)])
+
+
 def test_mixed_batches_stay_refused(device):
     block = adapted_experts(make_experts(device))
     block.experts.get_base_layer().config._experts_implementation = "moeconf"
