@@ -108,3 +108,17 @@ def why_not_our_experts(config: Any, minor: Minor) -> str | None:
         if minor in releases and getattr(config, field, None) and when(config):
             return f"{field} is set, and the fused experts lack {lack}"
     return None
+
+
+def why_not_with_adapters(config: Any) -> str | None:
+    """The first setting under which experts that have LoRA keep their own forward pass."""
+    causes = {
+        "in FP8": config.fp8,
+        "under expert tensor parallelism": config.expert_tensor_parallel_size != 1,
+        "on sequential experts": _is_sequential(config),
+        "under the op fuser": getattr(config, "use_transformer_engine_op_fuser", False),
+    }
+    for cause, applies in causes.items():
+        if applies:
+            return f"the fused experts take no adapters {cause}"
+    return None

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from moeconf.model.megatron_experts import why_not_with_adapters
 from moeconf_kernels.megatron import te
 from moeconf_kernels.megatron.notices import CannotFuse
 from moeconf_kernels.megatron.stock import Adapter, Unwrapped, identity, require_stock
@@ -37,6 +38,7 @@ _KNOWN_SETTINGS = {
     *("config", "dim", "disable_sequence_parallel_comm", "dropout", "dropout_position"),
     *("expert_tp_group", "input_is_parallel", "is_expert", "linear_in", "linear_out"),
     *("num_local_experts", "replicate_adapter", "tp_group", "use_a2a", "weight"),
+    "base_linear_name",
     # mcore-bridge 1.0 to 1.8
     *("active_adapters", "base_layer", "disable_adapters", "lora_A", "lora_B", "lora_dropout"),
     *("merged", "scaling"),
@@ -50,10 +52,8 @@ def unwrap(linear: Any, config: Any) -> Unwrapped | None:
     kind = identity(type(linear))
     if kind not in (_BRIDGE_WRAPPER, _SWIFT_WRAPPER):
         return None
-    if config.expert_tensor_parallel_size != 1:
-        raise CannotFuse("the experts have adapters under expert tensor parallelism")
-    if config.fp8:
-        raise CannotFuse("the experts have adapters, which the FP8 kernels do not take")
+    if reason := why_not_with_adapters(config):
+        raise CannotFuse(reason)
     _require_known("an expert's linear layer", linear, {kind})
     return _of_bridge(linear) if kind == _BRIDGE_WRAPPER else _of_swift(linear)
 

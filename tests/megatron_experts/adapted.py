@@ -25,6 +25,8 @@ from tests.megatron_experts.with_transformer_engine import (
 
 BOTH = ["linear_fc1", "linear_fc2"]
 TOLERANCE = 2e-2
+ACCUMULATING = {"gradient_accumulation_fusion": True}
+NOT_ACCUMULATING = {"gradient_accumulation_fusion": False}
 
 
 def by_bridge(model, targets=BOTH, **options):
@@ -61,9 +63,9 @@ def adapted_layer(adapt, fused, settings, **ddp_settings):
 def micro_batch(layer, seed):
     x, grad_y = normal(2, SEQUENCE, 2, HIDDEN, seed=seed)
     y, _ = layer(x.requires_grad_())
-    fused_layers = jobs.fused_layers(y)
+    ran_fused = jobs.fused_layers(y) > 0
     y.backward(grad_y)
-    return fused_layers, {f"y{seed}": y.detach(), f"x{seed}": x.grad}
+    return ran_fused, {f"y{seed}": y.detach(), f"x{seed}": x.grad}
 
 
 def two_micro_batches(layer, ddp, between):
@@ -79,7 +81,7 @@ def two_micro_batches(layer, ddp, between):
 
 def compare(adapt, *, fused=(1, 1), warning=None, between=id, ddp=None, **settings):
     """Outputs and gradients must be those of the adapters' own forward pass."""
-    settings = {"gradient_accumulation_fusion": False} | settings
+    settings = NOT_ACCUMULATING | settings
     _, expected = two_micro_batches(*adapted_layer(adapt, False, settings, **ddp or {}), between)
     warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
@@ -126,6 +128,26 @@ def shared_with_accumulation():
     compare(adapt, ddp={"overlap_grad_reduce": True})
 
 
+def gathers_parameters_in_order(adapt):
+    """Under `overlap_param_gather`, DDP's hook on a module waits for that module's parameters."""
+
+    def order_of_hooks(fused):
+        layer, _ddp = adapted_layer(adapt, fused, NOT_ACCUMULATING, overlap_param_gather=True)
+        fired = []
+
+        def note(name, *_):
+            fired.append(name)
+
+        note.__module__ = "megatron.core.distributed.distributed_data_parallel"
+        for name, module in layer.experts.named_modules():
+            if list(module.parameters(recurse=False)):
+                module.register_forward_pre_hook(partial(note, name))
+        assert micro_batch(layer, 0)[0] == fused
+        return fired
+
+    assert order_of_hooks(True) == order_of_hooks(False) != []
+
+
 def with_a_new_option(model):
     by_bridge(model)
     from moeconf_kernels.megatron import adapters
@@ -135,7 +157,6 @@ def with_a_new_option(model):
     model.mlp.experts.linear_fc1.contiguous = True
 
 
-ACCUMULATING = {"gradient_accumulation_fusion": True}
 UNFUSED = {"fused": (0, 0)}
 SCENARIOS = {
     "megatron.bridge": {
@@ -143,6 +164,9 @@ SCENARIOS = {
         "one for all, into main_grad": shared_with_accumulation,
         "one each": partial(compare, partial(by_bridge, share_expert_adapters=False)),
         "shared outer": partial(compare, partial(by_bridge, experts_shared_outer_loras=True)),
+        "gathering": partial(
+            gathers_parameters_in_order, partial(by_bridge, share_expert_adapters=False)
+        ),
         "fc2 alone": partial(compare, partial(by_bridge, targets=["linear_fc2"])),
         "disabled": partial(compare, by_bridge, between=disable_bridge),
         "dropout": partial(compare, partial(by_bridge, dropout=0.1), warning="dropout", **UNFUSED),
@@ -156,6 +180,7 @@ SCENARIOS = {
         "after their own pass": partial(
             compare, watched_at_first, fused=(0, 1), warning="hook", **ACCUMULATING
         ),
+        "gathering": partial(gathers_parameters_in_order, by_swift),
         "fc1 alone, rsLoRA": partial(
             compare, partial(by_swift, targets=["linear_fc1"], use_rslora=True)
         ),
@@ -180,4 +205,5 @@ def run_all(package, folder):
                 scenario()
             except Exception:
                 report[name] = traceback.format_exc()
+            print(f"{package}, {name}: {report[name] or 'passed'}", flush=True)
     torch.save(report, folder / "report")
