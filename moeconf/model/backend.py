@@ -68,6 +68,7 @@ def why_not_as_asked(c: Subject) -> str | None:
         " and ".join(choose_backend(c, c.env).obstacles)
         or megatron_experts.why_not_our_experts(c, minor_of(c.megatron_version))
         or fp8.why_not_on(c, device_of(c.env).capability)
+        or (megatron_experts.why_not_with_adapters(c) if c.finetuning_type == "lora" else None)
     )
 
 

@@ -136,6 +136,24 @@ def test_only_a_job_that_gets_the_fused_experts_is_counted_with_them(explain):
     assert "Megatron's own experts, because fp4 is set" in refused["assumed"][-1]
 
 
+def test_adapters_are_counted_with_the_fused_experts_where_those_take_them(explain):
+    def memory(**settings):
+        settings = {"finetuning_type": "lora", "lora_rank": 16} | settings
+        return explain(str(ROOT / "configs/qwen3-30b-a3b.yaml"), **settings)["memory"]
+
+    def activations(**settings):
+        return memory(**settings)["stages"][1]["activations"]
+
+    fused = {"moe_backend": "triton"}
+    assert activations(**fused, finetuning_type="full") < activations(**fused) < activations()
+    assert activations(**fused, lora_rank=4) == activations(**fused)
+    assert activations(**fused, lora_rank=17) > activations(**fused)
+    assert "without dropout" in memory(**fused)["assumed"][-1]
+    in_fp8 = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
+    assert memory(**fused, **in_fp8)["stages"] == memory(**in_fp8)["stages"]
+    assert "no adapters in FP8" in memory(**fused, **in_fp8)["assumed"][-1]
+
+
 def test_an_invalid_config_gets_its_findings(capsys):
     assert main(["explain", DEEPSEEK, "--gpus", "1000"]) == 1
     printed = capsys.readouterr()

@@ -7,6 +7,7 @@ from moeconf.model.blocks.sheet import FLOAT32, INT64, Sheet, Term
 
 ROUTED = Term("routed experts", "ep+etp")
 _DISPATCH = "token dispatch"
+_SMALLEST_RANK = 16
 
 
 def dense_mlp(s: Sheet) -> None:
@@ -149,6 +150,10 @@ def _fused_experts(s: Sheet, rows: float, outer: int, width: int) -> None:
     s.keep(name, rows * (outer * s.operand + inner / etp * s.item))
     # Beside the output's gradient: first the activation and its input's gradient, then the rows'.
     flow = rows * (outer + max((width + inner) / etp, outer))
-    if not c.gradient_accumulation_fusion:  # autograd gets one projection's gradients at once
+    if c.finetuning_type == "lora":
+        # Each adapter keeps its rank's values of a row, in the width that the kernels pad it to.
+        rank = max(c.lora_rank or 0, _SMALLEST_RANK)
+        s.keep(name, 2 * rows * 2 ** math.ceil(math.log2(rank)) * s.item)
+    elif not c.gradient_accumulation_fusion:  # autograd gets one projection's gradients at once
         flow += outer * inner * experts / s.ways[ROUTED.split]
     s.scratch(name, flow * s.item)

@@ -117,5 +117,6 @@ def assumptions(c: Subject, has_own_loss: bool = False) -> list[str]:
     if asks_for_our_experts(c):
         reason = why_not_as_asked(c)
         causes["the fused experts, from register_megatron()"] = not reason
+        causes["adapters without dropout, which they need"] = lora and not reason
         causes[f"Megatron's own experts, because {reason}"] = bool(reason)
     return [cause for cause, applies in causes.items() if applies]
