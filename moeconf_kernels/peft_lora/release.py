@@ -6,6 +6,7 @@ brings. But such an option has to be read, so PEFT's code may use only the names
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import CodeType
@@ -77,7 +78,8 @@ def _agrees(is_transposed: bool) -> bool:
         r=2, lora_alpha=3, target_modules=[], target_parameters=["experts.stacked"]
     )
     model = nn.ModuleDict({"experts": _ShowsItsWeight(is_transposed)})
-    wrapper = peft.inject_adapter_in_model(config, model)["experts"]
+    with warnings.catch_warnings(action="ignore"):  # PEFT 0.18 warns of every class of experts
+        wrapper = peft.inject_adapter_in_model(config, model)["experts"]
     for parameter in wrapper.parameters():
         if parameter.requires_grad:
             parameter.data.random_(-4, 5)
