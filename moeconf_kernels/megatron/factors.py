@@ -28,7 +28,7 @@ def lora_of(adapter: Adapter | None, shape: Sequence[int], device: torch.device)
 
 def _factor(linear: Any) -> Tensor:
     """[experts or 1, out, in], from a matrix for each expert, one for all, or a stack."""
-    weights = parameters_of([linear], hasattr(linear, "num_gemms"), "weight")
+    weights: list[Tensor] = parameters_of([linear], hasattr(linear, "num_gemms"), "weight")
     if not weights:
         raise CannotFuse("the adapters' weights are not parameters of their linear layers")
     if hasattr(weights[0], "__fsdp_param__"):

@@ -79,7 +79,8 @@ def _agrees(is_transposed: bool) -> bool:
     )
     model = nn.ModuleDict({"experts": _ShowsItsWeight(is_transposed)})
     with warnings.catch_warnings(action="ignore"):  # PEFT 0.18 warns of every class of experts
-        wrapper = peft.inject_adapter_in_model(config, model)["experts"]
+        peft.inject_adapter_in_model(config, model)
+    wrapper = model["experts"]
     for parameter in wrapper.parameters():
         if parameter.requires_grad:
             parameter.data.random_(-4, 5)
