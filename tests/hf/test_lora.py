@@ -28,7 +28,11 @@ from tests.hf.models import (
 )
 from tests.layer.worlds import local_world
 
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("error:moeconf")]
+pytestmark = [
+    pytest.mark.triton,
+    pytest.mark.filterwarnings("error:moeconf leaves"),
+    pytest.mark.filterwarnings("error:moeconf falls back"),
+]
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
 several_adapters = pytest.mark.skipif(

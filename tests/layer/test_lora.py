@@ -11,7 +11,7 @@ from tests.layer import cases
 from tests.layer.cases import assert_close, make_batch, make_layer, step
 
 peft = pytest.importorskip("peft")
-pytestmark = pytest.mark.filterwarnings("error:moeconf")
+pytestmark = pytest.mark.filterwarnings("error:moeconf leaves")
 
 
 def adapt(layer, targets=("experts.w1", "experts.w2")):

@@ -89,7 +89,8 @@ def compare(adapt, *, fused=(1, 1), warning=None, between=id, ddp=None, **settin
         ran, found = two_micro_batches(*adapted_layer(adapt, True, settings, **ddp or {}), between)
     ours = [str(each.message) for each in caught if "moeconf" in str(each.message)]
     assert ran == list(fused), ours
-    assert [warning in each for each in ours] == ([True] if warning else []), ours
+    assert len(ours) == (warning is not None), ours
+    assert all(warning in each for each in ours), ours
     assert_all_close(found, expected, TOLERANCE)
 
 
