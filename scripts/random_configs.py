@@ -86,7 +86,7 @@ class Mutator:
         if name == "pipeline_model_parallel_layout":
             return self.layout(config)
         match shape:
-            case typecheck.Flag():
+            case typecheck.Boolean():
                 return rng.random() < 0.6
             case typecheck.Number():
                 return rng.choice(NUMBERS)

@@ -74,6 +74,8 @@ class Checked(NamedTuple):
         """Whether the file fails because it is no job that moeconf reads, and not for a mistake."""
         if self.report.ok or not self.sources:
             return False
+        if any(each.job.views for each in self.jobs):  # it was read as flags, or as a trainer's
+            return False
         source = self.sources.get(self.path) or next(iter(self.sources.values()))
         if isinstance(source, LogText):
             return isinstance(self.refusal, Unrelated) and not self.failure

@@ -66,13 +66,15 @@ class Coverage:
 
     def _is_helper(self, path: Path) -> bool:
         """Whether a key is there for others to draw on."""
-        if str(path[-1]).startswith(("_", ".", "x-", "$")):
+        if isinstance(path[-1], str) and path[-1].startswith(("_", ".", "x-", "$")):
             return True
         entry = self.document.entry(*path)
         return entry is not None and entry.key == path[-1] and entry.anchor in self.document.aliased
 
     def _is_slip(self, key: Any, names: Collection[str]) -> bool:
-        name = str(key).rpartition(".")[2]
+        if not isinstance(key, str):
+            return False
+        name = key.rpartition(".")[2]
         if name.lower().strip("-").replace("-", "_") in names:
             return True
         self._guesses += 1

@@ -1,5 +1,6 @@
 """Data parallelism around layers whose experts are spread over ranks."""
 
+from collections.abc import Iterator
 from typing import TypeVar
 
 import torch.distributed as dist
@@ -7,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moeconf_kernels.layer.experts import Experts
+from moeconf_kernels.layer.parallel.groups import Groups
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -14,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 def exclude_experts_from_ddp(model: Model) -> Model:
     """Keep DDP, which must wrap `model` next, from treating each rank's experts as one set."""
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for prefix, experts in _spread_experts(model):
+    for prefix, experts, _ in _spread_experts(model):
         ignored.update(name for name, _ in experts.named_parameters(prefix))
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
     return model
@@ -28,8 +30,7 @@ def average_expert_gradients(model: nn.Module) -> None:
     """
     from torch.distributed.tensor import DTensor  # slow to import
 
-    for _, experts in _spread_experts(model):
-        groups = experts.share.groups
+    for _, experts, groups in _spread_experts(model):
         for parameter in experts.parameters():
             if (grad := parameter.grad) is None:
                 continue
@@ -44,9 +45,10 @@ def average_expert_gradients(model: nn.Module) -> None:
                 )
 
 
-def _spread_experts(model: nn.Module) -> list[tuple[str, Experts]]:
-    return [
-        (name, module)
-        for name, module in model.named_modules()
-        if isinstance(module, Experts) and module.share.groups.shards > 1
-    ]
+def _spread_experts(model: nn.Module) -> Iterator[tuple[str, nn.Module, Groups]]:
+    """Each set of experts inside PEFT's wrappers, if any: their adapters are one rank's too."""
+    for name, module in model.named_modules():
+        if isinstance(module, Experts) and module.share.groups.shards > 1:
+            while name.endswith(".base_layer"):
+                name = name.removesuffix(".base_layer")
+            yield name, model.get_submodule(name), module.share.groups

@@ -44,6 +44,11 @@ def test_a_job_that_cannot_be_read_is_not_passed_over(cli):
     assert cli("validate .", files).out.endswith("2 files checked, 2 failed\n")
 
 
+def test_a_failing_launch_that_names_no_field_is_not_passed_over(cli):
+    launch = "python train.py --actor-num-nodes 1 --rollout-batch-size 8 --num-layers 0\n"
+    assert cli("validate .", {"a.sh": launch}).out.endswith("1 file checked, 1 failed\n")
+
+
 def test_a_script_without_a_launch_fails_only_if_it_seems_to_hide_a_job(cli):
     files = {
         "setup.sh": "source $CONDA/env.sh\npip install ./Megatron-LM\n",
