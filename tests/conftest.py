@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 import typing
 import warnings
 
@@ -38,3 +39,10 @@ def megatron():
             return importlib.import_module("megatron.core")
         except ModuleNotFoundError as error:
             missing(f"needs megatron-core, which `make test` unpacks: {error}")
+
+
+@pytest.fixture(autouse=True)
+def no_loss_scale_of_an_earlier_test():
+    """Megatron keeps it for the process, and a schedule cannot replace one of another shape."""
+    if moe_utils := sys.modules.get("megatron.core.transformer.moe.moe_utils"):
+        moe_utils.MoEAuxLossAutoScaler.main_loss_backward_scale = None
