@@ -1,0 +1,110 @@
+"""A saved checkpoint as plain values, and what a job takes from it. Rules read these."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from moeconf.diagnostics import Edit, Location
+
+VIEW = "resuming"
+"""The name of a job's `Resumption` among its views, and the scope of the rules on it."""
+
+Format = Literal["torch_dist", "torch", "torch_dcp", "fsdp_dtensor", "zarr"]
+
+
+class Opaque(NamedTuple):
+    """A saved value that has no plain form. It says nothing about the job."""
+
+    kind: str
+    """The dotted name of its class."""
+
+
+class EnumValue(NamedTuple):
+    """A member of an enum. A pickle holds its value, and not its name."""
+
+    kind: str
+    value: int | str
+
+
+class SavedTensor(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: str
+    """As torch names it, such as `bfloat16`."""
+
+
+class RankFolders(NamedTuple):
+    """The layout of a plain checkpoint, by the names of its mp_rank folders."""
+
+    tensor: int
+    pipeline: int
+    expert: int
+
+
+class SavedCheckpoint(NamedTuple):
+    """One iteration's folder. None stands for what was not saved, or is not in this copy."""
+
+    folder: str
+    format: Format
+    iteration: int | None = None
+    is_release: bool = False
+    """The tracker says `release`, so that Megatron takes the weights alone."""
+    backend_version: int | None = None
+    """The `sharded_backend_version` of metadata.json."""
+    common_state_in: Literal["common.pt", "shards"] | None = None
+    """Where a distributed checkpoint has all that is no tensor. It moved in Megatron 0.19."""
+    common: Mapping[str, Any] | None = None
+    """That state but for `args`, with keys such as `checkpoint_version`, `opt_param_scheduler`,
+    `optimizer` and `content_metadata`. Of a plain checkpoint, that of its first rank but for the
+    model. Tuples are lists, and a tensor is a `SavedTensor`."""
+    arguments: Mapping[str, Any] | None = None
+    """Megatron's `args`, once it had validated them. A dtype is its name, such as `bfloat16`."""
+    run_config: Mapping[str, Any] | None = None
+    """run_config.yaml, which Bridge writes, and Megatron in its later releases."""
+    train_state: Mapping[str, Any] | None = None
+    """The counters of train_state.pt, such as `step` and `consumed_train_samples`."""
+    tensors: Mapping[str, SavedTensor] | None = None
+    """In the order of the file. A distributed checkpoint has global shapes, and the optimizer's
+    tensors too. A plain one has the model's shards on its first rank, where the names of a
+    virtual stage start with `model0.` and so on."""
+    objects: frozenset[str] = frozenset()
+    """The other entries of a distributed checkpoint, such as `rng_state/shard_0.0_1.1`."""
+    rank_folders: RankFolders | None = None
+    has_distrib_optim: bool | None = None
+    """Whether a plain checkpoint has the distributed optimizer's file."""
+    classes: frozenset[str] = frozenset()
+    """The dotted names that the pickle of the common state refers to."""
+
+    @property
+    def optimizer_sharding(self) -> str | None:
+        """The distributed optimizer's format, such as `dp_reshardable`, where it is stated."""
+        metadata = (self.common or {}).get("content_metadata")
+        stated = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
+        return stated if isinstance(stated, str) else None
+
+
+class Loading(NamedTuple):
+    """What a job takes from a checkpoint beside the weights. None where that is not known."""
+
+    by: Literal["megatron", "bridge", "trainer"] = "megatron"
+    """Whose `load_checkpoint` runs. A trainer's own calls `dist_checkpointing.load` itself."""
+    finetunes: bool | None = False
+    """The job starts at iteration 0, and the saved arguments are not compared."""
+    optimizer: bool | None = True
+    schedule: bool | None = True
+    rng: bool | None = True
+    without_optimizer: Edit = {}
+    """The override, in the job's own terms, that leaves the optimizer's state behind."""
+    with_saved_schedule: Edit = {}
+    with_own_schedule: Edit = {}
+    """Those that settle whose schedule counts. Each is empty where the job has no such switch."""
+    overrides_schedule: bool | None = False
+    """One of those two is in force, so that the two schedules may differ."""
+
+
+class Resumption(NamedTuple):
+    """A job's checkpoint, where it could be read."""
+
+    saved: SavedCheckpoint
+    loading: Loading
+    setting: str
+    """The flag or key that names the folder."""
+    location: Location | None = None
