@@ -1,11 +1,15 @@
 """Routed experts in plain torch: the `torch` backend, and what the kernels are tested against."""
 
+from typing import Any
+
 import torch
 from torch.nn import functional as F
 
 from moeconf_kernels import blockwise
 from moeconf_kernels.activation import Activation, ActivationLike
 from moeconf_kernels.lora import LoRA, check_lora, refuse_in_fp8
+from moeconf_kernels.packed.matrices import PackedMatrices
+from moeconf_kernels.packed.weight import PackedExperts, matrices_of, refuse_packed_in_fp8
 
 
 def reference_experts(
@@ -44,6 +48,7 @@ def reference_experts(
         weighted = rows.to(wide) * factors.to(wide)
     else:
         refuse_in_fp8(lora1, lora2)
+        refuse_packed_in_fp8(w1, w2)
         blockwise.check_recipe(fp8, w1, w2)
         hidden = _per_expert_in_fp8(rows, w1, b1, counts, torch.ones_like(factors))
         # As in Megatron, the routing weight comes before fc2, and so before its quantization.
@@ -62,7 +67,11 @@ def _adapted(
     lora: LoRA | None,
     counts: list[int],
 ) -> torch.Tensor:
-    out = _per_expert(rows, weight, bias, counts)
+    if isinstance(weight, PackedExperts):
+        rows, bias = _as_autocast(rows), None if bias is None else _as_autocast(bias)
+        out: torch.Tensor = _PackedLinear.apply(rows, bias, matrices_of(weight, rows.dtype), counts)
+    else:
+        out = _per_expert(rows, weight, bias, counts)
     if lora is None:
         return out
     a, b = (factor.expand(len(counts), -1, -1).to(out.dtype) for factor in (lora.a, lora.b))
@@ -76,6 +85,36 @@ def _per_expert(
     biases = [None] * len(counts) if bias is None else bias.unbind()
     parts = zip(rows.split(counts), weight.unbind(), biases, strict=True)
     return torch.cat([F.linear(*part) for part in parts])
+
+
+class _PackedLinear(torch.autograd.Function):
+    """Each pass decodes one expert at a time, and only those that have rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        rows: torch.Tensor,
+        bias: torch.Tensor | None,
+        weight: PackedMatrices,
+        counts: list[int],
+    ) -> torch.Tensor:
+        ctx.weight, ctx.counts = weight, counts
+        out = rows.new_empty(len(rows), weight.shape[1])
+        pairs = zip(rows.split(counts), out.split(counts), strict=True)
+        for expert, (given, into) in enumerate(pairs):
+            if counts[expert]:
+                matrix = weight.of_experts(slice(expert, expert + 1)).decode()[0]
+                into.copy_(F.linear(given, matrix, None if bias is None else bias[expert]))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        of_rows = of_bias = None
+        if ctx.needs_input_grad[0]:
+            of_rows = _PackedLinear.apply(grad, None, ctx.weight.mT, ctx.counts)
+        if ctx.needs_input_grad[1]:
+            of_bias = torch.stack([each.sum(dim=0) for each in grad.split(ctx.counts)])
+        return of_rows, of_bias, None, None
 
 
 def _per_expert_in_fp8(

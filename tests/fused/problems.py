@@ -4,7 +4,14 @@ import dataclasses
 
 import torch
 
-from moeconf_kernels import Activation, LoRA, fused_experts, reference_experts
+from moeconf_kernels import (
+    Activation,
+    LoRA,
+    PackedExperts,
+    fused_experts,
+    pack_experts,
+    reference_experts,
+)
 
 # Relative error of the whole tensor. The worst element may be WORST times as far off.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
@@ -43,10 +50,18 @@ class Problem:
     def forward(self):
         return fused_experts(**self.arguments())
 
+    def decoded(self):
+        """The same problem, with plain frozen weights in place of packed ones."""
+        tensors = {
+            name: tensor.dequantize() if isinstance(tensor, PackedExperts) else tensor
+            for name, tensor in self.tensors.items()
+        }
+        return dataclasses.replace(self, tensors=tensors)
+
     def check(self, slack=1):
         soil_memory(self.grad_y.device)
         found = self.run()
-        expected = self.run(merged_experts, torch.float32)
+        expected = self.decoded().run(merged_experts, torch.float32)
         for name in expected:
             assert_close(found[name], expected[name], slack * TOLERANCE[self.grad_y.dtype], name)
         return found
@@ -111,6 +126,17 @@ def with_adapters(problem, ranks=(16, 16), shared=(), layout="peft", dtype=torch
                 wide = factor.new_full((count, shape[1], 2 * shape[0] + 1), torch.nan)
                 factor = wide[..., 1::2].mT.copy_(factor)
             problem.tensors[name] = factor.requires_grad_()
+    return problem
+
+
+def with_packed(problem, *formats, parts=1):
+    """A format or None for each weight. A transposed weight is packed as it lies in memory."""
+    for name, format in zip(("w1", "w2"), formats, strict=True):
+        weight = problem.tensors[name]
+        if format is not None and weight.is_contiguous():
+            problem.tensors[name] = pack_experts(weight, format, parts=parts)
+        elif format is not None:
+            problem.tensors[name] = pack_experts(weight.mT, format, parts=parts).mT
     return problem
 
 
