@@ -21,6 +21,14 @@ set -a; . ./quoted.env; set +a
 eval "$(sed -e '/^#/d' -e '/^$/d' -e 's/^/export /' job.env)"
 source <(grep = job.env)
 source /dev/stdin <<< 'N=11'
+cat <<< $((N=1)) > /dev/null; (cat) <<< $((N+=2)) > /dev/null; < four.txt > out$((N=3))
+: <<< $((N=1)); read T <<< $((N+=2)); { cat; } <<< $((N*=2)) > /dev/null; > out$((N++))
+unset T; cat four.txt > ${T:=out}; train "$T"; echo > ${T:=out}
+keep() { :; }; keep <<< $((N=4)); ((1)) > out$((N++)); N=9 : <<< $((N++))
+N=2; N=5 read T <<< $N; v=$N eval 'T+=$v' <<< $((N=7))
+echo a > out; v=$(cat out) eval 'T=$v' > out
+echo a > out; [[ -n a ]] > out; T=$(cat out)
+cat four.txt {N}> out > /dev/null
 while IFS== read -r k v; do [[ $k =~ ^[A-Z] ]] && export "$k=$v"; done < job.env
 while read -r line || [ -n "$line" ]; do A+=("$line"); done < list.txt
 while read -r N; do :; done < <(seq 3); N=${N:-9}
@@ -108,6 +116,9 @@ case $N in *) ;; esac; N=$?
 """.strip().splitlines()
 
 NOT_FOLLOWED = r"""
+command cat <<< $((N=1)) > /dev/null; command echo > out$((N+=2))
+$(says cat) <<< $((N=1)) > /dev/null; $(says echo) > out$((N+=2))
+unset T; v=$(<${T:=four.txt})
 N=$(says 5)
 T=$(says 'a b')
 T+=" $(says c)"

@@ -2,19 +2,18 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from moeconf.diagnostics import Location
 from moeconf.syntax.commands import Causes
 from moeconf.syntax.limits import check_depth
+from moeconf.syntax.shell.context import Context
 from moeconf.syntax.shell.expansion import Expander
-from moeconf.syntax.shell.files import Disk
 from moeconf.syntax.shell.guards import Guards
 from moeconf.syntax.shell.merging import merged
 from moeconf.syntax.shell.results import Started
 from moeconf.syntax.shell.state import Function, State
-from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.streams import OUTPUT
 from moeconf.syntax.shell.syntax import Statement
 from moeconf.syntax.shell.values import (
@@ -53,10 +52,8 @@ def nothing() -> None:
 
 
 class Control(Expander):
-    def __init__(
-        self, state: State, steps: Steps, named: Mapping[str, str], guards: Guards, disk: Disk
-    ) -> None:
-        super().__init__(state, steps, named, guards, disk)
+    def __init__(self, state: State, guards: Guards, context: Context) -> None:
+        super().__init__(state, guards, context)
         self.doubts: Causes = ()
         """What decides whether the current statement runs at all."""
         self.pending: list[Pending] = []

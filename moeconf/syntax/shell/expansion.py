@@ -1,19 +1,18 @@
 """The expansion of words into the arguments that a command gets."""
 
 import re
-from collections.abc import Mapping
 
 from moeconf.rules.files import PAST_A_LIMIT
 from moeconf.syntax.limits import MAX_BYTES, Refusal
 from moeconf.syntax.shell.arithmetic import BadExpression
 from moeconf.syntax.shell.arrays import as_scalar
 from moeconf.syntax.shell.braces import brace_expanded
-from moeconf.syntax.shell.files import Disk, Files
+from moeconf.syntax.shell.context import Context
+from moeconf.syntax.shell.files import Files
 from moeconf.syntax.shell.globs import with_files
 from moeconf.syntax.shell.guards import Guards
 from moeconf.syntax.shell.parameters import Expanded, Parameters
 from moeconf.syntax.shell.state import State
-from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.streams import Streams
 from moeconf.syntax.shell.tokens import Arithmetic, Expansion, Parameter, Parts, Substitution
 from moeconf.syntax.shell.values import (
@@ -41,11 +40,9 @@ UNMODELLED_OPTION = "unmodelled"
 
 
 class Expander(Parameters):
-    def __init__(
-        self, state: State, steps: Steps, named: Mapping[str, str], guards: Guards, disk: Disk
-    ) -> None:
-        super().__init__(state, steps, named, guards)
-        self.files = Files(self, disk)
+    def __init__(self, state: State, guards: Guards, context: Context) -> None:
+        super().__init__(state, guards, context)
+        self.files = Files(self)
         self.streams = Streams(self.files)
 
     def substitute(self, what: Substitution, part: Expansion) -> Value:

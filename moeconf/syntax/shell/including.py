@@ -3,21 +3,21 @@
 import functools
 import os
 import re
-from collections.abc import Mapping
 
 from moeconf.rules.files import BAD_SYNTAX, PAST_A_LIMIT
 from moeconf.syntax.commands import Causes
 from moeconf.syntax.limits import Refusal
+from moeconf.syntax.shell.arithmetic import assigned_in
 from moeconf.syntax.shell.arrays import as_array
-from moeconf.syntax.shell.files import MAX_FILES, Absent, Disk
+from moeconf.syntax.shell.context import Context
+from moeconf.syntax.shell.disk import MAX_FILES
+from moeconf.syntax.shell.files import Absent
 from moeconf.syntax.shell.guards import Guards
 from moeconf.syntax.shell.results import Unread
 from moeconf.syntax.shell.state import State
 from moeconf.syntax.shell.statements import Statements
-from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.streams import INPUT
-from moeconf.syntax.shell.syntax import Statement, parse
-from moeconf.syntax.shell.tokens import Expansion, Scanner, Substitution, Token
+from moeconf.syntax.shell.tokens import Expansion, Substitution, Token
 from moeconf.syntax.shell.values import (
     HOLE,
     UNMODELLED,
@@ -46,52 +46,12 @@ _PRINTS_A_SETUP = re.compile(
 )
 _CREDENTIALS = re.compile(r"(?i)(secret|credential|token|key)s?(\.\w+)?$")
 _OF_A_LAUNCH = re.compile(r"--[A-Za-z]|\w\.\w++=|\.(py|sh)\b|\b(python[\d.]*|torchrun)\b")
-_GIVES_FLAGS = re.compile(r"""(\w+)\+?=(?:\$\{?\1\}?|[\s"'\\])*+(?:--[A-Za-z]|\+*\w+\.[\w.]+=)""")
-
-Lines = list[list[Statement]]
-
-
-class Parsed:
-    """Each text is parsed once, however often it is run or the script is attempted."""
-
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
-        self._lines: dict[int, tuple[object, Lines]] = {}
-        self._unsearched: list[list[Token]] = []
-        self._given_flags: set[str] = set()
-
-    def of_text(self, text: Value, pasted: bool = False) -> Lines:
-        if id(text) not in self._lines:
-            self._steps.spend(5 + len(searchable(text)) / 100, None)
-            tokens = Scanner(Text(text), self._steps, pasted).tokens()
-            self._unsearched.append(tokens)
-            self._lines[id(text)] = text, parse(tokens)
-        return self._lines[id(text)][1]
-
-    def of_tokens(self, tokens: list[Token]) -> Lines:
-        if id(tokens) not in self._lines:
-            self._lines[id(tokens)] = tokens, parse(tokens)
-        return self._lines[id(tokens)][1]
-
-    def is_given_flags(self, name: str) -> bool:
-        while self._unsearched:
-            matches = (_GIVES_FLAGS.match(token.text) for token in self._unsearched.pop())
-            self._given_flags.update(match[1] for match in matches if match)
-        return name in self._given_flags
 
 
 class Includer(Statements):
-    def __init__(
-        self,
-        state: State,
-        steps: Steps,
-        named: Mapping[str, str],
-        guards: Guards,
-        disk: Disk,
-        parsed: Parsed,
-    ) -> None:
-        super().__init__(state, steps, named, guards, disk)
-        self.parsed = parsed
+    def __init__(self, state: State, guards: Guards, context: Context) -> None:
+        super().__init__(state, guards, context)
+        self.parsed = context.parsed
         self.not_followed: list[Unread] = []
         self.open_files: list[str] = []
         self.substitutions = 0
@@ -196,6 +156,10 @@ class Includer(Statements):
             self.substitutions += 1
             output = Text(self.captured(functools.partial(self._run_substituted, what)))
             status = self.state.status
+            # Whether `$(<file)` runs in a subshell depends on the release of bash.
+            if redirection := _only_a_redirection(what):
+                for name in _assigned_by(redirection.text):
+                    self.set(name, unknown(f"${name}", location))
         finally:
             self.location, self.state.status, self.guards.stop = location, status, stop
         value = output.slice(0, len(output.text.rstrip("\n")))
@@ -211,12 +175,11 @@ class Includer(Statements):
                 **state.options,
                 "errexit": state.options.get("inherit_errexit", False),
             }
-        tokens = [token for token in what.tokens if token.kind != "\n"]
-        if len(tokens) == 1 and tokens[0].operator == "<":  # $(<file)
-            self.redirect(tokens)
+        if redirection := _only_a_redirection(what):
+            self.redirect([redirection])
             self.streams.write(text := self.streams.read_all())
             state.status = causes_of(text) or 0
-        elif tokens:
+        elif any(token.kind != "\n" for token in what.tokens):
             for line in self.parsed.of_tokens(what.tokens):
                 self.run(line)
         else:
@@ -235,3 +198,16 @@ class Includer(Statements):
             self.streams.keys[INPUT] = None
             self.isolated(run)
         return path
+
+
+def _only_a_redirection(what: Substitution) -> Token | None:
+    """That of `$(<file)`."""
+    tokens = [token for token in what.tokens if token.kind != "\n"]
+    return tokens[0] if len(tokens) == 1 and tokens[0].operator == "<" else None
+
+
+def _assigned_by(word: str) -> list[str]:
+    names = re.findall(r"\$\{(\w+):?=", word)
+    for expression in re.findall(r"\$\(\((.*?)\)\)", word):
+        names += assigned_in(expression)
+    return names

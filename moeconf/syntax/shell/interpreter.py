@@ -26,6 +26,7 @@ from moeconf.syntax.shell.values import (
     Piece,
     Status,
     Text,
+    Truth,
     Value,
     causes_of,
     joined,
@@ -41,6 +42,12 @@ _PASSES_ARGUMENTS = re.compile(r"\$\{?[@*]")
 _FINDS_A_PROGRAM = re.compile(r"command -v|which |(?i:python)")
 _WRITE_FILES = ("rm", "cp", "touch", "tee", "sed", "awk")
 """The utilities that may change a file where their use is not followed."""
+_OTHER_BUILTINS = {
+    *("echo", "pwd", "test", "[", "source", ".", "eval", "exec", "builtin", "kill", "help"),
+    *("exit", "logout", "return", "break", "continue", "bg", "fg"),
+}
+_NEEDS_A_CHILD = re.compile(r"0?<(?!<)|\{")
+"""The redirections for which bash starts a child even without a command."""
 
 
 class Interpreter(Starter):
@@ -69,7 +76,9 @@ class Interpreter(Starter):
         first = tokens[0]
         redirections = [token for token in tokens if token.operator]
         if first.kind in ("((", "[["):
-            return self._test(first)
+            with self.streams.scope():
+                self.redirect(redirections)
+                return self._test(first)
         written = [token for token in tokens if token.kind == "word"]
         prefix = list(itertools.takewhile(lambda token: ASSIGNMENT.match(token.text), written))
         written = written[len(prefix) :]
@@ -121,8 +130,9 @@ class Interpreter(Starter):
         for token in tokens:
             assignments.assign(self, assignments.expanded(self, token))
         if redirections:
+            in_child = any(_NEEDS_A_CHILD.match(token.operator) for token in redirections)
             with self.streams.scope():
-                self.redirect(redirections)
+                self.redirect(redirections, in_child)
         return self.state.status if self.substitutions > substitutions else 0
 
     def _declare(self, command: str, words: list[Assignment]) -> Status:
@@ -156,12 +166,25 @@ class Interpreter(Starter):
                 state.variables[name] = unknown(f"${name}", None, (Cause("computed", name),))
 
         with self.streams.scope(), self.undoing(restore):
-            self.redirect(redirections)
             self._assign(prefix, [])
             for name in hidden:
                 self.state.give(name, EXPORTED)
                 given[name] = self.state.variables.get(name)
+            # The redirections come next, but do not see those assignments.
+            for_the_command = {name: self.state.saved(name) for name in hidden}
+            self.state.restore(hidden)
+            self.redirect(redirections, self._runs_in_a_child(words))
+            hidden.update({name: self.state.saved(name) for name in hidden})
+            self.state.restore(for_the_command)
             return self._run_written(written, words)
+
+    def _runs_in_a_child(self, words: list[Value]) -> Truth:
+        name = searchable(words[0])
+        function = self.state.functions.get(name)
+        is_alias = any(alias == name for alias, _ in self.state.aliases)
+        if HOLE in name or is_alias or isinstance(function, Either) or name == "command":
+            return UNMODELLED
+        return not (function or name in BUILTINS or name in DECLARATIONS or name in _OTHER_BUILTINS)
 
     def _redirect_for_good(self, redirections: list[Token]) -> None:
         """Descriptors are not kept for each way through a script, so under doubt they are lost."""

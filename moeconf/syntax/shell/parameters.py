@@ -1,20 +1,19 @@
 """`$name`, and the many forms of `${name}`."""
 
 import re
-from collections.abc import Mapping
 from typing import NamedTuple
 
 from moeconf.diagnostics import Location
 from moeconf.syntax.commands import Causes
 from moeconf.syntax.shell import arrays
 from moeconf.syntax.shell.arrays import Array, as_array, element
+from moeconf.syntax.shell.context import Context
 from moeconf.syntax.shell.escapes import in_quotes
 from moeconf.syntax.shell.guards import Guards
 from moeconf.syntax.shell.merging import common_text
 from moeconf.syntax.shell.patterns import Patterns
 from moeconf.syntax.shell.results import Default
 from moeconf.syntax.shell.state import ASSOCIATIVE, REFERENCE, State
-from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.tokens import Expansion, Parameter, Parts
 from moeconf.syntax.shell.values import (
     UNMODELLED,
@@ -58,10 +57,8 @@ class _Selected(NamedTuple):
 
 
 class Parameters(Variables):
-    def __init__(
-        self, state: State, steps: Steps, named: Mapping[str, str], guards: Guards
-    ) -> None:
-        super().__init__(state, steps, named, guards)
+    def __init__(self, state: State, guards: Guards, context: Context) -> None:
+        super().__init__(state, guards, context)
         self.defaults: dict[Location, tuple[Default, ...]] = {}
         """The defaults that a value rests on, by the place that the value has."""
         self.defaults_read: list[Default] = []

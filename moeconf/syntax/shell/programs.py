@@ -8,15 +8,15 @@ from collections.abc import Mapping
 from moeconf.diagnostics import Location
 from moeconf.syntax.commands import SCRIPT_SUFFIXES, Command
 from moeconf.syntax.shell import environments, options, slurm
+from moeconf.syntax.shell.context import Context
 from moeconf.syntax.shell.environments import Exports
-from moeconf.syntax.shell.files import Absent, Disk
+from moeconf.syntax.shell.files import Absent
 from moeconf.syntax.shell.guards import Guards
-from moeconf.syntax.shell.including import Includer, Parsed
+from moeconf.syntax.shell.including import Includer
 from moeconf.syntax.shell.launch import Allocation, ShellLaunch
-from moeconf.syntax.shell.launchers import SHELLS, Executables, command_among
+from moeconf.syntax.shell.launchers import SHELLS, command_among
 from moeconf.syntax.shell.results import Default, Started, Unread, word_of
 from moeconf.syntax.shell.state import EXPORTED, MAYBE_EXPORTED, State
-from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.streams import INPUT
 from moeconf.syntax.shell.values import (
     HOLE,
@@ -51,18 +51,9 @@ _COUNTS_GPUS = re.compile(r"(?i)[\w.+-]*(nodes|gpus)[\w-]*(=|$)")
 
 
 class Starter(Includer):
-    def __init__(
-        self,
-        state: State,
-        steps: Steps,
-        named: Mapping[str, str],
-        guards: Guards,
-        disk: Disk,
-        parsed: Parsed,
-        executables: Executables,
-    ) -> None:
-        super().__init__(state, steps, named, guards, disk, parsed)
-        self.executables = executables
+    def __init__(self, state: State, guards: Guards, context: Context) -> None:
+        super().__init__(state, guards, context)
+        self.executables = context.executables
         self.allocation = Allocation()
         self._submitted: list[str] = []
         """The scripts that sbatch is running."""
@@ -299,9 +290,8 @@ class Starter(Includer):
 
     def _pass_over_script(self, launch: ShellLaunch, words: list[Value], error: NotKnown) -> None:
         if inner := command_among(words[1:], self.executables):
-            self._inherit(
-                launch.exports
-            )  # a wrapper that is elsewhere, such as one that binds CPUs
+            # The script is a wrapper that is elsewhere, such as one that binds CPUs.
+            self._inherit(launch.exports)
             self.start(inner)
             return
         causes = causes_of(words[0]) if isinstance(error, Absent) else error.causes

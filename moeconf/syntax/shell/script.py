@@ -7,12 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from moeconf.syntax.commands import Command, is_flag_list, is_script, without_prompts
 from moeconf.syntax.limits import MAX_NODES, Budget, Refusal, too_deep
 from moeconf.syntax.loader import Loader
+from moeconf.syntax.shell.context import Context
 from moeconf.syntax.shell.control import Jump
-from moeconf.syntax.shell.files import Disk
+from moeconf.syntax.shell.disk import Disk
 from moeconf.syntax.shell.guards import Guards, Suspects
-from moeconf.syntax.shell.including import Parsed
 from moeconf.syntax.shell.interpreter import Interpreter
 from moeconf.syntax.shell.launchers import Executables
+from moeconf.syntax.shell.parsed import Parsed
 from moeconf.syntax.shell.results import Script
 from moeconf.syntax.shell.state import State
 from moeconf.syntax.shell.steps import Steps
@@ -63,9 +64,11 @@ class _Attempts:
         self.source = without_prompts(source) if self.is_pasted else source
         self.path = os.path.abspath(source.path)
         self.text = tuple(Text.of_file(source.path, self.source.text).pieces)
-        self.variables, self.arguments, self.executables = variables, arguments, executables
-        self.steps, self.disk = Steps(), Disk(loader, self.path)
-        self.parsed = Parsed(self.steps)
+        self.arguments = arguments
+        steps = Steps()
+        self.context = Context(
+            variables, executables, steps, Disk(loader, self.path), Parsed(steps)
+        )
 
     def past_the_stop(
         self, before: Guards, suspects: list[Suspects]
@@ -83,9 +86,7 @@ class _Attempts:
         if ALL_ARGUMENTS in required:
             arguments += (unknown_words("$@", None, (ALL_ARGUMENTS,)),)
         state, guards = State(arguments, literal(self.path)), Guards(required)
-        shell = Interpreter(
-            state, self.steps, self.variables, guards, self.disk, self.parsed, self.executables
-        )
+        shell = Interpreter(state, guards, self.context)
         try:
             jump = self._run(shell)
         except RecursionError:

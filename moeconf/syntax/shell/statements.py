@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from moeconf.syntax.commands import Causes
 from moeconf.syntax.shell.arrays import as_array, as_single
@@ -54,7 +54,7 @@ class Statements(Control):
                 self.set_status(self.command(statement.tokens))
             elif statement.redirections:
                 with self.streams.scope():
-                    self.redirect(statement.redirections)
+                    self.redirect(statement.redirections, in_child=statement.kind == "subshell")
                     getattr(self, f"_{statement.kind}")(statement)
             else:
                 getattr(self, f"_{statement.kind}")(statement)
@@ -68,9 +68,21 @@ class Statements(Control):
                 self.run(line)
         return self.state.status
 
-    def redirect(self, tokens: Iterable[Token]) -> None:
+    def redirect(self, tokens: Sequence[Token], in_child: Truth = False) -> None:
+        """A redirection can assign, as `<<< $((N=1))` does. That is lost if a child performs it."""
+        may_assign = in_child and any(map(_may_assign, tokens))
+        before = self.copy_of(self.state) if may_assign else None
         for token in tokens:
             self.streams.redirect(token.operator, self.value(token.parts))
+        if before is None or before.variables == self.state.variables:
+            return
+
+        def undo() -> None:
+            self.state.variables, self.state.attributes = before.variables, before.attributes
+
+        is_decided = self.guards.is_decided
+        self.branch(in_child, undo)
+        self.guards.is_decided = is_decided
 
     def _after_command(self) -> None:
         """Run the traps that may go off, and follow `set -e`."""
@@ -348,6 +360,11 @@ class Statements(Control):
             holds()
 
         self._any_number_of_rounds(lambda: self.branch(causes or UNMODELLED, round_and_test))
+
+
+def _may_assign(redirection: Token) -> bool:
+    names_a_descriptor = redirection.operator.startswith("{")
+    return names_a_descriptor or any(isinstance(part, Expansion) for part in redirection.parts)
 
 
 def _clauses(parts: Parts) -> list[Parts]:

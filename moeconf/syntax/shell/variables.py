@@ -3,13 +3,14 @@
 import fnmatch
 import os
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 
 from moeconf.diagnostics import Location
 from moeconf.syntax.commands import Cause, Causes
 from moeconf.syntax.shell import arrays
 from moeconf.syntax.shell.arithmetic import Calculation, assigned_in
 from moeconf.syntax.shell.arrays import Array, Binding, as_array, as_scalar, element
+from moeconf.syntax.shell.context import Context
 from moeconf.syntax.shell.guards import Guards, is_blank
 from moeconf.syntax.shell.state import (
     ASSOCIATIVE,
@@ -23,7 +24,6 @@ from moeconf.syntax.shell.state import (
     UPPER,
     State,
 )
-from moeconf.syntax.shell.steps import Steps
 from moeconf.syntax.shell.values import (
     HOLE,
     UNMODELLED,
@@ -71,10 +71,9 @@ def name_and_subscript(reference: str) -> tuple[str, Value | None]:
 
 
 class Variables:
-    def __init__(
-        self, state: State, steps: Steps, named: Mapping[str, str], guards: Guards
-    ) -> None:
-        self.state, self.steps, self.named, self.guards = state, steps, named, guards
+    def __init__(self, state: State, guards: Guards, context: Context) -> None:
+        self.state, self.guards, self.context = state, guards, context
+        self.steps, self.named = context.steps, context.named
         self.location: Location | None = None
         self.sourced: list[Value] = [state.script]
         """`BASH_SOURCE`, with the innermost file last."""
