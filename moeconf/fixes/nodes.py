@@ -8,8 +8,7 @@ from typing import Any, Literal
 import yaml
 
 from moeconf.fixes.patch import Blocked, Obstacle
-
-_LINE_BREAK = "[\n\x85\u2028\u2029]"  # as YAML counts lines
+from moeconf.syntax.source import YAML_LINE_BREAK
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,7 +49,7 @@ class Node:
 
 def mapping_of(text: str) -> Node:
     """The mapping at the top of a text."""
-    starts = [0, *(line_break.end() for line_break in re.finditer(_LINE_BREAK, text))]
+    starts = [0, *(line_break.end() for line_break in re.finditer(YAML_LINE_BREAK, text))]
 
     def offset(mark: Any) -> int:
         return starts[mark.line] + int(mark.column) if mark.line < len(starts) else len(text)

@@ -86,7 +86,7 @@ def patch_of(source: Source, stored: str, splices: Iterable[Splice]) -> Patch:
     line_ends = _LINE_END.findall(stored) or ["\n"]
     edits: list[TextEdit] = []
     for start, end, text in splices:
-        first, last = _location(source, start), _location(source, end)
+        first, last = source.locate(start), source.locate(end)
         text = text.replace("\n", line_ends[min(first.line, len(line_ends)) - 1])
         # Edits that touch become one, so that the order in which they are applied cannot matter.
         if edits and edits[-1].end == first:
@@ -94,11 +94,6 @@ def patch_of(source: Source, stored: str, splices: Iterable[Splice]) -> Patch:
             first, text = earlier.start, earlier.text + text
         edits.append(TextEdit(first, last, text))
     return Patch(source.path, tuple(edits), stored)
-
-
-def _location(source: Source, offset: int) -> Location:
-    line = source.text.count("\n", 0, offset) + 1
-    return Location(source.path, line, offset - source.text.rfind("\n", 0, offset))
 
 
 def edited_text(text: str, edits: Iterable[TextEdit]) -> str:

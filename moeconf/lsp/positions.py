@@ -6,7 +6,6 @@ from lsprotocol import types
 from pygls.workspace import PositionCodec
 
 from moeconf.diagnostics import Location
-from moeconf.syntax.source import Source
 from moeconf.syntax.spans import end_of
 
 BYTE_ORDER_MARK = "\ufeff"
@@ -50,15 +49,5 @@ class Lines:
 
     def of_finding(self, start: Location) -> types.Range:
         """The setting that starts there."""
-        if start.path.endswith((".yaml", ".yml", ".json")):
-            start = self._by_line_feeds(start)
         line = "".join(self.lines[start.line - 1 : start.line])
         return self.of_edit(start, end_of(line, start))
-
-    def _by_line_feeds(self, at: Location) -> Location:
-        """YAML also ends a line at three characters that editors show inside one."""
-        text = "\n".join(self.lines)
-        above = Source(at.path, text).lines()[: at.line - 1]
-        before = text[: sum(len(line) + 1 for line in above)]
-        line_start = before.rfind("\n") + 1
-        return Location(at.path, before.count("\n") + 1, len(before) - line_start + at.column)

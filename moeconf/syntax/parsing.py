@@ -44,6 +44,21 @@ class _Node(NamedTuple):
     height: int = 0
 
 
+class _Marks:
+    """Turns the parser's marks into locations."""
+
+    def __init__(self, source: Source) -> None:
+        self._path = source.path
+        has_other_breaks = re.search("[\x85\u2028\u2029]", source.text)
+        self._starts = source.yaml_line_starts() if has_other_breaks else []
+
+    def locate(self, mark: Any) -> Location:
+        if not self._starts:
+            return Location(self._path, mark.line + 1, mark.column + 1)
+        start = self._starts[min(mark.line, len(self._starts) - 1)]
+        return start._replace(column=start.column + mark.column)
+
+
 def parse_document(source: Source, trusted_keys: Set[str] = frozenset()) -> Document:
     """Parse the one document of a file; `root` is None if it has none.
 
@@ -72,7 +87,7 @@ def parse_yaml(source: Source) -> Document:
     try:
         if len(source.text) > MAX_NODES:
             _count_nodes(loader(source.text))
-        return _Builder(source.path, loader(source.text)).build()
+        return _Builder(_Marks(source), loader(source.text)).build()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(source, error) from None
     except (yaml.YAMLError, UnicodeError):
@@ -91,33 +106,33 @@ def _count_nodes(loader: Any) -> None:
 
 
 def _syntax_error(source: Source, error: Any) -> Refusal:
-    lines = source.lines()
-    mark = error.problem_mark
+    lines, marks = source.lines(), _Marks(source)
+    location = marks.locate(error.problem_mark)
     # A fault that is noticed only on a later line began where the context did.
-    if error.context_mark and (mark.line >= len(lines) - 1 or "simple key" in error.context):
-        mark = error.context_mark
-    location = Location(source.path, mark.line + 1, mark.column + 1)
+    if error.context_mark and (location.line >= len(lines) or "simple key" in error.context):
+        location = marks.locate(error.context_mark)
+    row, column = location.line - 1, location.column - 1
     # A first key without its colon and space is a whole document, which the next key follows.
     if "<document start>" in error.problem and (
-        first := re.search(r"(?m)^[\w-]+(:[^ \n]|[ ]*=)", "\n".join(lines[: mark.line]))
+        first := re.search(r"(?m)^[\w-]+(:[^ \n]|[ ]*=)", "\n".join(lines[:row]))
     ):
         message = "invalid YAML: the first key has no colon and plain space after it"
         return Refusal(BAD_SYNTAX, message, source.locate(first.start()), "Write `key: value`.")
     if "nesting depth" in error.problem:  # libyaml reads ahead, and meets its own limit first
         return too_deep(location)
-    nearby = [text[:1000] for text in reversed(lines[max(mark.line - 2, 0) : mark.line + 1])]
+    nearby = [text[:1000] for text in reversed(lines[max(row - 2, 0) : row + 1])]
     line = nearby[0] if nearby else ""
     hints = (h for text in nearby for s, h in _COMMON_SLIPS.items() if re.search(s, text))
     hint = next(hints, None)
     cause = " ".join(filter(None, [error.problem, error.context]))
-    if line[mark.column : mark.column + 1] == "\t":
+    if line[column : column + 1] == "\t":
         cause = "a tab is used for indentation"
     return Refusal(BAD_SYNTAX, f"invalid YAML or JSON: {cause}", location, hint)
 
 
 class _Builder:
-    def __init__(self, path: str, loader: Any) -> None:
-        self.path, self.loader = path, loader
+    def __init__(self, marks: _Marks, loader: Any) -> None:
+        self.marks, self.loader = marks, loader
         self.document, self.budget = Document(), Budget()
         self.anchors: dict[str, tuple[_Node, int, int]] = {}
         self.kept: list[Any] = []  # while a mapping lives, no other can take its id
@@ -135,7 +150,7 @@ class _Builder:
         return self.document
 
     def at(self, event: Any) -> Location:
-        return Location(self.path, event.start_mark.line + 1, event.start_mark.column + 1)
+        return self.marks.locate(event.start_mark)
 
     def node(self, event: Any, depth: int) -> _Node:
         kind, location, budget = type(event).__name__, self.at(event), self.budget

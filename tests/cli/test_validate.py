@@ -304,3 +304,29 @@ def test_an_unknown_code_in_ignore_is_a_warning(run, code):
     assert code in text
     assert run(DENSE, f"validate config.yaml --ignore {code} --strict")[0] == 1
     assert run(DENSE, f"validate config.yaml --ignore {code},CFG009 --strict")[0] == 0
+
+
+@pytest.mark.parametrize("character", ["\x85", "\u2028", "\u2029"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        (
+            "job.sh",
+            "# a{}\npython pretrain_gpt.py --num-layers 2 --hidden-size 64 \\\n"
+            "  --num-attention-heads x\n",
+        ),
+        (
+            "job.yaml",
+            "num_layers: 2 # a{}\nhidden_size: 64\nnum_attention_heads: x\n",
+        ),
+        (
+            "job.json",
+            '{{"num_layers": 2, "moe_router_dtype": "a{}",\n"hidden_size": 64,\n'
+            '"num_attention_heads": "x"}}',
+        ),
+    ],
+)
+def test_only_a_line_feed_ends_a_line(cli, name, text, character):
+    out = cli(f"validate {name}", {name: text.format(character)}).out
+    assert f"{name}:3:" in out
+    assert f"3 | {text.format(character).splitlines()[-1]}" in out
