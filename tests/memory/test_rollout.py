@@ -153,6 +153,17 @@ def test_the_weights_at_the_engines_own_layout():
     assert gib("deepseek-v3", tp=8, precision="fp8") == pytest.approx(671e9 / 8 / GIB, rel=0.02)
 
 
+@pytest.mark.filterwarnings("ignore::moeconf.ConfigWarning")
+def test_4_bit_experts_beside_fp8_weights():
+    c = Subject.resolved(load({}, model="DeepSeek-V4-Flash").to_dict())
+    engine = Rollout("vllm", True, dp=4, ep=4, precision="fp4 and fp8")
+    experts = 43 * 64 * 3 * 4096 * 2048 * (1 / 2 + 1 / 32)  # a scale of one byte for 32 values
+    attention = 43 * (4096 * (1024 + 512) + 1024 * 32768 + 2 * 4096 * 8192)
+    shared_experts, both_ends = 43 * 3 * 4096 * 2048, 2 * 129280 * 4096 * 2
+    large_parts = experts + attention + shared_experts + both_ends
+    assert large_parts < weight_bytes(engine, c, Model(c)) < large_parts + GIB
+
+
 @pytest.mark.parametrize(
     ("stored", "precision"),
     [

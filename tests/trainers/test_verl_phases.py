@@ -159,7 +159,7 @@ def test_an_engine_with_too_small_a_share_does_not_start(job):
         (f"{MODEL}.lora.rank=8 {MODEL}.lora.merge=True", {"sleep": "drops weights"}),
         (f"{ROLLOUT}.quantization=fp8", {"precision": "fp8"}),
         (f"{MODEL}.path=DeepSeek-V3", {"precision": "fp8"}),
-        (f"{MODEL}.path=DeepSeek-V4-Flash", {"precision": "fp4"}),
+        (f"{MODEL}.path=DeepSeek-V4-Flash", {"precision": "fp4 and fp8"}),
         (f"+{ROLLOUT}.engine_kwargs.vllm.kv_cache_dtype=fp8_e4m3", {"cache_precision": "fp8"}),
         (f"+{ROLLOUT}.engine_kwargs.vllm.max_model_len=9000", {"model_length": 9000}),
         (

@@ -8,9 +8,9 @@ from moeconf.diagnostics import Location
 SCOPE = "rollout"
 """A reader puts the record among a job's views under this name, for the rules on its layout."""
 
-Precision = Literal["model", "fp8", "plain fp8", "int4", "fp4"]
+Precision = Literal["model", "fp8", "plain fp8", "int4", "fp4", "fp4 and fp8"]
 """`fp8` has a scale for each block of 128 by 128, and `plain fp8` one for a tensor or a row. The
-4-bit ones are for the routed experts alone."""
+4-bit ones are for the routed experts alone. `fp4 and fp8` has the other weights in FP8."""
 NAMES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 

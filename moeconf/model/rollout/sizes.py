@@ -9,9 +9,11 @@ from moeconf.model.parameters import Model
 from moeconf.model.rollout import Rollout
 
 _WIDE = 2
-_BYTES = {"model": _WIDE, "fp8": 1, "plain fp8": 1, "int4": 0.53, "fp4": 0.53}
-"""Of a quantized weight. Those of 4 bits have a scale for every few values."""
-_NEVER_QUANTIZED = ("embedding", "output layer", "router", "norms")
+_FOUR_BITS = 0.53
+"""With a scale for every few values."""
+_EXPERT_BYTES = {"model": _WIDE, "fp8": 1, "plain fp8": 1}
+_OTHERS_IN_FP8 = ("fp8", "plain fp8", "fp4 and fp8")
+_NEVER_QUANTIZED = ("embedding", "output layer", "router", "norms", "attention compressor")
 _INDEX_KEY_SCALE = 4
 _MAMBA_EXPANSION = 2
 
@@ -30,10 +32,10 @@ def weight_bytes(engine: Rollout, c: Subject, model: Model) -> float:
 
 
 def _bytes_of(engine: Rollout, term: Term) -> float:
-    narrow = _BYTES[engine.precision]
     if term.split.startswith("ep"):
-        return narrow
-    return _WIDE if narrow < 1 or term.name in _NEVER_QUANTIZED else narrow
+        return _EXPERT_BYTES.get(engine.precision, _FOUR_BITS)
+    is_quantized = engine.precision in _OTHERS_IN_FP8 and term.name not in _NEVER_QUANTIZED
+    return 1 if is_quantized else _WIDE
 
 
 def _share_of(engine: Rollout, c: Subject, term: Term) -> float:
@@ -67,7 +69,7 @@ def _tokens_kept(c: Subject, layer: int, length: int) -> int:
 
 
 def _layer_cache(engine: Rollout, c: Subject, kind: Kind, tokens: int) -> float:
-    item = _BYTES[engine.cache_precision]
+    item = 1 if engine.cache_precision == "fp8" else _WIDE
     if kind.mixer == "attention":
         return tokens * 2 * c.kv_channels * _kv_heads(engine, c) * item
     if kind.mixer in ("latent", "sparse"):  # every rank keeps the whole latent

@@ -18,7 +18,7 @@ def stored_precision(config: Mapping[str, Any]) -> "Precision":
         return "model"
     method = settings.get("quant_method")
     if "fp4" in (holder.get("expert_dtype"), settings.get("expert_dtype")):
-        return "fp4"  # DeepSeek-V4, whose other weights are in FP8
+        return "fp4 and fp8" if method == "fp8" else "fp4"
     if method == "fp8":
         # The catalogue's entries give only the method.
         blocks = settings.get("weight_block_size", _BLOCKS if len(settings) == 1 else None)
