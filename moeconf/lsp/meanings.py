@@ -8,12 +8,14 @@ MEANINGS = {
     "group_query_attention": "Unless this is on, `--num-query-groups` has no effect.",
     "untie_embeddings_and_output_weights": "The output layer then has a matrix of its own.",
     "padded_vocab_size": "The rows of the embedding, in place of those that Megatron works out.",
-    "spec": "The module and the name of a layer spec, which replaces the built-in one.",
+    "spec": "The module and the name of a layer spec that replaces the built-in one, or `local`.",
     "num_layers_per_virtual_pipeline_stage": (
         "Interleaves the pipeline: each rank holds several chunks of this many layers."
     ),
     "recompute_activations": "Short for `--recompute-granularity selective`.",
-    "accumulate_allreduce_grads_in_fp32": "Gradients are summed and reduced in float32.",
+    "accumulate_allreduce_grads_in_fp32": (
+        "Gradients are summed and reduced in float32. `--bf16` turns this on by itself."
+    ),
     # The optimizer and its schedule
     "lr": "The learning rate at the end of the warm-up, from which it decays.",
     "min_lr": "The learning rate at the end of the decay.",
@@ -28,12 +30,12 @@ MEANINGS = {
     "adam_beta1": "The decay of Adam's running mean of the gradients.",
     "adam_beta2": "The decay of Adam's running mean of the squared gradients.",
     "adam_eps": "What Adam adds to its denominator, so that it is never zero.",
-    "loss_scale": "A fixed factor on the loss in float16. Without it, the factor adapts.",
+    "loss_scale": "A fixed factor on the loss. Without it, float16 gets a factor that adapts.",
     # The run
     "train_iters": "The optimizer steps of the whole run, those before a resume included.",
     "train_samples": "The length of the whole run in samples, in place of `--train-iters`.",
     "eval_interval": "The training steps between two validations.",
-    "eval_iters": "The global batches of one validation.",
+    "eval_iters": "The global batches of one validation, and of the test.",
     "exit_interval": "The job ends at a step that is a multiple of this.",
     "exit_duration_in_mins": "The job ends once it has trained for this many minutes.",
     "seed": "Seeds the initial weights, dropout and the order of the data.",
@@ -52,7 +54,7 @@ MEANINGS = {
     "no_save_rng": "Checkpoints then lack the state of the random generators.",
     "ckpt_format": "The format in which checkpoints are written.",
     "async_save": "Training goes on while a checkpoint is written.",
-    "use_checkpoint_args": "Settings of the architecture are then read from the checkpoint.",
+    "use_checkpoint_args": "The checkpoint's architecture then overrides the command line's.",
     # Data
     "data_path": "The prefixes of indexed datasets. A weight may stand before each.",
     "split": "The shares of `--data-path` for training, validation and test, such as 98,2,0.",

@@ -33,7 +33,8 @@ from moeconf.trainers.slime.view import SlimeJob, SlimeView
 
 _ASSUMED_PROMPT = 2048
 _BESIDE_CPU_ADAM = 0.4
-"""Public reports of such nodes are this far above what the source accounts for."""
+"""Public reports of such nodes are this far above the estimate. They are of releases before 0.3,
+whose sleeping trainer also kept its flat buffers of weights and gradients on the host."""
 _CHUNK = 1024
 _PASSES: tuple[PhaseName, ...] = ("reference", "log_probs", "critic", "train")
 _CHANGING: tuple[Part, ...] = ("activations", "transient")
