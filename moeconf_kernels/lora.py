@@ -23,8 +23,46 @@ class LoRA(NamedTuple):
     scale: float = 1.0
 
 
+class FlatLoRA(NamedTuple):
+    """An adapter for each expert in two matrices, as PEFT stores it.
+
+    Plain eager calls take them as they are. Views would cost the host twice: autograd has to go
+    back through each.
+    """
+
+    a: Tensor
+    """[experts * rank, in]; if `transposed`, [in, rank * experts]"""
+    b: Tensor
+    """[out, rank * experts]; if `transposed`, [experts * rank, out]"""
+    scale: float
+    experts: int
+    transposed: bool
+
+    def stacked(self) -> LoRA:
+        """Views of the same values."""
+        rows, columns = (self.b, self.a) if self.transposed else (self.a, self.b)
+        rows = rows.view(self.experts, -1, rows.shape[1])
+        columns = columns.view(columns.shape[0], -1, self.experts).permute(2, 0, 1)
+        if self.transposed:
+            return LoRA(columns.mT, rows.mT, self.scale)
+        return LoRA(rows, columns, self.scale)
+
+
+def flattened(factor: Tensor, is_a: bool, transposed: bool) -> Tensor:
+    """The inverse of `FlatLoRA.stacked`, for one factor or its gradient."""
+    factor = factor.mT if transposed else factor
+    return factor.flatten(0, 1) if is_a != transposed else factor.permute(1, 2, 0).flatten(1)
+
+
+def as_stacked(lora: LoRA | FlatLoRA | None) -> LoRA | None:
+    return lora.stacked() if isinstance(lora, FlatLoRA) else lora
+
+
 def check_lora(name: str, lora: object, weight_shape: Sequence[int], device: torch.device) -> None:
     """Raise unless `lora` fits a weight of shape [experts, out, in]."""
+    if isinstance(lora, FlatLoRA):
+        _check_flat(name, lora, weight_shape, device)
+        return
     if not isinstance(lora, LoRA):
         raise TypeError(f"{name} must be a LoRA, not {type(lora).__name__}")
     if not isinstance(lora.scale, (int, float)):
@@ -45,6 +83,24 @@ def refuse_in_fp8(lora1: object, lora2: object) -> None:
         raise ValueError(
             f"{name} does not work with fp8. Leave fp8 out, or add the adapter to its weight first."
         )
+
+
+def _check_flat(
+    name: str, lora: FlatLoRA, weight_shape: Sequence[int], device: torch.device
+) -> None:
+    """Whoever made it has checked the dtypes and the scale."""
+    (a, b, _, held, transposed), (experts, outputs, inputs) = lora, weight_shape
+    if transposed:
+        fits = a.shape == (inputs, b.shape[0]) and b.shape[1] == outputs
+    else:
+        fits = b.shape == (outputs, a.shape[0]) and a.shape[1] == inputs
+    if held != experts or not fits:
+        raise ValueError(
+            f"{name} has matrices of shapes {tuple(a.shape)} and {tuple(b.shape)} for {held} "
+            f"experts, which do not fit a weight of shape {tuple(weight_shape)}"
+        )
+    if a.device != device or b.device != device:
+        raise ValueError(f"{name} is on {a.device} and {b.device}, but x is on {device}")
 
 
 def _check_factor(name: str, factor: object, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 from moeconf_kernels import blockwise
 from moeconf_kernels.activation import Activation, ActivationLike
-from moeconf_kernels.lora import LoRA, check_lora, refuse_in_fp8
+from moeconf_kernels.lora import FlatLoRA, LoRA, as_stacked, check_lora, refuse_in_fp8
 from moeconf_kernels.packed.matrices import PackedMatrices
 from moeconf_kernels.packed.weight import PackedExperts, matrices_of, refuse_packed_in_fp8
 
@@ -22,8 +22,8 @@ def reference_experts(
     b1: torch.Tensor | None = None,
     b2: torch.Tensor | None = None,
     activation: ActivationLike = "silu",
-    lora1: LoRA | None = None,
-    lora2: LoRA | None = None,
+    lora1: LoRA | FlatLoRA | None = None,
+    lora2: LoRA | FlatLoRA | None = None,
     fp8: blockwise.Recipe | None = None,
 ) -> torch.Tensor:
     """Compute what `fused_experts` does, one expert at a time, on any device."""
@@ -42,8 +42,8 @@ def reference_experts(
     rows = F.embedding(slots // max(top_k, 1), x if fp8 is None else _as_autocast(x).float())
     factors = weights.flatten()[slots, None]
     if fp8 is None:
-        hidden = _adapted(rows, w1, b1, lora1, counts)
-        rows = _adapted(activation(hidden), w2, b2, lora2, counts)
+        hidden = _adapted(rows, w1, b1, as_stacked(lora1), counts)
+        rows = _adapted(activation(hidden), w2, b2, as_stacked(lora2), counts)
         wide = torch.promote_types(rows.dtype, torch.float32)
         weighted = rows.to(wide) * factors.to(wide)
     else:

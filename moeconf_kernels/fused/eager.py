@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused import precisions, routed
+from moeconf_kernels.fused import precisions, replay, routed
 from moeconf_kernels.fused.launching import rehearse
 from moeconf_kernels.fused.passes import Operands, Wanted
+from moeconf_kernels.fused.replay import Tensors
 from moeconf_kernels.fused.routing import Routing
 
 _OPERANDS = len(Operands._fields)
-_TABLES_END = _OPERANDS + len(Routing._fields)
 _compiled_for: set[tuple[object, ...]] = set()
 
 
@@ -28,13 +28,14 @@ def eager_experts(
     activation: Activation,
     wanted: Wanted,
     scales: tuple[float, float],
+    transposed: tuple[bool, bool],
     quantized: Sequence[Tensor] | None,
 ) -> Tensor:
     """For FP8, `quantized` is empty or holds the tensors of a `QuantizedExperts`."""
     precision = precisions.PLAIN if quantized is None else precisions.FP8
     w1, w2, quantized = operands.w1, operands.w2, quantized or ()
     with torch.cuda.device_of(w1):
-        call = routed.call_for(precision, w1, w2, activation, wanted, scales)
+        call = routed.call_for(precision, w1, w2, activation, wanted, scales, transposed)
         layout = w1.device, w1.dtype, w1.shape, w1.stride(), w2.stride(), expert_ids.shape[1]
         kind = layout, call.families, activation.key, wanted, len(quantized)
         if w1.is_cuda and kind not in _compiled_for:
@@ -66,13 +67,15 @@ def _twin(tensor: Any) -> Any:
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, others: tuple[routed.Call, Tensor, list[Tensor]], *tensors: Any
+        ctx: Any, others: tuple[routed.Call, Tensor, Sequence[Tensor]], *operands: Any
     ) -> Tensor:
-        (ctx.call, expert_ids, quantized), operands = others, Operands(*tensors)
-        y, routing, kept = routed.forward(ctx.call, operands, expert_ids, quantized[:4])
-        if kept:
-            ctx.kept_end = _TABLES_END + len(kept)
-            ctx.save_for_backward(*routed.for_backward(operands), *routing, *kept, *quantized[4:])
+        call, expert_ids, quantized = others
+        x, inputs = operands[0], [*operands, expert_ids, *quantized[:4]]
+        results = replay.run(_forward, call, inputs, x.device, x.dtype)
+        if any(call.wanted):
+            ctx.settings = call, len(quantized[4:])
+            ctx.save_for_backward(*routed.for_backward(operands), *quantized[4:], *results[1:])
+        y: Tensor = results[0]
         return y
 
     @staticmethod
@@ -83,12 +86,28 @@ class _Experts(torch.autograd.Function):
 
 def _gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd has made the forward pass's device and stream current."""
-    saved = ctx.saved_tensors
+    inputs = [*ctx.saved_tensors, grad_y]
     ctx.maybe_clear_saved_tensors()
-    operands, routing = Operands(*saved[:_OPERANDS]), Routing(*saved[_OPERANDS:_TABLES_END])
-    kept, quantized = list(saved[_TABLES_END : ctx.kept_end]), saved[ctx.kept_end :]
-    del saved  # so that emptying `kept` frees the pre-activation
-    return None, *routed.backward(ctx.call, grad_y, operands, routing, kept, quantized)
+    return None, *replay.run(_backward, ctx.settings, inputs, grad_y.device, grad_y.dtype)
 
 
 _guarded_gradients = once_differentiable(_gradients)
+
+
+def _forward(call: routed.Call, inputs: Tensors) -> Tensors:
+    """The output, the routing's tables, and what the pass keeps."""
+    expert_ids, *quantized = inputs[_OPERANDS:]
+    y, routing, kept = routed.forward(call, Operands(*inputs[:_OPERANDS]), expert_ids, quantized)
+    return [y, *routing, *kept]
+
+
+def _backward(settings: tuple[routed.Call, int], inputs: Tensors) -> Tensors:
+    """`inputs` are what was saved, and then the output's gradient."""
+    call, copies = settings
+    tables_start = _OPERANDS + copies
+    tables_end = tables_start + len(Routing._fields)
+    operands, quantized = Operands(*inputs[:_OPERANDS]), inputs[_OPERANDS:tables_start]
+    routing = Routing(*inputs[tables_start:tables_end])
+    *kept, grad_y = inputs[tables_end:]
+    inputs.clear()  # so that emptying `kept` frees the pre-activation
+    return [*routed.backward(call, grad_y, operands, routing, kept, quantized)]

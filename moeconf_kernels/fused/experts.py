@@ -11,7 +11,7 @@ from moeconf_kernels.fused import ops
 from moeconf_kernels.fused.fp8 import ops as fp8_ops
 from moeconf_kernels.fused.fp8.operands import QuantizedExperts, Weight
 from moeconf_kernels.fused.passes import Operands, Wanted, parts_of, trained
-from moeconf_kernels.lora import LoRA, check_lora, refuse_in_fp8
+from moeconf_kernels.lora import FlatLoRA, LoRA, as_stacked, check_lora, refuse_in_fp8
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -32,8 +32,8 @@ def fused_experts(
     b1: torch.Tensor | None = None,
     b2: torch.Tensor | None = None,
     activation: ActivationLike = _SWIGLU,
-    lora1: LoRA | None = None,
-    lora2: LoRA | None = None,
+    lora1: LoRA | FlatLoRA | None = None,
+    lora2: LoRA | FlatLoRA | None = None,
     fp8: blockwise.Recipe | None = None,
     quantized: QuantizedExperts | None = None,
 ) -> torch.Tensor:
@@ -85,9 +85,10 @@ def fused_experts(
     if isinstance(activation, Activation) and not _is_watched(expert_ids, *operands):
         from moeconf_kernels.fused.eager import eager_experts  # it needs Triton
 
-        scales = first[2], second[2]
-        return eager_experts(operands, expert_ids, activation, wanted, scales, copies)
+        scales, transposed = (first[2], second[2]), (_is_transposed(lora1), _is_transposed(lora2))
+        return eager_experts(operands, expert_ids, activation, wanted, scales, transposed, copies)
 
+    first, second = parts_of(as_stacked(lora1)), parts_of(as_stacked(lora2))
     key, keep = activation.key if isinstance(activation, Activation) else None, any(wanted)
     if copies is not None:
         return fp8_ops.experts_fp8(x, w1, b1, w2, b2, weights, expert_ids, copies, key, keep)[0]
@@ -158,6 +159,10 @@ def why_not_fused(device: torch.device) -> str | None:
     if device.type != "cuda" and not interpreted:
         return "the kernels need CUDA, or the CPU with TRITON_INTERPRET=1 set before Python starts"
     return None if HAS_TRITON else "Triton is not installed"
+
+
+def _is_transposed(lora: LoRA | FlatLoRA | None) -> bool:
+    return isinstance(lora, FlatLoRA) and lora.transposed
 
 
 def _is_watched(*tensors: torch.Tensor | None) -> bool:

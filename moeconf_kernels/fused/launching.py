@@ -1,10 +1,11 @@
 """Launching a kernel at little cost to the host, or only compiling it beside others."""
 
+import contextlib
 import contextvars
 import copy
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -16,8 +17,12 @@ from moeconf_kernels.fused.tma import Bound, View
 
 TESTED_RELEASES = ("3.6.", "3.7.", "3.8.", "3.9.")
 
+Listener = Callable[["Shortcut | None", tuple[int, ...], tuple[Any, ...]], None]
+"""Takes a launch's shortcut if it has one, its grid and its arguments."""
+
+_listener = contextvars.ContextVar[Listener | None]("listener", default=None)
 _rehearsing = contextvars.ContextVar("rehearsing", default=False)
-_shortcuts: dict[tuple[object, ...], "_Shortcut"] = {}
+_shortcuts: dict[tuple[object, ...], "Shortcut"] = {}
 _KNOBS = triton.knobs.runtime
 _MAY_BYPASS = triton.__version__.startswith(TESTED_RELEASES) and not _KNOBS.interpret
 _MOST_ENCODINGS = 4096
@@ -38,15 +43,18 @@ def launch(
     32-bit integers that the kernel lists in `do_not_specialize`.
     """
     full_grid = (grid, 1, 1) if isinstance(grid, int) else (*grid, 1)
-    rehearsing, key = _rehearsing.get(), None
-    if _MAY_BYPASS and not (rehearsing or getattr(_KNOBS.launch_enter_hook, "calls", True)):
+    rehearsing, key, shortcut = _rehearsing.get(), None, None
+    if may_bypass() and not rehearsing:
         device = torch._C._cuda_getDevice()
         assumptions = [kernel.fn, device, constants, *options.values()]
         values = _lower(arguments, assumptions)
         key = tuple(assumptions)
-        if (shortcut := _shortcuts.get(key)) is not None:
-            shortcut.launch(full_grid, device, values)
-            return
+        shortcut = _shortcuts.get(key)
+    if (listener := _listener.get()) is not None:
+        listener(shortcut, full_grid, arguments)
+    if shortcut is not None:
+        shortcut.launch(full_grid, device, values)
+        return
     given = [each.descriptor() if type(each) is Bound else each for each in arguments]
     compiled = kernel.run(
         *given, *constants, grid=full_grid, warmup=rehearsing, enable_fp_fusion=True, **options
@@ -54,7 +62,22 @@ def launch(
     if key is not None and not _needs_scratch(compiled.run):
         pairs = zip(kernel.params, arguments, strict=False)
         assert all(param.do_not_specialize for param, value in pairs if isinstance(value, int))
-        _shortcuts[key] = _Shortcut(compiled, arguments, constants)
+        _shortcuts[key] = Shortcut(compiled, arguments, constants)
+
+
+def may_bypass() -> bool:
+    """Whether kernels may be launched without Triton. A profiler must hear of each."""
+    return _MAY_BYPASS and not getattr(_KNOBS.launch_enter_hook, "calls", True)
+
+
+@contextlib.contextmanager
+def reported_to(listener: Listener) -> Iterator[None]:
+    """Tell `listener` of this thread's launches."""
+    token = _listener.set(listener)
+    try:
+        yield
+    finally:
+        _listener.reset(token)
 
 
 def _lower(arguments: tuple[Any, ...], assumptions: list[object]) -> list[Any]:
@@ -79,7 +102,7 @@ def _needs_scratch(launcher: Any) -> bool:
     return any(sizes) or getattr(launcher, "gsan_enabled", False)
 
 
-class _Shortcut:
+class Shortcut:
     """A compiled kernel's launcher, without the wrappers that redo the same work every time.
 
     Each descriptor is encoded once: weights stay where they are, and torch's allocator hands out

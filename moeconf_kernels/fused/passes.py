@@ -9,7 +9,7 @@ from moeconf_kernels.fused.fp8.operands import Weight
 from moeconf_kernels.fused.layout import empty_like_weight
 from moeconf_kernels.fused.routing import AnyRouting
 from moeconf_kernels.fused.scattered import Matrices
-from moeconf_kernels.lora import LoRA
+from moeconf_kernels.lora import FlatLoRA, LoRA
 
 
 class Operands(NamedTuple):
@@ -123,7 +123,7 @@ def lora_of(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
     return None if a is None or b is None else LoRA(a, b, scale)
 
 
-def parts_of(lora: LoRA | None) -> tuple[Tensor | None, Tensor | None, float]:
+def parts_of(lora: LoRA | FlatLoRA | None) -> tuple[Tensor | None, Tensor | None, float]:
     return (None, None, 1.0) if lora is None else (lora.a, lora.b, lora.scale)
 
 

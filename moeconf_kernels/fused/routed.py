@@ -12,6 +12,7 @@ from moeconf_kernels.fused.fp8.operands import Weight
 from moeconf_kernels.fused.passes import Kept, Linear, Operands, Wanted, into_new_tensors, lora_of
 from moeconf_kernels.fused.precisions import Precision
 from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.lora import FlatLoRA, LoRA, flattened
 
 
 class Call(NamedTuple):
@@ -24,6 +25,8 @@ class Call(NamedTuple):
     wanted: Wanted
     scales: tuple[float, float]
     """Of the two adapters."""
+    transposed: tuple[bool, bool]
+    """Of the two adapters, where their factors are those of a `FlatLoRA`."""
 
 
 def call_for(
@@ -33,9 +36,10 @@ def call_for(
     activation: Activation,
     wanted: Wanted,
     scales: tuple[float, float] = (1.0, 1.0),
+    transposed: tuple[bool, bool] = (False, False),
 ) -> Call:
     families = precision.family_for(w1, activation), precision.family_for(w2, None)
-    return Call(precision, families, activation, wanted, scales)
+    return Call(precision, families, activation, wanted, scales, transposed)
 
 
 def forward(
@@ -68,10 +72,12 @@ def backward(
     found = call.precision.passes.backward(
         grad_y, kept, fc1, fc2, routing, call.activation, wanted, deliver_fc1, deliver_fc2
     )
-    return found.x, *found.fc1, *found.fc2, found.weights, *found.factors
+    of_lora1 = _like_factors(found.factors[:2], operands.lora1_a, call.transposed[0])
+    of_lora2 = _like_factors(found.factors[2:], operands.lora2_a, call.transposed[1])
+    return found.x, *found.fc1, *found.fc2, found.weights, *of_lora1, *of_lora2
 
 
-def for_backward(operands: Operands) -> tuple[Any, ...]:
+def for_backward(operands: Sequence[Any]) -> tuple[Any, ...]:
     """With None for b1, which it does not need, and for what the forward pass keeps itself."""
     _x, w1, _b1, w2, b2, _weights, *factors = operands
     return None, w1, None, w2, b2, None, *factors
@@ -79,9 +85,31 @@ def for_backward(operands: Operands) -> tuple[Any, ...]:
 
 def _linears(call: Call, operands: Operands, quantized: Sequence[Tensor]) -> tuple[Linear, Linear]:
     copy1, copy2 = (Weight(*quantized[:2]), Weight(*quantized[2:])) if quantized else (None, None)
-    lora1 = lora_of(operands.lora1_a, operands.lora1_b, call.scales[0])
-    lora2 = lora_of(operands.lora2_a, operands.lora2_b, call.scales[1])
+    experts, scales, transposed = operands.w1.shape[0], call.scales, call.transposed
+    lora1 = _stacked(operands.lora1_a, operands.lora1_b, scales[0], experts, transposed[0])
+    lora2 = _stacked(operands.lora2_a, operands.lora2_b, scales[1], experts, transposed[1])
     return (
         Linear(call.families[0], operands.w1, operands.b1, lora1, copy1),
         Linear(call.families[1], operands.w2, operands.b2, lora2, copy2),
+    )
+
+
+def _stacked(
+    a: Tensor | None, b: Tensor | None, scale: float, experts: int, transposed: bool
+) -> LoRA | None:
+    if a is not None and b is not None and a.dim() == 2:
+        return FlatLoRA(a, b, scale, experts, transposed).stacked()
+    return lora_of(a, b, scale)
+
+
+def _like_factors(
+    gradients: Sequence[Tensor | None], a: Tensor | None, transposed: bool
+) -> Sequence[Tensor | None]:
+    """An adapter's two gradients, flat if its factors came so."""
+    if a is None or a.dim() == 3:
+        return gradients
+    of_a, of_b = gradients
+    return (
+        None if of_a is None else flattened(of_a, is_a=True, transposed=transposed),
+        None if of_b is None else flattened(of_b, is_a=False, transposed=transposed),
     )

@@ -10,7 +10,7 @@ from transformers.integrations.moe import use_experts_implementation
 from moeconf_kernels.fused.experts import DTYPES, fused_experts, why_not_fused
 from moeconf_kernels.hf.fallback import fall_back, is_plain
 from moeconf_kernels.hf.gates import activation_of
-from moeconf_kernels.lora import LoRA
+from moeconf_kernels.lora import FlatLoRA
 
 _LAYOUT = ("is_concatenated", "is_transposed", "has_bias", "has_gate")
 _OTHER_FEATURES = {
@@ -26,8 +26,8 @@ def experts_forward(
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
-    lora1: LoRA | None = None,
-    lora2: LoRA | None = None,
+    lora1: FlatLoRA | None = None,
+    lora2: FlatLoRA | None = None,
 ) -> Tensor:
     """Run the kernels on the module's own parameters, in whichever layout it declares."""
     first = first_weight(module)
@@ -45,7 +45,7 @@ def experts_forward(
     b1 = getattr(module, f"{first}_bias").to(dtype) if module.has_bias else None
     b2 = module.down_proj_bias.to(dtype) if module.has_bias else None
     y = fused_experts(
-        hidden_states.to(dtype),
+        _cast(hidden_states, dtype),
         w1,
         w2,
         top_k_index,
@@ -56,7 +56,12 @@ def experts_forward(
         lora1=lora1,
         lora2=lora2,
     )
-    return y.to(hidden_states.dtype)
+    return _cast(y, hidden_states.dtype)
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a `to` that has nothing to do takes the host's time."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
 
 
 def first_weight(module: Any) -> str:

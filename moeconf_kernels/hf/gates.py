@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.nn import functional as F
 from transformers import activations
+from transformers.integrations import moe
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.hf.eager import interleaves_by_itself
@@ -75,7 +76,9 @@ def _recognise(module: Any, gate: Function | None) -> Activation | None:
         act_fn = type(act_fn)
     if act_fn is not None and not any(act_fn is known for known in _ACT_FNS):
         return None
-    settings = [_number(getattr(module, name, None)) for name in _SETTINGS]
+    # An attribute that a module lacks takes long to look up, and the default gate reads none.
+    names = () if gate is moe._default_apply_gate else _SETTINGS
+    settings = [_number(getattr(module, name, None)) for name in names]
     fields = _verified_fields(gate, act_fn, act_forward, *settings)
     return None if fields is None else Activation(*fields)
 
@@ -88,17 +91,17 @@ def _is_altered(act_fn: nn.Module) -> bool:
         act_fn._backward_hooks,
         act_fn._backward_pre_hooks,
     )
-    if "forward" in act_fn.__dict__ or any(len(kind) > 0 for kind in hooks):
+    if "forward" in act_fn.__dict__ or any(map(len, hooks)):
         return True
     # These two keep their function in an attribute.
-    act = getattr(act_fn, "act", None)
     if type(act_fn) is activations.GELUTanh:
+        act = act_fn.act
         return not (
             isinstance(act, functools.partial)
             and act.func is F.gelu
             and act.keywords == {"approximate": "tanh"}
         )
-    return type(act_fn) is activations.GELUActivation and act is not F.gelu
+    return type(act_fn) is activations.GELUActivation and act_fn.act is not F.gelu
 
 
 def _number(value: object) -> float | None:
@@ -116,7 +119,7 @@ def _verify(
     gate: Function | None, act_fn: Any, act_forward: Function | None, *numbers: float | None
 ) -> tuple[Any, ...] | None:
     """The fields of the matching `Activation`. A new `act_forward` makes for a new verdict."""
-    settings = {n: value for n, value in zip(_SETTINGS, numbers, strict=True) if value is not None}
+    settings = {n: value for n, value in zip(_SETTINGS, numbers, strict=False) if value is not None}
     try:
         candidate = _candidate(gate, act_fn, settings)
         # The gate sees nothing but what the verdict is cached under.

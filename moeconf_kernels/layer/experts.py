@@ -17,7 +17,7 @@ from moeconf_kernels.layer.parallel.wrappers import check_sharding, guard_ddp
 from moeconf_kernels.layer.plan import Plan
 from moeconf_kernels.layer.state import distributed_checkpoint, optimizer
 from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
-from moeconf_kernels.lora import LoRA
+from moeconf_kernels.lora import FlatLoRA, LoRA
 from moeconf_kernels.peft_lora import Receiver, has_own_forward, take_adapters
 from moeconf_kernels.reference import reference_experts
 
@@ -89,8 +89,8 @@ class Experts(nn.Module):
         x: Tensor,
         expert_ids: Tensor,
         weights: Tensor,
-        lora1: LoRA | None = None,
-        lora2: LoRA | None = None,
+        lora1: LoRA | FlatLoRA | None = None,
+        lora2: LoRA | FlatLoRA | None = None,
     ) -> Tensor:
         w1, w2 = autocast(self.w1), autocast(self.w2)
         b1, b2 = (None if bias is None else autocast(bias) for bias in (self.b1, self.b2))

@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from moeconf_kernels.fused.experts import DTYPES
-from moeconf_kernels.lora import LoRA
+from moeconf_kernels.lora import FlatLoRA
 
 
 def unmerged_adapters(wrapper: Any) -> list[str]:
@@ -20,8 +20,8 @@ def unmerged_adapters(wrapper: Any) -> list[str]:
     return [name for name in wrapper.active_adapters if name in own]
 
 
-def lora_or_obstacle(wrapper: Any, names: list[str], is_transposed: bool) -> LoRA | str:
-    """Views of the adapter's parameters, for the weight as stored or for its transpose.
+def lora_or_obstacle(wrapper: Any, names: list[str], is_transposed: bool) -> FlatLoRA | str:
+    """The adapter's parameters, for the weight as stored or for its transpose.
 
     Or what makes these adapters more than one `LoRA`.
     """
@@ -46,11 +46,8 @@ def lora_or_obstacle(wrapper: Any, names: list[str], is_transposed: bool) -> LoR
         if factor.dim() != 2 or hasattr(factor, "__tensor_flatten__"):
             return "the adapter is sharded or quantized"
 
-    # The experts come first in A's rows, but last in B's columns.
-    a = a.view(experts, -1, a.shape[1])
-    b = b.view(b.shape[0], -1, experts).permute(2, 0, 1)
     # Before 0.19, PEFT took every stacked weight for [experts, in, out].
     adds_b_times_a = getattr(wrapper, "_did_swap_in_out_features", False)
     if adds_b_times_a == is_transposed:
-        return LoRA(b.mT, a.mT, scale)
-    return LoRA(a, b, scale)
+        return FlatLoRA(b, a, scale, experts, transposed=True)
+    return FlatLoRA(a, b, scale, experts, transposed=False)

@@ -84,9 +84,10 @@ def _agrees(is_transposed: bool) -> bool:
     for parameter in wrapper.parameters():
         if parameter.requires_grad:
             parameter.data.random_(-4, 5)
-    lora = lora_or_obstacle(wrapper, unmerged_adapters(wrapper), is_transposed=False)
-    if isinstance(lora, str):
+    flat = lora_or_obstacle(wrapper, unmerged_adapters(wrapper), is_transposed=False)
+    if isinstance(flat, str):
         return False
+    lora = flat.stacked()
     # Small integers keep every sum exact, whatever precision GEMMs are set to.
     found, expected = wrapper(torch.zeros(1, device="cpu")), lora.scale * lora.b @ lora.a
     return torch.equal(found, expected)

@@ -64,7 +64,17 @@ class Problem:
         expected = self.decoded().run(merged_experts, torch.float32)
         for name in expected:
             assert_close(found[name], expected[name], slack * TOLERANCE[self.grad_y.dtype], name)
+        if self.grad_y.is_cuda:
+            self._check_the_replay(found)
         return found
+
+    def _check_the_replay(self, expected):
+        from moeconf_kernels.fused.replay import PLAIN_RUNS
+
+        for _ in range(PLAIN_RUNS):
+            self.run()
+        soil_memory(self.grad_y.device)
+        assert_equal(self.run(), expected)
 
 
 def make_problem(
@@ -162,6 +172,10 @@ def assert_close(found, expected, tolerance, name=""):
     assert error.norm() <= tolerance * expected.norm(), f"{name}: {error.norm() / expected.norm()}"
     if error.numel():
         assert error.abs().max() <= WORST * tolerance * expected.abs().max(), name
+
+
+def assert_equal(found, expected):
+    assert [name for name in expected if not torch.equal(found[name], expected[name])] == []
 
 
 def soil_memory(device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from moeconf_kernels import Activation, fused_experts, reference_experts
-from tests.fused.problems import assert_close, make_problem
+from tests.fused.problems import assert_close, assert_equal, make_problem, with_adapters
 
 pytestmark = pytest.mark.gpu
 
@@ -99,7 +99,7 @@ def test_a_profiler_hears_every_launch(device):
     from triton import knobs
 
     problem, heard = make_problem(device, **ALIGNED), []
-    problem.run()
+    problem.check()  # which leaves a recording
     knobs.runtime.launch_enter_hook.add(heard.append)
     try:
         problem.run()
@@ -115,19 +115,27 @@ def test_a_full_size_layer_is_accurate_and_repeats_bit_for_bit(device):
         assert all(torch.equal(tensor, first[name]) for name, tensor in problem.run().items())
 
 
-def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device):
-    problem = make_problem(device, **ALIGNED, bias=True)
+@pytest.mark.parametrize("adapters", [False, True])
+def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device, adapters):
+    from moeconf_kernels.fused.replay import PLAIN_RUNS
+
+    problem = make_problem(device, **ALIGNED, bias=not adapters)
+    if adapters:
+        with_adapters(problem)
     problem.run()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        problem.run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = problem.run()
+    graphs = []
+    for _ in range(PLAIN_RUNS):  # so that one is captured as written, and one from its recording
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            problem.run()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            graphs.append((graph, problem.run()))
     problem.expert_ids.copy_((problem.expert_ids + 1) % 9)
-    graph.replay()
-    assert all(torch.equal(captured[name], tensor) for name, tensor in problem.run().items())
+    for graph, captured in graphs:
+        graph.replay()
+        assert_equal(captured, problem.run())
 
 
 def test_the_first_call_compiles_all_that_a_step_needs_ahead(device, monkeypatch):

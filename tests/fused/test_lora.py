@@ -6,9 +6,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from moeconf_kernels import Activation, LoRA, fused_experts, reference_experts
+from moeconf_kernels.lora import FlatLoRA, flattened
 from tests.fused.problems import (
     FACTORS,
     assert_close,
+    assert_equal,
     make_problem,
     merged_experts,
     saved_by,
@@ -45,10 +47,6 @@ def adapted(device, variant="peft", frozen=True, **sizes):
     for name in problem.tensors.keys() & {"w1", "w2", "b1", "b2"}:
         problem.tensors[name].requires_grad_(not frozen)
     return problem
-
-
-def assert_equal(found, expected):
-    assert [name for name in expected if not torch.equal(found[name], expected[name])] == []
 
 
 @pytest.mark.parametrize("variant", ["ranks-4-and-24", "shared-outer"])
@@ -105,6 +103,17 @@ def test_gradients_lie_in_memory_as_their_factors_do(device):
     problem = adapted(device)
     found = problem.run()
     assert all(found[name].stride() == problem.tensors[name].stride() for name in FACTORS)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_flat_factors_change_no_bit(device, transposed):
+    def with_flat_factors(lora2, **named):
+        a, b = flattened(lora2.a, True, transposed), flattened(lora2.b, False, transposed)
+        flat = FlatLoRA(a, b, lora2.scale, len(lora2.a), transposed)
+        return fused_experts(**named, lora2=flat)
+
+    problem = adapted(device, "fc2-alone")
+    assert_equal(problem.run(with_flat_factors), problem.run())
 
 
 @pytest.mark.parametrize("trained", FACTORS)
@@ -218,6 +227,8 @@ def test_one_compiled_graph_serves_every_token_count(device):
         (lambda a, b: LoRA(a[:2], b), ValueError, r"lora2.a .* must have \(5 or 1, 16, 24\)"),
         (lambda a, b: LoRA(a, b.mT), ValueError, r"lora2.b .* must have \(5 or 1, 48, 16\)"),
         (lambda a, b: LoRA(a[:, :0], b[..., :0]), ValueError, "a rank of 1 or more"),
+        (lambda a, b: FlatLoRA(a[0], b[0], 1.0, 4, False), ValueError, "4 experts, which do not"),
+        (lambda a, b: FlatLoRA(a[0], b[0], 1.0, 5, True), ValueError, "do not fit a weight"),
     ],
 )
 def test_wrong_adapters_are_named(device, experts, edit, error, message):
@@ -259,22 +270,6 @@ def test_a_full_size_layer_is_accurate_and_repeats_bit_for_bit(device):
     first = problem.check()
     for _ in range(20):
         assert_equal(problem.run(), first)
-
-
-@pytest.mark.gpu
-def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device):
-    problem = adapted(device)
-    problem.run()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        problem.run()
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = problem.run()
-    problem.expert_ids.copy_((problem.expert_ids + 1) % 9)
-    graph.replay()
-    assert_equal(captured, problem.run())
 
 
 @pytest.mark.gpu

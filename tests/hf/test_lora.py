@@ -124,6 +124,17 @@ def test_layouts(layout, device, calls):
     assert fused(calls) == [(True, True)]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_steps_that_are_replayed_follow_the_adapters_and_the_tokens(is_transposed, device):
+    block = adapted_experts(make_experts(device, is_transposed=is_transposed))
+    x, ids, weights = make_inputs(device)
+    for step in range(6):
+        assert_like_peft(block, (x.roll(step, 0), ids.roll(step, 1), weights))
+        for parameter in block.parameters():
+            parameter.data = 0.9 * parameter.data
+
+
 @pytest.mark.parametrize("target", BOTH)
 def test_one_projection(target, device, calls):
     assert_like_peft(adapted_experts(make_experts(device), lora([target])), make_inputs(device))
@@ -133,8 +144,9 @@ def test_one_projection(target, device, calls):
 def test_rslora_and_patterns(device, calls):
     config = lora(use_rslora=True, rank_pattern={"down_proj": 9}, alpha_pattern={"down_proj": 6})
     assert_like_peft(adapted_experts(make_experts(device), config), make_inputs(device))
-    assert (calls[0]["lora1"].a.shape[1], calls[0]["lora1"].scale) == (3, 5 / 3**0.5)
-    assert (calls[0]["lora2"].a.shape[1], calls[0]["lora2"].scale) == (9, 2.0)
+    first, second = calls[0]["lora1"].stacked(), calls[0]["lora2"].stacked()
+    assert (first.a.shape[1], first.scale) == (3, 5 / 3**0.5)
+    assert (second.a.shape[1], second.scale) == (9, 2.0)
 
 
 def test_an_adapted_bias_and_a_weight_that_trains_too(device, calls):
@@ -192,7 +204,7 @@ def test_switched_adapters_and_two_at_once(device, calls):
     block.add_adapter("other", lora(r=5))
     randomized(block).set_adapter("other")
     assert_like_peft(block, inputs)
-    assert calls[0]["lora1"].a.shape[1] == 5
+    assert calls[0]["lora1"].stacked().a.shape[1] == 5
     block.base_model.set_adapter(["default", "other"])
     with one_warning("several adapters"):
         assert_like_peft(block, inputs)
