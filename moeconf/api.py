@@ -1,5 +1,6 @@
 """The functions of the public interface."""
 
+import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -11,6 +12,7 @@ from moeconf.diagnostics import ConfigError, Report
 from moeconf.environment import Environment
 
 Config = TypeVar("Config", bound=ModelParallelConfig)
+Folder = str | os.PathLike[str]
 
 
 def validate(
@@ -20,6 +22,7 @@ def validate(
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
     script_args: Sequence[str] = (),
+    checkpoint: Folder | None = None,
 ) -> Report:
     """Check a config of any readable format, and report every finding. Bad input never raises.
 
@@ -32,8 +35,13 @@ def validate(
         overrides: Values that replace the file's.
         model: A Hugging Face config.json, or its folder, for whatever the file does not say.
         script_args: The arguments of a shell script.
+        checkpoint: A copy of the small files of the checkpoint that the job loads. Without it,
+            the job's own folder is compared, if that is on this machine.
     """
-    return check(path_or_mapping, cls, env, overrides, model, script_args=script_args).report
+    checked = check(
+        path_or_mapping, cls, env, overrides, model, script_args=script_args, checkpoint=checkpoint
+    )
+    return checked.report
 
 
 @overload
@@ -44,6 +52,7 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
     script_args: Sequence[str] = (),
+    checkpoint: Folder | None = None,
 ) -> Config: ...
 @overload
 def load(
@@ -53,6 +62,7 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
     script_args: Sequence[str] = (),
+    checkpoint: Folder | None = None,
 ) -> TransformerConfig: ...
 def load(
     path_or_mapping: Input | ModelParallelConfig,
@@ -61,16 +71,16 @@ def load(
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
     script_args: Sequence[str] = (),
+    checkpoint: Folder | None = None,
 ) -> Any:
     """Build a config from the arguments of `validate`.
 
     Raises `ConfigError` with every error, and emits a `ConfigWarning` for each warning.
     """
-    return config_or_raise(
-        check(path_or_mapping, cls, env, overrides, model, script_args=script_args)
-        .complete()
-        .report
+    checked = check(
+        path_or_mapping, cls, env, overrides, model, script_args=script_args, checkpoint=checkpoint
     )
+    return config_or_raise(checked.complete().report)
 
 
 def explain(
@@ -80,6 +90,7 @@ def explain(
     overrides: Mapping[str, Any] | None = None,
     model: Input | None = None,
     script_args: Sequence[str] = (),
+    checkpoint: Folder | None = None,
 ) -> dict[str, Any]:
     """What `moeconf explain --format json` prints, from the arguments of `validate`.
 
@@ -87,7 +98,9 @@ def explain(
     """
     from moeconf.planning.explanation import explanation
 
-    checked = check(path_or_mapping, cls, env, overrides, model, script_args=script_args).complete()
+    checked = check(
+        path_or_mapping, cls, env, overrides, model, script_args=script_args, checkpoint=checkpoint
+    ).complete()
     if checked.report.config is None:
         raise ConfigError(checked.report.errors)
     if not isinstance(checked.report.config, TransformerConfig):
@@ -111,6 +124,7 @@ def plan(
     keep: Collection[str] = (),
     script_args: Sequence[str] = (),
     tokens: float | str | None = None,
+    checkpoint: Folder | None = None,
 ) -> dict[str, Any]:
     """Find layouts that start and fit, the best first, as `moeconf plan --format json` does.
 
@@ -122,5 +136,7 @@ def plan(
     from moeconf.planning.throughput import token_count
 
     total = None if tokens is None else token_count(tokens)
-    checked = check(path_or_mapping, None, env, overrides, model, script_args=script_args)
+    checked = check(
+        path_or_mapping, None, env, overrides, model, script_args=script_args, checkpoint=checkpoint
+    )
     return make_plan(checked, top, keep).as_json(overrides or {}, total)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from moeconf.diagnostics import Edit, Location
+from moeconf.diagnostics import Location
 
 VIEW = "resuming"
 """The name of a job's `Resumption` among its views, and the scope of the rules on it."""
@@ -82,19 +82,21 @@ class SavedCheckpoint(NamedTuple):
 
 
 class Loading(NamedTuple):
-    """What a job takes from a checkpoint beside the weights. None where that is not known."""
+    """What a job takes from a checkpoint. None where that is not known."""
 
     by: Literal["megatron", "bridge", "trainer"] = "megatron"
     """Whose `load_checkpoint` runs. A trainer's own calls `dist_checkpointing.load` itself."""
     finetunes: bool | None = False
     """The job starts at iteration 0, and the saved arguments are not compared."""
+    weights: bool = True
+    """Whether the whole model comes from it, and not only adapters or nothing."""
     optimizer: bool | None = True
     schedule: bool | None = True
     rng: bool | None = True
-    without_optimizer: Edit = {}
+    without_optimizer: Mapping[str, Any] = {}
     """The override, in the job's own terms, that leaves the optimizer's state behind."""
-    with_saved_schedule: Edit = {}
-    with_own_schedule: Edit = {}
+    with_saved_schedule: Mapping[str, Any] = {}
+    with_own_schedule: Mapping[str, Any] = {}
     """Those that settle whose schedule counts. Each is empty where the job has no such switch."""
     overrides_schedule: bool | None = False
     """One of those two is in force, so that the two schedules may differ."""

@@ -157,6 +157,7 @@ def check(
     script_args: Sequence[str] = (),
     loader: Loader | None = None,
     models: Mapping[str, str] = {},
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Checked:
     """Read and check a file or mapping of any format. `loader` may hold text that is not saved."""
     _check_arguments(cls, env, overrides)
@@ -175,6 +176,8 @@ def check(
         file = open_file(given, env, overrides or {}, loader, model, script_args, models)
     except Refusal as refusal:
         return refused(path, refusal, env, loader.sources)
+    if checkpoint is not None:
+        file = file._replace(checkpoint=os.fspath(checkpoint))
     return _Opened(path, file, cls, ignore).check()
 
 

@@ -88,6 +88,7 @@ def check_file(
         script_args=args.script_args,
         loader=_loader(args),
         models=args.models,
+        checkpoint=args.checkpoint,
     )
 
 

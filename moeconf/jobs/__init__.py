@@ -19,6 +19,10 @@ def read_jobs(file: File, cls: Any = None) -> list[FileJob]:
     readings = _read(file)
     if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
         raise Unrelated(NOT_A_CONFIG, f"the file has {keys:,} keys, and few of them are fields")
+    if file.checkpoint is not None or any(reading.checkpoint for reading in readings):
+        from moeconf.jobs.checkpoints import add_checkpoints
+
+        add_checkpoints(readings, file)
     return [finished(reading, file, cls) for reading in readings]
 
 

@@ -86,6 +86,8 @@ class File(NamedTuple):
     """Off, to see what rests on a model that the catalogue stands in for."""
     models: Mapping[str, str] = {}
     """The project's own: for paths, hub ids or patterns, a config.json or a catalogue name."""
+    checkpoint: str | None = None
+    """The caller's copy of the checkpoint that the job loads."""
 
     @property
     def version(self) -> Any:
@@ -105,15 +107,16 @@ class File(NamedTuple):
 
     def find(self, name: object, *inside: str) -> str | None:
         """A file that this one names, from the working directory or else from beside this one."""
-        paths = (os.path.join(path, *inside) for path in self._places_of(name))
+        paths = (os.path.join(path, *inside) for path in self.places_of(name))
         return next(filter(self.loader.is_file, paths), None)
 
     def has_entry(self, folder: object, prefix: str) -> bool:
         """Whether a folder that this file names is here, and holds a name that starts so."""
-        names = (name for path in self._places_of(folder) for name in self.loader.names_in(path))
+        names = (name for path in self.places_of(folder) for name in self.loader.names_in(path))
         return any(name.startswith(prefix) for name in names)
 
-    def _places_of(self, name: object) -> list[str]:
+    def places_of(self, name: object) -> list[str]:
+        """The paths that a name in this file may stand for, the likelier first."""
         if not isinstance(name, str) or "\0" in name:
             return []
         folders = ["", os.path.dirname(self.path or "")]

@@ -1,11 +1,51 @@
-"""The checkpoint that a job starts from."""
+"""The checkpoint that a job starts from, and how its trainer finds it."""
 
+import enum
+import os
 from typing import TYPE_CHECKING, NamedTuple
 
 from moeconf.diagnostics import Location
+from moeconf.saved import Loading, SavedCheckpoint
 
 if TYPE_CHECKING:
     from moeconf.flags.arguments import Arguments
+
+TRACKER = "latest_checkpointed_iteration.txt"
+STATE_TRACKER = "latest_train_state.pt"
+
+
+class FolderTree(NamedTuple):
+    """How a trainer arranges its saves in the folder that a job names."""
+
+    trackers: tuple[str, ...] = (TRACKER,)
+    """The first that exists names the step. Without any, it is the highest that is there."""
+    step_name: str = "iter_{:07d}"
+    may_name_a_step: bool = False
+    """The job may name one step's folder too."""
+    is_one_step: bool = False
+    """It must."""
+    asked_step_comes_first: bool = False
+    """If not, the tracker is read all the same, and its `release` wins."""
+    untracked_step: int | None = None
+    """The one that it loads where there is no tracker."""
+    takes_release: bool = True
+    passes_over_a_lost_step: bool = False
+    """The job starts over, and does not stop, if the tracker names a step that is not there."""
+    parts: tuple[tuple[str, ...], ...] = (("",),)
+    """The folders inside a step's that together are the checkpoint, in each form that it takes."""
+    hint_for_parts: str = ""
+    """What to do if a step lacks them."""
+    model_config: str = ""
+    """A JSON file inside a step's folder, with the fields of the model that was saved."""
+
+
+class IfNone(enum.Enum):
+    """What a job does if its folder holds no checkpoint."""
+
+    RANDOM_WEIGHTS = enum.auto()
+    STOPS = enum.auto()
+    STARTS_ANEW = enum.auto()
+    """From the pretrained model."""
 
 
 class Checkpoint(NamedTuple):
@@ -16,16 +56,92 @@ class Checkpoint(NamedTuple):
     location: Location | None = None
     only_weights: bool = False
     """The job does not resume: it takes the weights, from a format that suits any layout."""
+    loading: Loading = Loading()
+    tree: FolderTree | None = FolderTree()
+    """None where moeconf cannot tell which files the job would load."""
+    step: int | None = None
+    """One that the job asks for, in place of the tracker's."""
+    if_none: IfNone = IfNone.RANDOM_WEIGHTS
+    if_hugging_face: IfNone | None = None
+    """What it does instead with a Hugging Face model there. To start anew is to load that."""
+    saves_there: bool = False
+    fallback: "Checkpoint | None" = None
+    """What it loads if there is none."""
+    is_implied: bool = False
+    """The job does not ask for it, so it counts only if it is seen to be there."""
+    saved: SavedCheckpoint | None = None
+    """What it holds. The folder is not searched if an earlier launch has told that."""
     is_compared: bool = False
     """It was read and the job is checked against it, so a layout that cannot load it is found."""
 
 
+def is_same_folder(one: object, other: object) -> bool:
+    """By their names alone."""
+    if not (isinstance(one, str) and isinstance(other, str)):
+        return False
+    return os.path.normpath(one) == os.path.normpath(other)
+
+
 def checkpoint_of_flags(arguments: "Arguments") -> Checkpoint | None:
-    values = arguments.values
-    for dest in ("load", "pretrained_checkpoint"):
-        if written := arguments.written.get(dest):
-            starts_anew = dest != "load" or values.get("finetune") is True
-            only_weights = starts_anew and values.get("ckpt_format") != "torch"
-            flag = arguments.table.names_of(dest)[0]
-            return Checkpoint(flag, values.get(dest), written.location, only_weights)
-    return None
+    pretrained = None
+    if _is_given("pretrained_checkpoint", arguments):
+        pretrained = named_by_flag("pretrained_checkpoint", arguments, finetunes=True)
+        pretrained = pretrained._replace(if_none=IfNone.STOPS)
+    if not _is_given("load", arguments):
+        return pretrained
+    own = named_by_flag("load", arguments, finetunes=arguments.values.get("finetune"))
+    return own._replace(fallback=pretrained)
+
+
+def _is_given(dest: str, arguments: "Arguments") -> bool:
+    return dest in arguments.written and arguments.values.get(dest, "unknown") is not None
+
+
+def named_by_flag(dest: str, arguments: "Arguments", finetunes: bool | None) -> Checkpoint:
+    """The checkpoint that Megatron's `load_checkpoint` takes from the folder in `dest`."""
+    values, written = arguments.values, arguments.written.get(dest)
+    has_state_tracker = tuple(map(int, arguments.table.minor.split("."))) >= (0, 21)
+    tree = FolderTree((STATE_TRACKER, TRACKER) if has_state_tracker else (TRACKER,))
+    # Upcycling loads a dense model, and a non-persistent checkpoint may be newer than this one.
+    is_other = values.get("moe_use_upcycling") or values.get("non_persistent_ckpt_type")
+    folder, step = values.get(dest), values.get("ckpt_step")
+    return Checkpoint(
+        arguments.table.names_of(dest)[0],
+        folder if isinstance(folder, str) else None,
+        written and written.location,
+        only_weights=finetunes is True and values.get("ckpt_format") != "torch",
+        loading=loading_of_flags(arguments, finetunes),
+        tree=None if is_other or "ckpt_step" not in values else tree,
+        step=step or None,
+        if_none=IfNone.STOPS if values.get("exit_on_missing_checkpoint") else IfNone.RANDOM_WEIGHTS,
+        saves_there=is_same_folder(folder, values.get("save")) and not finetunes,
+    )
+
+
+def loading_of_flags(arguments: "Arguments", finetunes: bool | None) -> Loading:
+    def is_on(dest: str) -> bool | None:
+        return bool(arguments.values[dest]) if dest in arguments.values else None
+
+    loads_optimizer = none_on(finetunes, is_on("no_load_optim"))
+    own, saved = "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"
+    return Loading(
+        finetunes=finetunes,
+        optimizer=loads_optimizer,
+        schedule=loads_optimizer,
+        rng=none_on(finetunes, is_on("no_load_rng")),
+        without_optimizer={"no_load_optim": True},
+        with_saved_schedule={saved: True},
+        with_own_schedule={own: True},
+        overrides_schedule=opposite(none_on(is_on(own), is_on(saved))),
+    )
+
+
+def none_on(*switches: bool | None) -> bool | None:
+    """Here and in `opposite`, None stands for unknown."""
+    if any(switches):
+        return False
+    return None if None in switches else True
+
+
+def opposite(switch: bool | None) -> bool | None:
+    return None if switch is None else not switch

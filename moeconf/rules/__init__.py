@@ -31,6 +31,7 @@ GROUPS = {
     "scripts": "scripts",
     "hydra": "hydra",
     "logs": "logs",
+    "saved": "saved",
 }
 """The modules that declare rules, in the order in which the rules run. Every job gets the rules on
 its config, and the other groups by the views that it has."""

@@ -9,7 +9,7 @@ import re
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from moeconf.diagnostics import Location
 from moeconf.rules.files import PAST_A_LIMIT, UNREADABLE
@@ -41,11 +41,13 @@ class Loader:
         """Their texts with the line ends that they came with."""
         self.downloads: dict[str, str | Refusal] | None = {} if download else None
         """Each download so far, with its path or its failure. None forbids the network."""
+        self.checkpoints: dict[Any, Any] = {}
+        """What has been found in checkpoints' folders, which no edit of a text changes."""
 
     def with_texts(self, texts: Mapping[str, str]) -> "Loader":
         """A loader for another check, in which the other files are as this one read them."""
         loader = Loader({**self._texts, **self.stored, **texts}, logs=self.logs)
-        loader.downloads = self.downloads
+        loader.downloads, loader.checkpoints = self.downloads, self.checkpoints
         return loader
 
     def read(self, path: str) -> Source:
@@ -76,6 +78,17 @@ class Loader:
             for stream in (io.BytesIO(head), rest):
                 yield from iter(functools.partial(stream.read, _BLOCK), b"")
 
+    def open_binary(self, path: str) -> BinaryIO:
+        """A regular file, to seek in. Raises `OSError`, and never waits for a pipe or a device."""
+        if os.path.exists(path) and not os.path.isfile(path):
+            raise OSError("it is no regular file")
+        return open(path, "rb")
+
+    def stamp_of(self, path: str) -> tuple[object, ...]:
+        """What changes when a file does. Raises `OSError`."""
+        status = os.stat(path)
+        return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
     @contextlib.contextmanager
     def _opened(self, path: str) -> Iterator[tuple[bytes, BinaryIO]]:
         if (text := self._text_given_for(path)) is not None:
@@ -99,6 +112,9 @@ class Loader:
 
     def is_folder(self, path: str) -> bool:
         return os.path.isdir(path)
+
+    def may_list(self, folder: str) -> bool:
+        return os.access(folder, os.R_OK | os.X_OK)
 
     def exists(self, path: str) -> bool:
         return os.path.exists(path) or self._text_given_for(path) is not None

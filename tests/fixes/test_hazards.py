@@ -151,7 +151,11 @@ def with_tp_3(name, *settings, **options):
         ("MODEL_ARGS", SetKey(("MODEL_ARGS", "--load"), "ckpt"), "--load"),
         ("slime", "--load ckpt", "--load"),
         ("verl", "trainer.resume_mode=auto", "trainer.default_local_dir"),
-        ("verl", "trainer.resume_from_path=a/global_step_5", "trainer.resume_from_path"),
+        (
+            "verl",
+            "trainer.resume_mode=resume_path trainer.resume_from_path=a/global_step_5",
+            "trainer.resume_from_path",
+        ),
         ("verl", SetOverride("trainer.default_local_dir", "saved"), "trainer.default_local_dir"),
         ("verl", SetOverride("trainer.default_local_dir", "fresh"), None),
         ("verl", "trainer.default_local_dir=saved trainer.resume_mode=disable", None),

@@ -50,6 +50,13 @@ CONFIG = (
         "the architecture: a config.json, a hub id, or a name of `moeconf models`",
         is_path=True,
     ),
+    Option(
+        "checkpoint",
+        "DIR",
+        str,
+        "a copy of the small files of the checkpoint that the job loads",
+        is_path=True,
+    ),
     Option("ignore", "CODE", values.codes, "silence a rule; `moeconf rule` says which", Kind.NAMES),
 )
 TARGET = (

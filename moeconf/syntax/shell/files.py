@@ -132,6 +132,10 @@ class Files:
     def note_program(self, program: str, words: list[Value]) -> None:
         self._changes.append(_Change(program, searchable(joined(words))))
 
+    def earlier_commands(self) -> tuple[str, ...]:
+        self.shell.spend(len(self._changes) / 200)
+        return tuple(change.text for change in self._changes)
+
     def _may_have_changed(self, key: str, since: int, by: tuple[str, ...] | None = None) -> bool:
         name = os.path.basename(key)
         self.shell.spend((len(self._changes) - since) / 20)

@@ -15,7 +15,7 @@ from moeconf.syntax.shell.guards import Guards
 from moeconf.syntax.shell.including import Includer
 from moeconf.syntax.shell.launch import Allocation, ShellLaunch
 from moeconf.syntax.shell.launchers import SHELLS, command_among
-from moeconf.syntax.shell.results import Default, Started, Unread, word_of
+from moeconf.syntax.shell.results import Default, Started, Surroundings, Unread, word_of
 from moeconf.syntax.shell.state import EXPORTED, MAYBE_EXPORTED, State
 from moeconf.syntax.shell.streams import INPUT
 from moeconf.syntax.shell.values import (
@@ -155,12 +155,26 @@ class Starter(Includer):
             frozenset(others - variables.keys()),
             launch.allocation.gpus_per_node(),
         )
-        started = Started(command, [], words, written)
+        started = Started(command, [], words, written, surroundings=self._surroundings(launch))
         if self.defaults:
             started.defaults = self._defaults_by_place(words)
             started.gpu_defaults = self._defaults_in([*launch.allocation.sizes, *_sizes(words)])
         self.started.append(started)
         self.note_changes(launch.name, words)
+
+    def _surroundings(self, launch: ShellLaunch) -> Surroundings:
+        folder = launch.folder or self.state.folder or ()
+        is_known = searchable(folder).startswith("/") and not causes_of(folder)
+        if not launch.exports.has_callers:  # a container or another machine has its own folder
+            is_known &= bool(launch.folder) or not self.state.has_callers_environment
+        elif not folder:
+            is_known = True
+        return Surroundings(
+            text_of(folder) if is_known else None,
+            (*launch.mounts, *self.files.mounts),
+            tuple(self.state.files),
+            self.files.earlier_commands(),
+        )
 
     def note_changes(self, program: str, words: list[Value]) -> None:
         """A program may change any file that it is told of, also on its input."""

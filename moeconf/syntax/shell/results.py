@@ -20,6 +20,19 @@ class Default(NamedTuple):
         return f"${self.cause.name} ({shorten(self.text, 40)})"
 
 
+class Surroundings(NamedTuple):
+    """What the paths that a program is given mean on this machine."""
+
+    folder: str | None = ""
+    """Where it runs. Empty if that is where the script was started, and None if it is unknown."""
+    mounts: tuple[tuple[str, str], ...] = ()
+    """In a container: its folders, each with the one outside that it shows."""
+    written: tuple[str, ...] = ()
+    """The files that the script has written or removed by then."""
+    commands: tuple[str, ...] = ()
+    """The words of each earlier command that may have changed what it names."""
+
+
 @dataclasses.dataclass
 class Started:
     """A program that the script starts."""
@@ -33,6 +46,7 @@ class Started:
     defaults: Mapping[Location, tuple[Default, ...]] = dataclasses.field(default_factory=dict)
     """What the setting at each place rests on."""
     gpu_defaults: tuple[Default, ...] = ()
+    surroundings: Surroundings = dataclasses.field(default_factory=Surroundings)
 
     def defaults_behind(self, places: Iterable[Location], with_gpus: bool) -> list[Default]:
         found = [default for place in places for default in self.defaults.get(place, ())]

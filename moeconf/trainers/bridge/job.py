@@ -13,7 +13,7 @@ from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Unrelated
 from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.precision import QUANTIZATION
-from moeconf.trainers.bridge.resuming import checkpoint_of
+from moeconf.trainers.bridge.resuming import READ_KEYS, checkpoint_of
 from moeconf.trainers.bridge.sections import mapping_at, read_sections
 from moeconf.trainers.bridge.startup import finalize
 from moeconf.trainers.bridge.tables import SECTIONS
@@ -59,7 +59,7 @@ def read(file: File) -> list[Reading]:
     train = mapping_at(settings, "train")
     if train.get("decrease_batch_size_if_needed") or train.get("rampup_batch_size"):
         reading.set("global_batch_size", None)
-    reading.checkpoint = checkpoint_of(file)
+    reading.checkpoint = checkpoint_of(file, reading)
     reading.saves = bool(mapping_at(settings, "checkpoint").get("save"))
     finalize(reading)
     return [reading]
@@ -82,7 +82,8 @@ def override(reading: Reading, overrides: Mapping[Any, Any]) -> None:
         section, dot, _ = str(key).partition(".")
         field = field_at(key)
         if field is None and dot and section in SECTIONS and section != "model":
-            reading.notes.append(f"{key} is no field, and went unchecked")
+            if key not in READ_KEYS:
+                reading.notes.append(f"{key} is no field, and went unchecked")
         else:
             reading.override({field or key: value})
 

@@ -71,7 +71,7 @@ def read(launch: BridgeLaunch, file: File) -> Reading:
             _forget(reading, field)
     if launch.options_win:
         _rebuild_layer_pattern(reading, launch)
-    reading.checkpoint = checkpoint_of(settings.file)
+    reading.checkpoint = checkpoint_of(settings.file, reading)
     finalize(reading)
     if recipe.values is None:
         reading.gaps.append(Gap(Missing.OTHER_RECIPE, recipe.name))

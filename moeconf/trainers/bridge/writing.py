@@ -33,6 +33,8 @@ def set_launch_writer(reading: Reading, launch: "BridgeLaunch") -> None:
 
 def path_for(field: str, value: Any) -> tuple[Path, Any] | None:
     """The usual key of a field, and the value that it takes there. None if there is no key."""
+    if field in KEYS and field_at(field) is None:  # one of Bridge's own keys
+        return path_of(field), value
     match field:
         case "grad_reduce_in_bf16":
             return ("ddp", "grad_reduce_in_fp32"), not value

@@ -108,7 +108,7 @@ def _read_job(keys: Keys, role: str, main: str) -> None:
         keys.set("forward_only", True)
     else:
         _read_optimizer(keys, cfg)
-        reading.checkpoint = checkpoint_of(keys)
+        reading.checkpoint = checkpoint_of(keys, role)
     algorithm = _algorithm_of(keys)
     read_gpus(keys, generates=algorithm in WITH_GENERATION)
     _read_variables(keys, f"{cfg}.env_vars")

@@ -24,6 +24,7 @@ from moeconf.trainers.common.settings import find_architecture, has_a_known_name
 from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.slime.engine import engine_of
 from moeconf.trainers.slime.flags import OwnFlags, flag_for
+from moeconf.trainers.slime.resuming import checkpoint_of
 from moeconf.trainers.slime.rules import NO_EFFECT
 from moeconf.trainers.slime.table import READ, megatron_defaults
 from moeconf.trainers.slime.unknown import is_passed_over, report_unknown_flags
@@ -83,6 +84,7 @@ def read_job(command: Command, file: File) -> Reading:
     for key, (value, place) in from_files.items():
         if key in FIELDS and reading.values.get(key) == value:
             reading.places[key] = place
+    reading.checkpoint = checkpoint_of(reading.checkpoint, reading.views["flags"], given)
     _after_validation(reading, own, given, file)
     _count_gpus(reading, own, file)
     set_writer(reading, uses, from_files, own.overridden)

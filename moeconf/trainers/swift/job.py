@@ -26,6 +26,7 @@ from moeconf.trainers.common.settings import find_architecture
 from moeconf.trainers.swift import rules, table
 from moeconf.trainers.swift.engine import engine_of
 from moeconf.trainers.swift.options import UNKNOWN, Parsed
+from moeconf.trainers.swift.resuming import checkpoint_of
 from moeconf.trainers.swift.view import SwiftJob, SwiftView
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def fill(parsed: Parsed, file: File) -> Reading:
     reading = parsed.reading
     reading.pin = Pin("ms-swift 3", "0.15") if parsed.is_version_3 else Pin("ms-swift", "0.18")
     overrides = parsed.override(file.overrides)
+    reading.checkpoint = checkpoint_of(parsed)
     for field in parsed.values.keys() & FIELDS.keys():
         reading.set(field, parsed.values[field], parsed.places[field])
     model = _add_model(parsed, file)

@@ -12,7 +12,6 @@ from moeconf.diagnostics import Location
 from moeconf.flags.misspelling import misspelt
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File
-from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, Place, takes
 from moeconf.rules.declare import Rule
@@ -32,7 +31,11 @@ _TYPES = {"int": int, "float": float, "bool": bool, "text": str}
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "0"), False)
 _MEGATRON_NAMES = {"num_experts": "num_moe_experts", "norm_epsilon": "layernorm_epsilon"}
-_RENAMED_IN_VERSION_4 = {"train_type": "tuner_type", "load": "mcore_model"}
+_RENAMED_IN_VERSION_4 = {
+    "train_type": "tuner_type",
+    "load": "mcore_model",
+    "adapter_load": "mcore_adapter",
+}
 
 
 class Option(NamedTuple):
@@ -98,21 +101,6 @@ def _with_a_named_model(option: Option, file: File) -> Option:
     return option._replace(words=words)
 
 
-def _checkpoint_of(options: list[Option], is_version_3: bool) -> Checkpoint | None:
-    """Without `finetune`, ms-swift loads the optimizer too. Version 4 has it on by default."""
-    given = {option.name: option for option in options}
-    finetunes = not is_version_3 and "no_finetune" not in given
-    if "finetune" in given:
-        words = given["finetune"].words
-        finetunes = not words or words[0].text.lower() in ("true", "1", "yes")
-    for name in ("mcore_adapter", "adapter_load", "mcore_model", "load"):
-        if (option := given.get(name)) and option.words:
-            folder = None if option.words[0].unknown else option.words[0].text
-            setting = name if option.in_yaml else f"--{name}"
-            return Checkpoint(setting, folder, option.location, only_weights=finetunes)
-    return None
-
-
 class Parsed:
     """The values of the options that were given, under their fields' names where they have one."""
 
@@ -135,13 +123,14 @@ class Parsed:
         self.defaults = table.defaults(stage, self._release)
         self.values: dict[str, Any] = {}
         self.places: dict[str, Place] = {}
+        self.spellings: dict[str, str] = {}
+        """The flag or key by which each was given."""
         self.unknown: set[str] = set()
         self.has_unknown_options = False
         self.overridden: dict[str, str] = {}
         """The caller's key for each of ms-swift's own options that it gives."""
         for option in options:
             self._take(option)
-        self.reading.checkpoint = _checkpoint_of(options, self.is_version_3)
 
     def _release_that_fits(self, options: list[Option]) -> str | None:
         """An older one, if there are options that only it has. Fields of Megatron's tell nothing:
@@ -225,6 +214,7 @@ class Parsed:
             return
         self.values.pop(name, None)
         self.places[name] = option.place
+        self.spellings[name] = option.name if option.in_yaml else f"--{option.name}"
         if any(word.unknown for word in values):
             self.unknown.add(name)
         else:

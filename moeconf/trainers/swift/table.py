@@ -55,6 +55,7 @@ ONLY_FOR_MEMORY = frozenset(
     beta multi_turn_scheduler log_entropy top_entropy_quantile gkd_logits_topk teacher_model_server
     vllm_gpu_memory_utilization sleep_level offload_model offload_optimizer offload_bridge
     offload_teacher_model freeze_vit language_model_only save_safetensors no_save_optim
+    finetune no_load_optim no_load_rng
     """.split()  # noqa: SIM905
 )
 """An unknown value of one of these leaves a check partial only if memory is judged."""
@@ -97,7 +98,7 @@ def defaults(stage: str, release: str | None = None) -> dict[str, Any]:
         # Early releases work out the precision elsewhere.
         if release and field and field not in PRECISION and takes(field, option.default):
             found[field] = option.default
-        elif name == "vllm_mode":
+        elif name in ("vllm_mode", "finetune"):
             found[name] = option.default
     for field in _LEFT_TO_THE_BRIDGE:
         found[field] = bridge_default(field)

@@ -19,6 +19,9 @@ class SwiftView(View):
     model: str | None
     mcore_model: str | None
     mcore_adapter: str | None
+    finetune: bool
+    no_load_optim: bool
+    no_load_rng: bool
     adapters: list[str]
     teacher_model: str | None
     torch_dtype: str | None

@@ -129,7 +129,7 @@ def _jobs_of_ppo(keys: Keys) -> tuple[list[Role], list[str]]:
 
 def _read_job(keys: Keys, role: Role) -> None:
     keys.reading.name, keys.reading.pin = role.name, Pin("verl", "0.18")
-    keys.reading.checkpoint = checkpoint_of(keys, role)
+    keys.reading.checkpoint = checkpoint_of(keys, role, any(map(keys.maybe, _ADAPTERS)))
     VERL.note_version(keys.file, keys.reading)
     read_engine(keys, role)
     if role is REF or keys.is_on(role.key("forward_only")):

@@ -1,0 +1,134 @@
+"""The `.metadata` of a distributed checkpoint: what it holds, and in which files."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from moeconf.diagnostics import Diagnostic
+from moeconf.readers.checkpoints.files import contents, damaged, opened
+from moeconf.readers.checkpoints.unpickling import unpickle
+from moeconf.readers.checkpoints.values import entries_of, is_count, shape_of
+from moeconf.saved import SavedTensor
+from moeconf.syntax.limits import Refusal
+from moeconf.syntax.loader import Loader
+from moeconf.syntax.pickles import Call, Pairs, Symbol
+
+MAX_INDEX = 2**30
+_LONGEST_NAME = 1000
+_MOST_KEPT = 4
+
+
+class Extent(NamedTuple):
+    file: str
+    start: int
+    length: int
+
+
+class Index(NamedTuple):
+    tensors: Mapping[str, SavedTensor]
+    objects: Mapping[str, Extent | None]
+    """The entries that are no tensors, with their places."""
+    least_sizes: Mapping[str, int]
+    """The files with the data, each with the end of its last entry."""
+    warnings: tuple[Diagnostic, ...]
+
+
+_kept: dict[object, Index] = {}
+"""A large index takes many seconds, and an editor or a run over many jobs asks for it again."""
+
+
+def read_index(path: str, loader: Loader) -> Index:
+    """Raises `Refusal`."""
+    with opened(path, loader):
+        key = path, loader.stamp_of(path)
+    if key in _kept:
+        return _kept[key]
+    index = _read(path, loader)
+    if loader.size_of(path) > 2**20:
+        if len(_kept) >= _MOST_KEPT:
+            _kept.clear()
+        _kept[key] = index
+    return index
+
+
+def _read(path: str, loader: Loader) -> Index:
+    root, _, warnings = unpickle(contents(path, loader, MAX_INDEX), path, _SUMMARIES)
+    attributes = root.attributes() if type(root) is Call else {}
+    entries = entries_of(attributes.get("state_dict_metadata"))
+    places = attributes.get("storage_data")
+    if entries is None or type(places) is not Pairs:
+        raise _no_index(path, warnings)
+    tensors: dict[str, SavedTensor] = {}
+    objects: dict[str, Extent | None] = {}
+    for name, entry in entries.items():
+        if type(entry) is not Call or len(name) > _LONGEST_NAME:
+            raise _no_index(path, warnings)
+        if entry.name == "BytesStorageMetadata":
+            objects[name] = None
+        elif tensor := _tensor(entry):
+            tensors[name] = tensor
+        else:
+            raise _no_index(path, warnings)
+    least_sizes: dict[str, int] = {}
+    for name, extent in zip(places[::2], places[1::2], strict=False):
+        if type(name) is not str or type(extent) is not Extent:
+            raise _no_index(path, warnings)
+        if name in objects:
+            objects[name] = extent
+        end = extent.start + extent.length
+        least_sizes[extent.file] = max(end, least_sizes.get(extent.file, 0))
+    return Index(tensors, objects, least_sizes, warnings)
+
+
+def _no_index(path: str, warnings: tuple[Diagnostic, ...]) -> Refusal:
+    calls = "".join(f", and {found.message}" for found in warnings)
+    return damaged(path, f"is no whole index of a distributed checkpoint{calls}")
+
+
+def _tensor(entry: Call) -> SavedTensor | None:
+    attributes = _attributes(entry)
+    shape, dtype = shape_of(attributes.get("size")), attributes.get("properties")
+    return SavedTensor(shape, dtype.name) if shape is not None and type(dtype) is Symbol else None
+
+
+def _attributes(call: Call) -> dict[str, Any]:
+    """Many objects of a hostile file could share one long state."""
+    return call.attributes() if type(call.state) is Pairs and len(call.state) < 40 else {}
+
+
+def _dtype(properties: Call) -> Any:
+    if type(properties.state) is tuple and properties.state:
+        return properties.state[0]
+    return _attributes(properties).get("dtype")
+
+
+def _name(index: Call) -> Any:
+    name = _attributes(index).get("fqn")
+    return name if type(name) is str and len(name) <= _LONGEST_NAME else None
+
+
+def _extent(place: Call) -> Extent | None:
+    attributes = _attributes(place)
+    file, start, length = map(attributes.get, ("relative_path", "offset", "length"))
+    is_inside = type(file) is str and len(file) <= _LONGEST_NAME and _is_inside(file)
+    if is_inside and is_count(start) and is_count(length):
+        return Extent(file, start, length)  # type: ignore[arg-type]
+    return None
+
+
+def _is_inside(file: str) -> bool:
+    """An index must not have files opened that are no part of its checkpoint."""
+    return file.isprintable() and not os.path.isabs(file) and ".." not in file
+
+
+def _nothing(call: Call) -> None:
+    return None
+
+
+_SUMMARIES = {
+    "TensorProperties": _dtype,
+    "MetadataIndex": _name,
+    "_StorageInfo": _extent,
+    "ChunkStorageMetadata": _nothing,
+    "WriteItem": _nothing,
+}

@@ -1,0 +1,42 @@
+"""The checkpoint that a job of slime's starts from."""
+
+from collections.abc import Mapping
+
+from moeconf.flags.arguments import Arguments
+from moeconf.readers.megatron.words import Use
+from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone, loading_of_flags
+
+_REFERENCE, _REFERENCE_STEP = "--ref-load", "--ref-ckpt-step"
+
+
+def checkpoint_of(
+    own: Checkpoint | None, arguments: Arguments, given: Mapping[str, Use]
+) -> Checkpoint | None:
+    """Unless --load has a tracker or is a Hugging Face model, slime takes --ref-load's weights."""
+    reference = _reference(arguments, given)
+    if own is None or own.setting != "--load":
+        return reference
+    return own._replace(
+        if_none=IfNone.STOPS, if_hugging_face=IfNone.STARTS_ANEW, fallback=reference
+    )
+
+
+def _reference(arguments: Arguments, given: Mapping[str, Use]) -> Checkpoint | None:
+    if not ((use := given.get(_REFERENCE)) and use.words):
+        return None
+    step, is_step_known = arguments.values.get("ckpt_step"), "ckpt_step" in arguments.values
+    if asked := given.get(_REFERENCE_STEP):
+        text = "".join(asked.words or ())
+        is_step_known = text.isdecimal() and len(text) < 19
+        step = int(text) if is_step_known else None
+    return Checkpoint(
+        _REFERENCE,
+        None if use.unknown else use.words[0],
+        use.location,
+        only_weights=arguments.values.get("ckpt_format") != "torch",
+        loading=loading_of_flags(arguments, finetunes=True),
+        tree=FolderTree() if is_step_known else None,
+        step=step or None,
+        if_none=IfNone.STOPS,
+        if_hugging_face=IfNone.STARTS_ANEW,
+    )
