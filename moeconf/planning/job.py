@@ -89,8 +89,7 @@ class PlannedJob:
             raise ConfigError(malformed)
         needed = (*catalog_of(TransformerFields).required, *_NEEDED)
         if absent := [name for name in needed if not self.stated.get(name)]:
-            hint = "Give the architecture with --model, and the rest with --set KEY=VALUE."
-            raise refusal(f"planning needs {', '.join(absent)}", absent, hint)
+            raise refusal(f"planning needs {', '.join(absent)}", absent, _how_to_give(absent))
         mtp_layers = self.stated.get("mtp_num_layers") or 0
         if (layers := self.stated["num_layers"] + mtp_layers) > MOST_LAYERS:
             message = f"the model has {layers:,} layers, and a plan takes at most {MOST_LAYERS:,}"
@@ -103,12 +102,17 @@ class PlannedJob:
         self.alone, errors = self._on_one_gpu(self.sound)
         """The job on one GPU."""
         if lasting := [found for found in errors if SEARCHED.isdisjoint(found.fields)]:
-            codes = {found.code for found in lasting}
-            raise ConfigError([e for e in checked.report.errors if e.code in codes] or lasting)
+            raise self.error_for(lasting)
         if obstacle := why_uncountable(self.alone):
             raise refusal(f"the memory cannot be estimated: {obstacle}")
         self._anchor = functools.cache(self._anchor_uncached)
         self.tokens = functools.cache(self._tokens_uncached)
+
+    def error_for(self, lasting: list[Diagnostic]) -> ConfigError:
+        """For errors that no layout clears. The file's own come with their lines and fixes."""
+        codes = {found.code for found in lasting}
+        own = [found for found in self.checked.report.errors if found.code in codes]
+        return ConfigError(own or lasting)
 
     def is_users(self, name: str) -> bool:
         """Whether the user wrote a field's value, even if that is null or the trainer's default."""
@@ -289,6 +293,14 @@ class PlannedJob:
             found |= dict(zip(OFFLOAD_FIELDS, (True, layout.offloaded), strict=True))
             found[_PRECISION_AWARE] = True  # Megatron offloads only this one
         return found
+
+
+def _how_to_give(absent: list[str]) -> str:
+    lacks_the_model = any(name not in _NEEDED for name in absent)
+    to_set = [name for name in absent if name in (_UNCHANGED if lacks_the_model else _NEEDED)]
+    options = ["--model MODEL"] if lacks_the_model else []
+    options += [f"--set {name}=N" for name in to_set]
+    return f"Give {' '.join(options)}."
 
 
 def _is_complete(c: Subject, job: Job) -> bool:

@@ -1,5 +1,6 @@
 """From a file and a target to ranked layouts."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -175,6 +176,7 @@ class _Planner:
         self._rates, self._progress = rates, progress
         self.job = job = PlannedJob(checked, keep, ignore)
         self._space = SearchSpace(job.alone, self._stated_layout(), keep, rates.gpus_per_node)
+        self._step_time = functools.cache(self._step_time_uncached)
         self._concessions = Concessions(job)
         self._ladders = list(self._concessions.ladders())
 
@@ -193,10 +195,16 @@ class _Planner:
                 sizes_of(plain), LayerSplit(((),)), c.micro_batch_size or 1, recompute_of(plain)
             )
 
+    def _step_time_uncached(self, gpus: int, tokens: int | None) -> StepTime:
+        """All searches on so many GPUs share it, and so what it has worked out."""
+        return StepTime(self.job.alone.replacing({"max_tokens_per_gpu": tokens}), self._rates, gpus)
+
     def _search(self, gpus: int, ladder: Ladder) -> Search:
-        return Search(self.job, self._space, self._rates, gpus, ladder)
+        return Search(self.job, self._space, self._step_time, gpus, ladder)
 
     def best(self, gpus: int, top: int) -> tuple[list[Ranked], Search]:
+        if lasting := self._search(gpus, self._ladders[0]).lasting_errors():
+            raise self.job.error_for(lasting)
         for ladder in self._ladders:
             search = self._search(gpus, ladder)
             if found := list(itertools.islice(self._confirmed(search), top)):
@@ -216,7 +224,7 @@ class _Planner:
         def may_run(memory: Sizing) -> bool:
             return memory.with_expandable_segments().is_within(capacity)
 
-        search = Search(self.job, self._space, self._rates, gpus, ladder, may_run)
+        search = Search(self.job, self._space, self._step_time, gpus, ladder, may_run)
         found = self._confirmed(search, within)
         return next((ranked for ranked in found if ranked.memory.verdict == "tight"), None)
 
@@ -285,7 +293,9 @@ class _Planner:
         def works(gpus: int) -> bool:
             search = self._search(gpus, ladder)
             self._progress(f"nothing fits; trying {gpus:,} GPUs")
-            return search.may_hold_the_job() and next(self._confirmed(search), None) is not None
+            if not search.may_hold_the_job() or search.lasting_errors():
+                return False
+            return next(self._confirmed(search), None) is not None
 
         powers = (2**n for n in range(MOST_GPUS.bit_length()))
         if (enough := next(filter(works, powers), None)) is None:

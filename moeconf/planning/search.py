@@ -17,7 +17,6 @@ from moeconf.config.catalog import OWNERS
 from moeconf.config.subject import FACTS, Subject, Unknown
 from moeconf.diagnostics import Diagnostic
 from moeconf.planning.concessions import Ladder
-from moeconf.planning.hardware import Rates
 from moeconf.planning.job import SEARCHED, PlannedJob
 from moeconf.planning.layouts import (
     OFFLOAD_FIELDS,
@@ -83,15 +82,15 @@ class Search:
         self,
         job: PlannedJob,
         space: SearchSpace,
-        rates: Rates,
+        step_time: Callable[[int, int | None], StepTime],
         gpus: int,
         ladder: Ladder,
         has_room: Callable[[Sizing], bool] = fits_the_gpus,
     ) -> None:
+        """`step_time` takes the GPU count and a GPU's token budget."""
         self._job, self._space, self.gpus, self._has_room = job, space, gpus, has_room
-        self._ladder, self._rates = ladder, rates
-        self._time_with = functools.cache(self._time_with_uncached)
-        self._time = self._time_with(job.alone.max_tokens_per_gpu)
+        self._ladder, self._step_time = ladder, step_time
+        self._time = step_time(gpus, job.alone.max_tokens_per_gpu)
         self.capacity = job.alone.env.capacity or 0
         self.rejected = Counter[Reason]()
         self.nearest: Sizing | None = None
@@ -109,11 +108,7 @@ class Search:
         self._check = functools.cache(self._check_uncached)
 
     def time_of(self, item: Layout | _Group) -> StepTime:
-        return self._time_with(self._job.tokens(item.budget, item.sizes.cp))
-
-    def _time_with_uncached(self, tokens: int | None) -> StepTime:
-        c = self._job.alone.replacing({"max_tokens_per_gpu": tokens})
-        return StepTime(c, self._rates, self.gpus)
+        return self._step_time(self.gpus, self._job.tokens(item.budget, item.sizes.cp))
 
     def best_first(
         self, tick: Callable[[], None] = lambda: None, within: float = math.inf
@@ -204,6 +199,28 @@ class Search:
         """Whether it is too large for the GPUs even with every concession."""
         utmost = self._ladder.utmost.made_in(layout)
         return not all(self._room(each).on_gpus for each in self._smaller_first(utmost))
+
+    def lasting_errors(self) -> list[Diagnostic]:
+        """Those that no layout clears, and for which the search would try all of them in vain.
+
+        Such an error is about no searched field, and stays at every degree of data parallelism.
+        """
+        by_model_size: dict[int, Sizes] = {}
+        for sizes in self._space.sizes(self.gpus, Counter()):
+            if self._splits(sizes):
+                by_model_size.setdefault(sizes.tp * sizes.cp * sizes.pp, sizes)
+        recomputes = itertools.cycle(self._space.recomputes)
+        lasting: list[Diagnostic] | None = None
+        for sizes, recompute in zip(by_model_size.values(), recomputes, strict=False):
+            layout = Layout(sizes, self._splits(sizes)[0], self._smallest_batch(sizes), recompute)
+            errors = self._job.launched(layout, self.gpus).errors
+            if lasting is None:
+                lasting = [error for error in errors if SEARCHED.isdisjoint(error.fields)]
+            found = {(error.code, error.fields) for error in errors}
+            lasting = [error for error in lasting if (error.code, error.fields) in found]
+            if not lasting:
+                break
+        return lasting or []
 
     def may_hold_the_job(self) -> bool:
         """A quick test, which assumes that larger sizes never need more memory."""

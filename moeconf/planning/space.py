@@ -45,6 +45,7 @@ class SearchSpace:
         self.recomputes = list(self._recomputes())
         """From the quickest to the most frugal."""
         self.splits = functools.cache(self._splits)
+        self._micro_batches = functools.cache(self._micro_batches_uncached)
 
     def sizes(self, gpus: int, rejected: Counter[Reason]) -> Iterator[Sizes]:
         """Those that tile the GPUs and divide the model and the batch."""
@@ -72,14 +73,17 @@ class SearchSpace:
 
     def micro_batches(self, sizes: Sizes, gpus: int) -> list[int]:
         """The sizes of a micro-batch, the smallest first."""
-        c, copies = self._c, gpus // (sizes.tp * sizes.cp * sizes.pp)
+        return self._micro_batches(gpus // (sizes.tp * sizes.cp * sizes.pp), sizes.cp)
+
+    def _micro_batches_uncached(self, copies: int, cp: int) -> list[int]:
+        c = self._c
         share, left_over = divmod(c.global_batch_size or 0, copies)
         choices: Collection[int] = [self._own.micro_batch]
         if not (MICRO in self._kept or c.max_tokens_per_gpu):
-            most = MOST_TOKENS * sizes.cp // (c.seq_length or 1)
+            most = MOST_TOKENS * cp // (c.seq_length or 1)
             choices = range(1, max(1, min(most, LARGEST_MICRO_BATCH)) + 1)
             if CP not in self._kept:  # a rank runs one whole sequence faster than two halves
-                choices = [size for size in choices if math.gcd(size, sizes.cp) == 1]
+                choices = [size for size in choices if math.gcd(size, cp) == 1]
         return [] if left_over else [size for size in choices if share % size == 0]
 
     def _splits(self, ranks: int, tail: float) -> list[LayerSplit]:

@@ -38,6 +38,9 @@ class StepTime:
         self._steps_all_weights = not c.forward_only and c.finetuning_type != "lora"
         self.blocks = BlockTimes(c, self._model, rates)
         self._dealt = functools.cache(self._deal)
+        self._fullest = functools.cache(self._fullest_rank)
+        self._gathering = functools.cache(self._seconds_to_gather)
+        self.at_least = functools.cache(self._at_least)
         self._whole = self._rank_of([chunk for rank in self._model.stages() for chunk in rank])
         spread = Sizes(ep=c.num_moe_experts or 1)
         *layers, loss = (w.parts[GEMM] + w.parts[ATTENTION] for w in self.blocks.work(spread, 1))
@@ -50,7 +53,7 @@ class StepTime:
         tokens = (c.global_batch_size or 0) * (c.seq_length or 0) / (copies * sizes.cp)
         return math.ceil(tokens / self.blocks.tokens(sizes, micro_batch))
 
-    def at_least(self, sizes: Sizes, micro_batch: int) -> float:
+    def _at_least(self, sizes: Sizes, micro_batch: int) -> float:
         """With no recomputation, no idle stage and no work between steps."""
         each = (work.seconds for work in self.blocks.work(sizes, micro_batch))
         model: float = sum(map(operator.mul, self._whole.blocks, each))
@@ -93,7 +96,6 @@ class StepTime:
         slowest = max(sum(map(operator.mul, rank.blocks, each)) for rank in ranks)
         mean = sum(map(operator.mul, self._whole.blocks, each)) / sizes.pp
         sends = self._sends(sizes, micro_batch, split.vpp, slowest)
-        fullest = max(ranks, key=lambda rank: sum(self._shards(rank, sizes)))
         found = self._itemised(work, again, count / sizes.pp) if itemised else {"": mean * count}
         found |= {
             "uneven stages": (slowest - mean) * count,
@@ -101,7 +103,7 @@ class StepTime:
             "PP communication": sends * count,
         }
         if self._steps_all_weights:
-            found |= self._between_steps(fullest, sizes, count, slowest)
+            found |= self._between_steps(self._fullest(ranks, sizes), sizes, count, slowest)
             found["optimizer"] += self.offloading(sizes, layout.offloaded)
         return found
 
@@ -124,13 +126,8 @@ class StepTime:
     def _between_steps(
         self, rank: _Rank, sizes: Sizes, count: int, busy: float
     ) -> dict[str, float]:
-        c, per_stage = self._c, self._gpus // sizes.pp
+        c, once = self._c, self._gathering(rank, sizes)
         gradient = 2 if c.grad_reduce_in_bf16 else 4
-        once = 0.0  # the seconds to move one byte of each parameter
-        for held, stride in zip(
-            self._shards(rank, sizes), (sizes.tp, sizes.ep * sizes.etp), strict=True
-        ):
-            once += self.blocks.links.gather(held, per_stage // stride, stride)
         if c.use_megatron_fsdp or c.use_torch_fsdp2:
             # Beside each micro-batch, weights are gathered twice and gradients scattered.
             moving = count * max(0, once * (2 + 2 + gradient) - busy)
@@ -139,6 +136,16 @@ class StepTime:
             moving = exposed(moving, busy) if c.overlap_grad_reduce else moving
         stepping = self._stepped(rank, sizes) * OPTIMIZER_BYTES / self._rates.memory
         return {"DP communication": moving, "optimizer": stepping}
+
+    def _fullest_rank(self, ranks: frozenset[_Rank], sizes: Sizes) -> _Rank:
+        return max(ranks, key=lambda rank: sum(self._shards(rank, sizes)))
+
+    def _seconds_to_gather(self, rank: _Rank, sizes: Sizes) -> float:
+        """One byte of each of a rank's parameters, from the GPUs that hold copies of them."""
+        gather, per_stage = self.blocks.links.gather, self._gpus // sizes.pp
+        dense, routed = self._shards(rank, sizes)
+        tp, ep = sizes.tp, sizes.ep * sizes.etp
+        return gather(dense, per_stage // tp, tp) + gather(routed, per_stage // ep, ep)
 
     def _stepped(self, rank: _Rank, sizes: Sizes) -> float:
         """The parameters that the optimizer of one of a stage's GPUs updates."""
@@ -150,10 +157,11 @@ class StepTime:
     def _shards(self, rank: _Rank, sizes: Sizes) -> tuple[float, float]:
         return rank.dense / sizes.tp, rank.routed / (sizes.ep * sizes.etp)
 
-    def _deal(self, split: LayerSplit) -> tuple[set[_Rank], float]:
+    def _deal(self, split: LayerSplit) -> tuple[frozenset[_Rank], float]:
         """The kinds of rank, and the largest chunk as a share of the average rank's layers."""
         deepest = max(len(chunk.layers) for rank in split.ranks for chunk in rank)
-        return set(map(self._rank_of, split.ranks)), deepest * len(split.ranks) / self._c.num_layers
+        kinds = frozenset(map(self._rank_of, split.ranks))
+        return kinds, deepest * len(split.ranks) / self._c.num_layers
 
     def _rank_of(self, chunks: Iterable[Chunk]) -> _Rank:
         model, blocks = self._model, Counter[Any]()

@@ -2,10 +2,11 @@
 
 import pytest
 
-from moeconf import Environment, plan
+from moeconf import ConfigError, Environment, plan
 from moeconf.checking import Checked
 from tests.readers.helpers import QWEN3_MOE, write
 from tests.trainers.test_nemo_rl import BASE
+from tests.trainers.verl_jobs import GRPO, ROLLOUT
 
 
 @pytest.fixture
@@ -29,3 +30,18 @@ def test_a_layout_that_the_trainer_refuses_is_rejected_in_the_search(tmp_path, r
     assert found["rejected"]["NRL013 virtual-stages"] > 0
     assert reports
     assert "NRL013" not in {error.code for report in reports for error in report.errors}
+
+
+@pytest.mark.parametrize(
+    ("word", "code"),
+    [
+        (f"{ROLLOUT}.expert_parallel_size=4", "VRL015"),
+        (f"{ROLLOUT}.tensor_model_parallel_size=32", "ROL501"),
+    ],
+)
+def test_an_error_that_no_layout_clears_ends_the_search_at_once(tmp_path, word, code):
+    path = write(tmp_path, " ".join([*GRPO, word]), "run.sh")
+    with pytest.raises(ConfigError) as raised:
+        plan(path, Environment(device="h100"))
+    found = raised.value.diagnostics[0]
+    assert (found.code, found.location.line) == (code, 1)

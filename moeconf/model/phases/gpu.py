@@ -86,14 +86,14 @@ def stages_beside(stage: int, stages: int, other: PricedModel) -> range:
     return range(stage * other.stages // stages, math.ceil((stage + 1) * other.stages / stages))
 
 
-def _held(phase: Phase, models: Models, stage: int, stages: int) -> Iterator[Term]:
+def _held(phase: Phase, models: Models, stage: int, stages: int) -> list[Term]:
+    terms = []
     for held in phase.on_gpu:
         model = models[held.role]
-        choices = (
-            [term for part in held.parts for term in model.held(own, part)]
-            for own in stages_beside(stage, stages, model)
-        )
-        yield from (named(held.role, term) for term in max(choices, key=total))
+        choices = [model.held(own, held.parts) for own in stages_beside(stage, stages, model)]
+        fullest = max(choices, key=total) if len(choices) > 1 else choices[0]
+        terms += fullest if held.role == "actor" else [named(held.role, t) for t in fullest]
+    return terms
 
 
 def _buffer(

@@ -136,7 +136,7 @@ def _offloaded_optimizer(model: PricedModel, stage: int) -> Iterator[Term]:
 
 def _copy(held: Held, model: PricedModel, stage: int) -> Iterator[Term]:
     (part,) = held.parts
-    terms = [term for term in model.held(stage, part) if term.name != "dummy gradients"]
+    terms = [term for term in model.held(stage, held.parts) if term.name != "dummy gradients"]
     size = total(terms)
     name = " ".join(filter(None, [held.name, part]))
     kind: Part = part if part in ("weights", "gradients") else "optimizer"

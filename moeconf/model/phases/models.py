@@ -26,18 +26,18 @@ class PricedModel:
         self.model = Model(c)
         self._unmeasured = limits.unmeasured(c, self.model)
         self._estimates: dict[object, Estimate] = {}
-        self._held: dict[tuple[int, bool, StatePart], list[Term]] = {}
+        self._held: dict[tuple[int, bool, tuple[StatePart, ...]], list[Term]] = {}
 
     @functools.cached_property
     def states(self) -> list[StateBytes]:
         state = functools.cache(StateMemory(self.c, self.model, self.gpus).state)
         return [state(tuple(map(self.model.contents, rank))) for rank in self.model.stages()]
 
-    def held(self, stage: int, part: StatePart) -> list[Term]:
-        """One part of the state of a stage's GPU."""
-        key = (id(self.states[stage]), stage == 0, part)  # most stages share their state
+    def held(self, stage: int, parts: tuple[StatePart, ...]) -> list[Term]:
+        """Some parts of the state of a stage's GPU."""
+        key = (id(self.states[stage]), stage == 0, parts)  # most stages share their state
         if key not in self._held:
-            self._held[key] = list(self._terms_of(stage, part))
+            self._held[key] = [term for part in parts for term in self._terms_of(stage, part)]
         return self._held[key]
 
     def _terms_of(self, stage: int, part: StatePart) -> Iterator[Term]:
@@ -45,10 +45,10 @@ class PricedModel:
             # The ranks that hold the same weights share the writing of them.
             share = self.size_of("whole model", stage) / self.gpus if self.gpus else 0
             yield Term("weights", "checkpoint", share)
-            yield Term("optimizer", "checkpoint", total(self.held(stage, "optimizer")))
+            yield Term("optimizer", "checkpoint", total(self.held(stage, ("optimizer",))))
             return
         if part in ("main weights", "optimizer state"):
-            for term in self.held(stage, "optimizer"):
+            for term in self.held(stage, ("optimizer",)):
                 is_apart = term.name == "main weights" and not optimizer_owns_main_weights(self.c)
                 if is_apart == (part == "main weights"):
                     yield term
@@ -73,7 +73,7 @@ class PricedModel:
     def size_of(self, unit: Unit, stage: int) -> float:
         """The bytes of a buffer's unit."""
         if unit == "rank's weights":
-            return total(self.held(stage, "weights"))
+            return total(self.held(stage, ("weights",)))
         if unit == "whole model":
             return self._parameters * _WEIGHT
         sheets = [self.model.sheet(kind) for kind in set(self.model.kinds)]
