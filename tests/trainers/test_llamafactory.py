@@ -189,3 +189,16 @@ def test_fp8_reaches_megatron_only_where_the_back_end_lets_it(tmp_path):
     assert_values(check(tmp_path, text + "fp8: hybrid", variables={"USE_MCA": "1"}), fp8="hybrid")
     overwritten = check(tmp_path, text + "extra_config: {model.fp8: hybrid}")
     assert (codes(overwritten.diagnostics), overwritten.values["fp8"]) == (["FIL020"], None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "code"),
+    [
+        ("pipeline_model_parallel_size: 3", "PAR501"),
+        ("pipeline_model_parallel_size: 4\nexpert_model_parallel_size: 8", "PAR502"),
+    ],
+)
+def test_sizes_that_cannot_tile_are_an_error_whatever_the_open_ones_are(tmp_path, sizes, code):
+    text = FACTORY + "tensor_model_parallel_size: 2\nsequence_parallel: true\n"
+    assert "expert_tensor_parallel_size" in check(tmp_path, text, gpus=16).unchecked
+    assert only_error(check(tmp_path, text + sizes, gpus=16)).code == code
