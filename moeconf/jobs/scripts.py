@@ -175,7 +175,7 @@ def _read_parameter_file(source: Source, file: File) -> list[Reading]:
         command = launch.started.command
         if not {word.text.partition("=")[0] for word in command.words} >= _OF_A_WHOLE_JOB:
             rest = Word("the rest of the launch", None, (Cause("unmodelled"),), splits=True)
-            command = command._replace(words=[*command.words, rest])
+            command = command._replace(words=[rest, *command.words])
         from moeconf.readers import megatron
 
         readings = megatron.read_command(command._replace(program=source.path), file)

@@ -240,8 +240,9 @@ def _on_gpus(sizing: Sizing, worst: PricedPhase, others: list[PricedPhase]) -> s
     has_phases = any(phase.name not in ("train", "save") for phase in sizing.run.phases)
     if has_phases or worst.name != "train":
         where = f"in the {worst.name} phase, {where}"
+    peaks = "peaks at about" if _least(sizing) == "about" else "reaches at least"
     message = (
-        f"{where} peaks at {_least(sizing)} {_gib(gpu.peak)} of memory on each GPU, and needs "
+        f"{where} {peaks} {_gib(gpu.peak)} of memory on each GPU, and needs "
         f"{_gib(gpu.needed)} with the allowance, "
         f"{_against(gpu.needed, sizing.env.capacity or 0, c.device.name)}"
     )

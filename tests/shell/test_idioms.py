@@ -164,6 +164,20 @@ def test_a_file_of_parameters(checked):
     assert (report.errors, report.complete, report.values[EP]) == ([], False, 4)
 
 
+@pytest.mark.parametrize("last", ["--moe-aux-loss-coeff 0.01", "--data-path /data/text"])
+def test_a_launch_may_add_flags_to_a_file_of_parameters_however_that_ends(checked, last):
+    report = checked(f"MOE=(--num-experts 8 --tensor-model-parallel-size 2 {last})").report
+    assert "the flags in the rest of the launch" in report.missing
+    assert "MOE505" not in codes(report.errors)
+
+
+def test_an_unknown_word_after_a_list_may_hold_flags(checked):
+    text = "% 8 --tensor-model-parallel-size 2 --moe-aux-loss-coeff 0.01"
+    assert "MOE505" in codes(checked(text).report.errors)
+    report = checked(f"{text} $PARALLEL").report
+    assert (report.errors, "the flags in $PARALLEL" in report.missing) == ([], True)
+
+
 def test_a_flag_that_is_written_is_known_beside_unknown_ones(checked):
     report = checked("% 8 --context-parallel-size 1 $EXTRA").report
     assert report.values["context_parallel_size"] == 1

@@ -161,6 +161,15 @@ def test_a_model_file_reads_alone(tmp_path):
     assert_values(report, num_layers=12, num_moe_experts=24)
 
 
+def test_a_model_files_memory_is_judged_only_with_a_layout(tmp_path):
+    env = {"gpus": 8, "device": "h100", "memory_gib": 0.01}
+    report = check(tmp_path, MODEL, "model.sh", **env)
+    assert not any(found.code == "MEM501" for found in report.diagnostics)
+    assert "expert_model_parallel_size (for the memory)" in report.missing
+    report = check(tmp_path, MODEL, "model.sh", **env, overrides={"expert_model_parallel_size": 8})
+    assert any(found.code == "MEM501" for found in report.diagnostics)
+
+
 @pytest.mark.parametrize(
     "saved", [lambda text: text.replace(b"\n", b"\r\n"), lambda text: codecs.BOM_UTF8 + text]
 )

@@ -150,6 +150,8 @@ def uses_in_words(command: Iterable[tuple[Any, ...]], table: FlagTable) -> list[
             if uses and unknown and not uses[-1].unknown:
                 uses[-1] = uses[-1]._replace(unknown=unknown)
             words.append(word.text)
+            if unknown and uses and _may_go_on_with_flags(word, uses[-1], table):
+                uses.append(Use("", [word.text], word.location, False, unknown))
     return uses
 
 
@@ -167,6 +169,15 @@ def _may_be_flags(word: Word, last: Use | None, table: FlagTable) -> bool:
         return False
     takes_more = flag.nargs if flag else not last.words
     return not takes_more or bool(word.among or _HOLDS_FLAGS.search(word.text))
+
+
+def _may_go_on_with_flags(word: Word, last: Use, table: FlagTable) -> bool:
+    """After `--moe-aux-loss-coeff 0.01`, `$MOE` may hold more numbers, but more likely flags."""
+    flag = table.flags.get(last.name)
+    if not (word.splits and flag and flag.nargs in ("+", "*")):
+        return False
+    takes_any_text = flag.kind == "text" and not flag.choices
+    return not takes_any_text and len(last.words or []) > 1
 
 
 def _unquoted(word: str) -> str:

@@ -63,7 +63,7 @@ class Settings:
         meant = meant_by(name, known)
         if meant is None:
             return False
-        message = f"{show(name)} is no setting of Megatron's"
+        message = f"{show(name)} is no setting that is read here"
         hint = f"Did you mean {meant}?"
         self.reading.report(MISSPELT_SETTING, message, place.location, [name], hint)
         if meant not in self.reading.values:

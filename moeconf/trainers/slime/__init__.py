@@ -28,9 +28,12 @@ def read_command(command: Command, file: File) -> list[Reading]:
 
 
 def read_model_file(command: Command, file: File) -> list[Reading]:
+    from moeconf.trainers.slime.phases import without_a_launch
+
     (reading,) = read_command(command, file)
     reading.gpus, flags = None, reading.views["flags"]
-    reading.phases = None
+    has_layout = any(name.endswith("_parallel_size") for name in (*flags.written, *file.overrides))
+    reading.phases = None if has_layout else without_a_launch
     if "seq_length" not in flags.written:  # the launch that sources this file may give one
         flags.values.pop("seq_length", None)
     reading.notes.append("this model file starts nothing, so it was checked with slime's defaults")

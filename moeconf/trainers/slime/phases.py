@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from moeconf.model.memory import GIB
 from moeconf.model.phases import (
+    PARTS,
     STATE,
     Buffer,
     Copy,
@@ -25,7 +26,9 @@ from moeconf.model.phases import (
     Unmodelled,
     Vision,
     halvings,
+    plain_run,
 )
+from moeconf.rules.edits import EP
 from moeconf.trainers.slime.engine import engine_of, starts_engines
 from moeconf.trainers.slime.losses import scoring_loss, training_loss
 from moeconf.trainers.slime.table import declared
@@ -69,6 +72,13 @@ def declare(job: SlimeJob) -> Run:
         levers=tuple(_levers(job)),
         ignores=frozenset(ignored),
     )
+
+
+def without_a_launch() -> Run:
+    """A model file says nothing of the layout, so any amount of the model may be on one GPU."""
+    layout = (Unmodelled("the launch's layout", parts=PARTS, less=1, setting=EP),)
+    run = plain_run(saves=False, lengths_are_caps=True)
+    return run._replace(unmodelled=layout, unmodelled_on_host=layout)
 
 
 def _sample(job: SlimeJob) -> tuple[Length, ...]:

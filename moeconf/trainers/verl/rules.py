@@ -258,7 +258,7 @@ def setting_is_never_read(c: Subject) -> Problems:
 
 @_error(
     "VRL015",
-    hint="Give the roll-out an EP of 1 or of its TP x DP, and no pipeline.",
+    hint="Give the roll-out an EP of 1 or of its TP x DP, no TP for its experts, and no pipeline.",
     bad=_example(_DYNAMIC, f"{_ROLLOUT}.expert_parallel_size=4"),
     topic="sizes",
 )
