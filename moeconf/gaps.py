@@ -41,6 +41,7 @@ class Missing(enum.Enum):
     LOG_ROWS = "the arguments that the excerpt leaves out", "the whole table"
     LOG_ROW = "the damaged or missing row {}", "--set"
     LOG_CONFIG = "the rest of the config that the log prints", "the whole log"
+    LOG_SUMMARY = "the activation and the embeddings, which the summary leaves out", "--model"
     LOG_OVERRIDES = "the config that the overrides apply to", "the launch script"
     LOG_JOBS = "the log's other jobs", "a shorter log"
     DEVICE_MEMORY = "the device's memory", "--device-memory"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, overload
 from moeconf.diagnostics import Location
 from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing
-from moeconf.readers.logs import Arguments, arguments_of, read_table
+from moeconf.readers.logs import Addition, Arguments, arguments_of, read_table
 from moeconf.readers.logs.tables import Table, Tables
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import Place
@@ -21,14 +21,14 @@ from moeconf.syntax.logs.configs import Configs, LastLines, PrintedConfig
 from moeconf.syntax.logs.failures import Ending, Failures, Kind, device_in
 from moeconf.syntax.logs.lines import Line
 from moeconf.syntax.logs.literals import Damaged, depth_change, strings_in
+from moeconf.syntax.logs.printout import Printout
 from moeconf.syntax.logs.recognising import is_named_as_a_log
 from moeconf.syntax.logs.stream import scan
 from moeconf.syntax.parsing import parse_document
 from moeconf.syntax.source import LogText, Source
 from moeconf.trainers import executables, trainers
-from moeconf.trainers.common.record import Logs, Trainer
+from moeconf.trainers.common.record import HYDRAS_OVERRIDES, Logs, Overrides, Trainer
 
-_OVERRIDES = "Error executing job with overrides: "
 _FEWEST_ROWS = 3
 _START = 20_000
 _KEY_FIRST = (
@@ -39,6 +39,7 @@ _KEY_FIRST = (
 class _Config(NamedTuple):
     line: int
     trainer: Logs
+    printout: Printout
     document: Document | None
     """None if it is damaged."""
 
@@ -49,7 +50,7 @@ class Log(LogText):
     tables: list[Table]
     configs: list[_Config]
     single_lines: dict[str, Line]
-    """Hydra's overrides and the count of GPUs, by the text that marks each."""
+    """Lists of overrides, the count of GPUs and the like, by the text that marks each."""
     has_lost_jobs: bool
     ending: Ending
     kept: dict[int, str]
@@ -111,7 +112,7 @@ def _is_a_log(log: Log, loader: Loader) -> bool:
     """A config or a pasted command may hold a failure's words, or be what a trainer prints."""
     failures = [*log.ending.failures, *log.ending.earlier_run]
     has_exception = any(each.frames or each.kind is Kind.EXCEPTION for each in failures)
-    if log.tables or _OVERRIDES in log.single_lines:
+    if log.tables or HYDRAS_OVERRIDES in log.single_lines:
         return True
     is_named, found = is_named_as_a_log(log.path), bool(failures or log.configs)
     if is_named and found:
@@ -135,20 +136,34 @@ def _parses(log: Log, loader: Loader) -> bool:
 
 
 def _scanned(path: str, loader: Loader) -> Log:
-    by_printout = {each.logs.config: each for each in trainers() if each.logs}
+    by_printout = {
+        printout: each for each in trainers() if each.logs for printout in each.logs.configs
+    }
     failures = Failures()
     tables, configs = Tables(failures.job_starts), Configs(by_printout, failures.job_starts)
-    counts = (each.logs.gpus for each in trainers() if each.logs and each.logs.gpus)
-    single = LastLines([_OVERRIDES, *counts])
+    single = LastLines(cue for logs in _trainers_logs() for cue in _cues_of_single_lines(logs))
     scan(loader.blocks(path), [tables, configs, single, failures])
 
     log, printed = Log(path, ""), configs.finish()
     log.tables = [table for table in tables.finish() if len(table.rows) >= _FEWEST_ROWS]
     log.configs = [c for each in printed for c in _parsed(each, by_printout[each.printout], path)]
+    if any(each.document and not each.printout.is_summary for each in log.configs):
+        log.configs = [each for each in log.configs if not each.printout.is_summary]
     log.single_lines, log.ending = single.found, failures.finish()
     log.has_lost_jobs = tables.has_lost_some if log.tables else configs.has_lost_some
     log.kept = dict(_lines_to_show(log, printed))
     return log
+
+
+def _trainers_logs() -> list[Logs]:
+    return [each.logs for each in trainers() if each.logs]
+
+
+def _cues_of_single_lines(logs: Logs) -> Iterator[str]:
+    if logs.gpus:
+        yield logs.gpus
+    if logs.overrides:
+        yield from (logs.overrides.cue, *logs.overrides.options.values())
 
 
 def _parsed(printed: PrintedConfig, trainer: Trainer, path: str) -> Iterator[_Config]:
@@ -157,7 +172,7 @@ def _parsed(printed: PrintedConfig, trainer: Trainer, path: str) -> Iterator[_Co
     assert trainer.files
     document = printed.parse(path)
     if document is None or (isinstance(document.root, dict) and trainer.files.recognises(document)):
-        yield _Config(printed.line, trainer.logs, document)
+        yield _Config(printed.line, trainer.logs, printed.printout, document)
 
 
 def _lines_to_show(log: Log, printed: list[PrintedConfig]) -> Iterator[tuple[int, str]]:
@@ -191,20 +206,25 @@ def _name(what: str, line: int) -> str:
 
 
 def _of_tables(log: Log, file: File) -> list[Reading]:
-    readings = [read_table(table, file) for table in log.tables]
+    readings = [read_table(table, file, _addition_to(table)) for table in log.tables]
     if len(readings) > 1:
         for table, reading in zip(log.tables, readings, strict=True):
             reading.name = _name("table", table.line)
     return readings
 
 
+def _addition_to(table: Table) -> Addition | None:
+    of_trainers = (logs.table for logs in _trainers_logs() if logs.table)
+    return next((rows.add for rows in of_trainers if rows.marks <= table.rows.keys()), None)
+
+
 def _of_configs(log: Log, file: File) -> list[Reading]:
     readings = []
     readable = [config for config in log.configs if config.document]
-    for line, trainer, document in readable:
+    for line, trainer, printout, document in readable:
         assert document
         cache = file.cache.setdefault((__name__, line), {})
-        own = trainer.read(file._replace(document=document, cache=cache))
+        own = trainer.configs[printout](file._replace(document=document, cache=cache))
         for reading in own:
             if len(readable) > 1:
                 reading.name = ", ".join(filter(None, [_name("config", line), reading.name]))
@@ -223,19 +243,32 @@ def _count_gpus(reading: Reading, line: Line, label: str, path: str) -> None:
 
 
 def _of_overrides(log: Log, file: File) -> list[Reading]:
-    line = log.single_lines.get(_OVERRIDES)
-    if line is None or depth_change(line.text) or "[" not in line.text:
-        return []
-    try:
-        words = [Word(text, at) for text, at in strings_in(line, log.path)]
-    except Damaged:
-        return []
-    command = Command("", words, Location(log.path, line.number, line.column))
-    for trainer in trainers():
-        read = trainer.logs and trainer.logs.read_overrides
-        if read and trainer.commands and trainer.commands.runs(command):
-            return read(command, file)
+    for overrides in (logs.overrides for logs in _trainers_logs() if logs.overrides):
+        command = _command_in(log, overrides)
+        if command and (readings := overrides.read(command, file)):
+            return readings
     return []
+
+
+def _command_in(log: Log, overrides: Overrides) -> Command | None:
+    words, lines = [], []
+    for option, cue in overrides.options.items():
+        if line := log.single_lines.get(cue):
+            before, _, value = line.text.partition(cue)
+            at = Location(log.path, line.number, line.column + len(before + cue))
+            words += [Word(option, at), Word(value.strip(), at)]
+            lines.append(line)
+    if line := log.single_lines.get(overrides.cue):
+        if depth_change(line.text) or "[" not in line.text:
+            return None
+        try:
+            words += [Word(text, at) for text, at in strings_in(line, log.path)]
+        except Damaged:
+            return None
+        lines.append(line)
+    if not lines:
+        return None
+    return Command("", words, Location(log.path, lines[-1].number, lines[-1].column))
 
 
 def _no_job(log: Log) -> Refusal:

@@ -329,3 +329,20 @@ def test_the_way_to_leave_the_optimizer_behind_can_be_written(name, setting):
     assert loading(result.again(edit)).optimizer is False
     edited = result.fixes.patch({result.job: edit}).after
     assert loading(FORMATS[name].check(edited)).optimizer is False
+
+
+@pytest.mark.parametrize(
+    ("words", "folder", "optimizer"),
+    [
+        ("--load_dir run", f"run/{STEP}", True),
+        ("--load_dir empty checkpoint.load=run", f"run/{STEP}", True),
+        ("--load_dir run checkpoint.load=$OTHER", None, None),
+        ("--load_dir run checkpoint.load_optim=$MAYBE", f"run/{STEP}", None),
+        ("--pretrained_checkpoint base", "base/release", False),
+    ],
+)
+def test_the_launch_of_a_recipe_of_bridges(words, folder, optimizer):
+    launch = "torchrun scripts/training/run_recipe.py --recipe qwen3_30b_a3b_pretrain_config"
+    result = checked("job.sh", f"{launch} {words}\n")
+    assert compared(result) == folder
+    assert not folder or loading(result).optimizer is optimizer

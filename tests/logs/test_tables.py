@@ -156,3 +156,9 @@ def test_too_many_jobs_make_the_check_partial(tmp_path):
     rows = ["num_layers", "hidden_size", "num_attention_heads"]
     result = checked(tmp_path, [row(name, 16 * i) for i in range(1, 41) for name in rows])
     assert "the log's other jobs" in result.report.missing
+
+
+@pytest.mark.parametrize(("minor", "code"), [("0.18", "ATT012"), ("0.20", "ATT001")])
+def test_a_table_is_judged_by_the_rule_of_its_own_release(minor, code, tmp_path):
+    lines = table(minor, group_query_attention=True, num_query_groups=3)
+    assert codes(checked(tmp_path, lines).report.errors) == [code]

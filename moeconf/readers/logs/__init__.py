@@ -4,8 +4,8 @@ tables.py gathers the rows, and values.py turns each into the flag that would gi
 """
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 from moeconf.config.versions import MINORS, USUAL, Minor
 from moeconf.diagnostics import Location
@@ -16,6 +16,7 @@ from moeconf.readers.logs.tables import FEWEST_OF_A_WHOLE_TABLE, Table
 from moeconf.readers.logs.values import use_for, value_of
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.parsing import STRUCTURAL
+from moeconf.readers.megatron.words import Use
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release
@@ -33,12 +34,24 @@ _NEVER_PRINTED = frozenset(
 _MOST_NAMED_ROWS = 4
 
 
+class PrintedArguments(NamedTuple):
+    values: Arguments
+    uses: list[Use]
+    """The flags of Megatron's that would give them."""
+    unknown: frozenset[str]
+    """The rows that are damaged."""
+
+
+Addition = Callable[[Reading, PrintedArguments, File], None]
+
+
 def read_namespace(file: File) -> Reading:
     arguments: Arguments = {name: (value, None) for name, value in vars(file.document.root).items()}
     return _read(arguments, file, None)
 
 
-def read_table(table: Table, file: File) -> Reading:
+def read_table(table: Table, file: File, add: Addition | None = None) -> Reading:
+    """`add` is for a trainer that has arguments of its own in the table."""
     arguments = arguments_of(table, file.document.root.path)
     padded = arguments.get("padded_vocab_size", (None, None))
     if "vocab_size" not in table.rows or table.rows["vocab_size"].text == "None":
@@ -47,7 +60,7 @@ def read_table(table: Table, file: File) -> Reading:
             padded = value_of(text or ""), Location(file.document.root.path, line, column)
         if padded[0] is not None:
             arguments["vocab_size"] = padded
-    return _read(arguments, file, table)
+    return _read(arguments, file, table, add)
 
 
 def arguments_of(table: Table, path: str) -> Arguments:
@@ -58,7 +71,9 @@ def arguments_of(table: Table, path: str) -> Arguments:
     }
 
 
-def _read(arguments: Arguments, file: File, table: Table | None) -> Reading:
+def _read(
+    arguments: Arguments, file: File, table: Table | None, add: Addition | None = None
+) -> Reading:
     reading, names = Reading(), table.rows.keys() if table else arguments.keys()
     is_whole = len(names) >= FEWEST_OF_A_WHOLE_TABLE
     printed_by = _release_of(names) if is_whole else None
@@ -77,7 +92,8 @@ def _read(arguments: Arguments, file: File, table: Table | None) -> Reading:
     if is_excerpt:
         reading.gaps.append(Gap(Missing.LOG_ROWS))
     uses = (use_for(name, *value_and_place, flags) for name, value_and_place in arguments.items())
-    read_flags(filter(None, uses), file, reading, unknown=unknown)
+    given = list(filter(None, uses))
+    read_flags(given, file, reading, unknown=unknown)
     rows = [gap for gap in reading.gaps if gap.kind is Missing.LOG_ROW]
     if len(rows) > _MOST_NAMED_ROWS:
         reading.gaps = [gap for gap in reading.gaps if gap not in rows] + [Gap(Missing.LOG_ROWS)]
@@ -87,6 +103,9 @@ def _read(arguments: Arguments, file: File, table: Table | None) -> Reading:
         del reading.views["flags"]
     if is_excerpt:
         _leave_the_rest_open(reading, flags, arguments)
+    elif table and add:
+        damaged = frozenset(table.rows.keys() - table.readable())
+        add(reading, PrintedArguments(arguments, given, damaged), file)
     return reading
 
 

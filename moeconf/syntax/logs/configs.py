@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from moeconf.syntax.document import Document
 from moeconf.syntax.limits import Refusal
+from moeconf.syntax.logs import sections
 from moeconf.syntax.logs.lines import Line
 from moeconf.syntax.logs.literals import Damaged, depth_change, parse_literal
 from moeconf.syntax.logs.printout import Printout
@@ -18,10 +19,15 @@ _MOST_CHARACTERS = 400_000
 _MOST_LINES = 8000
 _PATIENCE = 2000
 """The lines for which a config that other ranks interrupt is awaited."""
-_YAML_LINE = re.compile(r" |- |[a-z_][a-z0-9_]*+:(?: \S++| '[^']*+')?$")
+_BELONGS = {
+    "python": re.compile(" "),
+    "yaml": re.compile(r" |- |[a-z_][a-z0-9_]*+:(?: \S++| '[^']*+')?$"),
+    "sections": re.compile(f" |{sections.HEADING.pattern}|{sections.LAST_LINE.pattern}"),
+}
 _HOLDS_A_KEY = {
     "python": re.compile(r"': |\w=[^=]*,$"),
     "yaml": re.compile(r"  [a-z_]\w*+:(?: |$)"),
+    "sections": re.compile(r"  [a-z_]\w*+: "),
 }
 
 
@@ -46,6 +52,8 @@ class PrintedConfig:
         try:
             if self.printout.syntax == "python":
                 return parse_literal(self.lines, path)
+            if self.printout.syntax == "sections":
+                return sections.parse_sections(self.lines, path)
             return self._with_the_logs_lines(parse_yaml(Source(path, "\n".join(self.texts))))
         except (Damaged, Refusal):
             return None
@@ -66,8 +74,7 @@ class PrintedConfig:
         if syntax == "yaml" and (line.is_cut or not line.text.strip("-")):
             self.is_ended = True
             return
-        belongs = _YAML_LINE.match(line.text) if syntax == "yaml" else line.text.startswith(" ")
-        if self.lines and not belongs:
+        if self.lines and not _BELONGS[syntax].match(line.text):
             # Another rank's line, in which one of ours may be hidden.
             self.is_damaged |= _HOLDS_A_KEY[syntax].search(line.text[-2000:]) is not None
             return
@@ -79,6 +86,8 @@ class PrintedConfig:
         if syntax == "python":
             self.depth += depth_change(line.text)
             self.is_ended = self.depth <= 0
+        elif syntax == "sections":
+            self.is_ended = sections.LAST_LINE.match(line.text) is not None
 
 
 class Configs:

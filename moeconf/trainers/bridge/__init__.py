@@ -11,6 +11,9 @@ from moeconf.trainers.bridge.programs import program_of
 from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 
+_DUMP = Printout("_target_: megatron.bridge.training.config.ConfigContainer", "^_target_", "yaml")
+_SUMMARY = Printout("Configuration Summary (Non-Default", r"^\[\w+\] ", "sections", is_summary=True)
+
 
 def recognises(document: Document) -> bool:
     is_flat = document.root.keys() & {"num_layers", "hidden_size", "num_attention_heads"}
@@ -66,14 +69,17 @@ def read_printed(file: File) -> list[Reading]:
     return logs.read_config(file)
 
 
+def read_summary(file: File) -> list[Reading]:
+    from moeconf.trainers.bridge import logs
+
+    return logs.read_summary(file)
+
+
 TRAINER = Trainer(
     "Megatron Bridge",
     ConfigFiles(recognises, read, ("model",), coverage=coverage),
     Commands(runs, read_command),
     as_mapping=as_mapping,
-    logs=Logs(
-        Printout("_target_: megatron.bridge.training.config.ConfigContainer", "^_target_", "yaml"),
-        read_printed,
-    ),
+    logs=Logs({_DUMP: read_printed, _SUMMARY: read_summary}),
     vocabulary=vocabulary,
 )

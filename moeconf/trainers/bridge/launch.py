@@ -10,7 +10,7 @@ from moeconf.readers.values import FIELDS, Place
 from moeconf.rules.hydra import ABSENT_KEY
 from moeconf.syntax.commands import Command, inputs_among
 from moeconf.syntax.hydra.overrides import Override, split_words
-from moeconf.syntax.hydra.tree import Refused, Tree, Unsettled, path_of
+from moeconf.syntax.hydra.tree import ABSENT, Refused, Tree, Unsettled, path_of
 from moeconf.syntax.limits import MOST_FINDINGS, check_depth
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.bridge import effects, recipes, tables
@@ -19,6 +19,7 @@ from moeconf.trainers.bridge.options import Given, split_options
 from moeconf.trainers.bridge.paths import field_at, section_of
 from moeconf.trainers.bridge.programs import Program, name_of, program_of
 from moeconf.trainers.bridge.recipes import Recipe
+from moeconf.trainers.bridge.resuming import READ_KEYS
 
 _GPU_FACTORS = {
     Program.SLURM: ("nodes", "gpus_per_node"),
@@ -26,6 +27,12 @@ _GPU_FACTORS = {
     Program.PERFORMANCE: ("num_gpus",),
 }
 _ALSO_READ = ("dataset.seq_length", "mixed_precision", "peft.dim")
+_FOLDERS = {
+    "load_dir": "load",
+    "save_dir": "save",
+    "pretrained_checkpoint": "pretrained_checkpoint",
+}
+"""The options that stand for keys of the section `checkpoint`."""
 
 
 class BridgeLaunch(NamedTuple):
@@ -63,7 +70,7 @@ def launch_of(command: Command) -> BridgeLaunch:
     return BridgeLaunch(
         program=program,
         recipe=recipe,
-        tree=tree,
+        tree=_with_folders(tree, options, options_win),
         unknown=unknown,
         options=options,
         effects=effects.of_options(options, of_benchmark=options_win),
@@ -84,13 +91,21 @@ def _applied(overrides: list[Override], remarks: Remarks) -> tuple[Tree, frozens
             continue
         if isinstance(value, str) and "${" in value:  # it may name any key of the recipe
             value = Unsettled()
-        if not isinstance(value, Unsettled):
+        if not isinstance(value, Unsettled) or key in READ_KEYS:
             tree.put(path, value, override.location)
         elif field_at(key) or key in _ALSO_READ:
             unknown.add(key)
             if not isinstance(value, Refused):
                 remarks.gaps.append(Gap(Missing.KEY, key, inputs_among(value.causes)))
     return tree, frozenset(unknown)
+
+
+def _with_folders(tree: Tree, options: dict[str, Given], options_win: bool) -> Tree:
+    for dest, key in _FOLDERS.items():
+        option, path = options.get(dest), ("checkpoint", key)
+        if option and (options_win or tree.at(path) is ABSENT):
+            tree.put(path, option.value, option.location)
+    return tree
 
 
 def _report(override: Override, remarks: Remarks) -> bool:

@@ -1,9 +1,33 @@
-"""Megatron Bridge in a log: the YAML of its whole config."""
+"""Megatron Bridge in a log: the YAML of its whole config, or the summary that it prints."""
 
+import copy
+import re
+from typing import Any
+
+from moeconf.config.catalog import JOB_SETTINGS
+from moeconf.config.fields.job import OptimizerFields
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File, Reading
-from moeconf.readers.values import FIELDS
+from moeconf.readers.values import FIELDS, LATENT_FIELDS
+from moeconf.syntax.document import Document
+from moeconf.syntax.logs.sections import Unprintable
 from moeconf.trainers.bridge import job
+from moeconf.trainers.bridge.paths import field_at
+
+_NEVER_IN_A_SUMMARY = (JOB_SETTINGS - OptimizerFields.__annotations__.keys()) | {
+    *("activation_func", "vocab_size", "share_embeddings_and_output_weights", "seq_length"),
+    *("rotary_base", "rotary_percent", "use_tp_pp_dp_mapping", "use_torch_fsdp2"),
+}
+_LAYOUT = "pipeline_model_parallel_layout"
+_MEGATRONS_DEFAULTS = {
+    "optimizer": {"optimizer": "adam", "use_distributed_optimizer": False},
+    "ddp": {
+        "grad_reduce_in_fp32": False,
+        "overlap_grad_reduce": False,
+        "overlap_param_gather": False,
+    },
+}
+"""Those that moeconf would take as not stated."""
 
 
 def read_config(file: File) -> list[Reading]:
@@ -20,3 +44,47 @@ def read_config(file: File) -> list[Reading]:
         reading.leave_open(FIELDS)
         reading.gaps.append(Gap(Missing.LOG_CONFIG))
     return readings
+
+
+def read_summary(file: File) -> list[Reading]:
+    """It has those fields of Megatron's own classes that are not at their defaults, and no others
+    of the model. So it lacks what the provider adds, and every function."""
+    printed = file.document
+    if not printed.has_section("model"):
+        return []
+    root = copy.deepcopy(printed.root)
+    document = Document(root)
+    pairs = [(root, printed.root), *((root[name], printed.root[name]) for name in root)]
+    document.entries = {id(new): dict(printed.entries.get(id(old), {})) for new, old in pairs}
+    unknown = {*_NEVER_IN_A_SUMMARY, *_take_unprintable(root)}
+    for name, defaults in _MEGATRONS_DEFAULTS.items():
+        section = root.setdefault(name, {})
+        section |= defaults | section
+    model, dataset = root["model"], root.pop("dataset", {})
+    model["_target_"] = "megatron.bridge.models"  # what it lacks has its default, as in a dump
+    for key in dataset.keys() & {"seq_length", "sequence_length"}:
+        model["seq_length"] = dataset[key]
+        document.entries[id(model)]["seq_length"] = printed.entries[id(printed.root["dataset"])][
+            key
+        ]
+    if model.get("multi_latent_attention"):
+        unknown -= LATENT_FIELDS
+    readings = job.read(file._replace(document=document))
+    for reading in readings:
+        reading.leave_open(unknown)
+        if file.model is None:
+            reading.gaps.append(Gap(Missing.LOG_SUMMARY))
+    return readings
+
+
+def _take_unprintable(root: dict[str, dict[str, Any]]) -> list[str]:
+    """Remove those values, and return their fields."""
+    fields = []
+    for name, section in root.items():
+        for key in [key for key, value in section.items() if isinstance(value, Unprintable)]:
+            text = str(section.pop(key))
+            if key == _LAYOUT and re.fullmatch(r"[EtmL|,()*\d]+", text):  # printed without quotes
+                section[key] = text
+            else:
+                fields.append(field_at(f"{name}.{key}"))
+    return list(filter(None, fields))

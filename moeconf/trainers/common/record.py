@@ -1,7 +1,7 @@
 """All that the rest of moeconf knows about a trainer."""
 
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.reading import File, Reading
@@ -9,6 +9,9 @@ from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.syntax.logs.printout import Printout
 from moeconf.trainers.common.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from moeconf.readers.logs import PrintedArguments
 
 
 class ConfigFiles(NamedTuple):
@@ -42,14 +45,34 @@ class FlagFiles(NamedTuple):
     read: Callable[[Command, File], list[Reading]]
 
 
+HYDRAS_OVERRIDES = "Error executing job with overrides: "
+
+
+class Overrides(NamedTuple):
+    """The words of a launch, where a log has them as a printed list."""
+
+    read: Callable[[Command, File], list[Reading]]
+    """Nothing, if they are another program's."""
+    cue: str = HYDRAS_OVERRIDES
+    options: Mapping[str, str] = {}
+    """Its options that the log gives in lines of their own, each with the text before its value."""
+
+
+class TableRows(NamedTuple):
+    """What a trainer adds to Megatron's table of arguments."""
+
+    marks: frozenset[str]
+    """Rows that together tell its table from others."""
+    add: "Callable[[Reading, PrintedArguments, File], None]"
+
+
 class Logs(NamedTuple):
     """What a trainer prints of its job."""
 
-    config: Printout
-    read: Callable[[File], list[Reading]]
-    """It is given the printed config as the file's document."""
-    read_overrides: Callable[[Command, File], list[Reading]] | None = None
-    """For the overrides that Hydra lists when the program fails."""
+    configs: Mapping[Printout, Callable[[File], list[Reading]]] = {}
+    """Each reader is given the printed config as the file's document."""
+    overrides: Overrides | None = None
+    table: TableRows | None = None
     gpus: str | None = None
     """The text before the count of GPUs, where the config does not give it."""
 

@@ -8,7 +8,7 @@ from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.syntax.logs.printout import Printout
 from moeconf.syntax.remarks import Remarks
-from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
+from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Overrides, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 
 _PROGRAM = r"(?:^|[/.])run_(\w*(?:grpo|ppo|dpo|sft|rm|distillation)\w*)(?:\.py)?$"
@@ -52,6 +52,13 @@ def read_command(command: Command, file: File) -> list[Reading]:
     return read_jobs(file, file.cache[entry])
 
 
+def read_overrides(command: Command, file: File) -> list[Reading]:
+    """A job that fails before it prints its final config leaves only these."""
+    from moeconf.trainers.nemo_rl import logs
+
+    return logs.read_overrides(command, file)
+
+
 def vocabulary(file: File, command: Command | None) -> Vocabulary:
     from moeconf.trainers.nemo_rl.terms import vocabulary_of
 
@@ -62,6 +69,9 @@ TRAINER = Trainer(
     "NeMo-RL",
     ConfigFiles(recognises, read, ("policy", "cluster"), coverage=coverage),
     Commands(runs, read_command),
-    logs=Logs(Printout("Final config:", r"^\{'|^\w*Config\("), read),
+    logs=Logs(
+        {Printout("Final config:", r"^\{'|^\w*Config\("): read},
+        Overrides(read_overrides, "Overrides: [", {"--config": "Loaded configuration from: "}),
+    ),
     vocabulary=vocabulary,
 )

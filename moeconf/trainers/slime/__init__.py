@@ -1,12 +1,17 @@
 """slime, and the forks that share its command line: Megatron's flags, and its own beside them."""
 
 import re
+from typing import TYPE_CHECKING
 
 from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
-from moeconf.trainers.common.record import Commands, FlagFiles, Trainer
+from moeconf.trainers.common.record import Commands, FlagFiles, Logs, TableRows, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from moeconf.readers.logs import PrintedArguments
+
+_ROWS = frozenset({"actor_num_nodes", "rollout_batch_size"})
 _OF_A_JOB = ("--actor-num-", "--rollout-batch-size", "--rollout-num-gpus")
 _TOOL = r"convert|serve|\btools[./]|\bslime\w*[./]"
 
@@ -40,6 +45,12 @@ def read_model_file(command: Command, file: File) -> list[Reading]:
     return [reading]
 
 
+def add_to_table(reading: Reading, printed: "PrintedArguments", file: File) -> None:
+    from moeconf.trainers.slime import logs
+
+    logs.add_to_table(reading, printed, file)
+
+
 def vocabulary(file: File, command: Command | None) -> Vocabulary:
     from moeconf.trainers.slime.terms import vocabulary_of
 
@@ -50,5 +61,6 @@ TRAINER = Trainer(
     "slime",
     commands=Commands(runs, read_command, is_tool),
     flag_files=FlagFiles("MODEL_ARGS", read_model_file),
+    logs=Logs(table=TableRows(_ROWS, add_to_table)),
     vocabulary=vocabulary,
 )

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from moeconf.config.subject import Unknown
@@ -15,6 +16,7 @@ from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import Use, uses_in_words
 from moeconf.readers.opening import mapping_in
 from moeconf.readers.reading import File, ListedVariables, Pin, Reading
+from moeconf.readers.resuming import Checkpoint
 from moeconf.readers.values import FIELDS, Place
 from moeconf.releases import release
 from moeconf.rules.files import NOT_A_CONFIG
@@ -24,7 +26,7 @@ from moeconf.trainers.common.settings import find_architecture, has_a_known_name
 from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.slime.engine import engine_of
 from moeconf.trainers.slime.flags import OwnFlags, flag_for
-from moeconf.trainers.slime.resuming import checkpoint_of
+from moeconf.trainers.slime.resuming import checkpoint_of, reference_of
 from moeconf.trainers.slime.rules import NO_EFFECT
 from moeconf.trainers.slime.table import READ, megatron_defaults
 from moeconf.trainers.slime.unknown import is_passed_over, report_unknown_flags
@@ -69,7 +71,7 @@ def read_job(command: Command, file: File) -> Reading:
     reading.gaps += own.gaps()
 
     # The flags are the architecture. A config.json stands in only where there are none.
-    model = _checkpoint(own, reading, file)
+    model = model_of(own, reading, file)
     of_megatron = {key: value for key, (value, _) in from_files.items() if not flag_for(key)}
     file = file._replace(
         model=None if "--num-layers" in given else model, overrides=of_megatron | overrides
@@ -84,13 +86,29 @@ def read_job(command: Command, file: File) -> Reading:
     for key, (value, place) in from_files.items():
         if key in FIELDS and reading.values.get(key) == value:
             reading.places[key] = place
-    reading.checkpoint = checkpoint_of(reading.checkpoint, reading.views["flags"], given)
-    _after_validation(reading, own, given, file)
     _count_gpus(reading, own, file)
     set_writer(reading, uses, from_files, own.overridden)
+    reference = reference_of(reading.views["flags"], given)
+    program = os.path.basename(command.program)
+    add_slimes_part(reading, own, given, file, model, program, of_critic, reference)
+    return reading
 
+
+def add_slimes_part(
+    reading: Reading,
+    own: OwnFlags,
+    given: dict[str, Use],
+    file: File,
+    model: Reading | None,
+    program: str = "",
+    of_critic: Mapping[str, Any] = {},
+    reference: Checkpoint | None = None,
+) -> None:
+    """To a job whose flags have been read as Megatron reads them."""
+    reading.checkpoint = checkpoint_of(reading.checkpoint, reference)
+    _after_validation(reading, own, given, file)
     locations = {name: place.location for name, place in own.places.items()}
-    program, plugin = os.path.basename(command.program), _plugin(given)
+    plugin = _plugin(given)
     beside_flags: dict[str, Any] = {"program": program, "plugin": plugin}
     if model:
         beside_flags["checkpoint"] = model.values
@@ -113,7 +131,6 @@ def read_job(command: Command, file: File) -> Reading:
         if engine := engine_of(job, for_layout=True):
             reading.views[rollout.SCOPE] = engine
     reading.phases = functools.partial(_phases, job)
-    return reading
 
 
 def _phases(job: SlimeJob) -> "Run":
@@ -154,7 +171,7 @@ def _defaults(given: dict[str, Use], own: OwnFlags) -> dict[str, Any]:
     return defaults
 
 
-def _checkpoint(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
+def model_of(own: OwnFlags, reading: Reading, file: File) -> Reading | None:
     """The model that the flags are compared with. A note says why there is none."""
     name = own.values.get("hf_checkpoint")
     text = own.partly_known.get("hf_checkpoint", "")

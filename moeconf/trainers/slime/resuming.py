@@ -9,11 +9,8 @@ from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone, loading_of_
 _REFERENCE, _REFERENCE_STEP = "--ref-load", "--ref-ckpt-step"
 
 
-def checkpoint_of(
-    own: Checkpoint | None, arguments: Arguments, given: Mapping[str, Use]
-) -> Checkpoint | None:
+def checkpoint_of(own: Checkpoint | None, reference: Checkpoint | None) -> Checkpoint | None:
     """Unless --load has a tracker or is a Hugging Face model, slime takes --ref-load's weights."""
-    reference = _reference(arguments, given)
     if own is None or own.setting != "--load":
         return reference
     return own._replace(
@@ -21,7 +18,7 @@ def checkpoint_of(
     )
 
 
-def _reference(arguments: Arguments, given: Mapping[str, Use]) -> Checkpoint | None:
+def reference_of(arguments: Arguments, given: Mapping[str, Use]) -> Checkpoint | None:
     if not ((use := given.get(_REFERENCE)) and use.words):
         return None
     step, is_step_known = arguments.values.get("ckpt_step"), "ckpt_step" in arguments.values

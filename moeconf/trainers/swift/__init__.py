@@ -55,7 +55,7 @@ TRAINER = Trainer(
     ConfigFiles(recognises, read, coverage=coverage),
     Commands(runs, read_command, executables={"megatron": STAGES}),
     logs=Logs(
-        Printout("args: Megatron", r"Megatron\w+Arguments\("), read_printed, gpus=", world_size: "
+        {Printout("args: Megatron", r"Megatron\w+Arguments\("): read_printed}, gpus=", world_size: "
     ),
     vocabulary=vocabulary,
 )

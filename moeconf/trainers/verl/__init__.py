@@ -6,11 +6,13 @@ from moeconf.readers.reading import File, Reading
 from moeconf.syntax.commands import Command
 from moeconf.syntax.document import Document
 from moeconf.syntax.logs.printout import Printout
-from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Trainer
+from moeconf.trainers.common.record import Commands, ConfigFiles, Logs, Overrides, Trainer
 from moeconf.trainers.common.vocabulary import Vocabulary
 from moeconf.trainers.verl.configs import CONFIG_NAMES
 
 _OWN_KEY = r"\+*actor_rollout_ref\.(actor|ref)\.|(model_)?engine=megatron$"
+_OF_PPO = Printout("{'actor_rollout_ref': ", r"\{'actor_rollout_ref'")
+_OF_SFT = Printout("{'model': {'_target_': 'verl.", r"(?<!: )\{'model': \{'_target_': 'verl\.")
 
 
 def recognises(document: Document) -> bool:
@@ -67,15 +69,13 @@ def read_printed(file: File) -> list[Reading]:
 def read_overrides(command: Command, file: File) -> list[Reading]:
     from moeconf.trainers.verl import logs
 
-    return logs.read_overrides(command, file)
+    return logs.read_overrides(command, file) if runs(command) else []
 
 
 TRAINER = Trainer(
     "verl",
     ConfigFiles(recognises, read, ("actor_rollout_ref", "engine", "trainer"), CONFIG_NAMES),
     Commands(runs, read_command),
-    logs=Logs(
-        Printout("{'actor_rollout_ref': ", r"\{'actor_rollout_ref'"), read_printed, read_overrides
-    ),
+    logs=Logs({_OF_PPO: read_printed, _OF_SFT: read}, Overrides(read_overrides)),
     vocabulary=vocabulary,
 )
