@@ -26,6 +26,8 @@ class FolderTree(NamedTuple):
     """It must."""
     asked_step_comes_first: bool = False
     """If not, the tracker is read all the same, and its `release` wins."""
+    needs_a_tracker: bool = False
+    """Without one, the folder counts as empty even if the job asks for a step that is there."""
     untracked_step: int | None = None
     """The one that it loads where there is no tracker."""
     takes_release: bool = True
@@ -90,7 +92,15 @@ def checkpoint_of_flags(arguments: "Arguments") -> Checkpoint | None:
     if not _is_given("load", arguments):
         return pretrained
     own = named_by_flag("load", arguments, finetunes=arguments.values.get("finetune"))
-    return own._replace(fallback=pretrained)
+    return with_fallback(own, pretrained)
+
+
+def with_fallback(own: Checkpoint, fallback: Checkpoint | None) -> Checkpoint:
+    """The tracker alone decides between the two."""
+    if fallback is None:
+        return own
+    tree = own.tree and own.tree._replace(needs_a_tracker=True)
+    return own._replace(tree=tree, fallback=fallback)
 
 
 def _is_given(dest: str, arguments: "Arguments") -> bool:

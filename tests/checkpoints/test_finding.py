@@ -93,6 +93,7 @@ def said(result):
         ("--load run --pretrained-checkpoint base", f"run/{STEP}"),
         ("--load empty --pretrained-checkpoint base", "base/release"),
         ("--load absent --pretrained-checkpoint base", "base/release"),
+        ("--load empty --pretrained-checkpoint run --ckpt-step 2", "run/iter_0000002"),
         ("--load both", f"both/{STEP}"),
         ("--load absent", None),
         ("--load $UNKNOWN", None),
@@ -197,6 +198,12 @@ def test_the_callers_copy_comes_first(copy, flags):
 def test_a_copy_may_be_that_of_the_pretrained_checkpoint(copy, finetunes):
     result = script("--load /far/out --pretrained-checkpoint /far/base", checkpoint=copy)
     assert loading(result).finetunes is finetunes
+
+
+def test_a_copy_may_have_all_its_files_side_by_side(tmp_path):
+    copy = shutil.copytree(f"run/{STEP}", tmp_path / "copy")
+    (copy / TRACKER).write_text("5")
+    assert script("", checkpoint=copy).jobs[0].job.views[VIEW].saved.folder == str(copy)
 
 
 def test_a_copy_that_is_not_there_is_an_error():

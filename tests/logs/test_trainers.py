@@ -128,10 +128,18 @@ def test_bridges_yaml(tmp_path):
 def summary(**model):
     """As `ConfigContainer.log_non_default_values` prints it."""
     values = {
-        "num_layers": 12, "hidden_size": 1024, "num_attention_heads": 16, EP: 4,
-        "num_moe_experts": 24, "moe_ffn_hidden_size": 256, "add_bias_linear": False,
-        "bf16": True, "params_dtype": "torch.bfloat16", "moe_layer_freq": [1] * 12,
-        "attention_backend": "<AttnBackend.flash: 1>", "moe_router_dtype": "'fp32'",
+        "num_layers": 12,
+        "hidden_size": 1024,
+        "num_attention_heads": 16,
+        EP: 4,
+        "num_moe_experts": 24,
+        "moe_ffn_hidden_size": 256,
+        "add_bias_linear": False,
+        "bf16": True,
+        "params_dtype": "torch.bfloat16",
+        "moe_layer_freq": [1] * 12,
+        "attention_backend": "<AttnBackend.flash: 1>",
+        "moe_router_dtype": "'fp32'",
     }
     rows = [f"  {key}: {value}  (Mcore default: None)" for key, value in (values | model).items()]
     return [
@@ -155,8 +163,12 @@ def test_bridges_summary(tmp_path):
 def test_what_a_summary_leaves_out_is_a_default_or_unknown(tmp_path):
     report = checked(tmp_path, summary(), gpus=8).report
     expected = {
-        "tensor_model_parallel_size": 1, "grad_reduce_in_bf16": True, "seq_length": 4096,
-        "use_distributed_optimizer": True, "attention_backend": "flash", "micro_batch_size": 2,
+        "tensor_model_parallel_size": 1,
+        "grad_reduce_in_bf16": True,
+        "seq_length": 4096,
+        "use_distributed_optimizer": True,
+        "attention_backend": "flash",
+        "micro_batch_size": 2,
     }
     assert {name: report.values[name] for name in expected} == expected
     assert report.values.keys().isdisjoint({"activation_func", "vocab_size"})
@@ -218,9 +230,14 @@ def test_slimes_table_is_the_job_of_its_script(tmp_path):
     recorded = (FILES.parents[1] / "trainers/recorded/slime.jsonl").read_text().splitlines()[0]
     parsed = json.loads(recorded)
     own = {
-        "actor_num_nodes": 1, "rollout_batch_size": 8, "n_samples_per_prompt": 8,
-        "rollout_max_response_len": 8192, "max_tokens_per_gpu": 9216,
-        "rollout_num_gpus_per_engine": 3, "colocate": True, "use_dynamic_batch_size": True,
+        "actor_num_nodes": 1,
+        "rollout_batch_size": 8,
+        "n_samples_per_prompt": 8,
+        "rollout_max_response_len": 8192,
+        "max_tokens_per_gpu": 9216,
+        "rollout_num_gpus_per_engine": 3,
+        "colocate": True,
+        "use_dynamic_batch_size": True,
     }
     assert all(f"--{name.replace('_', '-')}" in declared() for name in own)
     megatrons = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16, EP: 4}

@@ -73,13 +73,14 @@ class _Search:
         tracker = next((name for name in tree.trackers if name in self._names), None)
         if tree.may_name_a_step and self._is_a_step():
             return self._read_step(folder)
-        if (self._is_copy or tree.is_one_step) and not tracker and self._is_a_step():
+        has_steps = self._steps or _RELEASE in self._names
+        if (self._is_copy or tree.is_one_step) and not has_steps and self._is_a_step():
             return self._read_step(folder)
         if tree.is_one_step and not self._is_copy:
             return Found(emptiness=self._emptiness())
         if tree.is_one_step and TRACKER in self._names:
             tracker = TRACKER
-        step: int | str | None = asked
+        step: int | str | None = asked if tracker or not tree.needs_a_tracker else None
         if tracker and not (asked is not None and tree.asked_step_comes_first):
             tracked = self._tracked(os.path.join(folder, tracker))
             step = tracked if asked is None or tracked == _RELEASE else asked

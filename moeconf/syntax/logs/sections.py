@@ -23,7 +23,8 @@ def parse_sections(lines: Sequence[Line], path: str) -> Document:
     """Raises `Damaged` unless it is whole, since what it leaves out has a meaning."""
     if not LAST_LINE.match(lines[-1].text):
         raise Damaged
-    document, section = Document({}), None
+    document = Document({})
+    section: dict[str, Any] | None = None
     for line in lines:
         if heading := HEADING.match(line.text):
             if heading[1] in document.root:  # two ranks printed at once

@@ -15,7 +15,12 @@ from moeconf.readers.resuming import (
 )
 from moeconf.saved import Loading
 
-_TREE = FolderTree((STATE_TRACKER, TRACKER), may_name_a_step=True, asked_step_comes_first=True)
+_TREE = FolderTree(
+    (STATE_TRACKER, TRACKER),
+    may_name_a_step=True,
+    asked_step_comes_first=True,
+    needs_a_tracker=True,
+)
 _OWN_SCHEDULE = "scheduler.override_opt_param_scheduler"
 _SAVED_SCHEDULE = "scheduler.use_checkpoint_opt_param_scheduler"
 _OF_THE_SECTION = (

@@ -125,7 +125,7 @@ def add_slimes_part(
         precision=model.stored_precision if model else None,
         checkpoint_name=own.values.get("hf_checkpoint") or own.partly_known.get("hf_checkpoint"),
         seq_length=file.overrides.get("seq_length"),
-        variables=reading.variables,
+        variables=ListedVariables() if reading.variables is None else reading.variables,
     )
     with contextlib.suppress(Unknown):
         if engine := engine_of(job, for_layout=True):

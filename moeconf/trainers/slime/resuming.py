@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from moeconf.flags.arguments import Arguments
 from moeconf.readers.megatron.words import Use
-from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone, loading_of_flags
+from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone, loading_of_flags, with_fallback
 
 _REFERENCE, _REFERENCE_STEP = "--ref-load", "--ref-ckpt-step"
 
@@ -13,9 +13,8 @@ def checkpoint_of(own: Checkpoint | None, reference: Checkpoint | None) -> Check
     """Unless --load has a tracker or is a Hugging Face model, slime takes --ref-load's weights."""
     if own is None or own.setting != "--load":
         return reference
-    return own._replace(
-        if_none=IfNone.STOPS, if_hugging_face=IfNone.STARTS_ANEW, fallback=reference
-    )
+    own = own._replace(if_none=IfNone.STOPS, if_hugging_face=IfNone.STARTS_ANEW)
+    return with_fallback(own, reference)
 
 
 def reference_of(arguments: Arguments, given: Mapping[str, Use]) -> Checkpoint | None:
