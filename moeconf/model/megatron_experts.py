@@ -117,6 +117,8 @@ def why_not_with_adapters(config: Any) -> str | None:
         "under expert tensor parallelism": config.expert_tensor_parallel_size != 1,
         "on sequential experts": _is_sequential(config),
         "under the op fuser": getattr(config, "use_transformer_engine_op_fuser", False),
+        # Megatron's own config lacks it, so there the adapters themselves are asked.
+        "with lora_dropout above 0": getattr(config, "lora_dropout", None),
     }
     for cause, applies in causes.items():
         if applies:

@@ -59,6 +59,8 @@ CHOICES: tuple[Choices, ...] = (
     _each("cuda_graph_impl", "none", "transformer_engine"),
     _each("attention_dropout", 0.0, 0.1),
     _each("hidden_dropout", 0.0, 0.1),
+    _each("lora_dropout", 0.0, 0.1),
+    _each("lora_expert_sharing", "both", "none"),
     _each("normalization", "RMSNorm", "LayerNorm"),
     _each("optimizer", "adam", "sgd", "muon"),
     _together(_OFFLOAD, (False, 0.0, False), (False, 0.0, True), (True, 1.0, True)),

@@ -148,7 +148,11 @@ def test_adapters_are_counted_with_the_fused_experts_where_those_take_them(expla
     assert activations(**fused, finetuning_type="full") < activations(**fused) < activations()
     assert activations(**fused, lora_rank=4) == activations(**fused)
     assert activations(**fused, lora_rank=17) > activations(**fused)
-    assert "without dropout" in memory(**fused)["assumed"][-1]
+    assert "adapters without dropout" in memory(**fused)["assumed"]
+    assert "adapters without dropout" not in memory(**fused, lora_dropout=0.0)["assumed"]
+    assert activations(**fused, lora_dropout=0.0) == activations(**fused)
+    assert activations(**fused, lora_dropout=0.05) == activations(lora_dropout=0.05) > activations()
+    assert "with lora_dropout above 0" in memory(**fused, lora_dropout=0.05)["assumed"][-1]
     in_fp8 = {"fp8": "e4m3", "fp8_recipe": "blockwise"}
     assert memory(**fused, **in_fp8)["stages"] == memory(**in_fp8)["stages"]
     assert "no adapters in FP8" in memory(**fused, **in_fp8)["assumed"][-1]

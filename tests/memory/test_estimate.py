@@ -78,9 +78,36 @@ def test_fp8_keeps_two_copies_of_each_matrix():
     assert stage(**FP8).activations < stage().activations
 
 
-def test_only_adapters_train():
-    adapters = 8 * 4 * ((1024 + 3072) + 2048 + 16 * (2048 + 1536))
-    assert stage(finetuning_type="lora", lora_rank=4).gradients == 4 * adapters
+@pytest.mark.parametrize(
+    ("settings", "of_experts"),
+    [
+        ({}, 16 * (2048 + 1536)),
+        ({"lora_expert_sharing": "none", "expert_model_parallel_size": 2}, 8 * (2048 + 1536)),
+        ({"lora_expert_sharing": "both"}, 2048 + 1536),
+        ({"lora_expert_sharing": "both", "expert_model_parallel_size": 2}, 2048 + 1536),
+        ({"lora_expert_sharing": "both", "moe_grouped_gemm": False}, 16 * (2048 + 1536)),
+        ({"lora_expert_sharing": "outer"}, 2 * 1024 + 16 * (1024 + 512)),
+    ],
+    ids=str,
+)
+def test_only_adapters_train(settings, of_experts):
+    adapters = 8 * 4 * ((1024 + 3072) + 2048 + of_experts)
+    assert stage(finetuning_type="lora", lora_rank=4, **settings).gradients == 4 * adapters
+
+
+def test_adapters_keep_their_input_unquantized_and_a_mask_for_dropout():
+    plain, rows = stage(finetuning_type="lora").activations, 2 * 4096
+    assert stage(finetuning_type="lora", **FP8).activations >= plain
+    masks = 8 * (2 * 4096 * 1024 + rows * (1024 + 512))
+    assert stage(finetuning_type="lora", lora_dropout=0.05).activations - plain == masks
+
+
+@pytest.mark.parametrize(("precision", "measured"), [({}, 96 + 128), (FP8, 195)])
+def test_the_fused_experts_keep_what_was_measured(precision, measured):
+    """MiB for 128 experts of Qwen3-30B-A3B in docs/performance.md, and in bf16 their input."""
+    sizes = {"hidden_size": 2048, "moe_ffn_hidden_size": 768, "num_moe_experts": 128}
+    found = stage(**sizes, **precision, moe_router_topk=8, moe_backend="triton")
+    assert round(terms_of(found)["activations", "routed experts"] / 8 / 2**20) == measured
 
 
 def terms_of(stage):

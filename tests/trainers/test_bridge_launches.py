@@ -45,6 +45,21 @@ def test_the_name_gives_the_model_and_the_rest_of_the_recipe_is_open(tmp_path):
     assert list(report.missing) == ["what the recipe qwen3_30b_a3b_pretrain_config sets"]
 
 
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        ("", {"lora_expert_sharing": "both", "lora_dropout": None}),
+        ("peft.dropout=0.1", {"lora_expert_sharing": "both", "lora_dropout": 0.1}),
+        ("peft.share_expert_adapters=false", {"lora_expert_sharing": "none"}),
+        ("peft.experts_shared_outer_loras=true", {"lora_expert_sharing": "outer"}),
+        ("peft.dim=8 peft.share_expert_adapters=$SHARE", {"lora_expert_sharing": "absent"}),
+    ],
+)
+def test_the_kind_of_adapters(tmp_path, override, expected):
+    report = launch(tmp_path, f"{RUN} --recipe gpt_oss_20b_peft_config {override}")
+    assert_values(report, **expected)
+
+
 def test_what_the_launch_states_can_be_an_error(tmp_path):
     found = only_error(launch(tmp_path, f"{QWEN} \\\n  -ep 12", gpus=24))
     assert (found.code, found.location.line) == ("MOE503", 2)

@@ -175,6 +175,15 @@ def test_each_back_end_has_its_own_dispatcher(tmp_path, variable, dispatcher):
     assert report.config.moe_token_dispatcher_type == dispatcher
 
 
+@pytest.mark.parametrize(
+    ("variable", "dropout", "sharing"), [("USE_MCA", 0.1, None), ("USE_MEGATRON_BRIDGE", 0, "both")]
+)
+def test_only_one_back_end_applies_the_adapters_dropout(tmp_path, variable, dropout, sharing):
+    text = "model_name_or_path: a/b\nlora_dropout: 0.1"
+    values = check(tmp_path, text, variables={variable: "1"}).values
+    assert (values["lora_dropout"], values.get("lora_expert_sharing")) == (dropout, sharing)
+
+
 def test_its_defaults_count_where_the_file_is_silent(tmp_path):
     text = "model_name_or_path: a/b\n"
     on_bridge = check(tmp_path, text, variables={"USE_MEGATRON_BRIDGE": "1"}, gpus=8)

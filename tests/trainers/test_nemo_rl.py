@@ -54,7 +54,8 @@ def fixes(path):
 
 def test_a_recipe_becomes_the_job_that_trains(tmp_path):
     megatron_cfg = (
-        f"{CP}: 2, {EP}: 8, activation_checkpointing: true, peft: {{enabled: true, dim: 8}}"
+        f"{CP}: 2, {EP}: 8, activation_checkpointing: true, "
+        "peft: {enabled: true, dim: 8, dropout: 0.1}"
     )
     report = check(tmp_path, recipe(megatron_cfg))
     assert (report.diagnostics, report.complete) == ([], True)
@@ -74,6 +75,8 @@ def test_a_recipe_becomes_the_job_that_trains(tmp_path):
         use_distributed_optimizer=True,
         finetuning_type="lora",
         lora_rank=8,
+        lora_dropout=0.1,
+        lora_expert_sharing="both",
     )
 
 

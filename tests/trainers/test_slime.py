@@ -70,6 +70,7 @@ def test_what_slime_sets_by_itself(tmp_path):
         ),
         ("--freeze-params-name-list a b", {"finetuning_type": "freeze"}),
         ("--lora-rank 16", {"finetuning_type": "lora", "lora_rank": 16}),
+        ("--lora-rank 16 --lora-dropout 0.1", {"lora_dropout": 0.1}),
         ("--moe-router-topk 2", {"moe_router_topk": 2}),
     ],
 )

@@ -51,7 +51,7 @@ def test_words_come_to_what_the_real_parser_makes_of_them():
         if parse["values"] is None:
             assert reading.findings[0].code in ("SLM001", "SLM017"), parse
             continue
-        real = FIRST["values"] | parse["values"] | {"lora_rank": None}
+        real = FIRST["values"] | parse["values"] | {"lora_rank": None, "lora_dropout": None}
         assert found == {name: real[name] for name in table.READ.values()}, parse
         assert reading.findings == []
 
@@ -59,7 +59,7 @@ def test_words_come_to_what_the_real_parser_makes_of_them():
 def test_each_flag_that_the_reader_names_exists():
     named = {"--train-backend", "--debug-rollout-only", "--custom-model-provider-path"}
     real = SECTIONS["flags"].keys() | SECTIONS["sglang_flags"].keys()
-    assert (table.READ.keys() | named) - real == {"--lora-rank"}
+    assert (table.READ.keys() | named) - real == {"--lora-rank", "--lora-dropout"}
     no_flags = SlimeView.__annotations__.keys() - table.READ.values()
     assert no_flags == {"checkpoint", "program", "plugin"}
     assert table.OF_FORKS.keys().isdisjoint(SECTIONS["flags"])

@@ -56,6 +56,7 @@ def test_the_defaults_are_ms_swifts(tmp_path):
         grad_reduce_in_bf16=False,
         finetuning_type="full",
         lora_rank=None,
+        lora_dropout=None,
     )
 
 
@@ -64,7 +65,8 @@ def test_the_defaults_are_ms_swifts(tmp_path):
     [
         ("sequence_parallel: true", {"sequence_parallel": False}),
         ("max_length: 512\npacking_length: 4096", {"seq_length": 4096}),
-        ("tuner_type: lora", {"finetuning_type": "lora", "lora_rank": 8}),
+        ("tuner_type: lora", {"finetuning_type": "lora", "lora_rank": 8, "lora_dropout": 0.05}),
+        ("tuner_type: lora\nlora_dropout: 0", {"lora_dropout": 0, "lora_expert_sharing": "none"}),
         ("freeze_parameters: [a, b]", {"finetuning_type": "freeze"}),
         ("optimizer: dist_muon", {"use_distributed_optimizer": False}),
         ("torch_dtype: float16", {"fp16": True, "bf16": False, "params_dtype": "float16"}),

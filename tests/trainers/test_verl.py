@@ -53,7 +53,23 @@ def test_a_command_becomes_the_job_that_trains(run):
         optimizer_cpu_offload=True,
         grad_reduce_in_bf16=False,
         lora_rank=16,
+        lora_dropout=0.0,
+        lora_expert_sharing="both",
     )
+
+
+@pytest.mark.parametrize(
+    ("override", "expected"),
+    [
+        (f"{MODEL}.lora.dropout=0.1", {"lora_dropout": 0.1}),
+        (f"+{MODEL}.lora.share_expert_adapters=False", {"lora_expert_sharing": "none"}),
+        (f"+{MODEL}.lora.experts_shared_outer_loras=True", {"lora_expert_sharing": "outer"}),
+    ],
+)
+def test_the_kind_of_adapters(run, override, expected):
+    report = run(f"{MODEL}.lora.rank=16", override)
+    assert report.complete
+    assert_values(report, **expected)
 
 
 def test_a_fault_of_actor_and_reference_stands_once(run):

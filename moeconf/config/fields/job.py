@@ -67,6 +67,15 @@ class JobFields:
     lora_rank: Annotated[Count, Affects.MODEL] = None
     """Rank of the adapters, where `finetuning_type` is `lora`."""
 
+    lora_dropout: Annotated[Fraction | None, JobSetting, Affects.MODEL] = None
+    """Dropout on the adapters' input."""
+
+    lora_expert_sharing: Annotated[
+        Literal["none", "outer", "both"] | None, JobSetting, Affects.MODEL
+    ] = None
+    """Which of an adapter's two matrices a rank's grouped experts share. The `outer` one is that
+    on the side of the hidden size."""
+
     custom_layer_spec: Switch = None
     """The trainer builds the layers from a spec or from modules of its own, so rules on what only
     Megatron's stock layers lack do not apply."""

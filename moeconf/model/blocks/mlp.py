@@ -8,6 +8,7 @@ from moeconf.model.blocks.sheet import FLOAT32, INT64, Sheet, Term
 ROUTED = Term("routed experts", "ep+etp")
 _DISPATCH = "token dispatch"
 _SMALLEST_RANK = 16
+_FP8_BLOCK = 128
 
 
 def dense_mlp(s: Sheet) -> None:
@@ -132,11 +133,13 @@ def _experts(s: Sheet, rows: float, outer: int, width: int) -> None:
     at_once = rows if grouped else rows * c.expert_model_parallel_size / experts
     values, recompute = rows * width / etp, "moe_act" if grouped else ""
     s.keep(name, rows * outer * s.operand, offload="expert_fc1")
+    s.adapter_dropout(rows * outer)
     s.linear(ROUTED, outer, inner, rows * outer + at_once * inner / etp, experts)
     s.keep(name, values * _activation_input(s), offload="moe_act")
     s.keep(name, values * _activation_steps(s, weighted=True), recompute, "moe_act")
     s.scratch(name, at_once * (width + inner) / etp * s.item)
     s.keep(name, values * s.operand, recompute)
+    s.adapter_dropout(values)
     s.linear(ROUTED, width, outer, rows * outer + at_once * width / etp, experts)
 
 
@@ -147,13 +150,24 @@ def _fused_experts(s: Sheet, rows: float, outer: int, width: int) -> None:
     inner = width * (2 if c.gated_linear_unit else 1)
     s.matrix(ROUTED, outer, inner, experts)
     s.matrix(ROUTED, width, outer, experts)
-    s.keep(name, rows * (outer * s.operand + inner / etp * s.item))
-    # Beside the output's gradient: first the activation and its input's gradient, then the rows'.
-    flow = rows * (outer + max((width + inner) / etp, outer))
-    if c.finetuning_type == "lora":
-        # Each adapter keeps its rank's values of a row, in the width that the kernels pad it to.
-        rank = max(c.lora_rank or 0, _SMALLEST_RANK)
-        s.keep(name, 2 * rows * 2 ** math.ceil(math.log2(rank)) * s.item)
+    held = experts / c.expert_model_parallel_size
+    s.keep(name, rows * inner / etp * s.item)
+    if c.fp8:
+        # The bytes of a quantized column: each expert's rows fill whole blocks, each with a scale.
+        column = (rows + held * _FP8_BLOCK) * (1 + FLOAT32 / _FP8_BLOCK)
+        s.keep(name, column * outer)
+        # The output's gradient in FP8 by rows and by columns, then that of the pre-activation.
+        quantized = column * (outer + max(outer, (2 * inner + width) / etp))
+        flow = rows * (outer + width / etp) * s.item + quantized
+    else:
+        s.keep(name, rows * outer * s.item)
+        # Beside the output's gradient: the activation and its input's gradient, then the rows'.
+        flow = rows * (outer + max((width + inner) / etp, outer)) * s.item
+    if s.has_adapters:
+        # At the rank that the kernels pad to: each row's values, and a copy of the factors.
+        rank = 2 ** math.ceil(math.log2(max(c.lora_rank or 0, _SMALLEST_RANK)))
+        copies = 1 if c.lora_expert_sharing == "both" else held
+        s.keep(name, (2 * rows + copies * (2 * outer + inner + width)) * rank * s.item)
     elif not c.gradient_accumulation_fusion:  # autograd gets one projection's gradients at once
-        flow += outer * inner * experts / s.ways[ROUTED.split]
-    s.scratch(name, flow * s.item)
+        flow += outer * inner * experts / s.ways[ROUTED.split] * s.item
+    s.scratch(name, flow)

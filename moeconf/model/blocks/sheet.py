@@ -63,7 +63,8 @@ class Sheet:
         self.own_tokens = load.tokens // self.tp if c.sequence_parallel else load.tokens
         """The tokens between the linear layers, which sequence parallelism splits."""
         self.item = FLOAT32 if working_dtype(c) == "float32" else 2
-        self.operand: float = 0.5 if c.fp4 else 1 if c.fp8 else self.item
+        self.has_adapters = c.finetuning_type == "lora"
+        self.operand = self._operand()
         """The bytes of a value that a linear layer keeps of its input."""
         self.hidden = self.own_tokens * c.hidden_size * self.item
         self.residual = self.hidden * (FLOAT32 // self.item if c.fp32_residual_connection else 1)
@@ -83,6 +84,13 @@ class Sheet:
         self.checkpointed = False
         """While true, what is kept lives only during this block's backward pass."""
         self._held = self._restored = 0.0
+
+    def _operand(self) -> float:
+        if self.has_adapters:  # a frozen layer keeps nothing, and its adapter is not quantized
+            return self.item
+        if self.c.fp4:
+            return 0.5
+        return 1 if self.c.fp8 else self.item
 
     def weight(self, term: Term, count: int) -> None:
         if count:
@@ -129,17 +137,25 @@ class Sheet:
             flow += at_once / shards
         self.scratch(term.name, flow * self.item)
 
+    def adapter_dropout(self, values: float) -> None:
+        """The mask on a linear layer's input. The dropped copy is kept in the input's place."""
+        if self.has_adapters and self.c.lora_dropout:
+            self.keep("dropout masks", values)
+
     def column(self, term: Term, inputs: int, outputs: int) -> None:
         """A linear layer whose outputs TP splits. Sequence parallelism gathers its input again."""
         gathered = inputs if self.own_tokens < self.tokens else 0
+        self.adapter_dropout(self.own_tokens * inputs)
         self.linear(term, inputs, outputs, self.tokens * (inputs + gathered + outputs / self.tp))
 
     def row(self, term: Term, inputs: int, outputs: int) -> None:
         """A linear layer whose inputs TP splits."""
+        self.adapter_dropout(self.tokens * inputs / self.tp)
         self.linear(term, inputs, outputs, self.tokens * (inputs / self.tp + outputs))
 
     def whole(self, term: Term, inputs: int, outputs: int) -> None:
         """A linear layer of which each TP rank has a copy."""
+        self.adapter_dropout(self.own_tokens * inputs)
         self.linear(term, inputs, outputs, self.own_tokens * (inputs + outputs))
 
     def normed_input(self, name: str, alone: bool, offload: str = "", norm: str = "") -> None:

@@ -104,6 +104,8 @@ def assumptions(c: Subject, has_own_loss: bool = False) -> list[str]:
         ),
         "adapters on every linear layer and expert": lora,
         f"a LoRA rank of {ASSUMED_LORA_RANK}": lora and c.lora_rank is None,
+        "adapters without dropout": lora and c.lora_dropout is None,
+        "an adapter for each expert": lora and c.num_moe_experts and not c.lora_expert_sharing,
         "a micro-batch of 1": fixed and c.micro_batch_size is None,
         "enough micro-batches to fill the pipeline": (
             c.pipeline_model_parallel_size > 1 and trains and not (fixed and c.global_batch_size)
@@ -117,6 +119,6 @@ def assumptions(c: Subject, has_own_loss: bool = False) -> list[str]:
     if asks_for_our_experts(c):
         reason = why_not_as_asked(c)
         causes["the fused experts, from register_megatron()"] = not reason
-        causes["adapters without dropout, which they need"] = lora and not reason
+        causes["plain LoRA and not a variant such as DoRA, which they need"] = lora and not reason
         causes[f"Megatron's own experts, because {reason}"] = bool(reason)
     return [cause for cause, applies in causes.items() if applies]

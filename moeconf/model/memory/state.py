@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from moeconf.config.subject import Subject
 from moeconf.model.blocks.ends import padded_vocabulary
+from moeconf.model.blocks.mlp import ROUTED
 from moeconf.model.blocks.sheet import FLOAT32, Sheet, Split, ways
 from moeconf.model.dtype import working_dtype
 from moeconf.model.parameters import Block, Contents, Model
@@ -191,7 +192,10 @@ class StateMemory:
             local, part = copies / self._ways[term.split], self._part[term.split]
             matrices += local * inputs * outputs
             stepped_matrices += local * inputs * outputs * part
-            adapter = local * (inputs + outputs) * self._lora_rank
+            shared = self._shared_size(inputs + outputs) if term == ROUTED else 0
+            adapter = self._lora_rank * (
+                local * (inputs + outputs - shared) + self._part_of_matrix(term.split) * shared
+            )
             adapters += adapter
             stepped_adapters += adapter * part
         held = _Counts(experts=experts, others=others, matrices=matrices, resident=resident)
@@ -202,6 +206,13 @@ class StateMemory:
         return held._replace(
             trained=adapters, stepped=stepped_adapters, stepped_matrices=stepped_adapters
         )
+
+    def _shared_size(self, sizes: int) -> int:
+        """Of an expert's inputs and outputs, those whose factor serves all experts of a rank."""
+        c = self._c
+        if c.lora_expert_sharing in (None, "none") or not c.moe_grouped_gemm:
+            return 0
+        return sizes if c.lora_expert_sharing == "both" else c.moe_latent_size or c.hidden_size
 
     def _quantize(self, weights: Terms, experts: float, matrices: float, stays: float) -> None:
         """A quantized matrix is kept once by rows and, for the backward pass, once by columns."""

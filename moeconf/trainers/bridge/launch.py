@@ -14,6 +14,7 @@ from moeconf.syntax.hydra.tree import ABSENT, Refused, Tree, Unsettled, path_of
 from moeconf.syntax.limits import MOST_FINDINGS, check_depth
 from moeconf.syntax.remarks import Remarks
 from moeconf.trainers.bridge import effects, recipes, tables
+from moeconf.trainers.bridge.adapters import SHARING_KEYS
 from moeconf.trainers.bridge.effects import Effect
 from moeconf.trainers.bridge.options import Given, split_options
 from moeconf.trainers.bridge.paths import field_at, section_of
@@ -27,6 +28,7 @@ _GPU_FACTORS = {
     Program.PERFORMANCE: ("num_gpus",),
 }
 _ALSO_READ = ("dataset.seq_length", "mixed_precision", "peft.dim")
+_ONLY_FOR_MEMORY = ("peft.dropout", *(f"peft.{key}" for key in SHARING_KEYS))
 _FOLDERS = {
     "load_dir": "load",
     "save_dir": "save",
@@ -93,6 +95,8 @@ def _applied(overrides: list[Override], remarks: Remarks) -> tuple[Tree, frozens
             value = Unsettled()
         if not isinstance(value, Unsettled) or key in READ_KEYS:
             tree.put(path, value, override.location)
+        elif key in _ONLY_FOR_MEMORY:
+            unknown.add(key)
         elif field_at(key) or key in _ALSO_READ:
             unknown.add(key)
             if not isinstance(value, Refused):

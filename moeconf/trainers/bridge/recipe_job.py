@@ -15,6 +15,7 @@ from moeconf.rules.edits import CP, PP, TP
 from moeconf.rules.files import MISPLACED_SETTING
 from moeconf.syntax.hydra.tree import ABSENT
 from moeconf.trainers.bridge import tables
+from moeconf.trainers.bridge.adapters import DEFAULT_SHARING, SHARING_KEYS
 from moeconf.trainers.bridge.job import is_idle, leave_to_the_recipe, override
 from moeconf.trainers.bridge.launch import BridgeLaunch
 from moeconf.trainers.bridge.paths import field_at
@@ -58,6 +59,8 @@ def read(launch: BridgeLaunch, file: File) -> Reading:
     override(reading, file.overrides)
     if "_peft_" in recipe.name:
         reading.values.setdefault("finetuning_type", "lora")
+        if not any(f"peft.{key}" in launch.unknown for key in SHARING_KEYS):
+            reading.values.setdefault("lora_expert_sharing", DEFAULT_SHARING)
     elif "_pretrain_" in recipe.name or ("_sft_" in recipe.name and recipe.values):
         reading.values.setdefault("finetuning_type", likely.get("finetuning_type", "full"))
 
@@ -123,6 +126,10 @@ def _fields_behind(key: str) -> list[str]:
             return ["seq_length"]
         case "peft.dim":
             return ["lora_rank"]
+        case "peft.dropout":
+            return ["lora_dropout"]
+        case "peft.share_expert_adapters" | "peft.experts_shared_outer_loras":
+            return ["lora_expert_sharing"]
         case "mixed_precision":
             return sorted(QUANTIZATION)
     return [field_at(key) or key]

@@ -7,6 +7,7 @@ from moeconf.config.plain import show
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.values import FIELDS
 from moeconf.syntax.document import Document, Path
+from moeconf.trainers.bridge.adapters import SHARING_KEYS, expert_sharing
 from moeconf.trainers.bridge.paths import BATCH_SIZES, FIELD_OF_KEY, JOB_SECTIONS, field_at
 from moeconf.trainers.bridge.precision import apply_recipe
 from moeconf.trainers.bridge.rules import BAD_BRIDGE_SECTION
@@ -124,6 +125,14 @@ def _read_adapters(settings: Settings) -> None:
         settings.reading.set("finetuning_type", "lora")
     if peft := mapping_at(settings, "peft"):
         _take(settings, "lora_rank", peft.get("dim"), ("peft", "dim"))
+        if "dropout" in peft:
+            _take(settings, "lora_dropout", peft["dropout"], ("peft", "dropout"))
+        switches = [
+            settings.resolve(peft.get(key, default), ("peft", key), "lora_expert_sharing")
+            for key, default in SHARING_KEYS.items()
+        ]
+        if "lora_expert_sharing" not in settings.reading.spoiled:
+            settings.reading.set("lora_expert_sharing", expert_sharing(*switches))
 
 
 def _read_precision(settings: Settings) -> None:

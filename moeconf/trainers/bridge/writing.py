@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _LENGTH = ("dataset", "seq_length")
 _NO_KEY = frozenset(
     {"finetuning_type", "forward_only", "custom_layer_spec", "max_tokens_per_gpu"}
-    | {"megatron_version", "ignored_rules"}
+    | {"lora_expert_sharing", "megatron_version", "ignored_rules"}
 )
 
 
@@ -44,6 +44,8 @@ def path_for(field: str, value: Any) -> tuple[Path, Any] | None:
             return ("model", "rope_scaling"), value
         case "lora_rank":
             return ("peft", "dim"), value
+        case "lora_dropout":
+            return ("peft", "dropout"), value
     return None if field in _NO_KEY else ((section_of(field), field), value)
 
 

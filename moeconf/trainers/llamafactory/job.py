@@ -9,6 +9,7 @@ from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, PRECISION, Place
 from moeconf.rules.edits import CP, EP, PP, TP
 from moeconf.syntax.document import Path
+from moeconf.trainers.bridge.adapters import DEFAULT_SHARING
 from moeconf.trainers.bridge.paths import field_at
 from moeconf.trainers.bridge.startup import finalize
 from moeconf.trainers.common.settings import Settings, add_model
@@ -85,6 +86,10 @@ def read(file: File) -> list[Reading]:
         reading.set("finetuning_type", "lora")
     if reading.values["finetuning_type"] == "lora":
         _set_default(reading, "lora_rank", default_of("lora_rank"))
+        _set_default(reading, "lora_dropout", default_of("lora_dropout"))
+        if back_end is BackEnd.BRIDGE:
+            reading.set("lora_dropout", 0.0)  # it does not pass its own on
+            _set_default(reading, "lora_expert_sharing", DEFAULT_SHARING)
     reading.checkpoint = checkpoint_of(file, keys)
     finalize(reading)
     return [reading]

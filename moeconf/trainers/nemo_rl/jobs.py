@@ -13,6 +13,7 @@ from moeconf.readers.values import precision_fields
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.hydra.tree import ABSENT, Tree
 from moeconf.syntax.limits import OtherEngine, Refusal
+from moeconf.trainers.bridge.adapters import DEFAULT_SHARING
 from moeconf.trainers.bridge.providers import add_provider, read_model_fields
 from moeconf.trainers.bridge.startup import finalize
 from moeconf.trainers.bridge.values import set_field
@@ -230,6 +231,10 @@ def _read_optimizer(keys: Keys, cfg: str) -> None:
         keys.set("finetuning_type", "lora" if has_adapters else "full")
         if has_adapters:
             keys.copy("lora_rank", f"{cfg}.peft.dim")
+            keys.set("lora_expert_sharing", DEFAULT_SHARING)
+            with keys.making("lora_dropout"):
+                key = f"{cfg}.peft.dropout"
+                keys.set("lora_dropout", keys.get(key, quiet=True), key)
 
 
 def _read_variables(keys: Keys, section: str) -> None:

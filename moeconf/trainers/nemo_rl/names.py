@@ -39,6 +39,7 @@ KEY_OF_FIELD = {
     **{field: f"megatron_cfg.distributed_data_parallel_config.{field}" for field in DDP},
     "moe_flex_dispatcher_num_sms": "megatron_cfg.moe_hybridep_num_sms",
     "lora_rank": "megatron_cfg.peft.dim",
+    "lora_dropout": "megatron_cfg.peft.dropout",
     "params_dtype": "precision",
     "seq_length": "max_total_sequence_length",
     "micro_batch_size": "train_micro_batch_size",

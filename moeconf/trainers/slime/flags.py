@@ -35,6 +35,7 @@ _WITHOUT_A_GAP = (
     *("entropy_coef", "log_probs_chunk_size", "log_probs_max_tokens_per_gpu", "loss_type"),
     *("rollout_function_path", "rollout_top_p", "sglang_kv_cache_dtype"),
     *("sglang_mem_fraction_static", "update_weight_buffer_size", "update_weights_interval"),
+    "lora_dropout",
 )
 _LARGEST = 2**63
 _LEAST = {"lora_rank": -_LARGEST, "log_probs_chunk_size": -_LARGEST, "rollout_num_gpus": 0}

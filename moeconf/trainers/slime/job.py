@@ -244,6 +244,8 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
     if own.get("lora_rank"):
         settle("lora_rank", own.values["lora_rank"], own.places["lora_rank"])
         settle("finetuning_type", "lora")
+        if own.get("lora_dropout"):
+            settle("lora_dropout", own.values["lora_dropout"], own.places["lora_dropout"])
     else:
         settle("finetuning_type", own.trained_weights)
 

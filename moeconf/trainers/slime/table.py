@@ -7,8 +7,12 @@ from moeconf.trainers.common.declared import Declared
 from moeconf.trainers.common.tables import load_table
 from moeconf.trainers.slime.view import SlimeView
 
-OF_FORKS = {"--lora-rank": Declared("int"), "--ref-micro-batch-size": Declared("int")}
-"""slime lacks these. The second is listed only because it is nearly one of Megatron's."""
+OF_FORKS = {
+    "--lora-rank": Declared("int"),
+    "--lora-dropout": Declared("float"),
+    "--ref-micro-batch-size": Declared("int"),
+}
+"""slime lacks these. The last is listed only because it is nearly one of Megatron's."""
 
 _SET_AFTER_PARSING = ("use_distributed_optimizer", "bf16", "seq_length", "tokenizer_type")
 """slime sets more, but those follow other flags or bear only on checkpoints."""

@@ -99,6 +99,7 @@ class SlimeView(View):
     only_train_params_name_list: list[str] | None
     lora_rank: int | None
     """Only forks have it. With 0 there are no adapters."""
+    lora_dropout: float | None
 
     @property
     def has_critic(self) -> bool:

@@ -256,12 +256,14 @@ def _set_trained_weights(parsed: Parsed) -> None:
     loads_adapters = "adapters" in parsed.places or "mcore_adapter" in parsed.places
     if tuner in ("lora", "lora_llm") or loads_adapters:
         _derive(parsed.reading, "finetuning_type", "lora")
+        _derive(parsed.reading, "lora_expert_sharing", "none")
     elif tuner is UNKNOWN:
         _derive(parsed.reading, "finetuning_type", UNKNOWN)
     else:
         freezes = any(parsed.values.get(option) for option in _FREEZING)
         _derive(parsed.reading, "finetuning_type", "freeze" if freezes else "full")
-        parsed.reading.values.pop("lora_rank", None)
+        for field in "lora_rank", "lora_dropout":
+            parsed.reading.values.pop(field, None)
 
 
 def _set_optimizer(parsed: Parsed) -> None:

@@ -31,7 +31,7 @@ _NAMED_AS_THEIR_FIELDS = """
     moe_shared_expert_overlap moe_layer_recompute moe_expert_capacity_factor
     moe_pad_expert_input_to_capacity moe_token_drop_policy mtp_num_layers mtp_loss_scaling_factor
     dsa_indexer_loss_coeff dsa_indexer_use_sparse_loss csa_dense_mode use_fused_mhc
-    mhc_recompute_layer_num lora_rank
+    mhc_recompute_layer_num lora_rank lora_dropout
 """.split()  # noqa: SIM905
 
 OPTION_OF = {
@@ -55,12 +55,12 @@ ONLY_FOR_MEMORY = frozenset(
     beta multi_turn_scheduler log_entropy top_entropy_quantile gkd_logits_topk teacher_model_server
     vllm_gpu_memory_utilization sleep_level offload_model offload_optimizer offload_bridge
     offload_teacher_model freeze_vit language_model_only save_safetensors no_save_optim
-    finetune no_load_optim no_load_rng
+    finetune no_load_optim no_load_rng lora_dropout
     """.split()  # noqa: SIM905
 )
 """An unknown value of one of these leaves a check partial only if memory is judged."""
 
-MEGATRON_ONLY = FIELD_OF.keys() - {"bf16", "fp16", "lora_rank"}
+MEGATRON_ONLY = FIELD_OF.keys() - {"bf16", "fp16", "lora_rank", "lora_dropout"}
 MEGATRON_ONLY |= {"mcore_model", "megatron_extra_kwargs", "train_iters", "lr"}
 """Options that mark a file as one for `megatron`, and not for `swift sft`."""
 

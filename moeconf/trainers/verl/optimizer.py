@@ -3,6 +3,7 @@
 from moeconf.config.declare import NonNegativeInt
 from moeconf.config.fields.job import OptimizerFields
 from moeconf.syntax.hydra.tree import path_of
+from moeconf.trainers.bridge.adapters import SHARING_KEYS, expert_sharing
 from moeconf.trainers.bridge.paths import section_of
 from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import Keys
@@ -64,5 +65,19 @@ def read_adapters(keys: Keys, role: Role) -> None:
         keys.set("finetuning_type", "lora" if rank else "full")
         if rank:
             keys.set("lora_rank", rank, key)
+            _read_kind_of_adapters(keys, f"{role.model}.lora")
         elif keys.maybe(key_for_fsdp):
             keys.idle.append((path_of(key_for_fsdp), "lora_rank"))
+
+
+def _read_kind_of_adapters(keys: Keys, section: str) -> None:
+    """These bear only on memory, so a value that is unknown is no gap."""
+    with keys.making("lora_dropout"):
+        key = f"{section}.dropout"
+        keys.set("lora_dropout", keys.get(key, default=0.0, quiet=True), key)
+    with keys.making("lora_expert_sharing"):
+        switches = [
+            keys.get(f"{section}.{key}", default=default, quiet=True)
+            for key, default in SHARING_KEYS.items()
+        ]
+        keys.set("lora_expert_sharing", expert_sharing(*switches))

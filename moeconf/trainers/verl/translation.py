@@ -63,4 +63,6 @@ def _translate_size(keys: Keys, role: Role, field: str, value: Any) -> Edits:
         return {role.tokens: value}
     if field == "lora_rank":
         return {f"{role.model}.lora.rank": value}
+    if field == "lora_dropout":
+        return {f"{role.model}.lora.dropout": value}
     return {}
