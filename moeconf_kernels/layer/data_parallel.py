@@ -8,16 +8,24 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from moeconf_kernels.layer.experts import Experts
-from moeconf_kernels.layer.parallel.groups import Groups
+from moeconf_kernels.layer.parallel.groups import Groups, size_of
+from moeconf_kernels.layer.state.adapters import Adapters
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def exclude_experts_from_ddp(model: Model) -> Model:
-    """Keep DDP, which must wrap `model` next, from treating each rank's experts as one set."""
+    """Keep DDP, which must wrap `model` next, from treating each rank's experts as one set.
+
+    DDP would also have given all replicas the same adapters, so that is done here. With adapters,
+    all ranks call this together.
+    """
     ignored = set(getattr(model, "_ddp_params_and_buffers_to_ignore", ()))
-    for prefix, experts, _ in _spread_experts(model):
+    for prefix, experts, groups in _spread_experts(model):
         ignored.update(name for name, _ in experts.named_parameters(prefix))
+        if size_of(groups.replicas) > 1:
+            for _, parameter in Adapters(experts).named_parameters():
+                dist.broadcast(parameter.detach(), group=groups.replicas, group_src=0)
     DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, sorted(ignored))
     return model
 

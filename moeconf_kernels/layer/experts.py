@@ -15,7 +15,7 @@ from moeconf_kernels.layer.memory.recompute import experts_without_activation
 from moeconf_kernels.layer.parallel.share import Share
 from moeconf_kernels.layer.parallel.wrappers import check_sharding, guard_ddp
 from moeconf_kernels.layer.plan import Plan
-from moeconf_kernels.layer.state import distributed_checkpoint, optimizer
+from moeconf_kernels.layer.state import distributed_checkpoint
 from moeconf_kernels.layer.state.initialization import Initializer, empty_parameter
 from moeconf_kernels.lora import FlatLoRA, LoRA
 from moeconf_kernels.peft_lora import Receiver, has_own_forward, take_adapters
@@ -55,7 +55,6 @@ class Experts(nn.Module):
         take_adapters(_find_receiver)
         if share.groups.shards > 1:
             guard_ddp()
-            optimizer.watch(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Parameter) and self.share.groups.shards > 1:

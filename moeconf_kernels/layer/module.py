@@ -18,7 +18,7 @@ from moeconf_kernels.layer.parallel.share import Share
 from moeconf_kernels.layer.plan import make_plan
 from moeconf_kernels.layer.routing.router import Router, Statistics, is_random
 from moeconf_kernels.layer.shared_experts import SharedExperts
-from moeconf_kernels.layer.state import megatron
+from moeconf_kernels.layer.state import adapters, megatron, optimizer
 from moeconf_kernels.layer.state.initialization import Initializer
 
 _Part = TypeVar("_Part", bound=nn.Module)
@@ -47,6 +47,10 @@ class MoELayer(nn.Module):
             self.shared_experts = SharedExperts(config, shared) if shared else None
             self.latent = LatentProjections(config, latent) if latent else None
         self._plan_for(device)
+        if groups.shards > 1:
+            self.register_state_dict_post_hook(adapters.present_whole)
+            self.register_load_state_dict_pre_hook(adapters.take_share)
+            optimizer.watch(self)
 
     def _plan_for(self, device: torch.device) -> None:
         experts = self._part(Experts)

@@ -111,7 +111,7 @@ def _is_setting(module: nn.Module, name: str) -> bool:
 def _require_no_dropout(dropout: nn.Module) -> None:
     """Also outside training, so that all passes of a job round alike."""
     if type(dropout) is not nn.Identity and not (type(dropout) is nn.Dropout and dropout.p == 0):
-        raise CannotFuse("the experts' adapters have dropout")
+        raise CannotFuse("the experts' adapters have dropout, and only those without are fused")
 
 
 def _require_plain_factors(a: Any, b: Any, classes: set[tuple[str, str]]) -> None:

@@ -203,6 +203,16 @@ def make_batch(seed=0, device="cpu", dtype=torch.float32, masked=False, seq=SEQ,
     return x, grad, extras
 
 
+def adapt(model, targets=("experts.w1", "experts.w2")):
+    """With PEFT's adapters, none of whose factors is zero."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=3, lora_alpha=5, target_modules=[], target_parameters=targets, init_lora_weights=False
+    )
+    return peft.get_peft_model(model, config)
+
+
 def step(layer, batch, call=None):
     """The output and every gradient of one forward and backward pass."""
     x, grad, extras = batch

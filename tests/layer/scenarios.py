@@ -14,6 +14,7 @@ from torch.distributed.checkpoint.state_dict import (
     get_state_dict,
     set_model_state_dict,
     set_optimizer_state_dict,
+    set_state_dict,
 )
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -26,9 +27,9 @@ from moeconf_kernels.layer import (
     build_moe_layer,
     exclude_experts_from_ddp,
 )
-from moeconf_kernels.layer.parallel.collectives import summed
+from moeconf_kernels.layer.parallel.collectives import all_gather, summed
 from tests.layer import cases
-from tests.layer.cases import assert_close, make_batch, make_config, make_layer, step
+from tests.layer.cases import adapt, assert_close, make_batch, make_config, make_layer, step
 
 UNEVEN = (9, 0, 6, 13)
 
@@ -302,6 +303,77 @@ def the_optimizer_is_checkpointed_whole(saved, loaded):
     found = optimizer.state[layer.experts.w1]["exp_avg"]
     assert torch.equal(found, expected.state[same.experts.w1]["exp_avg"])
     assert fresh.state[layer.experts.w1]["exp_avg"].shape == found.shape
+
+
+def _with_adapters(layer, seed, fsdp):
+    torch.manual_seed(seed)
+    model = nn.Sequential(layer)
+    adapt(model)
+    layer.router.requires_grad_()  # DDP refuses a model in which it has nothing to do
+    return _with_fsdp(model) if fsdp else DistributedDataParallel(exclude_experts_from_ddp(model))
+
+
+def _adapters_of(layer):
+    named = layer.named_parameters()
+    return {name: _whole(each.detach()).clone() for name, each in named if "lora_" in name}
+
+
+def _of_all_experts(layer):
+    """The adapters as one process holds them: the experts come first in A, and last in B."""
+    found = {}
+    for name, own in _adapters_of(layer).items():
+        parts = all_gather(own[None], layer.groups.ep)
+        side_by_side = parts.unflatten(2, (-1, layer.share.held)).permute(1, 2, 0, 3)
+        found[name] = parts.flatten(0, 1) if "lora_A" in name else side_by_side.flatten(1)
+    return found
+
+
+def adapters_train_as_in_one_process(fsdp):
+    """Each rank draws other adapters, as it does where the seed depends on the rank."""
+    whole, layer = pair({}, spread(2))
+    model = _with_adapters(layer, dist.get_rank(), fsdp)
+    adapt(whole)
+    whole.load_state_dict(start := _of_all_experts(layer), strict=False)
+    x, grad, _ = batches()[dist.get_rank()]
+    model(x).mul(grad).sum().backward()
+    average_expert_gradients(model)
+    for x, grad, _ in batches():
+        whole(x).backward(grad / dist.get_world_size())
+    for each in model, whole:
+        torch.optim.SGD(each.parameters(), lr=1.0).step()
+    moved = [
+        {name: end[name] - start[name] for name in start}
+        for end in (_of_all_experts(layer), _adapters_of(whole))
+    ]
+    assert_close(*moved, 1e-4)
+    assert [bool(each.any()) for each in moved[0].values()] == [True] * 4
+
+
+def every_ranks_adapters_are_checkpointed(layout, fsdp):
+    def trained(seed):
+        layer = pair({}, layout)[1]
+        model = _with_adapters(layer, seed + dist.get_rank(), fsdp)
+        optimizer = torch.optim.Adam(each for each in model.parameters() if each.requires_grad)
+        step_on(model, optimizer)
+        return layer, model, optimizer
+
+    def step_on(model, optimizer):
+        optimizer.zero_grad()
+        model(make_batch(dist.get_rank())[0]).square().sum().backward()
+        average_expert_gradients(model)
+        optimizer.step()
+
+    def state_of(model, optimizer):
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    (saved, *saving), (loaded, *loading) = trained(0), trained(10)
+    folder = "-".join(map(str, ["adapters", *layout.values(), fsdp]))
+    dcp.save(state_of(*saving), checkpoint_id=folder)
+    dcp.load(state := state_of(*loading), checkpoint_id=folder)
+    set_state_dict(*loading, model_state_dict=state["model"], optim_state_dict=state["optimizer"])
+    step_on(*saving)
+    step_on(*loading)
+    assert_close(_adapters_of(loaded), _adapters_of(saved), 0)
 
 
 def data_parallel_training(layout, fsdp):

@@ -59,6 +59,14 @@ def training(size):
         yield f"{label}: own state", partial(run.a_ranks_own_megatron_state_loads, layout)
 
 
+def adapters():
+    for name, fsdp in ("DDP", False), ("FSDP2", True):
+        yield f"adapters: {name}", partial(run.adapters_train_as_in_one_process, fsdp)
+        for ep, etp in (2, 1), (2, 2):
+            scenario = partial(run.every_ranks_adapters_are_checkpointed, spread(ep, etp), fsdp)
+            yield f"adapters: {name}, checkpoint at EP {ep} ETP {etp}", scenario
+
+
 def resharding():
     reshard = run.checkpoint_loads_at_other_sizes
     for saved, loaded in ((4, 1), (2, 1)), ((2, 2), (1, 1)), ((1, 1), (1, 4)), ((1, 2), (2, 2)):
@@ -93,7 +101,7 @@ ANY_SIZE = by_name(
     "shared sequences: quantiles": partial(run.ranks_share_sequences, cases.QUANTILES),
 }
 SCENARIOS = {size: dict([*dispatching(size), *training(size)]) | ANY_SIZE for size in LAYOUTS}
-SCENARIOS[4] |= dict(resharding()) | by_name(
+SCENARIOS[4] |= dict([*resharding(), *adapters()]) | by_name(
     run.groups_from_the_caller,
     run.pipeline_stages_keep_to_their_own_groups,
     run.optimizer_state_loads_at_other_sizes,

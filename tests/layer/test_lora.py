@@ -2,26 +2,16 @@
 
 import copy
 import io
-from types import SimpleNamespace
 
 import pytest
 import torch
 
-from moeconf import load
-from moeconf_kernels import average_expert_gradients, build_moe_layer, exclude_experts_from_ddp
 from moeconf_kernels.peft_lora import wrapper
 from tests.layer import cases
-from tests.layer.cases import assert_close, make_batch, make_layer, step
+from tests.layer.cases import adapt, assert_close, make_batch, make_layer, step
 
-peft = pytest.importorskip("peft")
+pytest.importorskip("peft")
 pytestmark = pytest.mark.filterwarnings("error:moeconf leaves")
-
-
-def adapt(layer, targets=("experts.w1", "experts.w2")):
-    config = peft.LoraConfig(
-        r=3, lora_alpha=5, target_modules=[], target_parameters=targets, init_lora_weights=False
-    )
-    return peft.get_peft_model(layer, config)
 
 
 def trained(layer, batch):
@@ -89,16 +79,3 @@ def test_copies_and_pickles_keep_their_adapters():
         calls = record_calls(other)
         assert_close(trained(other, make_batch()), trained(layer, make_batch()), 0)
         assert calls == [(True, True, False)]
-
-
-def test_the_adapters_of_spread_experts_are_each_ranks_own():
-    model = adapt(build_moe_layer(load("configs/tiny.yaml"), device="cpu"))
-    experts = model.experts.get_base_layer()
-    experts.share = SimpleNamespace(groups=SimpleNamespace(shards=2, ranks=2))
-    adapters = {name: each for name, each in model.named_parameters() if "lora_" in name}
-    assert len(adapters) == 4
-    assert adapters.keys() <= {*exclude_experts_from_ddp(model)._ddp_params_and_buffers_to_ignore}
-    for adapter in adapters.values():
-        adapter.grad = torch.ones_like(adapter)
-    average_expert_gradients(model)
-    assert all(adapter.grad.eq(0.5).all() for adapter in adapters.values())

@@ -35,7 +35,9 @@ def local_world(folder, rank=0, size=1, backend="gloo"):
 def run_in_world(size, scenarios, folder):
     """Run every scenario on each of `size` new processes. Return the tracebacks, by scenario."""
     # Ranks fork from one fresh process, so that torch is imported once.
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint"])
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", "torch.distributed.checkpoint", "peft"]
+    )
     start_processes(_rank, (size, scenarios, str(folder)), size, start_method="forkserver")
     reports = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(size)]
     return {name: "".join(report[name] for report in reports) for name in scenarios}

@@ -27,7 +27,7 @@ def as_global(share: Share, name: str, local: Tensor) -> Tensor:
     axes: list[tuple[ProcessGroup, Any]] = [] if ep is None else [(ep, Shard(0))]
     if etp is not None:
         axes.append((etp, Shard(INTERMEDIATE_DIM[name])))
-    whole = torch.empty(share.whole_shape(name, local), device="meta")
+    shape = share.whole_shape(name, local)
     if isinstance(local, DTensor):
         if etp is not None and Shard(INTERMEDIATE_DIM[name]) in local.placements:
             raise ValueError(
@@ -39,6 +39,14 @@ def as_global(share: Share, name: str, local: Tensor) -> Tensor:
         # A placement cannot say "some gate rows and some linear rows", so trade for a plain run.
         pieces = all_gather(local[None], etp).unflatten(2, (2, -1))
         local = pieces.movedim(0, 2).flatten(1, 3).chunk(etp.size(), dim=1)[etp.rank()].clone()
+    return _part_of(shape, local, axes)
+
+
+def _part_of(shape: tuple[int, ...], local: Tensor, axes: list[tuple[ProcessGroup, Any]]) -> Tensor:
+    """Each axis is a group, and the tensor's placement on it."""
+    from torch.distributed.tensor import DTensor
+
+    whole = torch.empty(shape, device="meta")
     groups, placements = zip(*axes, strict=True)
     mesh = _mesh(list(groups), local.device.type)
     return DTensor.from_local(local, mesh, placements, shape=whole.shape, stride=whole.stride())
@@ -56,6 +64,38 @@ def as_local(share: Share, name: str, value: Tensor, parameter: Tensor) -> Tenso
     local = value.to_local()
     if (etp := share.groups.etp) is not None and share.halves(name) == 2:
         local = share.etp_slice(name, all_gather(local[None], etp).movedim(0, 1).flatten(1, 2))
+    return _like(parameter, local)
+
+
+def in_a_row(share: Share, local: Tensor) -> Tensor:
+    """A DTensor in which the rows of each rank's tensor follow those of the rank before."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    shape, spread = _shape_of_row(share, local), filter(None, (share.groups.ep, share.groups.etp))
+    axes: list[tuple[ProcessGroup, Any]] = [(group, Shard(0)) for group in spread]
+    if isinstance(local, DTensor):
+        axes += zip(local.device_mesh.get_all_groups(), local.placements, strict=True)
+        local = local.to_local()
+    return _part_of(shape, local, axes)
+
+
+def out_of_the_row(share: Share, name: str, value: Tensor, parameter: Tensor) -> Tensor:
+    """Lay a tensor from `in_a_row` out as `parameter`."""
+    from torch.distributed.tensor import DTensor
+
+    if not isinstance(value, DTensor) or value.shape != _shape_of_row(share, parameter):
+        return value
+    _require_own_part(share, name, value, parameter)
+    return _like(parameter, value.to_local())
+
+
+def _shape_of_row(share: Share, local: Tensor) -> tuple[int, ...]:
+    return share.groups.shards * local.shape[0], *local.shape[1:]
+
+
+def _like(parameter: Tensor, local: Tensor) -> Tensor:
+    from torch.distributed.tensor import DTensor
+
     if not isinstance(parameter, DTensor):
         return local
     layout = parameter.device_mesh, parameter.placements

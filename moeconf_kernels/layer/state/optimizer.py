@@ -1,4 +1,4 @@
-"""Make optimizers present their state for spread experts as the layer presents the weights.
+"""Make optimizers present their state for spread experts as the layer presents the parameters.
 
 That state is plain local tensors, of which a distributed checkpoint would keep one rank's.
 """
@@ -6,27 +6,25 @@ That state is plain local tensors, of which a distributed checkpoint would keep 
 import functools
 import weakref
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from moeconf_kernels.layer.experts import Experts
+from moeconf_kernels.layer.state.adapters import Adapters
 
-class _Spread(Protocol):
-    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]: ...
-    def as_global(self, name: str, local: Tensor) -> Tensor: ...
-    def as_local(self, name: str, value: Tensor) -> Tensor: ...
-
+_Spread: TypeAlias = Experts | Adapters
 
 # A list of references, since all ranks must go through the layers in one order.
-_watched: list[weakref.ref[_Spread]] = []
+_watched: list[weakref.ref[Any]] = []
 _hooked: weakref.WeakSet[Optimizer] = weakref.WeakSet()
 
 
-def watch(experts: _Spread) -> None:
+def watch(layer: nn.Module) -> None:
     _install()
-    _watched[:] = [*(other for other in _watched if other() is not None), weakref.ref(experts)]
+    _watched[:] = [*(other for other in _watched if other() is not None), weakref.ref(layer)]
 
 
 @functools.cache
@@ -36,10 +34,12 @@ def _install() -> None:
 
 
 def _states(optimizer: Optimizer) -> Iterator[tuple[_Spread, str, Tensor]]:
-    for experts in filter(None, (reference() for reference in _watched)):
-        for name, parameter in experts.named_parameters():
-            if parameter in optimizer.state:
-                yield experts, name, parameter
+    for layer in filter(None, (reference() for reference in _watched)):
+        adapters = Adapters(layer.experts)
+        for part in adapters.experts, adapters:
+            for name, parameter in part.named_parameters():
+                if parameter in optimizer.state:
+                    yield part, name, parameter
 
 
 def _before_step(optimizer: Optimizer, *_: Any) -> None:
