@@ -29,15 +29,17 @@ def eager_experts(
     wanted: Wanted,
     scales: tuple[float, float],
     transposed: tuple[bool, bool],
+    packings: tuple[str | None, str | None],
     quantized: Sequence[Tensor] | None,
 ) -> Tensor:
     """For FP8, `quantized` is empty or holds the tensors of a `QuantizedExperts`."""
     precision = precisions.PLAIN if quantized is None else precisions.FP8
-    w1, w2, quantized = operands.w1, operands.w2, quantized or ()
+    x, w1, w2, quantized = operands.x, operands.w1, operands.w2, quantized or ()
     with torch.cuda.device_of(w1):
-        call = routed.call_for(precision, w1, w2, activation, wanted, scales, transposed)
-        layout = w1.device, w1.dtype, w1.shape, w1.stride(), w2.stride(), expert_ids.shape[1]
-        kind = layout, call.families, activation.key, wanted, len(quantized)
+        both = routed.weights_of(operands, packings, x.dtype)
+        call = routed.call_for(precision, *both, activation, wanted, scales, transposed, packings)
+        layout = w1.device, x.dtype, w1.shape, w1.stride(), w2.stride(), expert_ids.shape[1]
+        kind = layout, call.families, activation.key, wanted, packings, len(quantized)
         if w1.is_cuda and kind not in _compiled_for:
             _compiled_for.add(kind)
             compile_ahead(call, operands, expert_ids, quantized)
@@ -88,7 +90,8 @@ def _gradients(ctx: Any, grad_y: Tensor) -> tuple[Tensor | None, ...]:
     """Autograd has made the forward pass's device and stream current."""
     inputs = [*ctx.saved_tensors, grad_y]
     ctx.maybe_clear_saved_tensors()
-    return None, *replay.run(_backward, ctx.settings, inputs, grad_y.device, grad_y.dtype)
+    gradients = replay.run(_backward, ctx.settings, inputs, grad_y.device, grad_y.dtype)
+    return None, *gradients, None, None  # the last are for the weights' scales
 
 
 _guarded_gradients = once_differentiable(_gradients)

@@ -10,8 +10,9 @@ from moeconf_kernels.activation import Activation, ActivationLike
 from moeconf_kernels.fused import ops
 from moeconf_kernels.fused.fp8 import ops as fp8_ops
 from moeconf_kernels.fused.fp8.operands import QuantizedExperts, Weight
-from moeconf_kernels.fused.passes import Operands, Wanted, parts_of, trained
+from moeconf_kernels.fused.passes import Operands, Wanted, parts_of, wanted_for, weight_in_parts
 from moeconf_kernels.lora import FlatLoRA, LoRA, as_stacked, check_lora, refuse_in_fp8
+from moeconf_kernels.packed.weight import PackedExperts, refuse_packed_in_fp8
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
@@ -43,6 +44,7 @@ def fused_experts(
         x: [tokens, hidden].
         w1: [experts, 2 * intermediate, hidden], gate rows first; half as many without a gate.
         w2: [experts, hidden, intermediate]. Both weights may have any strides, and are not copied.
+            Either may come from `pack_experts`. The GEMMs then decode it to the dtype of x.
         expert_ids: [tokens, top_k]. An id outside 0..experts-1 adds nothing and gets no gradient.
         weights: [tokens, top_k], the factor on each expert's output.
         b1: [experts, rows of w1].
@@ -63,7 +65,7 @@ def fused_experts(
         activation = Activation(activation)
     if torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        x, w1, w2 = x.to(dtype), w1.to(dtype), w2.to(dtype)
+        x, w1, w2 = (t if isinstance(t, PackedExperts) else t.to(dtype) for t in (x, w1, w2))
         b1, b2 = (None if bias is None else bias.to(dtype) for bias in (b1, b2))
     named = {"x": x, "w1": w1, "w2": w2, "b1": b1, "b2": b2}
     given = {name: tensor for name, tensor in named.items() if tensor is not None}
@@ -79,26 +81,31 @@ def fused_experts(
         refuse_in_fp8(lora1, lora2)
         copies = [] if quantized is None else _tensors_of(quantized, w1, w2)
 
+    intermediate = w2.shape[2]
+    (w1, scales1, packing1), (w2, scales2, packing2) = weight_in_parts(w1), weight_in_parts(w2)
     first, second = parts_of(lora1), parts_of(lora2)
-    operands = Operands(x, w1, b1, w2, b2, weights, *first[:2], *second[:2])
-    wanted = Wanted(*trained(operands)) if torch.is_grad_enabled() else Wanted()
+    operands = Operands(x, w1, b1, w2, b2, weights, *first[:2], *second[:2], scales1, scales2)
+    wanted = wanted_for(operands) if torch.is_grad_enabled() else Wanted()
     if isinstance(activation, Activation) and not _is_watched(expert_ids, *operands):
         from moeconf_kernels.fused.eager import eager_experts  # it needs Triton
 
         scales, transposed = (first[2], second[2]), (_is_transposed(lora1), _is_transposed(lora2))
-        return eager_experts(operands, expert_ids, activation, wanted, scales, transposed, copies)
+        settings = activation, wanted, scales, transposed, (packing1, packing2)
+        return eager_experts(operands, expert_ids, *settings, copies)
 
     first, second = parts_of(as_stacked(lora1)), parts_of(as_stacked(lora2))
     key, keep = activation.key if isinstance(activation, Activation) else None, any(wanted)
     if copies is not None:
         return fp8_ops.experts_fp8(x, w1, b1, w2, b2, weights, expert_ids, copies, key, keep)[0]
     tables = ops.sort_slots(expert_ids, w1.shape[0])
-    preact, activated, _ = ops.expand(x, w1, b1, *first, tables, key, keep)
+    preact, activated, _ = ops.expand(x, w1, b1, *first, tables, key, keep, scales1, packing1)
     if key is None:
         preact = activation(preact).to(x.dtype)
-        _expect_shape("the activation's output", preact, (expert_ids.numel(), w2.shape[2]))
+        _expect_shape("the activation's output", preact, (expert_ids.numel(), intermediate))
         activated = preact.detach()
-    return ops.contract(preact, weights, w2, b2, *second, activated, tables, key)[0]
+    return ops.contract(
+        preact, weights, w2, b2, *second, activated, tables, key, scales2, packing2
+    )[0]
 
 
 def quantize_experts(w1: torch.Tensor, w2: torch.Tensor) -> QuantizedExperts:
@@ -107,6 +114,7 @@ def quantize_experts(w1: torch.Tensor, w2: torch.Tensor) -> QuantizedExperts:
     The result is a copy, as large as the weights are in bfloat16. Nothing notices when they
     change, so make it again after each optimizer step.
     """
+    refuse_packed_in_fp8(w1, w2)
     for name, weight in ("w1", w1), ("w2", w2):
         if not isinstance(weight, torch.Tensor) or weight.dtype not in DTYPES:
             found = weight.dtype if isinstance(weight, torch.Tensor) else type(weight).__name__
@@ -122,6 +130,7 @@ def quantize_experts(w1: torch.Tensor, w2: torch.Tensor) -> QuantizedExperts:
 
 
 def _check_fp8(fp8: object, w1: torch.Tensor, w2: torch.Tensor, activation: object) -> None:
+    refuse_packed_in_fp8(w1, w2)
     if fp8 is None:
         raise ValueError("quantized weights need fp8='blockwise'")
     blockwise.check_recipe(fp8, w1, w2)
@@ -178,6 +187,8 @@ def _check_kinds(tensors: tuple[object, ...], activation: object) -> None:
     for name, value in zip(_TENSORS, tensors, strict=True):
         if not (isinstance(value, torch.Tensor) or (value is None and name in ("b1", "b2"))):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+        if isinstance(value, PackedExperts) and name not in ("w1", "w2"):
+            raise TypeError(f"only w1 and w2 may be packed, and not {name}")
     if not (isinstance(activation, str) or callable(activation)):
         raise TypeError(f"activation must be a name or a function, not {type(activation).__name__}")
 
@@ -189,7 +200,7 @@ def _check_types(
     if x.dtype not in DTYPES:
         raise TypeError(f"x must be bfloat16, float16 or float32, not {x.dtype}")
     for name, tensor in operands.items():
-        if tensor.dtype != x.dtype:
+        if tensor.dtype != x.dtype and not isinstance(tensor, PackedExperts):
             raise TypeError(f"{name} is {tensor.dtype}, but x is {x.dtype}; cast, or use autocast")
     if expert_ids.dtype not in _ID_DTYPES:
         raise TypeError(f"expert_ids must hold integers, not {expert_ids.dtype}")

@@ -25,7 +25,7 @@ from moeconf_kernels.fused.interpreter import INTERPRETED
 from moeconf_kernels.fused.launching import TESTED_RELEASES
 from moeconf_kernels.fused.portable import launch as portable
 from moeconf_kernels.fused.probe import require_agreement
-from moeconf_kernels.fused.scattered import Matrices
+from moeconf_kernels.fused.scattered import AnyMatrices
 
 VARIABLE = "MOECONF_KERNELS"
 _NO_TUNED_FAMILY = f"only {name_gpus(TUNED)} has kernels of its own"
@@ -42,7 +42,7 @@ class Choice(Generic[_Family]):
     """The GPU has faster kernels, and the user did not ask to do without them."""
 
 
-def family_for(weight: Matrices, activation: Activation | None = None) -> Family:
+def family_for(weight: AnyMatrices, activation: Activation | None = None) -> Family:
     """The family for one weight's GEMMs."""
     return announced(choose(weight, activation))
 
@@ -60,7 +60,7 @@ def choose_for_experts(w1: Tensor, w2: Tensor, activation: Activation | None) ->
     return first if first.family is portable else choose(w2)
 
 
-def choose(weight: Matrices, activation: Activation | None = None) -> Choice[Family]:
+def choose(weight: AnyMatrices, activation: Activation | None = None) -> Choice[Family]:
     """`activation` is the one that is fused into this weight's GEMM. Meta tensors will do."""
     if reason := why_only_portable():
         return Choice("portable", reason, portable)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused.routing import AnyRouting
-from moeconf_kernels.fused.scattered import Matrices
+from moeconf_kernels.fused.scattered import AnyMatrices, Matrices
 
 
 class UnknownFamilyError(ValueError):
@@ -33,7 +33,7 @@ class LowRank(NamedTuple):
 class Family(Protocol):
     """The grouped GEMMs that `mlp` builds both passes from. A module or an object can be one.
 
-    A weight is [experts, columns, depth], stacked or scattered, so a dgrad is handed its
+    A weight is [experts, columns, depth], stacked, scattered or packed, so a dgrad is handed its
     transpose. All other tensors are contiguous and aligned. Rows that have no expert are left
     unwritten. Under `SortedRows`, a tensor with a row for each token is read in order.
     A `low_rank` term joins the sum, so it comes before the scale and the activation.
@@ -42,7 +42,7 @@ class Family(Protocol):
     def gemm(
         self,
         source: Tensor,
-        weight: Matrices,
+        weight: AnyMatrices,
         bias: Tensor | None,
         routing: AnyRouting,
         gather: bool,
@@ -57,7 +57,7 @@ class Family(Protocol):
     def gemm_activation(
         self,
         x: Tensor,
-        weight: Matrices,
+        weight: AnyMatrices,
         bias: Tensor | None,
         routing: AnyRouting,
         activation: Activation,
@@ -72,7 +72,7 @@ class Family(Protocol):
     def gemm_dactivation(
         self,
         grad_y: Tensor,
-        weight: Matrices,
+        weight: AnyMatrices,
         preact: Tensor,
         weights: Tensor,
         routing: AnyRouting,

@@ -3,16 +3,14 @@
 from torch import Tensor
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused.scattered import Matrices, base_of
 
 
 def empty_fc1_outputs(
-    w1: Matrices, rows: int, activation: Activation, keep: bool
+    x: Tensor, columns: int, rows: int, activation: Activation, keep: bool
 ) -> tuple[Tensor | None, Tensor]:
     """The pre-activation, if it is kept, and the activation."""
-    columns, like = w1.shape[1], base_of(w1)
-    activated = like.new_empty(rows, columns // 2 if activation.gated else columns)
-    return like.new_empty(rows, columns) if keep else None, activated
+    activated = x.new_empty(rows, columns // 2 if activation.gated else columns)
+    return x.new_empty(rows, columns) if keep else None, activated
 
 
 def empty_like_weight(weight: Tensor) -> Tensor:

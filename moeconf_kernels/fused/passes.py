@@ -1,19 +1,23 @@
 """What the two passes take and give, in every precision. It loads without Triton."""
 
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from moeconf_kernels.fused.fp8.operands import Weight
 from moeconf_kernels.fused.layout import empty_like_weight
 from moeconf_kernels.fused.routing import AnyRouting
-from moeconf_kernels.fused.scattered import Matrices
+from moeconf_kernels.fused.scattered import AnyMatrices, Matrices
 from moeconf_kernels.lora import FlatLoRA, LoRA
+from moeconf_kernels.packed.matrices import PackedMatrices
+from moeconf_kernels.packed.weight import PackedExperts, matrices_of
 
 
 class Operands(NamedTuple):
-    """The differentiable arguments of `fused_experts`."""
+    """The arguments of `fused_experts` that both passes may need. A packed weight is its codes."""
 
     x: Tensor
     w1: Tensor
@@ -25,10 +29,12 @@ class Operands(NamedTuple):
     lora1_b: Tensor | None = None
     lora2_a: Tensor | None = None
     lora2_b: Tensor | None = None
+    w1_scales: Tensor | None = None
+    w2_scales: Tensor | None = None
 
 
 class Wanted(NamedTuple):
-    """Which of the operands need a gradient."""
+    """Which of the operands need a gradient. Scales never do."""
 
     x: bool = False
     w1: bool = False
@@ -47,7 +53,7 @@ class Linear(NamedTuple):
 
     family: Any
     """The GEMMs for this weight, as the precision's `family_for` chose them."""
-    weight: Matrices
+    weight: AnyMatrices
     bias: Tensor | None = None
     """[experts, columns]"""
     lora: LoRA | None = None
@@ -118,6 +124,29 @@ def trained(tensors: Iterable[Tensor | None]) -> list[bool]:
     return [tensor is not None and tensor.requires_grad for tensor in tensors]
 
 
+def wanted_for(operands: Operands) -> Wanted:
+    return Wanted(*trained(operands[: len(Wanted._fields)]))
+
+
+def weight_in_parts(weight: Tensor) -> tuple[Tensor, Tensor | None, str | None]:
+    """Autograd and operators take a packed weight as its codes, its scales and the rest as text."""
+    if not isinstance(weight, PackedExperts):
+        return weight, None, None
+    packed = matrices_of(weight, weight.dtype)
+    parts = operator.index(packed.parts)  # a constant, even under dynamic shapes
+    return packed.codes, packed.scales, f"{packed.format} {parts} {packed.transposed}"
+
+
+def weight_of(
+    tensor: Tensor, scales: Tensor | None, packing: str | None, dtype: torch.dtype
+) -> Tensor | PackedMatrices:
+    """From those parts, for rows of `dtype`."""
+    if scales is None or packing is None:
+        return tensor
+    format, parts, transposed = packing.split()
+    return PackedMatrices(tensor, scales, format, int(parts), transposed == "True", dtype)
+
+
 def lora_of(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:
     """Autograd and operators take an adapter in parts."""
     return None if a is None or b is None else LoRA(a, b, scale)
@@ -128,14 +157,15 @@ def parts_of(lora: LoRA | FlatLoRA | None) -> tuple[Tensor | None, Tensor | None
 
 
 def into_new_tensors(
-    weight: Tensor, for_weight: bool, for_bias: bool, wgrad: Wgrad
+    weight: AnyMatrices, for_weight: bool, for_bias: bool, wgrad: Wgrad
 ) -> tuple[Tensor | None, Tensor | None]:
     """Given all but `wgrad`, this is the `Deliver` of a stacked weight and its bias."""
     of_weight = of_bias = None
     if for_weight:
+        assert isinstance(weight, Tensor)
         of_weight = empty_like_weight(weight)
         wgrad.of_weight(of_weight, accumulate=False)
     if for_bias:
-        of_bias = weight.new_empty(weight.shape[:2])
+        of_bias = torch.empty(weight.shape[:2], dtype=weight.dtype, device=weight.device)
         wgrad.of_bias(of_bias[:, :, None], accumulate=False)
     return of_weight, of_bias

@@ -8,12 +8,12 @@ from moeconf_kernels.fused import families, mlp
 from moeconf_kernels.fused.fp8 import families as fp8_families
 from moeconf_kernels.fused.fp8 import mlp as fp8_mlp
 from moeconf_kernels.fused.passes import Passes
-from moeconf_kernels.fused.scattered import Matrices
+from moeconf_kernels.fused.scattered import AnyMatrices
 
 
 class Precision(NamedTuple):
     passes: Passes
-    family_for: Callable[[Matrices, Activation | None], object]
+    family_for: Callable[[AnyMatrices, Activation | None], object]
     """The GEMMs for a weight, given the activation that is fused into them."""
 
 

@@ -11,6 +11,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from moeconf_kernels.packed.matrices import PackedMatrices
+
 _LARGEST_STRIDE = 512
 """Bytes. torch aligns its allocations to as many."""
 _MOST_PLACES = 2**31 - 1
@@ -58,6 +60,8 @@ class Scattered(NamedTuple):
 
 
 Matrices: TypeAlias = Tensor | Scattered
+AnyMatrices: TypeAlias = Matrices | PackedMatrices
+"""A weight that is only read may be packed."""
 
 
 def scattered(matrices: Sequence[Tensor]) -> Scattered:

@@ -12,7 +12,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.ragged_tma import create_ragged_descriptor, to_ragged_indices
 
-from moeconf_kernels.fused.scattered import Matrices, base_of
+from moeconf_kernels.fused.scattered import AnyMatrices, base_of
+from moeconf_kernels.packed.matrices import PackedMatrices
 
 View: TypeAlias = Any
 Coordinates: TypeAlias = tl.tuple
@@ -20,8 +21,10 @@ ALIGNMENT = 16
 """Of every address and stride, in bytes."""
 
 
-def can_address(weight: Matrices) -> bool:
+def can_address(weight: AnyMatrices) -> bool:
     """Whether each expert's matrix has contiguous rows or columns, all of them aligned."""
+    if isinstance(weight, PackedMatrices):
+        return can_address(weight.codes)
     by_expert, *strides = weight.stride()
     unit = ALIGNMENT // weight.itemsize
     return (
@@ -31,7 +34,9 @@ def can_address(weight: Matrices) -> bool:
     )
 
 
-def is_transposed(weight: Matrices) -> bool:
+def is_transposed(weight: AnyMatrices) -> bool:
+    if isinstance(weight, PackedMatrices):
+        return weight.transposed
     return weight.stride()[2] != 1
 
 

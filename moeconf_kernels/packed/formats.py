@@ -35,6 +35,7 @@ NF4_LEVELS = (
 """The NormalFloat quantiles of the QLoRA paper (Dettmers et al., 2023)."""
 E2M1_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 """A code's low three bits. The fourth is its sign."""
+E2M1_LEVELS = (*E2M1_SIZES, *[-size for size in E2M1_SIZES])
 E8M0_BIAS = 127
 _E4M3 = torch.float8_e4m3fn
 _E4M3_LARGEST = torch.finfo(_E4M3).max
@@ -80,7 +81,8 @@ def decode(form: Format, codes: Tensor, scales: Tensor) -> Tensor:
         levels = F.pad(levels, (0, -columns % form.block_columns))
     by_row = as_float32(scales).repeat_interleave(form.block_rows, dim=1)[:, :rows]
     blocks = levels.unflatten(2, (-1, form.block_columns))
-    return blocks.mul_(by_row[..., None]).flatten(2)[:, :, :columns]
+    values: Tensor = blocks.mul_(by_row[..., None])
+    return values.flatten(2)[:, :, :columns]
 
 
 def as_float32(scales: Tensor) -> Tensor:
@@ -136,7 +138,7 @@ def _nf4_levels(codes: Tensor) -> Tensor:
 
 def _mxfp4_levels(codes: Tensor) -> Tensor:
     """The first of a byte's two values is in its low half."""
-    return _look_up((*E2M1_SIZES, *[-size for size in E2M1_SIZES]), codes & 15, codes >> 4)
+    return _look_up(E2M1_LEVELS, codes & 15, codes >> 4)
 
 
 def _fp8_levels(codes: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ _FROZEN = (
     "or call dequantize() for a weight that can train"
 )
 _aten = torch.ops.aten
+_KNOWN_AS = {_aten.split.Tensor: "splitting, by which FSDP shards a parameter"}
 
 
 class PackedExperts(Tensor):
@@ -83,6 +84,10 @@ class PackedExperts(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return self.codes.nbytes + self.scales.nbytes
 
+    def element_size(self) -> float:  # type: ignore[override]
+        """With the scales, so that tools which add up a model's memory get it right."""
+        return self.nbytes / self.numel()
+
     def requires_grad_(self, mode: bool = True, *, requires_grad: bool | None = None) -> Self:
         if mode if requires_grad is None else requires_grad:
             raise RuntimeError(_FROZEN)
@@ -97,7 +102,7 @@ class PackedExperts(Tensor):
         if name == "data":  # torch has taken over only the shape, the dtype and the device
             _hold(self, matrices_of(value, value.dtype))
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"PackedExperts({self.format!r}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
@@ -125,7 +130,7 @@ class PackedExperts(Tensor):
         # Under inference mode, `to` and `mT` arrive here before torch has taken them apart.
         result = operator.decompose(*args, **kwargs)
         if result is NotImplemented:
-            raise _unsupported(str(operator))
+            raise _unsupported(_KNOWN_AS.get(operator, str(operator)))
         return result
 
 

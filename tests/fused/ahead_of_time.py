@@ -12,14 +12,14 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from moeconf_kernels import Activation
+from moeconf_kernels import Activation, pack_experts
 from moeconf_kernels.fused import hardware, mlp, precisions, routed
 from moeconf_kernels.fused.eager import compile_ahead
 from moeconf_kernels.fused.families import choose
 from moeconf_kernels.fused.fp8.families import family_for as fp8_family_for
 from moeconf_kernels.fused.fp8.operands import empty_squares
 from moeconf_kernels.fused.launching import rehearse
-from moeconf_kernels.fused.passes import Linear, Operands, Wanted, trained
+from moeconf_kernels.fused.passes import Linear, Operands, Wanted, wanted_for, weight_in_parts
 from moeconf_kernels.fused.routing import empty_routing
 from moeconf_kernels.fused.scattered import scattered
 from moeconf_kernels.fused.sort import schedule_sorted
@@ -44,6 +44,8 @@ VARIANTS = {
     "ungated": {"activation": Activation("gelu", gated=False), "bias": True},
     "lora": {"ranks": (16, 16)},
     "lora-wide": {"ranks": (128, 40), "transposed": True},
+    "nf4": {"ranks": (16, 16), "formats": ("nf4", "nf4")},
+    "mxfp4-fp8": {"formats": ("mxfp4", "fp8"), "dtype": torch.float16},
     "lora-float32": {"ranks": (128, 4), "dtype": torch.float32},
 }
 SWIGLU = Activation()
@@ -64,7 +66,13 @@ class AbsentDriver:
 
 
 def compile_step(
-    tokens, dtype=torch.bfloat16, activation=SWIGLU, bias=False, transposed=False, ranks=()
+    tokens,
+    dtype=torch.bfloat16,
+    activation=SWIGLU,
+    bias=False,
+    transposed=False,
+    ranks=(),
+    formats=(),
 ):
     def empty(*shape):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
@@ -83,14 +91,17 @@ def compile_step(
         factors += a.float(), b.float()
     if ranks:
         w1, w2 = w1.detach(), w2.detach()
-    compile_routed(
-        precisions.PLAIN, Operands(x, w1, b1, w2, b2, weights, *factors), expert_ids, activation
-    )
+    if formats:
+        w1, w2 = pack_experts(w1, formats[0]), pack_experts(w2, formats[1])
+    (w1, w2), scales, packings = zip(weight_in_parts(w1), weight_in_parts(w2), strict=True)
+    operands = Operands(x, w1, b1, w2, b2, weights, *factors)
+    operands = operands._replace(w1_scales=scales[0], w2_scales=scales[1])
+    compile_routed(precisions.PLAIN, operands, expert_ids, activation, packings)
 
 
-def compile_routed(precision, operands, expert_ids, activation):
-    wanted = Wanted(*trained(operands))
-    call = routed.call_for(precision, operands.w1, operands.w2, activation, wanted)
+def compile_routed(precision, operands, expert_ids, activation, packings=(None, None)):
+    both = routed.weights_of(operands, packings, operands.x.dtype)
+    call = routed.call_for(precision, *both, activation, wanted_for(operands), packings=packings)
     compile_ahead(call, operands, expert_ids)
 
 

@@ -26,25 +26,8 @@ VARIANTS = {
 
 
 @pytest.fixture
-def limit_gpu(device, monkeypatch):
-    from moeconf_kernels.fused import hardware
-
-    def limit(name, most):
-        gpu = hardware.gpu_of(device)
-        gpu = gpu._replace(**{name: min(most, getattr(gpu, name))})
-        monkeypatch.setattr(hardware, "gpu_of", lambda _: gpu)
-
-    return limit
-
-
-@pytest.fixture
 def _hopper_for_few_rows(monkeypatch):
     monkeypatch.setattr("moeconf_kernels.fused.hopper.launch.FEW_ROWS", 0)
-
-
-@pytest.fixture
-def portable_only(monkeypatch):
-    monkeypatch.setenv("MOECONF_KERNELS", "portable")
 
 
 @pytest.mark.filterwarnings("ignore:moeconf runs its portable kernels")

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from moeconf_kernels import fused_experts
 from moeconf_kernels.lora import FlatLoRA
-from tests.fused.problems import FACTORS, make_problem, with_adapters
+from tests.fused.problems import FACTORS, make_problem, with_adapters, with_packed
 
 pytestmark = [
     pytest.mark.triton,
@@ -110,6 +110,7 @@ STEPS = {
     "fp8": lambda: step_of(layer(), fp8="blockwise")(),
     "adapters": lambda: step_of(with_adapters(layer(), ranks=(4, 40)))(),
     "own factors": lambda: step_of(with_adapters(layer(), (16, 16), FACTORS, "dense", None))(),
+    "packed": lambda: step_of(with_packed(with_adapters(layer()), "nf4", "fp8"))(),
     "flat": lambda: flat_step(transposed=False),
     "flat, transposed": lambda: flat_step(transposed=True),
     "inference": inference,

@@ -118,9 +118,10 @@ def test_operators_pass_opcheck(device, adapted):
     lora1, lora2 = (factors[:2], factors[2:]) if adapted else ([None] * 2, [None] * 2)
     ops, key = torch.ops.moeconf, Activation().key
     tables = ops.sort_slots(problem.expert_ids, 3)
-    first = (x, w1, b1, *lora1, 2.0, tables, key, True)
+    first = (x, w1, b1, *lora1, 2.0, tables, key, True, None, None)
     hidden, activated, projected1 = detached(*ops.expand(*first))
     second = (hidden.clone().requires_grad_(), weights, w2, b2, *lora2, 2.0, activated, tables, key)
+    second += None, None
     projected2 = ops.contract(*second)[1]
     back1 = detached(hidden, x, w1, *lora1, projected1)
     back2 = detached(problem.grad_y, hidden, weights, w2.mT.contiguous().mT, b2, *lora2, projected2)
@@ -128,8 +129,8 @@ def test_operators_pass_opcheck(device, adapted):
         ops.sort_slots: (problem.expert_ids, 3),
         ops.expand: first,
         ops.contract: second,
-        ops.expand_backward: (*back1, 2.0, tables, [True] * 3 + [adapted] * 2),
-        ops.contract_backward: (*back2, 2.0, tables, key, [True] * 4 + [adapted] * 2),
+        ops.expand_backward: (*back1, 2.0, tables, [True] * 3 + [adapted] * 2, None, None),
+        ops.contract_backward: (*back2, 2.0, tables, key, [True] * 4 + [adapted] * 2, None, None),
     }
     for operator, arguments in calls.items():
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}

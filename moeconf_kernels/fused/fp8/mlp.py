@@ -16,6 +16,7 @@ from moeconf_kernels.fused.portable import launch as unquantized
 from moeconf_kernels.fused.routing import AnyRouting, gathers
 from moeconf_kernels.fused.rowwise import by_row, dense
 from moeconf_kernels.fused.scattered import Matrices
+from moeconf_kernels.packed.matrices import PackedMatrices
 
 _NO_ADAPTERS = (None,) * 4
 
@@ -126,13 +127,13 @@ def _fc2_backward(
 
 
 def _gemm(rows: Squares, linear: Linear, factors: Tensor | None, routing: AnyRouting) -> Tensor:
-    weight = linear.quantized or quantize_weight(linear.weight)
+    weight = linear.quantized or quantize_weight(_unpacked(linear))
     bias = None if linear.bias is None else linear.bias.contiguous()
     return linear.family.gemm(rows, weight, bias, factors, routing, linear.weight.dtype)
 
 
 def _dgrad(rows: Squares, linear: Linear, routing: AnyRouting) -> Tensor:
-    weight = linear.quantized or quantize_weight(linear.weight.mT)
+    weight = linear.quantized or quantize_weight(_unpacked(linear).mT)
     return linear.family.gemm(rows, weight, None, None, routing, linear.weight.dtype)
 
 
@@ -141,3 +142,8 @@ def _transposed_input(x: Tensor, routing: AnyRouting) -> Squares:
     transposed = quantize_tokens(dense(x), routing, rows=False, transposed=True)[1]
     assert transposed is not None
     return transposed
+
+
+def _unpacked(linear: Linear) -> Matrices:
+    assert not isinstance(linear.weight, PackedMatrices)  # `fused_experts` has refused it
+    return linear.weight

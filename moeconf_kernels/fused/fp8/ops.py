@@ -83,7 +83,7 @@ def experts_fp8_backward(
     """The `asked` ones among the gradients of x, w1, b1, w2, b2 and weights."""
     from moeconf_kernels.fused import precisions, routed
 
-    operands = Operands._make((x, w1, None, w2, b2, weights, None, None, None, None))
+    operands = Operands(x, w1, None, w2, b2, weights)  # type: ignore[arg-type]
     kept, parsed = [x, weights, preact, None, None], Activation.from_key(activation)
     with torch.cuda.device_of(grad_y):
         call = routed.call_for(precisions.FP8, w1, w2, parsed, Wanted(*asked))

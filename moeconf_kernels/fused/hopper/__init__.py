@@ -14,13 +14,13 @@ between Triton's releases.
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import tma
 from moeconf_kernels.fused.interface import Misfit
-from moeconf_kernels.fused.scattered import Matrices
+from moeconf_kernels.fused.scattered import AnyMatrices
 
 BLOCK = 64
 """Everything moves in squares of this side, so both sizes of a weight must be multiples of it."""
 
 
-def why_not(weight: Matrices, activation: Activation | None) -> Misfit | None:
+def why_not(weight: AnyMatrices, activation: Activation | None) -> Misfit | None:
     if weight.itemsize != 2:
         reason = "the Hopper kernels need bfloat16 or float16, from the weights or from autocast"
         return Misfit(reason, unexpected=False)

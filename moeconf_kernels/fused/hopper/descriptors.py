@@ -14,6 +14,7 @@ from moeconf_kernels.fused.hopper import BLOCK
 from moeconf_kernels.fused.hopper.compat import TensorDescriptor, gl, gluon
 from moeconf_kernels.fused.scattered import Matrices, base_of, sizes_for_tma
 from moeconf_kernels.fused.tma import Coordinates, View, bind, placeholder, ragged_rows
+from moeconf_kernels.packed.matrices import PackedMatrices
 
 _LAYOUTS = {size: gl.NVMMASharedLayout(128, element_bitwidth=8 * size, rank=5) for size in (2, 4)}
 
@@ -57,6 +58,40 @@ def _weight_view(
         shape, strides = [*shape, depth, BLOCK], [*strides, by_depth, 1]
     box = [1, blocks_a_copy // halves, halves, BLOCK, 2 * BLOCK // dtype.itemsize]
     return TensorDescriptor(placeholder(dtype), shape, strides, box, _LAYOUTS[dtype.itemsize])
+
+
+def describe_codes(weight: PackedMatrices, halves: int) -> View:
+    """As `describe_weight`, with the codes of 64 values in the place of those. Codes of 4 bits
+    go as words, which is how they are decoded."""
+    codes = weight.codes if weight.format == "fp8" else weight.codes.view(torch.int32)
+    return bind(
+        _codes_view(codes.dtype, codes.shape, weight.shape, weight.transposed, halves), codes
+    )
+
+
+@functools.cache
+def _codes_view(
+    dtype: torch.dtype,
+    stored: tuple[int, ...],
+    sizes: tuple[int, ...],
+    transposed: bool,
+    halves: int,
+) -> View:
+    (_, rows, width), (experts, columns, depth) = stored, sizes
+    blocks = columns // halves // BLOCK
+    if transposed:
+        line = width * BLOCK // columns
+        shape, strides = [depth, line], [line, blocks * line, width, 1]
+    else:
+        line = width * BLOCK // depth
+        shape, strides = [BLOCK, width], [BLOCK * width, blocks * BLOCK * width, width, 1]
+    return TensorDescriptor(
+        placeholder(dtype),
+        [experts, blocks, halves, *shape],
+        [rows * width, *strides],
+        [1, 4 // halves, halves, BLOCK, line],
+        gl.NVMMASharedLayout(line * dtype.itemsize, 8 * dtype.itemsize, rank=5),
+    )
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from moeconf_kernels.fused.hopper.gemm_tiles import (
     count_turns,
     find_tile,
     multiply,
+    place_of_block,
 )
 from moeconf_kernels.fused.hopper.ring import Ring
 from moeconf_kernels.fused.schedule import Tile
@@ -26,7 +27,7 @@ def write_outputs(
     WRITES: gl.constexpr = ACTIVATED + (0 if t.out is None else 4)
     turns = count_turns(t, FORM)
     tile = find_tile(t, turns, turns, FORM)  # it has no rows
-    results = blocks.pack(blocks.zeros(), t.weight.dtype)
+    results = blocks.pack(blocks.zeros(), staging.dtype)
     for turn in range(turns + 1):  # the last only writes
         step, steps, total = turn * STEPS, gl.where(turn < turns, STEPS, 0), blocks.zeros()
         scale = gl.zeros([BLOCK], gl.float32, gl.SliceLayout(1, ACCUMULATOR))
@@ -45,7 +46,7 @@ def write_outputs(
         total = _biased(t, tile, ring.finish(stages, total, step, steps), FORM)
         if t.weights is not None:
             total *= scale[:, None]
-        results = blocks.pack(total, t.weight.dtype)
+        results = blocks.pack(total, staging.dtype)
 
 
 @gluon.jit
@@ -53,20 +54,11 @@ def _biased(t: Tensors, tile: Tile, total: tl.tensor, FORM: gl.constexpr) -> tl.
     if t.bias is not None:
         WIDTH: gl.constexpr = FORM.columns // 2 if FORM.paired else FORM.columns
         lane = gl.arange(0, 4 * BLOCK, gl.SliceLayout(0, ACCUMULATOR))
-        part, start = _place(tile, lane // BLOCK, FORM)
+        part, start = place_of_block(tile.across, lane // BLOCK, FORM)
         column = start + lane % BLOCK
         bias = t.bias + tile.expert.to(gl.int64) * FORM.columns + part * WIDTH
         total += gl.load(bias + column, column < WIDTH, other=0.0).to(gl.float32)[None, :]
     return total
-
-
-@gluon.jit
-def _place(tile: Tile, block: tl.tensor, FORM: gl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The part of the output that holds one of the tile's four blocks, and its column there."""
-    if FORM.paired:
-        return block % 2, (2 * tile.across + block // 2) * BLOCK
-    else:
-        return 0, (4 * tile.across + block) * BLOCK
 
 
 @gluon.jit
@@ -86,15 +78,15 @@ def _write(
     WITHIN: gl.constexpr = INDEX % (WRITES // 2)
     KEPT: gl.constexpr = 0 if t.out is None else 2
     if WITHIN >= KEPT and FORM.gated:
-        gate = blocks.unpack(results[2 * PAIR], t.weight.dtype).to(gl.float32)
-        linear = blocks.unpack(results[2 * PAIR + 1], t.weight.dtype).to(gl.float32)
+        gate = blocks.unpack(results[2 * PAIR], staging.dtype).to(gl.float32)
+        linear = blocks.unpack(results[2 * PAIR + 1], staging.dtype).to(gl.float32)
         if not FORM.paired:
             gate, linear = gl.join(gate, linear).permute(0, 2, 1).reshape(BLOCK, BLOCK, 2).split()
         at = block_at(tile, HALF, 0, (2 * tile.across + PAIR) * BLOCK)
         blocks.store(t.activated, at, activate(gate, linear, ACTIVATION)[0], staging, INDEX)
     else:
-        block = blocks.unpack(results[2 * PAIR + WITHIN % 2], t.weight.dtype)
-        part, column = _place(tile, 2 * PAIR + WITHIN % 2, FORM)
+        block = blocks.unpack(results[2 * PAIR + WITHIN % 2], staging.dtype)
+        part, column = place_of_block(tile.across, 2 * PAIR + WITHIN % 2, FORM)
         at = block_at(tile, HALF, part, column)
         if WITHIN < KEPT:
             blocks.store(t.out, at, block, staging, INDEX)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from moeconf_kernels.fused import schedule
+from moeconf_kernels.fused.decoding import Coding
 from moeconf_kernels.fused.hopper import ring
 from moeconf_kernels.fused.hopper.blocks import BLOCK, Descriptor
 from moeconf_kernels.fused.hopper.compat import gl, gluon
@@ -37,6 +38,8 @@ class Form(NamedTuple):
     shared_factor: bool
     steps: int
     """Of a tile: along the depth, and then along the rank."""
+    coding: Coding | None
+    """Of a packed weight."""
 
 
 class Tensors(NamedTuple):
@@ -45,7 +48,9 @@ class Tensors(NamedTuple):
     source: Descriptor
     """A pointer, if it is gathered."""
     weight: Descriptor
+    """Its codes, if it is packed."""
     places: tl.tensor
+    scales: tl.tensor
     bias: tl.tensor
     out: Descriptor
     """Backward: the gradient of `preact`."""
@@ -70,6 +75,23 @@ def count_turns(t: Tensors, FORM: gl.constexpr) -> tl.tensor:
 @gluon.jit
 def find_tile(t: Tensors, turn: tl.tensor, turns: tl.tensor, FORM: gl.constexpr) -> Tile:
     return schedule.row_tile(t.table, turn, turns, FORM.experts, FORM.across)
+
+
+@gluon.jit
+def first_block(across: tl.tensor, FORM: gl.constexpr) -> tl.tensor:
+    """Of a column tile, within each part of the weight."""
+    return across * (2 if FORM.paired else 4)
+
+
+@gluon.jit
+def place_of_block(
+    across: tl.tensor, block: tl.tensor, FORM: gl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The part of the output that holds one of a tile's four blocks, and its column there."""
+    if FORM.paired:
+        return block % 2, (2 * across + block // 2) * BLOCK
+    else:
+        return 0, (4 * across + block) * BLOCK
 
 
 @gluon.jit

@@ -8,24 +8,26 @@ from triton import JITFunction
 
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import hardware
+from moeconf_kernels.fused.decoding import Coding, coding_of, scales_of
 from moeconf_kernels.fused.hopper import BLOCK, gemm_tiles
 from moeconf_kernels.fused.hopper import gemm as gemm_kernel
 from moeconf_kernels.fused.hopper import wgrad as wgrad_kernel
-from moeconf_kernels.fused.hopper.descriptors import describe_rows, describe_weight
+from moeconf_kernels.fused.hopper.descriptors import describe_codes, describe_rows, describe_weight
 from moeconf_kernels.fused.interface import LowRank
 from moeconf_kernels.fused.launching import launch
 from moeconf_kernels.fused.layout import empty_fc1_outputs
 from moeconf_kernels.fused.portable import launch as portable
 from moeconf_kernels.fused.portable.tiles import FEW_ROWS
 from moeconf_kernels.fused.routing import AnyRouting, gathers, most_tiles
-from moeconf_kernels.fused.scattered import Matrices, base_of, places_of
+from moeconf_kernels.fused.scattered import AnyMatrices, Matrices, base_of, places_of
 from moeconf_kernels.fused.tiling import ceil_div
 from moeconf_kernels.fused.tma import can_address, is_transposed
+from moeconf_kernels.packed.matrices import PackedMatrices
 
 
 def gemm(
     source: Tensor,
-    weight: Matrices,
+    weight: AnyMatrices,
     bias: Tensor | None,
     routing: AnyRouting,
     gather: bool,
@@ -41,7 +43,7 @@ def gemm(
 
 def gemm_activation(
     x: Tensor,
-    weight: Matrices,
+    weight: AnyMatrices,
     bias: Tensor | None,
     routing: AnyRouting,
     activation: Activation,
@@ -50,14 +52,14 @@ def gemm_activation(
 ) -> tuple[Tensor | None, Tensor]:
     if _has_few_rows(routing):
         return portable.gemm_activation(x, weight, bias, routing, activation, keep, low_rank)
-    outputs = empty_fc1_outputs(weight, routing.rows, activation, keep)
+    outputs = empty_fc1_outputs(x, weight.shape[1], routing.rows, activation, keep)
     _launch_gemm(x, weight, low_rank, bias, routing, gathers(routing), activation, *outputs)
     return outputs
 
 
 def gemm_dactivation(
     grad_y: Tensor,
-    weight: Matrices,
+    weight: AnyMatrices,
     preact: Tensor,
     weights: Tensor,
     routing: AnyRouting,
@@ -115,7 +117,7 @@ def _has_few_rows(routing: AnyRouting) -> bool:
 
 def _launch_gemm(
     source: Tensor,
-    weight: Matrices,
+    weight: AnyMatrices,
     low_rank: LowRank | None,
     bias: Tensor | None,
     routing: AnyRouting,
@@ -132,14 +134,14 @@ def _launch_gemm(
     key = None if activation is None else activation.key
     projected, factor = low_rank or (None, None)
     shapes = weight.shape, None if factor is None else factor.shape
+    coding = coding_of(weight) if isinstance(weight, PackedMatrices) else None
     form, halves = _gemm_form(
-        *shapes, is_transposed(weight), routing.top_k, gather, key, backward is not None
+        *shapes, is_transposed(weight), coding, routing.top_k, gather, key, backward is not None
     )
     weight_halves = 2 if form.paired else 1
     arguments = (
         source if gather else describe_rows(source, rows_a_copy=2 * BLOCK),
-        describe_weight(weight, blocks_a_copy=4, halves=weight_halves),
-        places_of(weight),
+        *_weight_arguments(weight, weight_halves),
         bias,
         describe_rows(out, halves),
         describe_rows(activated),
@@ -155,11 +157,19 @@ def _launch_gemm(
     launch_persistent(gemm_kernel.gemm, tiles, source.device, arguments, form)
 
 
+def _weight_arguments(weight: AnyMatrices, halves: int) -> tuple[object, ...]:
+    """The kernel's `weight`, `places` and `scales`."""
+    if isinstance(weight, PackedMatrices):
+        return describe_codes(weight, halves), None, scales_of(weight)
+    return describe_weight(weight, blocks_a_copy=4, halves=halves), places_of(weight), None
+
+
 @functools.cache
 def _gemm_form(
     shape: tuple[int, ...],
     factor_shape: tuple[int, ...] | None,
     transposed: bool,
+    coding: Coding | None,
     top_k: int,
     gather: bool,
     key: str | None,
@@ -173,7 +183,9 @@ def _gemm_form(
     paired = halves == 2 and not backward
     matrices, _, rank = factor_shape or (0, 0, 0)
     low_rank = rank, matrices == 1, depth // BLOCK + ceil_div(rank, BLOCK)
-    form = gemm_tiles.Form(*sizes, gather, transposed, key, gated, backward, paired, *low_rank)
+    form = gemm_tiles.Form(
+        *sizes, gather, transposed, key, gated, backward, paired, *low_rank, coding
+    )
     return form, halves
 
 

@@ -94,9 +94,9 @@ def _load_in_order(
         for row in range(0, tile.count, BLOCK):
             landed = ring.claim(stages, step, 6)
             at = rows_at(tile.start, tile.count, 4 * tile.across, row, 0)
-            blocks.load(by_row, at, landed, ring.stage_of(stages.right, step, 4))
+            blocks.load(by_row, at, landed, ring.right_stage(stages, step, 4))
             at = rows_at(tile.start, tile.count, 2 * tile.down, row, 0)
-            blocks.load(by_token, at, landed, ring.stage_of(stages.left, step, 2))
+            blocks.load(by_token, at, landed, ring.left_stage(stages, step))
             step += 1
 
 
@@ -130,8 +130,8 @@ def _gather(
                 present = present & (column < FORM.height - top)
             landed = ring.claim(stages, step, 4)
             at = rows_at(tile.start, tile.count, 4 * tile.across, row, 0)
-            blocks.load(by_row, at, landed, ring.stage_of(stages.right, step, 4))
-            blocks.gather(tokens, present, ring.stage_of(stages.left, step, 2))
+            blocks.load(by_row, at, landed, ring.right_stage(stages, step, 4))
+            blocks.gather(tokens, present, ring.left_stage(stages, step))
             ring.report_gathers(landed)
             step += 1
 

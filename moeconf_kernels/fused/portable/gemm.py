@@ -7,8 +7,10 @@ import triton.language as tl
 
 from moeconf_kernels.fused import schedule
 from moeconf_kernels.fused.activate import activate, parse
+from moeconf_kernels.fused.decoding import Coding
 from moeconf_kernels.fused.interpreter import dot, loop_bound, rounded, store
 from moeconf_kernels.fused.portable.dactivation import differentiate
+from moeconf_kernels.fused.portable.packed import load_packed
 from moeconf_kernels.fused.schedule import Tile
 from moeconf_kernels.fused.tiling import find_row_tile, halves, place_of, visit
 from moeconf_kernels.fused.tma import rows_at
@@ -43,6 +45,10 @@ class Form(NamedTuple):
     factor_by_expert: int
     factor_by_column: int
     factor_by_rank: int
+    coding: Coding | None
+    """Of a packed weight, which has no strides."""
+    group: int
+    """Of a packed weight: so many neighbours in memory always lie in one tile and one block."""
 
 
 class Tensors(NamedTuple):
@@ -50,7 +56,9 @@ class Tensors(NamedTuple):
 
     source: tl.tensor
     weight: tl.tensor
+    """Its codes, if it is packed."""
     places: tl.tensor
+    scales: tl.tensor
     bias: tl.tensor
     out: tl.tensor
     """Backward: the gradient of `preact`."""
@@ -71,6 +79,7 @@ def gemm(
     source: tl.tensor,
     weight: tl.tensor,
     places: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     activated: tl.tensor,
@@ -88,6 +97,7 @@ def gemm(
         source,
         weight,
         places,
+        scales,
         bias,
         out,
         activated,
@@ -128,7 +138,11 @@ def _compute(t: Tensors, tile: Tile, FORM: tl.constexpr) -> None:
     total = tl.full((FORM.tile_rows, FORM.tile_columns), 0, tl.float32)
     for done in range(0, FORM.depth, FORM.tile_depth):
         left = _load_source(t.source, tile, origin, done, FORM)
-        total = dot(left, _load_weight(t.weight, place, tile, done, FORM), total, FORM.tf32)
+        if t.scales is None:
+            right = _load_weight(t.weight, place, tile, done, FORM)
+        else:
+            right = _load_packed_weight(t, tile, done, left.dtype, FORM)
+        total = dot(left, right, total, FORM.tf32)
     if t.factor is not None:
         total = _add_low_rank(t, tile, total, FORM)
     if t.bias is not None:
@@ -162,7 +176,11 @@ def _add_low_rank(t: Tensors, tile: Tile, total: tl.tensor, FORM: tl.constexpr) 
 @triton.jit
 def _columns(tile: Tile, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The tile's columns, and which of them exist."""
-    lane = tl.arange(0, FORM.tile_columns)[None, :]
+    return _columns_at(tl.arange(0, FORM.tile_columns)[None, :], tile, FORM)
+
+
+@triton.jit
+def _columns_at(lane: tl.tensor, tile: Tile, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     if FORM.paired:
         HALF: tl.constexpr = FORM.tile_columns // 2
         gate = tile.across * HALF + lane % HALF
@@ -175,7 +193,11 @@ def _columns(tile: Tile, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 @triton.jit
 def _depths(done: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """One step's places along the sum, and which of them exist."""
-    lane = tl.arange(0, FORM.tile_depth)
+    return _depths_at(tl.arange(0, FORM.tile_depth), done, FORM)
+
+
+@triton.jit
+def _depths_at(lane: tl.tensor, done: tl.tensor, FORM: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     left = FORM.tile_depth if FORM.depth % FORM.tile_depth == 0 else FORM.depth - done
     return done + lane, lane < left
 
@@ -211,6 +233,29 @@ def _load_weight(
     else:
         block = weight.load([place.to(tl.int32), done, tile.across * FORM.tile_columns])
         return block.reshape(FORM.tile_depth, FORM.tile_columns)
+
+
+@triton.jit
+def _load_packed_weight(
+    t: Tensors, tile: Tile, done: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr
+) -> tl.tensor:
+    """[depth, columns]"""
+    # In memory's order, so that neighbouring threads take neighbouring groups.
+    first = FORM.group * tl.arange(0, FORM.tile_columns * FORM.tile_depth // FORM.group)
+    if FORM.coding.transposed:
+        depth, deep = _depths_at(first // FORM.tile_columns, done, FORM)
+        column, inside = _columns_at(first % FORM.tile_columns, tile, FORM)
+        groups = load_packed(
+            t.weight, t.scales, tile.expert, depth, column, deep & inside, FORM, dtype
+        )
+        return groups.reshape(FORM.tile_depth, FORM.tile_columns)
+    else:
+        column, inside = _columns_at(first // FORM.tile_depth, tile, FORM)
+        depth, deep = _depths_at(first % FORM.tile_depth, done, FORM)
+        groups = load_packed(
+            t.weight, t.scales, tile.expert, column, depth, deep & inside, FORM, dtype
+        )
+        return groups.reshape(FORM.tile_columns, FORM.tile_depth).T
 
 
 @triton.jit

@@ -50,6 +50,18 @@ def gemm_tile(rows: int, columns: int, depth: int, itemsize: int, gpu: Gpu, gath
     return _fit(wanted, rows, max(columns, 2 * SMALLEST), depth, itemsize, gpu)
 
 
+@functools.cache
+def packed_tile(rows: int, columns: int, depth: int, itemsize: int, gpu: Gpu) -> Tile:
+    """The same for a packed weight."""
+    if rows == 16:
+        wanted = Tile(16, 64, 128, 4, 4)
+    elif rows == 64:
+        wanted = Tile(64, 128, 64, 4, 3)
+    else:
+        wanted = Tile(128, 256, 64, 8, 3)
+    return _fit(wanted, rows, max(columns, 2 * SMALLEST), depth, itemsize, gpu)
+
+
 def tile_rows(rows_per_expert: float) -> int:
     """Three heights only, so that a new token count seldom compiles a new kernel."""
     if rows_per_expert <= 8:
