@@ -12,6 +12,7 @@ from typing import Any
 MAX_OBJECTS = 5_000_000
 """Those that are held at one time. A summary stands for all that went into it."""
 _LONGEST_NAME = 300
+_LONGEST_KEY = 1000
 _STEPS_BETWEEN_CHECKS = 2**14
 _MEMOIZE, _BINGET, _BININT1, _STOP = b"\x94hK."
 
@@ -38,15 +39,20 @@ class Symbol:
         return f"{self.module}.{self.name}"
 
 
+def is_name(key: Any) -> bool:
+    """A longer text is no key, and could be shared so that it is compared for hours."""
+    return type(key) is str and len(key) <= _LONGEST_KEY
+
+
 class Pairs(list[Any]):
     """The keys and values of a dict, in turn."""
 
     __slots__ = ()
 
     def by_text(self) -> dict[str, Any]:
-        """The entries whose keys are text."""
+        """The entries whose keys are names."""
         pairs = zip(self[::2], self[1::2], strict=False)
-        return {key: value for key, value in pairs if type(key) is str}
+        return {key: value for key, value in pairs if is_name(key)}
 
 
 class Call:

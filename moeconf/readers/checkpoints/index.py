@@ -11,10 +11,9 @@ from moeconf.readers.checkpoints.values import entries_of, is_count, shape_of
 from moeconf.saved import SavedTensor
 from moeconf.syntax.limits import Refusal
 from moeconf.syntax.loader import Loader
-from moeconf.syntax.pickles import Call, Pairs, Symbol
+from moeconf.syntax.pickles import Call, Pairs, Symbol, is_name
 
 MAX_INDEX = 2**30
-_LONGEST_NAME = 1000
 _MOST_KEPT = 4
 
 
@@ -61,7 +60,7 @@ def _read(path: str, loader: Loader) -> Index:
     tensors: dict[str, SavedTensor] = {}
     objects: dict[str, Extent | None] = {}
     for name, entry in entries.items():
-        if type(entry) is not Call or len(name) > _LONGEST_NAME:
+        if type(entry) is not Call:
             raise _no_index(path, warnings)
         if entry.name == "BytesStorageMetadata":
             objects[name] = None
@@ -104,13 +103,13 @@ def _dtype(properties: Call) -> Any:
 
 def _name(index: Call) -> Any:
     name = _attributes(index).get("fqn")
-    return name if type(name) is str and len(name) <= _LONGEST_NAME else None
+    return name if is_name(name) else None
 
 
 def _extent(place: Call) -> Extent | None:
     attributes = _attributes(place)
     file, start, length = map(attributes.get, ("relative_path", "offset", "length"))
-    is_inside = type(file) is str and len(file) <= _LONGEST_NAME and _is_inside(file)
+    is_inside = isinstance(file, str) and is_name(file) and _is_inside(file)
     if is_inside and is_count(start) and is_count(length):
         return Extent(file, start, length)  # type: ignore[arg-type]
     return None

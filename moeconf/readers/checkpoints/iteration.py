@@ -313,7 +313,7 @@ def _model_in(state: Any) -> dict[str, SavedTensor] | None:
         for name, value in (entries_of(stage) or {}).items():
             if name.endswith("_extra_state") or value is None:
                 continue
-            if (tensor := tensor_of(value)) is None or len(name) > 1000:
+            if (tensor := tensor_of(value)) is None:
                 return None
             tensors[name if key == "model" else f"{key}.{name}"] = tensor
     return tensors or None

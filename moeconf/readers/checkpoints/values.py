@@ -1,11 +1,11 @@
 """From the inert objects of a pickle to plain values."""
 
-import posixpath
+import re
 from typing import Any
 
 from moeconf.saved import EnumValue, Opaque, SavedTensor
 from moeconf.syntax.limits import MAX_DEPTH
-from moeconf.syntax.pickles import PERSISTENT, Call, Pairs, Symbol
+from moeconf.syntax.pickles import PERSISTENT, Call, Pairs, Symbol, is_name
 
 MAX_VALUES = 1_000_000
 """A shared value counts at each use, and a text once more for every hundred characters."""
@@ -87,8 +87,10 @@ class Plain:
             return self.value(call.state or Pairs())
         if name in _SEQUENCES and len(arguments) == 1:
             return self.value(arguments[0])
-        if name.endswith("PosixPath") and all(type(part) is str for part in arguments[:1000]):
-            return posixpath.join("", *self.value(arguments[:1000]))
+        if name.endswith("PosixPath"):
+            parts = self.value(arguments)
+            if isinstance(parts, list) and all(type(part) is str for part in parts):
+                return re.sub("^//", "/", "/".join(parts))
         kind = str(call.callee) if name else "builtins.object"
         is_enum = len(arguments) == 1 and type(arguments[0]) in (int, str) and call.state is None
         if is_enum and name[:1].isupper():
@@ -99,7 +101,7 @@ class Plain:
 
 def _is_plain_key(key: Any) -> bool:
     """Larger numbers could be chosen so that their hashes collide."""
-    return type(key) is str or (type(key) is int and abs(key) < 2**31)
+    return is_name(key) or (type(key) is int and abs(key) < 2**31)
 
 
 def entries_of(value: Any) -> dict[str, Any] | None:
