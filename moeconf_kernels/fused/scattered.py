@@ -100,6 +100,11 @@ def sizes_for_tma(matrices: Matrices) -> tuple[int, ...]:
     return matrices.shape
 
 
+def lie_too_far_apart(matrices: AnyMatrices) -> bool:
+    """For TMA, which reaches 1 TiB from the first. Nothing keeps CUDA's allocations together."""
+    return isinstance(matrices, Scattered) and matrices.extent > _MOST_PLACES
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether the work for `device` is being recorded in a CUDA graph."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

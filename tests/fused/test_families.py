@@ -9,7 +9,7 @@ import torch
 triton = pytest.importorskip("triton")
 
 from moeconf_kernels import Activation  # noqa: E402
-from moeconf_kernels.fused import families, hardware, hopper, probe  # noqa: E402
+from moeconf_kernels.fused import families, hardware, hopper, probe, scattered  # noqa: E402
 from moeconf_kernels.fused.portable import launch as portable  # noqa: E402
 from tests.fused.ahead_of_time import GPUS  # noqa: E402
 from tests.fused.problems import make_problem  # noqa: E402
@@ -94,6 +94,17 @@ def test_weights_that_a_hopper_cannot_take_warn_once(pretend, arguments, cause):
     pretend()
     (message,) = warnings_of(*arguments)
     assert cause in message
+
+
+def test_experts_that_lie_too_far_apart_are_named_as_the_cause(pretend):
+    def apart(distance):
+        first = weight()[0]
+        return scattered.Scattered(first, *scattered._locate((0, distance), first)[1:])
+
+    pretend()
+    assert families.family_for(apart(2**39 + 512)) is HOPPER
+    (message,) = warnings_of(apart(2**40 + 512))
+    assert "too far apart" in message
 
 
 @pytest.mark.parametrize("generation", [80, 89, 100])

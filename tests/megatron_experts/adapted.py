@@ -86,6 +86,7 @@ def compare(adapt, *, fused=(1, 1), warning=None, between=id, ddp=None, **settin
     warn_of_fallback.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", ".* too far apart in memory")  # that is up to CUDA
         ran, found = two_micro_batches(*adapted_layer(adapt, True, settings, **ddp or {}), between)
     ours = [str(each.message) for each in caught if "moeconf" in str(each.message)]
     assert ran == list(fused), ours

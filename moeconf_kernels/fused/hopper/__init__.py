@@ -14,7 +14,7 @@ between Triton's releases.
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import tma
 from moeconf_kernels.fused.interface import Misfit
-from moeconf_kernels.fused.scattered import AnyMatrices
+from moeconf_kernels.fused.scattered import AnyMatrices, lie_too_far_apart
 
 BLOCK = 64
 """Everything moves in squares of this side, so both sizes of a weight must be multiples of it."""
@@ -29,6 +29,9 @@ def why_not(weight: AnyMatrices, activation: Activation | None) -> Misfit | None
         if size % BLOCK:
             reason = f"the hidden and intermediate sizes must be multiples of {BLOCK}"
             return Misfit(f"{reason} for the Hopper kernels, not {size}", unexpected=True)
+    if lie_too_far_apart(weight):
+        reason = "some layer's experts lie too far apart in memory for TMA, which affects no other"
+        return Misfit(reason, unexpected=True)
     if not tma.can_address(weight):
         reason = f"TMA needs contiguous rows or columns at multiples of {tma.ALIGNMENT} bytes"
         return Misfit(f"{reason}, which the weights do not have", unexpected=True)
