@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from moeconf.config.versions import Minor
 from moeconf.diagnostics import Location
 
 VIEW = "resuming"
@@ -100,6 +101,23 @@ class Loading(NamedTuple):
     """Those that settle whose schedule counts. Each is empty where the job has no such switch."""
     overrides_schedule: bool | None = False
     """One of those two is in force, so that the two schedules may differ."""
+    arguments: Mapping[str, Any] = {}
+    """Megatron's, as far as they are known, if the job is given by its flags."""
+    has_own_loop: bool = False
+    """A trainer takes those flags, and may have patched the load."""
+    release_is_known: bool = True
+    schedule_settings: Mapping[str, Any] = {}
+    """Those from which the job builds its schedule, under Megatron's names."""
+
+
+class Earlier(NamedTuple):
+    """The job that saved a checkpoint."""
+
+    fields: Mapping[str, Any] = {}
+    """Resolved, less those that are not known."""
+    release: Minor | None = None
+    launch: str | None = None
+    """Its name, if it is a launch of the same script, whose checkpoint is only predicted."""
 
 
 class Resumption(NamedTuple):
@@ -110,3 +128,5 @@ class Resumption(NamedTuple):
     setting: str
     """The flag or key that names the folder."""
     location: Location | None = None
+    earlier: Earlier = Earlier()
+    saves_there: bool = False

@@ -18,7 +18,9 @@ from moeconf.jobs import FileJob, read_jobs
 from moeconf.jobs.opening import with_text
 from moeconf.readers.reading import File
 from moeconf.releases import release, stated_version
+from moeconf.rules import all_rules
 from moeconf.rules.launch.memory import MEMORY
+from moeconf.saved import VIEW
 from moeconf.syntax.limits import Refusal
 
 _MOST_NAMES = 4
@@ -37,6 +39,7 @@ class Risk(enum.Enum):
     UNCOMPARED_CHECKPOINT = (
         "it changes the layout of a job that resumes from a checkpoint ({}) which was not compared"
     )
+    BREAKS_RESUMING = "a job would no longer load its checkpoint as it was saved ({})"
 
 
 class Hazard(NamedTuple):
@@ -103,7 +106,14 @@ class _Trial:
                         names.setdefault(_RISK_OF[affected], {})[name] = None
                     elif setting := _uncompared_checkpoint(job):
                         names.setdefault(Risk.UNCOMPARED_CHECKPOINT, {})[setting] = None
+            if VIEW in after.job.views and (codes := self._new_in_resuming(job, after)):
+                names.setdefault(Risk.BREAKS_RESUMING, {}).update(dict.fromkeys(codes))
         return (Hazard(risk, tuple(names[risk])) for risk in Risk if risk in names)
+
+    def _new_in_resuming(self, before: FileJob, after: FileJob) -> list[str]:
+        """Warnings count too. The edit may be in another launch, which saves the checkpoint."""
+        old, new = ({found.code for found in self._judged(job).findings} for job in (before, after))
+        return sorted(code for code in new - old if all_rules()[code].scope == VIEW)
 
     def _changed(self, before: FileJob, after: FileJob, edit: Edit) -> list[str]:
         """What the edit sets, and what follows from that, as a batch may from the layout."""

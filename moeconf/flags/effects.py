@@ -14,9 +14,12 @@ _NAMES = {
     Affects.PRECISION: r"fp(4|8|16|32)|bf16|dtype|loss-scale",
     Affects.LAYOUT: (
         r"parallel-size|pipeline-num-layers|virtual-\w*-?stage|pipeline-stage|ckpt-format"
-        r"|distributed-optimizer|fsdp|mbridge"
+        r"|distributed-optimizer|fsdp|mbridge|overlap-grad-reduce|ddp-(bucket-size|num-buckets)"
     ),
-    Affects.STATE: r"^no-(load|save)-|^(finetune|load|save|ckpt-step)$|override-ckpt|opt-param",
+    Affects.STATE: (
+        r"^no-(load|save)-|^(finetune|load|save|ckpt-step)$|override-ckpt|opt-param"
+        r"|load-(optim|rng|contents)$|ckpt-strictness"
+    ),
 }
 """Patterns of names that are written with dashes, so that a new flag of a known kind is covered."""
 

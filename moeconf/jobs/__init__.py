@@ -8,6 +8,7 @@ from moeconf.jobs.mappings import read_mapping
 from moeconf.jobs.opening import open_file
 from moeconf.readers.reading import File, Reading
 from moeconf.rules.files import NOT_A_CONFIG
+from moeconf.saved import VIEW
 from moeconf.syntax.limits import MOST_FINDINGS, Unrelated
 from moeconf.syntax.source import LogText, Source
 
@@ -20,10 +21,26 @@ def read_jobs(file: File, cls: Any = None) -> list[FileJob]:
     if (keys := max(len(reading.values) for reading in readings)) > 10 * MOST_FINDINGS:
         raise Unrelated(NOT_A_CONFIG, f"the file has {keys:,} keys, and few of them are fields")
     if file.checkpoint is not None or any(reading.checkpoint for reading in readings):
-        from moeconf.jobs.checkpoints import add_checkpoints
-
-        add_checkpoints(readings, file)
+        readings = _with_checkpoints(readings, file)
     return [finished(reading, file, cls) for reading in readings]
+
+
+def _with_checkpoints(readings: list[Reading], file: File) -> list[Reading]:
+    """The file is read again if its checkpoints tell how: by their arguments, or their release."""
+    from moeconf.jobs.checkpoints import add_checkpoints
+
+    if sum(1 for reading in readings if reading.launch) > 1:
+        from moeconf.jobs.predicted import predict_checkpoints
+
+        predict_checkpoints(readings, file)
+    add_checkpoints(readings, file)
+    resuming = [reading for reading in readings if VIEW in reading.views]
+    if file.saved_arguments or file.saved_release or not resuming:
+        return readings
+    from moeconf.jobs.earlier import as_the_checkpoints_tell
+
+    told = as_the_checkpoints_tell(resuming, file)
+    return _with_checkpoints(_read(told), told) if told else readings
 
 
 def _read(file: File) -> list[Reading]:

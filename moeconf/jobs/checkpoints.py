@@ -134,14 +134,27 @@ class _Job:
             self._report(finding, checkpoint)
         if found.saved:
             self._compare(checkpoint, found.saved)
-            self._reading.notes.append(f"the job was compared with {found.saved.folder}")
         self._reading.notes += found.notes
 
     def _compare(self, checkpoint: Checkpoint, saved: SavedCheckpoint) -> None:
-        tells_layout = bool(saved.arguments or saved.run_config)
+        from moeconf.jobs.earlier import job_that_saved, left_uncompared, tells_every_layout
+
+        earlier = checkpoint.earlier or job_that_saved(saved, self._file)
+        note = f"the job was compared with {saved.folder}"
+        if earlier.launch:
+            note += f", as {earlier.launch} will save it"
+        elif parts := left_uncompared(saved, earlier, checkpoint.loading):
+            note += f", except for {' and '.join(parts)}"
+        self._reading.notes.append(note)
+        tells_layout = tells_every_layout(saved, earlier)
         self._reading.checkpoint = checkpoint._replace(saved=saved, is_compared=tells_layout)
         self._reading.views[VIEW] = Resumption(
-            saved, checkpoint.loading, checkpoint.setting, checkpoint.location
+            saved,
+            checkpoint.loading,
+            checkpoint.setting,
+            checkpoint.location,
+            earlier,
+            checkpoint.saves_there,
         )
 
     def _pass_over(self, checkpoint: Checkpoint, reason: str) -> None:

@@ -88,6 +88,10 @@ class File(NamedTuple):
     """The project's own: for paths, hub ids or patterns, a config.json or a catalogue name."""
     checkpoint: str | None = None
     """The caller's copy of the checkpoint that the job loads."""
+    saved_arguments: Mapping[Any, Mapping[str, Any]] = {}
+    """What --use-checkpoint-args finds, by `source_of_arguments`."""
+    saved_release: str | None = None
+    """The one that saved the checkpoint which the file's job resumes from."""
 
     @property
     def version(self) -> Any:

@@ -2,10 +2,11 @@
 
 import enum
 import os
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.diagnostics import Location
-from moeconf.saved import Loading, SavedCheckpoint
+from moeconf.saved import Earlier, Loading, SavedCheckpoint
 
 if TYPE_CHECKING:
     from moeconf.flags.arguments import Arguments
@@ -73,6 +74,8 @@ class Checkpoint(NamedTuple):
     """The job does not ask for it, so it counts only if it is seen to be there."""
     saved: SavedCheckpoint | None = None
     """What it holds. The folder is not searched if an earlier launch has told that."""
+    earlier: Earlier | None = None
+    """That launch."""
     is_compared: bool = False
     """It was read and the job is checked against it, so a layout that cannot load it is found."""
 
@@ -103,6 +106,11 @@ def with_fallback(own: Checkpoint, fallback: Checkpoint | None) -> Checkpoint:
     return own._replace(tree=tree, fallback=fallback)
 
 
+def source_of_arguments(values: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The folders in which --use-checkpoint-args looks."""
+    return values.get("load"), values.get("pretrained_checkpoint")
+
+
 def _is_given(dest: str, arguments: "Arguments") -> bool:
     return dest in arguments.written and arguments.values.get(dest, "unknown") is not None
 
@@ -129,8 +137,10 @@ def named_by_flag(dest: str, arguments: "Arguments", finetunes: bool | None) -> 
 
 
 def loading_of_flags(arguments: "Arguments", finetunes: bool | None) -> Loading:
+    values = arguments.values
+
     def is_on(dest: str) -> bool | None:
-        return bool(arguments.values[dest]) if dest in arguments.values else None
+        return bool(values[dest]) if dest in values else None
 
     loads_optimizer = none_on(finetunes, is_on("no_load_optim"))
     own, saved = "override_opt_param_scheduler", "use_checkpoint_opt_param_scheduler"
@@ -143,6 +153,10 @@ def loading_of_flags(arguments: "Arguments", finetunes: bool | None) -> Loading:
         with_saved_schedule={saved: True},
         with_own_schedule={own: True},
         overrides_schedule=opposite(none_on(is_on(own), is_on(saved))),
+        arguments=values,
+        has_own_loop=arguments.has_own_loop,
+        release_is_known=arguments.release_is_known,
+        schedule_settings=values,
     )
 
 

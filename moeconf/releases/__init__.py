@@ -22,12 +22,13 @@ class Basis(enum.Enum):
     NAMED = "the user named it"
     PINNED = "the trainer installs it"
     CHECKOUT = "a checkout beside the script has that version"
+    SAVED = "it saved the checkpoint that the job resumes from"
     FITTED = "the flags fit it best"
     USUAL = "nothing points to another"
 
     @property
     def is_assumed(self) -> bool:
-        return self in (Basis.FITTED, Basis.USUAL)
+        return self in (Basis.SAVED, Basis.FITTED, Basis.USUAL)
 
 
 class Chosen(NamedTuple):

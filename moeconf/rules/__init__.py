@@ -27,6 +27,8 @@ GROUPS = {
         launch.attention launch.classes launch.kernels launch.shapes launch.rotary
         launch.modules launch.ignored launch.quantization launch.optimizer launch.memory
         backend""",
+    "resuming": """
+        resuming.formats resuming.model resuming.optimizer resuming.randomness resuming.schedule""",
     "files": "files",
     "scripts": "scripts",
     "hydra": "hydra",

@@ -15,7 +15,6 @@ LINES = Path(__file__).with_name("late_failures.jsonl").read_text().splitlines()
 CASES = {case["id"]: case for case in map(json.loads, LINES)}
 NOT_CAUGHT = {
     "lm-etp-without-ep-wrong-gradients",
-    "lm-resume-in-another-layout",
 }
 SEVERITIES = {"error": ("error",), "warning": ("error", "warning")}
 

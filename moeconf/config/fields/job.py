@@ -167,7 +167,7 @@ class OptimizerFields:
     grad_reduce_in_bf16: Annotated[Switch, Affects.PRECISION] = None
     """Accumulate and reduce gradients in bf16 instead of float32."""
 
-    overlap_grad_reduce: Switch = None
+    overlap_grad_reduce: Annotated[Switch, Affects.LAYOUT] = None
     """Reduce each bucket of gradients while the backward pass goes on."""
 
     overlap_param_gather: Switch = None

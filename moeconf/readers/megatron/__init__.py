@@ -28,7 +28,7 @@ from moeconf.readers.megatron.fitting import choose_release
 from moeconf.readers.megatron.parsing import Parser
 from moeconf.readers.megatron.unknown import UnknownFlags
 from moeconf.readers.reading import File, ListedVariables, Reading
-from moeconf.readers.resuming import checkpoint_of_flags
+from moeconf.readers.resuming import checkpoint_of_flags, source_of_arguments
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import LATENT_FIELDS, PRECISION, Place
 from moeconf.releases import release
@@ -135,13 +135,14 @@ def read_flags(
     parser.take_unknown(unknown)
     parser.take_flags(uses, is_own)
     overrides = parser.take_overrides(file.overrides)
+    is_restored = _restore_saved_arguments(arguments, file)
     fields = target.catalog(MoEConfig).fields
     code = code or LaunchedCode(file._replace(path=None), None)
     UnknownFlags(parser, early_version(version), code, program).settle(fields)
     compared = file.model if comparison.states_a_model(arguments, parser.unsettled) else None
     if file.model and not compared:
         parser.take_model(file.model)
-    _note_other_sources(arguments, reading, has_model=file.model is not None)
+    _note_other_sources(arguments, reading, has_model=is_restored or file.model is not None)
     _set_fields(parser, fields)
     reading.checkpoint = checkpoint_of_flags(arguments)
     for name, value in settings.items():
@@ -152,6 +153,16 @@ def read_flags(
     else:
         _prefer_model_to_defaults(reading, file.model)
     return reading
+
+
+def _restore_saved_arguments(arguments: Arguments, file: File) -> bool:
+    saved = file.saved_arguments.get(source_of_arguments(arguments.values))
+    if not (saved and "use_checkpoint_args" in arguments.written):
+        return False
+    from moeconf.readers.megatron.restoring import restore
+
+    restore(arguments, saved)
+    return True
 
 
 def _is_named_and_modelled(reading: Reading, file: File) -> bool:

@@ -17,7 +17,7 @@ _MOST_NAMES = 4
 
 
 def choose_release(uses: Iterable[Use], file: File, code: LaunchedCode, reading: Reading) -> None:
-    """That of the checkout beside the script, or else the one that the flags fit best."""
+    """That of the checkout beside the script, that of the checkpoint, or the one that fits best."""
     if file.version is not None:
         return
     if (checkout := code.checkout) and checkout.version:
@@ -28,6 +28,11 @@ def choose_release(uses: Iterable[Use], file: File, code: LaunchedCode, reading:
         return
     last = {use.name: use for use in (*uses, *uses_among_overrides(file.overrides, DEFAULT.flags))}
     given = [use for use in last.values() if use.name and use.words is not None]
+    if (saver := file.saved_release) and all(saver in (_releases_of(u) or [saver]) for u in given):
+        reading.release = Chosen(saver, Basis.SAVED)
+        note = f"Megatron {saver} saved the checkpoint, so the job was judged as that"
+        reading.notes.append(f"{note}; --megatron names another release")
+        return
     misfits = [use for use in given if not _fits_the_usual_release(use)][:MOST_FINDINGS]
     misfits = [use for use in misfits if _releases_of(use) and not code.declaration_taking(use)]
     if not misfits:

@@ -159,6 +159,7 @@ class Starter(Includer):
         if self.defaults:
             started.defaults = self._defaults_by_place(words)
             started.gpu_defaults = self._defaults_in([*launch.allocation.sizes, *_sizes(words)])
+        started.is_certain = not self.doubts
         self.started.append(started)
         self.note_changes(launch.name, words)
 

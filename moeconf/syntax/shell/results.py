@@ -47,6 +47,9 @@ class Started:
     """What the setting at each place rests on."""
     gpu_defaults: tuple[Default, ...] = ()
     surroundings: Surroundings = dataclasses.field(default_factory=Surroundings)
+    is_certain: bool = True
+    """It has run before the next command does: no unknown condition decides that, and it is not
+    in the background."""
 
     def defaults_behind(self, places: Iterable[Location], with_gpus: bool) -> list[Default]:
         found = [default for place in places for default in self.defaults.get(place, ())]

@@ -111,9 +111,12 @@ class Statements(Control):
             self.isolated(functools.partial(self.run, statement.blocks[0]))
 
     def _background(self, statement: Statement) -> None:
-        """Nobody knows in which order it prints."""
+        """Nobody knows in which order it prints, or when it ends."""
+        first = len(self.started)
         if self.captured(functools.partial(self.run, statement.blocks[0])):
             self.streams.write_unknown()
+        for started in self.started[first:]:
+            started.is_certain = False
         self.state.status = 0
 
     def _negated_command(self, statement: Statement) -> None:

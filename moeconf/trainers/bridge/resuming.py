@@ -31,6 +31,18 @@ _OF_THE_SECTION = (
     "load_optim",
     "load_rng",
 )
+_OF_THE_SCHEDULE = {
+    "optimizer": ("lr", "min_lr"),
+    "train": ("train_iters", "train_samples"),
+    "scheduler": (
+        "lr_decay_style",
+        "lr_decay_iters",
+        "lr_decay_samples",
+        "start_weight_decay",
+        "end_weight_decay",
+        "weight_decay_incr_style",
+    ),
+}
 READ_KEYS = {_OWN_SCHEDULE, _SAVED_SCHEDULE, *(f"checkpoint.{key}" for key in _OF_THE_SECTION)}
 
 
@@ -85,7 +97,21 @@ def _loading(file: File, finetunes: bool | None) -> Loading:
         with_saved_schedule={_SAVED_SCHEDULE: True},
         with_own_schedule={_OWN_SCHEDULE: True},
         overrides_schedule=opposite(none_on(own, saved)),
+        schedule_settings=_schedule_settings(file),
     )
+
+
+def _schedule_settings(file: File) -> dict[str, Any]:
+    """Those that the job states. The warm-up is left out, since Bridge may cut it short."""
+    settings = {}
+    for section, names in _OF_THE_SCHEDULE.items():
+        for name in names:
+            value = _value(file, f"{section}.{name}", ...)
+            if value is None or type(value) in ((str,) if "style" in name else (int, float)):
+                settings[name] = value
+    if _value(file, "scheduler.max_steps") is not None:
+        settings.pop("train_iters", None)
+    return settings | {"weight_decay": settings.get("start_weight_decay")}
 
 
 def _switch(file: File, key: str, default: bool | None) -> bool | None:

@@ -26,7 +26,7 @@ from moeconf.trainers.common.settings import find_architecture, has_a_known_name
 from moeconf.trainers.common.versions import Distribution
 from moeconf.trainers.slime.engine import engine_of
 from moeconf.trainers.slime.flags import OwnFlags, flag_for
-from moeconf.trainers.slime.resuming import checkpoint_of, reference_of
+from moeconf.trainers.slime.resuming import checkpoint_of, reference_of, with_own_length
 from moeconf.trainers.slime.rules import NO_EFFECT
 from moeconf.trainers.slime.table import READ, megatron_defaults
 from moeconf.trainers.slime.unknown import is_passed_over, report_unknown_flags
@@ -105,7 +105,10 @@ def add_slimes_part(
     reference: Checkpoint | None = None,
 ) -> None:
     """To a job whose flags have been read as Megatron reads them."""
-    reading.checkpoint = checkpoint_of(reading.checkpoint, reference)
+    sizes = own.get("rollout_batch_size", "n_samples_per_prompt")
+    samples = sizes[0] * sizes[1] if sizes else None
+    resumed = reading.checkpoint and with_own_length(reading.checkpoint, given, samples)
+    reading.checkpoint = checkpoint_of(resumed, reference)
     _after_validation(reading, own, given, file)
     locations = {name: place.location for name, place in own.places.items()}
     plugin = _plugin(given)

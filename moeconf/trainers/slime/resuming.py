@@ -7,6 +7,7 @@ from moeconf.readers.megatron.words import Use
 from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone, loading_of_flags, with_fallback
 
 _REFERENCE, _REFERENCE_STEP = "--ref-load", "--ref-ckpt-step"
+_ROLLOUTS = "--num-rollout"
 
 
 def checkpoint_of(own: Checkpoint | None, reference: Checkpoint | None) -> Checkpoint | None:
@@ -15,6 +16,20 @@ def checkpoint_of(own: Checkpoint | None, reference: Checkpoint | None) -> Check
         return reference
     own = own._replace(if_none=IfNone.STOPS, if_hugging_face=IfNone.STARTS_ANEW)
     return with_fallback(own, reference)
+
+
+def with_own_length(own: Checkpoint, given: Mapping[str, Use], samples: int | None) -> Checkpoint:
+    """slime works out the run's length from the `samples` of a rollout. Without any rollout, it
+    only evaluates."""
+    text = "".join(given[_ROLLOUTS].words or ()) if _ROLLOUTS in given else ""
+    rollouts = int(text) if text.isdecimal() and len(text) < 19 else None
+    loading = own.loading
+    if rollouts == 0:
+        return own._replace(loading=loading._replace(optimizer=False, schedule=False))
+    batch = loading.arguments.get("global_batch_size")
+    iterations = rollouts * samples // batch if rollouts and samples and batch else None
+    settings = {**loading.arguments, "train_iters": iterations, "train_samples": None}
+    return own._replace(loading=loading._replace(schedule_settings=settings))
 
 
 def reference_of(arguments: Arguments, given: Mapping[str, Use]) -> Checkpoint | None:

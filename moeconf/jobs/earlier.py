@@ -1,0 +1,142 @@
+"""The job that saved a checkpoint, read from the settings that it left there."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from moeconf.config.versions import USUAL
+from moeconf.engine import Target, evaluate
+from moeconf.environment import Environment
+from moeconf.jobs.job import finished
+from moeconf.jobs.mappings import read_mapping
+from moeconf.readers.opening import document_of
+from moeconf.readers.reading import File, Reading
+from moeconf.readers.resuming import source_of_arguments
+from moeconf.releases import release, stated_version
+from moeconf.saved import (
+    VIEW,
+    Earlier,
+    EnumValue,
+    Loading,
+    Opaque,
+    Resumption,
+    SavedCheckpoint,
+    SavedTensor,
+)
+from moeconf.syntax.document import Document
+from moeconf.syntax.limits import Refusal
+
+_ONLY_MEGATRON_HAS = {"num_layers", "swiglu", "add_position_embedding", "fp16_lm_cross_entropy"}
+_POINT_ELSEWHERE = ("use_checkpoint_args", "yaml_cfg")
+_SIZES = (
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+)
+_OF_UNMODELLED_LAYERS = (
+    "custom_layer_spec",
+    "heterogeneous_block_specs",
+    "moe_shortcut_connection",
+    "wide_residual",
+)
+_OUTSIDE_THE_CONFIG = ("share_embeddings_and_output_weights", "rotary_base", "rotary_percent")
+"""Fields that a saved TransformerConfig does not tell, so that their defaults mean nothing."""
+
+
+def tells_every_layout(saved: SavedCheckpoint, earlier: Earlier) -> bool:
+    """Whether the rules can tell of any layout that it does not load the checkpoint.
+
+    They cannot for a predicted one, since an override changes the launch that saves it too.
+    """
+    is_judged = saved.format in ("torch_dist", "torch") and saved.common is not None
+    return is_judged and earlier.launch is None and earlier.fields.keys() >= set(_SIZES)
+
+
+def left_uncompared(saved: SavedCheckpoint, earlier: Earlier, loading: Loading) -> list[str]:
+    """What the job takes from the checkpoint, but the rules cannot judge."""
+    fields = earlier.fields
+    resumes = not (loading.finetunes or saved.is_release)
+    lists_shapes = saved.format == "torch_dist" and saved.tensors is not None
+    has_settings = fields.keys() >= {"activation_func", "rotary_base"}
+    has_shapes = lists_shapes or (saved.format == "torch" and has_settings)
+    is_modelled = not any(map(fields.get, _OF_UNMODELLED_LAYERS))
+    knows_schedule = loading.overrides_schedule is False and "lr" in loading.schedule_settings
+    is_judged = {
+        "the weights' shapes": not loading.weights or (has_shapes and is_modelled),
+        "the settings that shape no weight": has_settings,
+        "the optimizer's state": not resumes
+        or loading.optimizer is False
+        or (loading.optimizer and tells_every_layout(saved, earlier)),
+        "the schedule": not resumes
+        or loading.schedule is False
+        or loading.overrides_schedule
+        or (knows_schedule and saved.common is not None),
+    }
+    return [part for part, judged in is_judged.items() if not judged]
+
+
+def as_the_checkpoints_tell(readings: Sequence[Reading], file: File) -> File | None:
+    """The file with what its jobs' checkpoints say about reading it. None if that is nothing."""
+    arguments, saver = {}, None
+    for reading in readings:
+        view: Resumption = reading.views[VIEW]
+        if view.loading.arguments.get("use_checkpoint_args") and view.saved.arguments:
+            arguments[source_of_arguments(view.loading.arguments)] = view.saved.arguments
+        # The release that converted a model says nothing about the one that trains it.
+        resumes = view.loading.finetunes is False and not view.saved.is_release
+        is_open = "flags" in reading.views and not (file.version or reading.pin)
+        if resumes and is_open and not view.earlier.launch and view.earlier.release != USUAL:
+            saver = saver or view.earlier.release
+    return (
+        file._replace(saved_arguments=arguments, saved_release=saver)
+        if arguments or saver
+        else None
+    )
+
+
+def job_that_saved(saved: SavedCheckpoint, file: File) -> Earlier:
+    key = (__name__, saved.folder)
+    if key not in file.cache:
+        blank = File(file.document, None, Environment(), {}, file.loader, {})
+        try:
+            file.cache[key] = _read(saved, blank)
+        except Refusal:
+            file.cache[key] = Earlier()
+    earlier: Earlier = file.cache[key]
+    return earlier
+
+
+def _read(saved: SavedCheckpoint, file: File) -> Earlier:
+    arguments = saved.arguments or {}
+    if arguments.keys() >= _ONLY_MEGATRON_HAS:
+        from moeconf.readers.logs import read_namespace
+
+        plain = {k: v for k, v in arguments.items() if _is_plain(v) and k not in _POINT_ELSEWHERE}
+        file = file._replace(document=Document(argparse.Namespace(**plain)))
+        return resolved(read_namespace(file), file)
+    if saved.run_config:
+        file = file._replace(document=document_of(saved.run_config))
+        reading = read_mapping(file)[0]
+        untold = set(_OUTSIDE_THE_CONFIG) - (reading.values.keys() - reading.defaulted())
+        fields = resolved(reading, file).fields
+        return Earlier({name: value for name, value in fields.items() if name not in untold})
+    # A trainer or a converter has saved arguments of its own.
+    sizes = {name: arguments.get(name) for name in _SIZES}
+    return Earlier({name: size for name, size in sizes.items() if type(size) is int and size > 0})
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(map(_is_plain, value))
+    return not isinstance(value, Opaque | EnumValue | SavedTensor)
+
+
+def resolved(reading: Reading, file: File) -> Earlier:
+    read = finished(reading, file, None)
+    judged_by = release(stated_version(read.job.values, read.env))
+    fields = evaluate(read.job, judged_by, Target(read.env), rules=False).values
+    return Earlier(fields, judged_by.minor)

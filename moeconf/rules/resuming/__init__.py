@@ -1,0 +1,1 @@
+"""Rules that compare a job with the checkpoint that it loads."""
