@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
-from moeconf.config.versions import Minor
 from moeconf.diagnostics import Location
 
 VIEW = "resuming"
@@ -115,7 +114,7 @@ class Earlier(NamedTuple):
 
     fields: Mapping[str, Any] = {}
     """Resolved, less those that are not known."""
-    release: Minor | None = None
+    release: str | None = None
     launch: str | None = None
     """Its name, if it is a launch of the same script, whose checkpoint is only predicted."""
 
@@ -130,3 +129,5 @@ class Resumption(NamedTuple):
     location: Location | None = None
     earlier: Earlier = Earlier()
     saves_there: bool = False
+    stated: frozenset[str] = frozenset()
+    """The fields that the job's file or its model gives."""

@@ -155,6 +155,7 @@ class _Job:
             checkpoint.location,
             earlier,
             checkpoint.saves_there,
+            frozenset(self._reading.values),
         )
 
     def _pass_over(self, checkpoint: Checkpoint, reason: str) -> None:

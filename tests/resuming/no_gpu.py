@@ -36,7 +36,9 @@ class FusedAdam(torch.optim.Optimizer):
     """Has the state of Transformer Engine's, which counts steps by group. It moves no weight."""
 
     def __init__(self, params, lr, weight_decay, betas, eps, **_):
-        super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps})
+        super().__init__(
+            params, {"lr": lr, "weight_decay": weight_decay, "betas": betas, "eps": eps}
+        )
 
     def step(self):
         for group in self.param_groups:
@@ -138,7 +140,9 @@ def _patches_of_cuda():
         is_current_stream_capturing=lambda: False,
     )
     yield mock.patch.multiple(
-        random, _set_cuda_rng_state=lambda *_, **__: None, _get_cuda_rng_state=lambda *_, **__: state
+        random,
+        _set_cuda_rng_state=lambda *_, **__: None,
+        _get_cuda_rng_state=lambda *_, **__: state,
     )
 
 

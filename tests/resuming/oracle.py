@@ -5,16 +5,17 @@ A launch goes as `pretrain_gpt.py` goes, through Megatron's own parser, model, o
 `save_checkpoint` if it has `--save`.
 """
 
+import datetime
 import functools
 import gc
-import json
 import multiprocessing
 import os
 import shlex
-import sys
 import tempfile
 import traceback
 import typing
+import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -22,12 +23,12 @@ import torch
 import torch.distributed as dist
 import typing_extensions
 import yaml
-from torch.multiprocessing import start_processes
 
 from tests.layer.worlds import local_world
 from tests.readers.oracle import TARGET, _parser, _pretend
 from tests.resuming.no_gpu import as_if_on_a_gpu
 
+PATIENCE = datetime.timedelta(seconds=90)
 STEPS = 2
 """That a launch takes before it saves."""
 
@@ -38,52 +39,50 @@ class Scrambled(Exception):
 
 def run_launches(launches, folder):
     """Run them in order, in `folder`. Gives where and why each stopped, or None."""
-    size = max(launch.gpus for launch in launches)
-    with tempfile.TemporaryDirectory() as scratch:
-        multiprocessing.set_forkserver_preload(["torch._dynamo", "torch.distributed.checkpoint"])
-        shared = (size, launches, str(folder), scratch)
-        start_processes(_rank, shared, size, start_method="forkserver")
-        stops = [json.loads(Path(scratch, f"{rank}.json").read_text()) for rank in range(size)]
-    return [_first_cause(of_ranks) for of_ranks in zip(*stops, strict=True)]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_run_all, launches, folder).result()
 
 
-def _first_cause(stops):
-    """The other ranks only find that their peer is gone."""
-    stops = sorted(filter(None, stops), key=lambda stop: "gloo" in stop)
-    return stops[0] if stops else None
-
-
-def _rank(rank, size, launches, folder, scratch):
+def _run_all(launches, folder):
     typing.override = typing_extensions.override
     torch.set_num_threads(1)
     os.chdir(folder)
     # These two would take most of the time.
     gc.collect = lambda: 0
     yaml.safe_load = functools.partial(yaml.load, Loader=yaml.CSafeLoader)
-    stops = []
-    for number, launch in enumerate(launches):
-        meeting = Path(scratch, str(number))
-        meeting.mkdir(exist_ok=True)
-        stops.append(_stop_of(launch, rank, meeting) if rank < launch.gpus else None)
-        if size > 1:
-            _wait_for_all(meeting, rank, size)
-    Path(scratch, f"{rank}.json").write_text(json.dumps(stops))
+    with warnings.catch_warnings(action="ignore"):
+        _parser()
+    return [_run(launch) for launch in launches]
 
 
-def _wait_for_all(meeting, rank, size):
-    store = dist.FileStore(str(meeting / "done"), -1)
-    store.set(str(rank), "")
-    store.wait([str(other) for other in range(size)])
+def _run(launch):
+    with tempfile.TemporaryDirectory() as meeting:
+        if launch.gpus == 1:
+            return _stop_of(launch, 0, meeting)
+        # Forked ranks need not import Megatron again, and one that fails leaves no peer waiting.
+        forks = multiprocessing.get_context("fork")
+        ranks = [
+            forks.Process(target=_run_rank, args=(launch, rank, meeting))
+            for rank in range(launch.gpus)
+        ]
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join()
+        stops = [Path(meeting, str(rank)).read_text() for rank in range(launch.gpus)]
+    # The peers of a rank that fails find only that it is gone.
+    return min(filter(None, stops), key=lambda stop: "gloo" in stop, default=None)
+
+
+def _run_rank(launch, rank, meeting):
+    Path(meeting, str(rank)).write_text(_stop_of(launch, rank, meeting) or "")
 
 
 def _stop_of(launch, rank, meeting):
-    # Each launch has a world of its own, so that a rank that fails leaves no peer waiting.
     with _pretend(TARGET), as_if_on_a_gpu(), local_world(meeting, rank, launch.gpus), _few_groups():
         try:
             _launch(shlex.split(launch.flags))
         except BaseException as error:  # a failed load may exit, and torch's own error is no other
-            if os.environ.get("DBG"):
-                traceback.print_exc(file=sys.__stderr__)
             return _described(error)
         finally:
             _forget()
@@ -97,7 +96,7 @@ def _few_groups():
     def shared_group(ranks=None, **_):
         members = tuple(sorted(ranks or range(dist.get_world_size())))
         if members not in groups:
-            groups[members] = new_group(members)
+            groups[members] = new_group(members, timeout=PATIENCE)
         return groups[members]
 
     return mock.patch.object(dist, "new_group", shared_group)

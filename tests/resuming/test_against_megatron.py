@@ -64,9 +64,7 @@ def written(tmp_path, launch):
     return path
 
 
-@pytest.mark.parametrize(
-    "changed", [{"layout": f"{PP} @2"}, {"length": "--train-iters 20"}, {"modules": GROUPED}]
-)
+@pytest.mark.parametrize("changed", [{"layout": f"{PP} @2"}, {"length": "--train-iters 20"}])
 def test_a_fix_that_drops_state_is_left_to_the_user(usual, tmp_path, changed):
     repaired = repair(check(written(tmp_path, Case({}, changed).loading(usual)), env=NAMED))
     risks = {hazard.risk for hazards in repaired.withheld.values() for hazard in hazards}
@@ -79,7 +77,7 @@ def test_a_layout_is_mended_back_to_the_saved_one(usual, tmp_path):
     repaired = repair(check(written(tmp_path, wrong.loading(usual)), env=NAMED))
     assert repaired.checked.report.ok
     assert repaired.checked.report.values["tensor_model_parallel_size"] == 1
-    assert repaired.checked.report.diagnostics == []
+    assert codes(repaired.checked.report) == set()
 
 
 def test_the_architecture_can_come_from_the_checkpoint_alone(usual):

@@ -30,15 +30,15 @@ class Bucketing(NamedTuple):
     """The settings that cut the first buffers into buckets, for an overlapped reduction."""
 
     size: int | None
-    count: int | None
+    buckets: int | None
     ranks: int
     """Those of data and context parallelism."""
 
     def limit(self, buffers: Buffers) -> int:
         """A bucket is closed once it holds this many parameters."""
-        if self.count:
+        if self.buckets:
             of_first_stage = (shards for place, shards in buffers.items() if place.stage == 0)
-            return sum(shard.size for shards in of_first_stage for shard in shards) // self.count
+            return sum(shard.size for shards in of_first_stage for shard in shards) // self.buckets
         return self.size or max(_USUAL_BUCKET, _BUCKET_FOR_EACH_RANK * self.ranks)
 
 

@@ -40,7 +40,8 @@ def resume_rule(
         def check(c: Subject) -> Problems:
             return run(Resume(c))
 
-        about = (code, run.__name__, "launch", severity, run.__doc__ or "", hint)
-        return Rule(*about, check, example, **details)._replace(scope=VIEW)
+        reason = run.__doc__ or ""
+        rule = Rule(code, run.__name__, "launch", severity, reason, hint, check, example, **details)
+        return rule._replace(scope=VIEW)
 
     return declare

@@ -12,7 +12,7 @@ from moeconf.saved import RankFolders
 _PLAIN = "--ckpt-format torch"
 _OF_FSDP = ("torch_dcp", "fsdp_dtensor")
 _SKIPS_AN_IDLE_RERUN = Span(until="0.20")
-_ON_THE_CONTENTS = tuple(f"CKP0{number}" for number in (*range(30, 36), *range(40, 50)))
+_ON_THE_CONTENTS = tuple(f"CKP0{number}" for number in (*range(30, 36), *range(40, 49), 50))
 
 
 @resume_rule(

@@ -250,7 +250,7 @@ def model_computes_otherwise(r: Resume) -> Problems:
 def _is_told(r: Resume, field: str) -> bool:
     if field == _POSITIONS:
         return None not in (r.before(field), r.job.position_embedding_type)
-    return r.is_megatrons or field not in r.job.defaulted
+    return r.is_megatrons or field in r.stated
 
 
 @resume_rule("CKP037", "Give the saved rank, or start new adapters in another folder.")

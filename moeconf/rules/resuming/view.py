@@ -7,7 +7,7 @@ from typing import Any
 
 from moeconf.config.plain import shorten, show
 from moeconf.config.subject import Subject, Unknown
-from moeconf.config.versions import Minor
+from moeconf.config.versions import minor_of
 from moeconf.diagnostics import Edit, Severity
 from moeconf.model.stored.vocabulary import padded_rows, rows_from
 from moeconf.model.stored.weights import EMBEDDING, ModelWeights
@@ -26,8 +26,8 @@ class Resume:
         self.arguments: Mapping[str, Any] = view.loading.arguments
         self.saved_arguments: Mapping[str, Any] = view.saved.arguments or {}
         """Megatron's own, of this job and of that."""
-        self.earlier_release: Minor = view.earlier.release or c.release
-        self.saves_there = view.saves_there
+        self.earlier_release = minor_of(view.earlier.release or c.release)
+        self.saves_there, self.stated = view.saves_there, view.stated
 
     @property
     def is_megatrons(self) -> bool:
