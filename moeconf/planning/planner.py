@@ -319,7 +319,8 @@ def _too_large(memory: Sizing, capacity: float) -> str:
     if needed <= capacity:
         limit += f", of which a layout may take {FULL:.0%}"
     largest = f"{name} ({part}) take {size / GIB:,.1f} GiB"
-    return f"the most frugal layout needs {needed / GIB:,.1f} GiB{where}, but {limit}; {largest}"
+    layout = "most frugal layout" if holder == "device" else "layout that spares the GPUs most"
+    return f"the {layout} needs {needed / GIB:,.1f} GiB{where}, but {limit}; {largest}"
 
 
 def _obstacle(search: Search) -> str:

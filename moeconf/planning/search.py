@@ -105,6 +105,7 @@ class Search:
         self._refused: dict[LayerSplit | float, str] = {}
         """Splits and offloaded shares that fail whatever the sizes are, each with the code."""
         self._room = functools.cache(self._room_uncached)
+        self._suits_both = functools.cache(self._suits_both_uncached)
         self._check = functools.cache(self._check_uncached)
 
     def time_of(self, item: Layout | _Group) -> StepTime:
@@ -169,7 +170,7 @@ class Search:
         group: _Group = entry.item
         if (frugal := self._most_frugal(group)) is None:
             return
-        if entry.rung and self._is_hopeless(frugal):
+        if entry.rung and not self._has_a_chance(frugal):
             return
         if not self._may_fit(self._ladder.rungs[entry.rung].made_in(frugal)):
             self.rejected[Misfit.MEMORY] += 1
@@ -200,6 +201,29 @@ class Search:
         utmost = self._ladder.utmost.made_in(layout)
         return not all(self._room(each).on_gpus for each in self._smaller_first(utmost))
 
+    def _has_a_chance(self, frugal: Layout) -> bool:
+        """Whether some concession makes room for it on the GPUs, and on the host too."""
+        if self._is_hopeless(frugal):
+            return False
+        if self._job.alone.env.host_memory is None:
+            return True
+        return self._suits_both(frugal._replace(budget=self._ladder.budgets[-1]))
+
+    def _suits_both_uncached(self, frugal: Layout) -> bool:
+        overflowing: set[Settings] = set()  # with these levers, more offloading cannot help
+        for rung in self._ladder.rungs:
+            if rung.levers in overflowing:
+                continue
+            try:
+                memory = self._job.previewed(rung.made_in(frugal), self.gpus)
+                if not memory.host_is_within_bounds():
+                    overflowing.add(rung.levers)
+                elif self._has_room(memory):
+                    return True
+            except Unknown:  # it is invalid, as its own check will find
+                return True
+        return False
+
     def lasting_errors(self) -> list[Diagnostic]:
         """Those that no layout clears, and for which the search would try all of them in vain.
 
@@ -229,7 +253,7 @@ class Search:
             if any(_is_no_larger(sizes, other) for other in too_small):
                 continue
             if frugal := self._most_frugal(_Group(sizes, self._ladder.budgets[-1])):
-                if not self._is_hopeless(frugal):
+                if self._has_a_chance(frugal):
                     return True
                 too_small.append(sizes)
         return False

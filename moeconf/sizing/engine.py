@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from moeconf.diagnostics import Diagnostic, Edit
-from moeconf.model.memory import GIB
+from moeconf.model.memory import GIB, in_gib
 from moeconf.model.rollout import Rollout
 from moeconf.model.rollout.pricing import Cache, engine_memory
 from moeconf.rules.launch.memory import ENGINE_DOES_NOT_FIT
@@ -21,11 +21,11 @@ def engine_finding(sizing: Sizing) -> Diagnostic | None:
         return None
     if not _is_too_small(cache):
         return None
-    share = f"its share of {cache.share:g} is {_gib(cache.budget)}"
-    message = f"{engine.name} needs {_gib(cache.weights)} on each GPU for its weights"
+    share = f"its share of {cache.share:g} is {in_gib(cache.budget)}"
+    message = f"{engine.name} needs {in_gib(cache.weights)} on each GPU for its weights"
     certain = cache.weights
     if cache.weights < cache.budget and cache.length:
-        message += f" and {_gib(cache.one_sequence)} for one sequence of {cache.length:,} tokens"
+        message += f" and {in_gib(cache.one_sequence)} for one sequence of {cache.length:,} tokens"
         # SGLang starts without that room, and no measurement stands behind the figure.
         certain += cache.one_sequence / 2 if engine.kind == "vllm" else 0
     problem = engine_problem(engine, f"{message}, but {share}", "share", "tp", "model_length")
@@ -63,13 +63,9 @@ def would_start(sizing: Sizing, engine: Rollout) -> bool:
 
 
 def _cache(sizing: Sizing, engine: Rollout) -> Cache | None:
-    actor = sizing.priced_models("low")["actor"].c
+    actor = sizing.priced_models("low")["actor"]
     return engine_memory(engine, actor, "awake", sizing.env.capacity, beside=0).cache
 
 
 def _is_too_small(cache: Cache) -> bool:
     return cache.size == 0 or cache.size < cache.one_sequence
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB"

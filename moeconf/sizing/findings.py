@@ -10,7 +10,7 @@ from moeconf.diagnostics import Diagnostic, Edit, Report, Severity
 from moeconf.gaps import Gap, Missing
 from moeconf.jobs import FileJob
 from moeconf.jobs.job import REQUIRED
-from moeconf.model.memory import GIB
+from moeconf.model.memory import GIB, in_gib
 from moeconf.model.phases.gpu import PricedPhase
 from moeconf.model.phases.terms import largest_first
 from moeconf.rules.edits import EP, PP, TP
@@ -130,7 +130,7 @@ class _Judge:
         """Its values are open, which leaves too wide a range to be of use. But they are likely."""
         sizing, judged = self._sizing, self._judged
         needed, capacity = sizing.fullest("stated").needed, sizing.env.capacity or 0
-        message = f"with the recipe's own values, a GPU needs {_gib(needed)} with the allowance"
+        message = f"with the recipe's own values, a GPU needs {in_gib(needed)} with the allowance"
         if needed <= FULL * capacity or LEFT_TO_TRAINER.code in self._ignored:
             judged.notes.append(message)
             return
@@ -193,12 +193,12 @@ class _Judge:
         (_, name), size = next(iter(largest_first(node.terms).items()))
         offloads = _OFFLOAD if sizing.models["actor"].stated.optimizer_cpu_offload else ()
         cause = f" ({offloads[0]})" if offloads and name == "offloaded optimizer" else ""
-        allowed = f"and {_gib(node.needed)} with the allowance, " if node.allowance else ""
+        allowed = f"and {in_gib(node.needed)} with the allowance, " if node.allowance else ""
         message = (
-            f"the fullest node needs {_least(sizing)} {_gib(node.peak)} of host memory for its "
+            f"the fullest node needs {_least(sizing)} {in_gib(node.peak)} of host memory for its "
             f"{node.gpus} GPUs in the {node.phase} phase, {allowed}"
             f"{_against(node.needed, (sizing.env.host_memory or 0) * GIB, 'node')}; "
-            f"the largest term is {name}{cause}, with {_gib(size)}"
+            f"the largest term is {name}{cause}, with {in_gib(size)}"
         )
         fix, helping = self._remedies("host")
         found = HOST_DOES_NOT_FIT.diagnostic(message, (*offloads, *helping, "gpus"))
@@ -241,18 +241,19 @@ def _on_gpus(sizing: Sizing, worst: PricedPhase, others: list[PricedPhase]) -> s
     if has_phases or worst.name != "train":
         where = f"in the {worst.name} phase, {where}"
     peaks = "peaks at about" if _least(sizing) == "about" else "reaches at least"
+    device = "device" if c.device.name == c.device.type else c.device.name
     message = (
-        f"{where} {peaks} {_gib(gpu.peak)} of memory on each GPU, and needs "
-        f"{_gib(gpu.needed)} with the allowance, "
-        f"{_against(gpu.needed, sizing.env.capacity or 0, c.device.name)}"
+        f"{where} {peaks} {in_gib(gpu.peak)} of memory on each GPU, and needs "
+        f"{in_gib(gpu.needed)} with the allowance, "
+        f"{_against(gpu.needed, sizing.env.capacity or 0, device)}"
     )
     if has_phases:
         (part, name), size = next(iter(largest_first(gpu.terms).items()))
-        message += f"; the largest term is {name} ({part}), with {_gib(size)}"
+        message += f"; the largest term is {name} ({part}), with {in_gib(size)}"
     if sample := _sample_over_budget(sizing, worst):
         message += f"; {sample}"
     if others and has_phases:
-        listed = ", ".join(f"{phase.name} needs {_gib(phase.needed)}" for phase in others)
+        listed = ", ".join(f"{phase.name} needs {in_gib(phase.needed)}" for phase in others)
         message += f"; also, {listed}"
     return message
 
@@ -299,8 +300,4 @@ def _against(needed: float, capacity: float, holder: str) -> str:
 
 
 def _range(low: float, high: float | None) -> str:
-    return f"at least {_gib(low)}" if high is None else f"{low / GIB:,.1f} to {_gib(high)}"
-
-
-def _gib(size: float) -> str:
-    return f"{size / GIB:,.1f} GiB"
+    return f"at least {in_gib(low)}" if high is None else f"{low / GIB:,.1f} to {in_gib(high)}"

@@ -4,6 +4,8 @@ import pytest
 
 from moeconf import ConfigError, Environment, plan
 from moeconf.checking import Checked
+from moeconf.planning.job import PlannedJob
+from moeconf.planning.layouts import SIZE_FIELDS
 from tests.readers.helpers import QWEN3_MOE, write
 from tests.trainers.test_nemo_rl import BASE
 from tests.trainers.verl_jobs import GRPO, ROLLOUT
@@ -45,3 +47,13 @@ def test_an_error_that_no_layout_clears_ends_the_search_at_once(tmp_path, word, 
         plan(path, Environment(device="h100"))
     found = raised.value.diagnostics[0]
     assert (found.code, found.location.line) == (code, 1)
+
+
+def test_a_host_that_holds_no_layout_is_found_out_soon(tmp_path, monkeypatch):
+    previews, previewed = [], PlannedJob.previewed
+    monkeypatch.setattr(PlannedJob, "previewed", lambda *a: previews.append(a) or previewed(*a))
+    path = write(tmp_path, " ".join(GRPO), "run.sh")
+    found = plan(path, Environment(8, "h100", host_memory=128), keep=SIZE_FIELDS)
+    assert (found["layouts"], found["smallest_gpus"] > 8) == ([], True)
+    assert "of host memory" in found["obstacle"]
+    assert len(previews) < 200

@@ -18,6 +18,10 @@ from moeconf.model.phases import Loss, Part
 GIB = 2**30
 
 
+def in_gib(size: float) -> str:
+    return f"{size / GIB:,.1f} GiB"
+
+
 class Stage(NamedTuple):
     """Bytes on one GPU of a pipeline rank, at the moment when it is fullest."""
 

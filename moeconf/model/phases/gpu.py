@@ -118,14 +118,14 @@ def _add_engine(
     run: Run, phase: Phase, models: Models, stages: list[list[Term]], level: Level
 ) -> "EngineMemory | None":
     """Put a colocated engine on each stage's GPU, and one that runs apart on a GPU of its own."""
-    engine, actor = run.rollout, models["actor"].c
+    engine, actor = run.rollout, models["actor"]
     if engine is None or not (engine.colocated or phase.name == "rollout"):
         return None
     from moeconf.model.rollout.pricing import engine_memory
 
     state = phase.engine if engine.colocated and engine.sleep != "never" else "awake"
     beside = max(map(total, stages)) + OUTSIDE_TORCH if engine.colocated else 0
-    found = engine_memory(engine, actor, state, actor.env.capacity, beside)
+    found = engine_memory(engine, actor, state, actor.c.env.capacity, beside)
     sure = found.certain / (sum(found.terms.values()) or 1) if level == "certain" else 1
     terms = [Term(*key, size * sure, reserved=True) for key, size in found.terms.items()]
     if engine.colocated:

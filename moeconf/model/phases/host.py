@@ -1,5 +1,6 @@
 """The host memory of a job's fullest node. No measurement stands behind any of it."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -41,13 +42,13 @@ def price_host(run: Run, models: Models, level: Level) -> Node:
     gpus = actor.gpus or per_node * actor.stages
     per_node = min(per_node, gpus)
     lasting = [held for phase in run.phases for held in phase.on_host if _lasts(held)]
-    nodes = []
+    engine, nodes = _of_the_engine(run, actor), []
     for phase in run.phases:
         copies = _distinct([*run.on_host, *lasting, *phase.on_host])
         buffers = [*run.host_buffers, *phase.host_buffers]
         once = [_buffer(each, models, 0) for each in buffers if each.once_a_node]
         ranks = [
-            list(_of_a_rank(run, copies, buffers, models, stage, level))
+            [*_of_a_rank(run, copies, buffers, models, stage, level), *engine]
             for stage in range(actor.stages)
         ]
         sizes = list(map(total, ranks))
@@ -117,13 +118,17 @@ def _of_a_rank(
         model = models[work.role]
         size = model.offloaded_activations(work, level, own_stage(model))
         yield Term("activations", "offloaded activations", size)
-    if run.rollout and run.rollout.colocated:
-        from moeconf.model.rollout.pricing import engine_memory
 
-        # The engine keeps the pinned copy of its weights from one sleep to the next.
-        asleep = engine_memory(run.rollout, actor.c, "asleep", actor.c.env.capacity, 0)
-        yield Term("weights", "engine's weights", asleep.on_host)
-        yield Term("transient", "processes", _PROCESS)
+
+def _of_the_engine(run: Run, actor: PricedModel) -> list[Term]:
+    """For each GPU. The engine keeps the pinned copy of its weights from one sleep to the next."""
+    if not (run.rollout and run.rollout.colocated):
+        return []
+    from moeconf.model.rollout.pricing import engine_memory
+
+    asleep = engine_memory(run.rollout, actor, "asleep", actor.c.env.capacity, 0)
+    weights = Term("weights", "engine's weights", asleep.on_host)
+    return [weights, Term("transient", "processes", _PROCESS)]
 
 
 def _offloaded_optimizer(model: PricedModel, stage: int) -> Iterator[Term]:
@@ -158,6 +163,7 @@ def _flat_buffers(model: PricedModel, stage: int, size: float) -> list[float]:
     return [size * of_experts / chunks, size * (1 - of_experts) / chunks] * chunks
 
 
+@functools.lru_cache(maxsize=4)
 def _rounding_of_tensors(model: PricedModel) -> float:
     """What rounding each matrix up adds, as a share. Shards and dtypes scale by powers of two."""
     exact = rounded = 0.0

@@ -11,6 +11,7 @@ from moeconf.config.subject import Subject
 from moeconf.model.memory import GIB
 from moeconf.model.parameters import Model
 from moeconf.model.phases import Part
+from moeconf.model.phases.models import PricedModel
 from moeconf.model.rollout import Rollout
 from moeconf.model.rollout.sizes import cache_bytes, weight_bytes
 
@@ -56,13 +57,13 @@ class EngineMemory(NamedTuple):
 
 
 def engine_memory(
-    engine: Rollout, c: Subject, state: EngineState, capacity: float | None, beside: float
+    engine: Rollout, actor: PricedModel, state: EngineState, capacity: float | None, beside: float
 ) -> EngineMemory:
-    """`c` is the actor, and `beside` what the trainer leaves on the same GPU, in bytes.
+    """`beside` is what the trainer leaves on the same GPU, in bytes.
 
     Without the device's `capacity`, the cache is taken to hold one sequence.
     """
-    model = Model(c)
+    c, model = actor.c, actor.model
     weights = weight_bytes(engine, c, model)
     terms: dict[tuple[Part, str], float] = {_PROCESS: _PROCESS_BYTES}
     if state == "asleep" and engine.sleep != "keeps weights":
