@@ -101,9 +101,13 @@ def _effects(compared: _Section) -> Iterator[str]:
         _effect("  active for a token", parameters["active"], "{:,}".format),
         _effect("Peak of a GPU in training, estimated", memory["peak"], _gib),
     ]
-    rows += [
-        _effect(f"  in {name}", peak, _gib) for name, peak in phases.items() if name != "train"
-    ]
+    for name, peak in phases.items():
+        if name != "train":
+            row = _effect(f"  in {name}", peak, _gib)
+            for column, side in enumerate("ab", start=1):
+                if peak[side] is None and memory["peak"][side] is not None:
+                    row[column] = "no such phase"
+            rows.append(row)
     if any(memory["verdict"].values()):
         rows.append(
             ["On the device", *(each or "unknown" for each in memory["verdict"].values()), ""]

@@ -7,6 +7,7 @@ import pytest
 from moeconf import Environment, explain
 from tests.cli.jobs import GOOD, LAUNCH, TP_3
 from tests.fixes.formats import FORMATS, MODEL
+from tests.trainers.verl_jobs import GRPO
 
 FLAT = GOOD + "vocab_size: 1024\nseq_length: 512\nmicro_batch_size: 1\n"
 TP = "tensor_model_parallel_size"
@@ -83,3 +84,10 @@ def test_a_job_with_errors_is_compared_and_one_that_is_unreadable_is_not(cli):
     status, out, err = cli("diff a.yaml missing.yaml")
     assert (status, out) == (1, "")
     assert "cannot read missing.yaml" in err
+
+
+def test_a_phase_that_one_job_lacks_is_not_called_unknown(cli):
+    files = {"a.yaml": FLAT, "b.sh": " ".join(GRPO)}
+    lines = cli("diff a.yaml b.sh", files).out.splitlines()
+    (row,) = (line for line in lines if line.startswith("  in rollout"))
+    assert row.split()[:5] == ["in", "rollout", "no", "such", "phase"]
