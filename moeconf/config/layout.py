@@ -32,10 +32,6 @@ class PipelineLayout(NamedTuple):
         """All stages' letters in one string."""
         return "".join(self.stages)
 
-    def on_rank(self, rank: int, pp: int) -> tuple[str, ...]:
-        """The virtual stages of one of `pp` pipeline ranks."""
-        return self.stages[rank::pp]
-
 
 def parse_layout(layout: str | list[list[str]]) -> PipelineLayout:
     """Read either form. Whether it suits a model is for the rules to say."""

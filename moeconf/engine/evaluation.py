@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Collection, Container, Iterable
+from collections.abc import Collection, Container, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from moeconf.config.catalog import catalog_of
@@ -74,11 +74,29 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
         for finding in (*map(Finding, job.findings), *mistakes)
         if not is_silenced(finding.diagnostic, ignored, standing)
     ]
+    if not rules:
+        return Evaluation(findings, resolved, {})
+    job = job._replace(values=given)
+    broken, unchecked = _run_rules(job, release, scopes, subject, causes, ignored)
+    return Evaluation(findings + broken, resolved, unchecked)
+
+
+def _run_rules(
+    job: Job,
+    release: Release,
+    scopes: frozenset[str],
+    subject: Subject,
+    causes: Mapping[str, Need],
+    ignored: frozenset[str],
+) -> tuple[list[Finding], dict[str, list[str]]]:
+    """The findings, and the rules that each missing fact or open field kept from running."""
+    given, standing = job.values, job.standing
+    findings: list[Finding] = []
     unchecked: dict[str, list[str]] = {}
     covered: set[str] = set()
     # An error that became a warning must not keep the rules on sizes from running.
     for_sizes = subject
-    for rule in release.rules(scopes) if rules else ():
+    for rule in release.rules(scopes):
         if standing.silences(rule, ignored):
             continue
         seen = for_sizes if standing.evidence and rule.about == "sizes" else subject
@@ -111,7 +129,7 @@ def evaluate(job: Job, release: Release, target: Target, *, rules: bool = True) 
         else:
             covered.update(rule.covers)
             for_sizes = for_sizes.without(rule.spoils) if rule.spoils else for_sizes
-    return Evaluation(findings, resolved, unchecked)
+    return findings, unchecked
 
 
 def _weighed(finding: Finding, standing: Standing) -> Finding:

@@ -83,8 +83,8 @@ class FlagTable:
         return [row for row, span in ranged.items() if self.minor in span]
 
     def dest_of(self, field: str) -> str | None:
-        dest = _DESTS.get(field, field)
-        return dest if dest in self.defaults else field if field in self.defaults else None
+        names = _DESTS.get(field, field), field
+        return next((name for name in names if name in self.defaults), None)
 
     def names_of(self, dest: str) -> list[str]:
         return [name for name, flag in self.flags.items() if flag.dest == dest]

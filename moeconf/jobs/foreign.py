@@ -11,7 +11,7 @@ from moeconf.readers.coverage import Coverage
 from moeconf.readers.misplaced import is_unmistakable
 from moeconf.readers.values import FIELDS
 from moeconf.rules.files import NOT_A_CONFIG, SHELL_SCRIPT
-from moeconf.syntax.commands import Command
+from moeconf.syntax.commands import Command, without_comments
 from moeconf.syntax.document import Path
 from moeconf.syntax.limits import Refusal, Unrelated
 from moeconf.syntax.source import Source
@@ -79,7 +79,7 @@ def _fields_one_level_down(coverage: Coverage) -> Refusal | None:
 
 
 def of_python(source: Source) -> Unrelated:
-    code = _without_comments(source.text)
+    code = without_comments(source.text)
     other = others.by_code(code)
     if other is None and others.is_for_bridge(code):
         message = "this is Python for Megatron Bridge, and moeconf neither runs nor reads Python"
@@ -101,7 +101,7 @@ def of_script(
 ) -> Refusal:
     """Add to the finding that a script starts no job. Where part of it is unseen, one may hide."""
     given = [f"{each.program} {' '.join(word.text for word in each.words)}" for each in commands]
-    other = others.by_code("\n".join([*given, _without_comments(source.text)]))
+    other = others.by_code("\n".join([*given, without_comments(source.text)]))
     if other is None and found.location:  # it exits before it comes to any launch
         return Refusal.of(found)
     takers = [each for each in commands if any(_sets_a_field(word.text) for word in each.words)]
@@ -155,7 +155,3 @@ def _paths(section: dict[Any, Any], above: Path) -> Iterator[Path]:
 
 def _dotted(path: Path) -> str:
     return shorten(".".join(map(str, path)))
-
-
-def _without_comments(text: str) -> str:
-    return re.sub(r"(?m)(^|\s)#.*", "", text)

@@ -13,7 +13,7 @@ from moeconf.jobs.foreign import of_script
 from moeconf.readers.reading import File, ListedVariables, Reading
 from moeconf.readers.values import Place
 from moeconf.rules.files import PAST_A_LIMIT, SHELL_SCRIPT
-from moeconf.syntax.commands import Cause, Command, Word, inputs_among
+from moeconf.syntax.commands import Cause, Command, Word, inputs_among, without_comments
 from moeconf.syntax.limits import OtherEngine, Refusal
 from moeconf.syntax.shell.cuts import odd_spaces
 from moeconf.syntax.shell.results import Script, ScriptLaunch, Started, Unread
@@ -145,16 +145,12 @@ def _probed(source: Source, file: File, words: list[str]) -> list[ScriptLaunch]:
     return [ScriptLaunch(script, (i,)) for i, c in enumerate(commands) if c.program == _PROBE]
 
 
-def _without_comments(source: Source) -> str:
-    return re.sub(r"(?m)(^|\s)#.*", "", source.text)
-
-
 def _read_flag_file(source: Source, file: File) -> list[Reading]:
     """The job of a script that fills a trainer's array and starts nothing. Of any other, none."""
     for array, read in (each.flag_files for each in trainers() if each.flag_files):
         if array not in source.text:
             continue
-        if re.search(rf"\$\{{?{array}\b|{_STARTS_PYTHON}", _without_comments(source)):
+        if re.search(rf"\$\{{?{array}\b|{_STARTS_PYTHON}", without_comments(source.text)):
             continue
         for launch in _probed(source, file, [f'"${{{array}[@]}}"']):
             if any(word.text.startswith("--") for word in launch.started.command.words):
@@ -164,7 +160,7 @@ def _read_flag_file(source: Source, file: File) -> list[Reading]:
 
 def _read_parameter_file(source: Source, file: File) -> list[Reading]:
     """The job of a script that only puts Megatron's flags into variables, for another to source."""
-    code = _without_comments(source)
+    code = without_comments(source.text)
     names = list(dict.fromkeys(_FLAG_LIST.findall(code)))[:MAX_JOBS]
     if not names or re.search(_STARTS_PYTHON, code):
         return []

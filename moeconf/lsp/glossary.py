@@ -13,7 +13,7 @@ from moeconf.lsp.meanings import MEANINGS
 from moeconf.readers import flat, megatron
 from moeconf.readers.reading import File
 from moeconf.releases import Release, release
-from moeconf.syntax.commands import Command, Word, is_mapping, is_script
+from moeconf.syntax.commands import Command, Word, is_mapping, is_script, without_comments
 from moeconf.syntax.document import Document
 from moeconf.syntax.hydra.defaults import compose
 from moeconf.syntax.loader import Loader
@@ -173,7 +173,7 @@ def _top_level(source: Source) -> dict[str, Any]:
 
 def _possible_commands(source: Source) -> Iterator[Command]:
     """Each word that looks like a program, with all the words after it."""
-    texts = re.findall(r"""[^\s\\()"']+""", re.sub(r"(?m)(^|\s)#.*", "", source.text))
+    texts = re.findall(r"""[^\s\\()"']+""", without_comments(source.text))
     words = list(map(Word, texts))
     programs = executables()
     starts = [

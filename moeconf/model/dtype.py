@@ -7,7 +7,9 @@ from moeconf.config.declare import DType
 
 def flagged_dtype(c: Any) -> DType | None:
     """The dtype that `bf16` or `fp16` asks for, in a config or on a command line."""
-    return "bfloat16" if c.bf16 else "float16" if c.fp16 else None
+    if c.bf16:
+        return "bfloat16"
+    return "float16" if c.fp16 else None
 
 
 def working_dtype(c: Any) -> DType:

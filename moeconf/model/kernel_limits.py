@@ -255,14 +255,3 @@ def choices(c: Subject) -> Iterator[KernelChoice]:
                 yield KernelChoice(
                     call, minor, {k: limit for limit in current for k in limit.kernels}
                 )
-
-
-def attention_kernels(c: Subject) -> set[Kernel]:
-    """The kernels that the job's layers may get, on any GPU and version that the target allows.
-
-    Only `unfused` keeps the attention scores for the backward pass, and Megatron's local attention
-    counts as that. The set is empty for sparse attention, and where no kernel is left.
-    """
-    if c.transformer_impl == "local" and not c.is_hybrid_model:
-        return {"unfused"}
-    return {kernel for choice in choices(c) if (kernel := choice.kernel)}

@@ -41,9 +41,16 @@ def near(current: int, fits: Callable[[int], bool]) -> list[int]:
     follow, then 1, and then the rest.
     """
 
+    def tier(size: int) -> int:
+        if size == 1:
+            return 2
+        if current % size == 0:
+            return 0
+        is_power_of_two = size.bit_count() == 1
+        return 1 if is_power_of_two else 3
+
     def disruption(size: int) -> tuple[int, float]:
-        tier = 2 if size == 1 else 0 if current % size == 0 else 1 if size.bit_count() == 1 else 3
-        return tier, max(size, anchor) / min(size, anchor)
+        return tier(size), max(size, anchor) / min(size, anchor)
 
     anchor = min(current, _LARGEST_SIZE)
     sizes = [n for n in range(1, min(8 * anchor, _LARGEST_SIZE) + 1) if n != current and fits(n)]

@@ -263,7 +263,10 @@ def stand_in(path: Path, field: str, shape: Shape) -> StandIn:
         case Number():
             number = Quantity(path, int if shape.whole else float, field)
             ge, gt, le, _ = shape.bounds
-            number._low = ge if ge is not None else -math.inf if gt is None else number._after(gt)
+            if ge is not None:
+                number._low = ge
+            else:
+                number._low = -math.inf if gt is None else number._after(gt)
             number._high = math.inf if le is None else le
             return number
         case ListOf():

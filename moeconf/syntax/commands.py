@@ -111,3 +111,8 @@ def _any_of(pattern: str, names: Iterable[str]) -> str:
 def without_prompts(source: Source) -> Source:
     """What a terminal adds to a command becomes spaces, so that columns stay as they are."""
     return source._replace(text=re.sub(_PROMPT, lambda found: " " * len(found[0]), source.text))
+
+
+def without_comments(text: str) -> str:
+    """Roughly, for a look at a script that is not followed: quotes are not minded."""
+    return re.sub(r"(?m)(^|\s)#.*", "", text)

@@ -170,7 +170,6 @@ def test_bad_patterns_are_refused(text):
 def test_both_forms_of_a_layout_mean_the_same():
     layout = parse_layout("Et*3|(tt|)*29,m|L")
     assert layout.stages == ("Ettt", *["tt"] * 29, "m", "L")
-    assert layout.on_rank(15, 16) == ("tt", "L")
     listed = [["embedding", " Decoder"], [], ["mtp", "loss"]]
     assert parse_layout(listed) == parse_layout("Et||mL")
 

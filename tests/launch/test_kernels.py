@@ -6,7 +6,7 @@ import pytest
 
 from moeconf import Environment, validate
 from moeconf.config.subject import Subject
-from moeconf.model.kernel_limits import attention_kernels
+from moeconf.model.kernel_limits import choices
 from moeconf.rules.declare import EXAMPLE_BASE
 from moeconf.rules.edits import CP
 from moeconf.rules.launch.examples import BF16, DSA, FP8, MLA
@@ -103,14 +103,13 @@ def test_warning_names_the_versions():
         ({}, None, {"flash", "fused"}),
         ({}, "v100", {"unfused"}),
         ({**FLOAT32, "seq_length": 4096}, None, {"unfused"}),
-        ({"transformer_impl": "local"}, None, {"unfused"}),
         ({**SINKS, **DETERMINISTIC}, "h100", {"fused", "unfused"}),
         ({**MLA, **DSA}, None, set()),
     ],
 )
 def test_kernel_that_a_job_gets(edit, device, kernels):
     report, env = check(edit, device)
-    assert attention_kernels(Subject(report.values, env)) == kernels
+    assert {choice.kernel for choice in choices(Subject(report.values, env))} - {None} == kernels
 
 
 @pytest.mark.parametrize("exchange", ["a2a", "p2p", "all_gather"])

@@ -10,7 +10,7 @@ from moeconf import Environment, validate
 from moeconf.config.subject import Subject
 from moeconf.model import memory
 from moeconf.model.blocks.sheet import Load
-from moeconf.model.kernel_limits import attention_kernels
+from moeconf.model.kernel_limits import choices
 from moeconf.model.memory.schedule import moments
 from moeconf.model.parameters import Model
 
@@ -192,7 +192,7 @@ def test_the_shortcut_to_the_fused_kernel_agrees_with_the_table():
     cases = [Subject(job.known_fields(), Environment(device=d)) for job in jobs for d in devices]
     sure = [c for c in cases if memory._surely_fused(c)]
     assert 0 < len(sure) < len(cases)
-    assert all("fused" in attention_kernels(c) for c in sure)
+    assert all(any(choice.kernel == "fused" for choice in choices(c)) for c in sure)
 
 
 def test_only_a_device_loads_the_estimate():

@@ -42,9 +42,11 @@ def depth_first_schedule(c: Subject) -> None:
 @derives("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub", scope="parallel", since="0.21")
 def registered_buffers_are_a_sorted_list(c: Subject) -> None:
     for name in ("gtp_remat_nccl_ub", "gtp_expert_remat_nccl_ub"):
-        if (asked := getattr(c, name)) is not None:
-            both = asked is True or asked == []
-            setattr(c, name, ["ag", "rs"] if both else sorted(set(asked)) if asked else None)
+        asked = getattr(c, name)
+        if asked is True or asked == []:
+            setattr(c, name, ["ag", "rs"])
+        elif asked is not None:
+            setattr(c, name, sorted(set(asked)) if asked else None)
 
 
 @derives("sequence_packing_scheduler", scope="parallel", since="0.21")

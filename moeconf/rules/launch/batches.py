@@ -166,8 +166,9 @@ def pipeline_is_mostly_idle(c: Subject) -> Problems:
         return
     count = micro_batches(c, c.gpus) or stages
     if count < stages:
+        batches = "1 micro-batch" if count == 1 else f"{count} micro-batches"
         yield Problem(
-            f"a step sends {count} micro-batch{'es' * (count > 1)} through {stages} stages, "
+            f"a step sends {batches} through {stages} stages, "
             f"so each GPU is idle for {idle_share(c, count):.0%} of it",
             (GLOBAL, MICRO, PP, "gpus"),
         )

@@ -31,7 +31,8 @@ def _refitted(field: str, pattern: list[int], layers: int) -> Iterator[Edit]:
 def _not_a_flag(field: str, pattern: list[int]) -> Problems:
     if max(pattern, default=0) > 1:
         index = next(index for index, entry in enumerate(pattern) if entry > 1)
-        fixes = [{field: [min(entry, 1) for entry in pattern]}] * (len(pattern) <= _LONGEST_FIX)
+        clipped = {field: [min(entry, 1) for entry in pattern]}
+        fixes = [clipped] if len(pattern) <= _LONGEST_FIX else []
         yield Problem(f"{field}[{index}] is {pattern[index]}, not 0 or 1", (field,), fixes=fixes)
 
 

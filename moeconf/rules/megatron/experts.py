@@ -191,7 +191,11 @@ def single_weight_needs_the_op_fuser(c: Subject) -> Problems:
     """Only the op fuser reads one weight for all experts, and it quantizes that to MXFP8 or NVFP4
     alone."""
     if c.moe_single_grouped_weight:
-        recipe = {"fp8_recipe": "mxfp8"} if c.fp8 else {"fp4_recipe": "nvfp4"} if c.fp4 else {}
+        recipe = {}
+        if c.fp8:
+            recipe = {"fp8_recipe": "mxfp8"}
+        elif c.fp4:
+            recipe = {"fp4_recipe": "nvfp4"}
         yield from needs(
             c, "moe_single_grouped_weight", use_transformer_engine_op_fuser=True, **recipe
         )
