@@ -199,16 +199,18 @@ def test_disabled_and_merged_adapters(device, calls):
 
 
 @several_adapters
-def test_switched_adapters_and_two_at_once(device, calls):
-    block, inputs = adapted_experts(make_experts(device)), make_inputs(device)
+@pytest.mark.parametrize("transposed", [False, True])
+def test_switched_adapters_and_two_at_once(transposed, device, calls):
+    block = adapted_experts(make_experts(device, is_transposed=transposed))
+    inputs = make_inputs(device)
     block.add_adapter("other", lora(r=5))
     randomized(block).set_adapter("other")
     assert_like_peft(block, inputs)
     assert calls[0]["lora1"].stacked().a.shape[1] == 5
     block.base_model.set_adapter(["default", "other"])
-    with one_warning("several adapters"):
-        assert_like_peft(block, inputs)
-    assert fused(calls) == [(True, True), (False, False)]
+    assert_like_peft(block, inputs)
+    assert fused(calls) == [(True, True), (True, True)]
+    assert calls[1]["lora1"].stacked().a.shape[1] == 3 + 5
 
 
 @pytest.mark.parametrize("outer", [False, True])
