@@ -5,7 +5,7 @@ import torch
 from moeconf import pickling
 from moeconf_kernels.activation import Activation
 from moeconf_kernels.fused import fused_experts, quantize_experts
-from moeconf_kernels.hf import register_transformers
+from moeconf_kernels.hf import FrozenExpertsConfig, register_transformers
 from moeconf_kernels.layer import (
     MoELayer,
     average_expert_gradients,
@@ -19,6 +19,7 @@ from moeconf_kernels.reference import reference_experts
 
 __all__ = [
     "Activation",
+    "FrozenExpertsConfig",
     "LoRA",
     "MoELayer",
     "PackedExperts",

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.integrations import moe
 
-from moeconf_kernels.hf.forward import experts_forward, first_weight, why_not_these
+from moeconf_kernels.hf.forward import experts_forward, first_weight, is_packed, why_not_these
 from moeconf_kernels.peft_lora import Receiver, has_own_forward
 
 
@@ -17,10 +17,12 @@ def find_receiver(module: Any, hidden_states: Tensor) -> Receiver | None:
     if not hasattr(module, "is_concatenated"):  # the interface sets it
         return None
     implementation = getattr(getattr(module, "config", None), "_experts_implementation", None)
-    if not _is_moeconf(implementation):
-        return None
     weights = first_weight(module), "down_proj"
-    if why_not_these(module, hidden_states, *_stored(module, *weights)):
+    stored = _stored(module, *weights)
+    if not is_moeconf(implementation):
+        obstacle = f'experts_implementation is "{implementation}", and not "moeconf"'
+        return Receiver(weights, obstacle=obstacle) if is_packed(*stored) else None
+    if why_not_these(module, hidden_states, *stored) and not is_packed(*stored):
         return None  # the experts fall back as a whole, and say so themselves
     if has_own_forward(module) or not _only_dispatches(type(module), implementation):
         return Receiver(weights, obstacle="the experts' forward has been replaced")
@@ -36,7 +38,7 @@ def _stored(module: Any, *names: str) -> list[Tensor]:
 
 
 @torch.compiler.assume_constant_result
-def _is_moeconf(implementation: Any) -> bool:
+def is_moeconf(implementation: Any) -> bool:
     return moe.ALL_EXPERTS_FUNCTIONS.get(implementation) is experts_forward
 
 

@@ -12,6 +12,7 @@ from moeconf_kernels.fused.experts import DTYPES  # `grouped_mm` takes the same
 from moeconf_kernels.hf.eager import eager_forward, interleaves_by_itself
 
 _GROUPED_MM_ALIGNMENT = 16
+_THEIRS = "transformers' own experts"
 _reported: set[str] = set()
 
 
@@ -29,7 +30,7 @@ def fall_back(
     obstacle: str,
 ) -> Tensor:
     """Run transformers' default, `grouped_mm`, or `eager` where that would fail."""
-    _warn_once(obstacle)
+    warn_once(_THEIRS, obstacle)
     if all(_suits_grouped_mm(weight) for weight in weights) and not interleaves_by_itself(module):
         return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
     # The eager loops raise on expert-parallel sentinels.
@@ -40,7 +41,7 @@ def fall_back(
 
 def fp8_forward(module: Any, *args: Tensor, **kwargs: Tensor) -> Tensor:
     """Run transformers' default for the experts of an FP8 checkpoint."""
-    _warn_once("the kernels do not take FP8 weights")
+    warn_once(_THEIRS, "FP8 weights reach the kernels only through FrozenExpertsConfig")
     y: Tensor = ALL_FP8_EXPERTS_FUNCTIONS["grouped_mm"](module, *args, **kwargs)
     return y
 
@@ -51,7 +52,8 @@ def _suits_grouped_mm(weight: Tensor) -> bool:
 
 
 @torch.compiler.assume_constant_result  # so it runs while compiling, and breaks no graph
-def _warn_once(obstacle: str) -> None:
-    if obstacle not in _reported:
-        _reported.add(obstacle)
-        warnings.warn(f"moeconf falls back to transformers' own experts: {obstacle}.", stacklevel=2)
+def warn_once(stand_in: str, obstacle: str) -> None:
+    message = f"moeconf falls back to {stand_in}: {obstacle}."
+    if message not in _reported:
+        _reported.add(message)
+        warnings.warn(message, stacklevel=2)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from moeconf_kernels.peft_lora.factors import lora_or_obstacle, unmerged_adapters
+from moeconf_kernels.peft_lora.frozen import refuse_merging, refuse_sum
 from moeconf_kernels.peft_lora.release import is_known
 
 
@@ -31,6 +32,7 @@ FindReceiver = Callable[[Any, Tensor], Receiver | None]
 _finders: list[FindReceiver] = []
 _patched: set[type] = set()
 _reported: set[str] = set()
+_UNKNOWN = "moeconf does not know this release of PEFT, or a library has changed it"
 
 
 def take_adapters(find_receiver: FindReceiver) -> None:
@@ -61,6 +63,12 @@ def _patch_peft(*registration: object) -> None:
     if wrapper_class is not None and wrapper_class not in _patched:
         _patched.add(wrapper_class)
         wrapper_class.forward = _passing_adapters_on(wrapper_class.forward)
+        wrapper_class.merge = refuse_merging(wrapper_class.merge)
+    model_class: Any = getattr(sys.modules.get("peft.tuners.lora.model"), "LoraModel", None)
+    if hasattr(model_class, "_check_merge_allowed") and model_class not in _patched:
+        _patched.add(model_class)
+        # Before the first layer, so that no model is left half merged.
+        model_class._check_merge_allowed = refuse_merging(model_class._check_merge_allowed)
 
 
 def _passing_adapters_on(own_forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +78,7 @@ def _passing_adapters_on(own_forward: Callable[..., Any]) -> Callable[..., Any]:
         if receiver is None or "adapter_names" in kwargs:  # those are PEFT's to refuse
             return own_forward(self, x, *args, **kwargs)
         if not is_known(type(self), own_forward):
-            _warn_once("moeconf does not know this release of PEFT, or a library has changed it")
+            _leave_to_peft(self, _UNKNOWN)
             return own_forward(self, x, *args, **kwargs)
         if not _take_adapter(self, receiver, kwargs):
             return own_forward(self, x, *args, **kwargs)
@@ -104,7 +112,7 @@ def _take_adapter(wrapper: Any, receiver: Receiver, keywords: dict[str, Any]) ->
         return False
     found = receiver.obstacle or lora_or_obstacle(wrapper, names, receiver.is_transposed)
     if isinstance(found, str):
-        _warn_once(found)
+        _leave_to_peft(wrapper, found)
         return False
     keywords[keyword] = found
     return True
@@ -119,6 +127,11 @@ def _is_bare(module: Any) -> bool:
         or module._backward_hooks
         or "forward" in module.__dict__
     )
+
+
+def _leave_to_peft(wrapper: Any, obstacle: str) -> None:
+    refuse_sum(wrapper, obstacle)
+    _warn_once(obstacle)
 
 
 @torch.compiler.assume_constant_result  # so it runs while compiling, and breaks no graph
