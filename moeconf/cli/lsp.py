@@ -11,7 +11,7 @@ from moeconf.cli.files import check_file, environments, unchecked
 from moeconf.cli.folders import is_a_model
 from moeconf.cli.options import for_file
 from moeconf.cli.options.upwards import BadProject, project_of
-from moeconf.cli.passing_over import is_unrelated, only_lacks_sizes
+from moeconf.cli.passing_over import is_unrelated, may_be_a_parent
 from moeconf.lsp import Examination, Verdict
 from moeconf.readers import huggingface
 from moeconf.rules.files import SHELL_SCRIPT
@@ -51,7 +51,7 @@ def examine(path: str, texts: Mapping[str, str]) -> Examination:
     if not own.has_comment and _is_no_job(first):
         return Examination(read=read)
     has_no_launch = first.refusal is not None and first.refusal.diagnostic.code == SHELL_SCRIPT.code
-    return Examination(list(map(_verdict, checks)), has_no_launch or only_lacks_sizes(first), read)
+    return Examination(list(map(_verdict, checks)), has_no_launch or may_be_a_parent(first), read)
 
 
 def _refused(path: str, texts: Mapping[str, str], refusal: Refusal) -> Examination:

@@ -15,6 +15,7 @@ from moeconf.config.catalog import OWNERS
 from moeconf.jobs.foreign import mentions_megatron
 from moeconf.jobs.job import REQUIRED
 from moeconf.rules.files import SHELL_SCRIPT
+from moeconf.rules.launch.memory import MEMORY
 from moeconf.syntax.limits import MAX_BYTES, Refusal, Unrelated
 
 _FEWEST_SETTINGS = 3
@@ -32,7 +33,7 @@ class Repository:
             return False
         if not each.is_named and each.path.endswith(".json") and is_a_model(each.path):
             return True
-        return is_unrelated(checked) or (only_lacks_sizes(checked) and self.is_a_part(each.path))
+        return is_unrelated(checked) or (may_be_a_parent(checked) and self.is_a_part(each.path))
 
     def is_a_part(self, path: str) -> bool:
         """Whether another file has this one as its parent, sourced file or model."""
@@ -63,8 +64,12 @@ def is_unrelated(checked: Checked) -> bool:
     return checked.is_unrelated
 
 
-def only_lacks_sizes(checked: Checked) -> bool:
-    """As a parent may, whose children give the model."""
+def may_be_a_parent(checked: Checked) -> bool:
+    """Whether it fails only for want of what its children may give: the model, or a layout."""
     absent = REQUIRED - {*checked.given, *checked.report.values}
     errors = checked.report.errors
-    return bool(errors) and all(found.fields and set(found.fields) <= absent for found in errors)
+    if errors and all(found.fields and set(found.fields) <= absent for found in errors):
+        return True
+    has_layout = any(name.endswith("_parallel_size") for name in checked.given)
+    too_large = [found for found in checked.report.diagnostics if found.code in MEMORY]
+    return bool(too_large) and not has_layout and all(found in too_large for found in errors)

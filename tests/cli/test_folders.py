@@ -67,6 +67,17 @@ def test_a_parent_need_not_be_whole_and_its_child_is_a_job(cli):
     ]
 
 
+def test_a_parent_without_a_layout_need_not_fit(cli):
+    model = "num_layers: 32\nhidden_size: 8192\nnum_attention_heads: 64\nbf16: true\n"
+    job = "defaults: [base]\ntensor_model_parallel_size: 8\n"
+    files = {"base.yaml": model, "alone.yaml": model, "job.yaml": job}
+    checked = cli("validate . --gpus 8 --device h100 --format json", files).files
+    assert {name: entry["ok"] for name, entry in checked.items()} == {
+        "alone.yaml": False,
+        "job.yaml": True,
+    }
+
+
 def test_a_file_that_is_named_or_has_a_comment_is_not_passed_over(cli):
     files = {"a.yaml": "name: wiki\n", "b.yaml": "# moeconf: --gpus 8\nname: wiki\n"}
     assert cli("validate . a.yaml", files).out.endswith("2 files checked, 2 failed\n")
