@@ -70,8 +70,6 @@ class SavedCheckpoint(NamedTuple):
     rank_folders: RankFolders | None = None
     has_distrib_optim: bool | None = None
     """Whether a plain checkpoint has the distributed optimizer's file."""
-    classes: frozenset[str] = frozenset()
-    """The dotted names that the pickle of the common state refers to."""
 
     @property
     def optimizer_sharding(self) -> str | None:

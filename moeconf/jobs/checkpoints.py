@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from moeconf.config.plain import shorten
 from moeconf.diagnostics import Diagnostic
 from moeconf.readers.reading import File, Reading
-from moeconf.readers.resuming import TRACKER, Checkpoint, IfNone, loading_of_flags
+from moeconf.readers.resuming import RUN_CONFIG, TRACKER, Checkpoint, IfNone, loading_of_flags
 from moeconf.rules.files import UNREADABLE
 from moeconf.rules.saved import NO_CHECKPOINT, NOTHING_SAVED_YET, STARTS_FROM_NOTHING
 from moeconf.saved import VIEW, Loading, Resumption, SavedCheckpoint
@@ -132,6 +132,11 @@ class _Job:
         self._reading.checkpoint = checkpoint
         for finding in found.findings:
             self._report(finding, checkpoint)
+        is_release = found.saved and found.saved.is_release
+        for name, fault in found.faults.items():
+            if name not in checkpoint.also_loads or (is_release and name != RUN_CONFIG):
+                fault = dataclasses.replace(fault, severity="warning")
+            self._report(fault, checkpoint)
         if found.saved:
             self._compare(checkpoint, found.saved)
         self._reading.notes += found.notes

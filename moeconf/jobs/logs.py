@@ -9,6 +9,7 @@ from moeconf.diagnostics import Location
 from moeconf.environment import Environment
 from moeconf.gaps import Gap, Missing
 from moeconf.readers.logs import Addition, Arguments, arguments_of, read_table
+from moeconf.readers.logs.loading import LAST_WORDS, NOTHING_LOADED, note_random_start
 from moeconf.readers.logs.tables import Table, Tables
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.values import Place
@@ -139,9 +140,10 @@ def _scanned(path: str, loader: Loader) -> Log:
     by_printout = {
         printout: each for each in trainers() if each.logs for printout in each.logs.configs
     }
-    failures = Failures()
+    failures = Failures(LAST_WORDS)
     tables, configs = Tables(failures.job_starts), Configs(by_printout, failures.job_starts)
-    single = LastLines(cue for logs in _trainers_logs() for cue in _cues_of_single_lines(logs))
+    of_trainers = (cue for logs in _trainers_logs() for cue in _cues_of_single_lines(logs))
+    single = LastLines([NOTHING_LOADED, *of_trainers])
     scan(loader.blocks(path), [tables, configs, single, failures])
 
     log, printed = Log(path, ""), configs.finish()
@@ -210,6 +212,10 @@ def _of_tables(log: Log, file: File) -> list[Reading]:
     if len(readings) > 1:
         for table, reading in zip(log.tables, readings, strict=True):
             reading.name = _name("table", table.line)
+    if line := log.single_lines.get(NOTHING_LOADED):
+        pairs = zip(log.tables, readings, strict=True)
+        for reading in [reading for table, reading in pairs if table.line < line.number][-1:]:
+            note_random_start(reading, Location(log.path, line.number, line.column))
     return readings
 
 

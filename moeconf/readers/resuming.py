@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from moeconf.config.versions import Span
 from moeconf.diagnostics import Location
 from moeconf.saved import Earlier, Loading, SavedCheckpoint
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
+RUN_CONFIG, TRAIN_STATE, OPTIMIZER_FILE = "run_config.yaml", "train_state.pt", "distrib_optim.pt"
 
 
 class FolderTree(NamedTuple):
@@ -64,6 +66,8 @@ class Checkpoint(NamedTuple):
     """None where moeconf cannot tell which files the job would load."""
     step: int | None = None
     """One that the job asks for, in place of the tracker's."""
+    also_loads: tuple[str, ...] = ()
+    """Those files that this job needs whole, and others do without."""
     if_none: IfNone = IfNone.RANDOM_WEIGHTS
     if_hugging_face: IfNone | None = None
     """What it does instead with a Hugging Face model there. To start anew is to load that."""
@@ -118,22 +122,35 @@ def _is_given(dest: str, arguments: "Arguments") -> bool:
 def named_by_flag(dest: str, arguments: "Arguments", finetunes: bool | None) -> Checkpoint:
     """The checkpoint that Megatron's `load_checkpoint` takes from the folder in `dest`."""
     values, written = arguments.values, arguments.written.get(dest)
-    has_state_tracker = tuple(map(int, arguments.table.minor.split("."))) >= (0, 21)
+    has_state_tracker = arguments.table.minor in Span(since="0.21")
     tree = FolderTree((STATE_TRACKER, TRACKER) if has_state_tracker else (TRACKER,))
     # Upcycling loads a dense model, and a non-persistent checkpoint may be newer than this one.
     is_other = values.get("moe_use_upcycling") or values.get("non_persistent_ckpt_type")
+    loading = loading_of_flags(arguments, finetunes)
     folder, step = values.get(dest), values.get("ckpt_step")
     return Checkpoint(
         arguments.table.names_of(dest)[0],
         folder if isinstance(folder, str) else None,
         written and written.location,
         only_weights=finetunes is True and values.get("ckpt_format") != "torch",
-        loading=loading_of_flags(arguments, finetunes),
+        loading=loading,
         tree=None if is_other or "ckpt_step" not in values else tree,
         step=step or None,
+        also_loads=_further_files(arguments, loading),
         if_none=IfNone.STOPS if values.get("exit_on_missing_checkpoint") else IfNone.RANDOM_WEIGHTS,
         saves_there=is_same_folder(folder, values.get("save")) and not finetunes,
     )
+
+
+def _further_files(arguments: "Arguments", loading: Loading) -> tuple[str, ...]:
+    minor, files = arguments.table.minor, []
+    if minor in Span(since="0.21"):
+        files += [RUN_CONFIG, TRAIN_STATE]
+    elif minor in Span(since="0.20") and loading.finetunes is False:
+        files.append(RUN_CONFIG)
+    if loading.optimizer and arguments.values.get("use_distributed_optimizer"):
+        files.append(OPTIMIZER_FILE)
+    return tuple(files)
 
 
 def loading_of_flags(arguments: "Arguments", finetunes: bool | None) -> Loading:

@@ -12,7 +12,7 @@ import zipfile
 import pytest
 import torch
 
-from moeconf import validate
+from moeconf import Environment, validate
 from moeconf.readers.checkpoints import archives, search, values
 from moeconf.readers.checkpoints.unpickling import unpickle
 from moeconf.readers.resuming import STATE_TRACKER, FolderTree
@@ -46,7 +46,8 @@ def searched(root, is_copy=False):
 
 
 def finding(root, **options):
-    (found,) = searched(root, **options).findings
+    result = searched(root, **options)
+    (found,) = [*result.findings, *result.faults.values()]
     return f"{found.severity} {found.code} {found.message} {found.hint}"
 
 
@@ -228,6 +229,37 @@ def test_a_plain_checkpoint_that_lacks_a_rank(tmp_path, ranks, axis, lacking):
     assert not searched(tmp_path, is_copy=True).findings
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "minor", "severity"),
+    [
+        ("run_config.yaml", "", "0.19", "warning"),
+        ("run_config.yaml", "", "0.20", "error"),
+        ("run_config.yaml", "--finetune", "0.20", "warning"),
+        ("train_state.pt", "", "0.20", "warning"),
+        ("train_state.pt", "", "0.21", "error"),
+    ],
+)
+def test_a_damaged_file_is_an_error_only_if_the_job_loads_it(root, name, flags, minor, severity):
+    (root / STEP / name).write_text("model: [")
+    env = Environment(versions={"megatron-core": minor})
+    report = validate([*FLAGS, "--load", root, *flags.split()], env=env)
+    assert [each.severity for each in report.diagnostics if each.code == "CKP006"] == [severity]
+
+
+@pytest.mark.parametrize("contents", [None, b"PK"])
+@pytest.mark.parametrize(("flags", "severity"), [([], "error"), (["--no-load-optim"], "warning")])
+def test_so_is_the_file_of_a_plain_checkpoints_optimizer(tmp_path, contents, flags, severity):
+    (rank := tmp_path / STEP / "mp_rank_00").mkdir(parents=True)
+    (tmp_path / TRACKER).write_text("5")
+    state = saving.state(use_distributed_optimizer=True) | {"optimizer": {}}
+    torch.save(state, rank / "model_optim_rng.pt")
+    if contents:
+        (rank / "distrib_optim.pt").write_bytes(contents)
+    plain = ["--ckpt-format", "torch", "--use-distributed-optimizer", "--load", tmp_path]
+    report = validate([*FLAGS, *plain, *flags])
+    assert [each.severity for each in report.diagnostics if each.code == "CKP005"] == [severity]
+
+
 def test_a_later_rank_that_is_cut_short(tmp_path):
     saving.save_plain(tmp_path / STEP, ["00", "01"], tensor_model_parallel_size=2)
     (tmp_path / TRACKER).write_text("5")
@@ -279,9 +311,10 @@ def test_seeded_damage_gives_a_finding_or_a_checkpoint(root, name):
     for _ in range(150):
         (root / name).write_bytes(damaged(data, rng))
         found = searched(root)
-        assert found.saved or found.findings
-        assert all(each.message.isprintable() for each in found.findings)
-        refused += bool(found.findings)
+        findings = [*found.findings, *found.faults.values()]
+        assert found.saved or findings
+        assert all(each.message.isprintable() for each in findings)
+        refused += bool(findings)
     assert refused > 20
 
 

@@ -53,7 +53,6 @@ def test_a_distributed_checkpoint(tmp_path, in_shards, place):
     assert (saved.arguments["lr"], saved.arguments["params_dtype"]) == (1e-3, "bfloat16")
     assert saved.tensors == TENSORS
     assert "rng_state/shard_0.0_1.1" in saved.objects
-    assert "argparse.Namespace" in saved.classes
 
 
 def test_the_tensors_are_those_that_torch_reads_in_the_index(tmp_path):

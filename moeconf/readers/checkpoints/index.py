@@ -51,7 +51,7 @@ def read_index(path: str, loader: Loader) -> Index:
 
 
 def _read(path: str, loader: Loader) -> Index:
-    root, _, warnings = unpickle(contents(path, loader, MAX_INDEX), path, _SUMMARIES)
+    root, warnings = unpickle(contents(path, loader, MAX_INDEX), path, _SUMMARIES)
     attributes = root.attributes() if type(root) is Call else {}
     entries = entries_of(attributes.get("state_dict_metadata"))
     places = attributes.get("storage_data")

@@ -22,6 +22,8 @@ from moeconf.readers.checkpoints.values import (
     is_count,
     tensor_of,
 )
+from moeconf.readers.resuming import OPTIMIZER_FILE, RUN_CONFIG, TRAIN_STATE
+from moeconf.rules.files import BAD_SYNTAX
 from moeconf.rules.saved import NOT_READ, RUNS_CODE, UNFINISHED_SAVE
 from moeconf.saved import Format, RankFolders, SavedCheckpoint, SavedTensor
 from moeconf.syntax.limits import MAX_BYTES, Refusal
@@ -29,7 +31,6 @@ from moeconf.syntax.loader import Loader
 from moeconf.syntax.parsing import parse_document
 
 DESCRIPTION, INDEX, COMMON = "metadata.json", ".metadata", "common.pt"
-RUN_CONFIG, TRAIN_STATE = "run_config.yaml", "train_state.pt"
 _COMMON_ENTRY = "common_state/shard_0_1"
 _RANK_FILE = "model_optim_rng.pt"
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{2,4})(?:_([0-9]{3,4}))?(?:_([0-9]{3,4}))?")
@@ -56,6 +57,8 @@ class Iteration:
         self._names = loader.names_in(folder)
         self.warnings: list[Diagnostic] = []
         self.notes: list[str] = []
+        self.faults: dict[str, Diagnostic] = {}
+        """Errors in those files that not every job loads, by the files' names."""
 
     def read(self) -> SavedCheckpoint:
         """Raises `Refusal`."""
@@ -111,13 +114,13 @@ class Iteration:
             saved = saved._replace(tensors=index.tensors, objects=frozenset(index.objects))
         if COMMON in self._names:
             pickled = self._noted(archives.read_saved(self._path(COMMON), self._loader))
-            saved = _with_state(saved, pickled.root, pickled, self._path(COMMON))
+            saved = _with_state(saved, pickled.root, self._path(COMMON))
             return saved._replace(common_state_in="common.pt")
         if index is None or not (extent := index.objects.get(_COMMON_ENTRY)):
             raise self._lacking([COMMON])
         if entry := self._entry(extent):
             first = entry.root[0] if type(entry.root) is list and entry.root else None
-            saved = _with_state(saved, first, entry, self._path(extent.file))
+            saved = _with_state(saved, first, self._path(extent.file))
         return saved._replace(common_state_in="shards")
 
     def _described(self) -> SavedCheckpoint:
@@ -145,7 +148,7 @@ class Iteration:
         )
         extent = index.objects.get("args")
         if entry := extent and self._entry(extent):
-            saved = saved._replace(arguments=Plain().attributes(entry.root), classes=entry.classes)
+            saved = saved._replace(arguments=Plain().attributes(entry.root))
         stated = (saved.arguments or {}).get("ckpt_format")
         return saved if stated == "torch_dcp" else saved._replace(format="fsdp_dtensor")
 
@@ -196,11 +199,12 @@ class Iteration:
             raise self._lacking([f"{name}/{_RANK_FILE}" for name in sorted({*folders} - {*saving})])
         path = self._path(saving[0], _RANK_FILE)
         pickled = self._noted(archives.read_saved(path, self._loader))
-        saved = _with_state(SavedCheckpoint(self._folder, "torch"), pickled.root, pickled, path)
+        saved = _with_state(SavedCheckpoint(self._folder, "torch"), pickled.root, path)
         layout = _layout_in(saved.arguments or {})
-        has_optimizer = self._loader.exists(self._path(saving[0], "distrib_optim.pt"))
+        has_optimizer = self._loader.exists(self._path(saving[0], OPTIMIZER_FILE))
         if not self._is_copy:
             self._check_ranks(folders, layout)
+            self._check_optimizer(folders, saved)
             layout = _layout_of(folders, layout)
         return saved._replace(
             tensors=_model_in(pickled.root),
@@ -215,6 +219,24 @@ class Iteration:
             if not archives.is_whole(self._path(name, _RANK_FILE), self._loader):
                 raise Refusal(UNFINISHED_SAVE, f"{self._path(name, _RANK_FILE)} is cut short")
 
+    def _check_optimizer(self, folders: list[str], saved: SavedCheckpoint) -> None:
+        """The first rank always has a part of the distributed optimizer, and others may."""
+        is_sharded = (saved.arguments or {}).get("use_distributed_optimizer") is True
+        if not (is_sharded and "optimizer" in (saved.common or {})):
+            return
+        for name in folders:
+            path = self._path(name, OPTIMIZER_FILE)
+            is_there = self._loader.is_file(path)
+            if name == folders[0] and not is_there:
+                fault = "is missing"
+            elif is_there and not archives.is_whole(path, self._loader):
+                fault = "is cut short"
+            else:
+                continue
+            hint = f"{UNFINISHED_SAVE.hint} Or do without the optimizer's state."
+            self.faults[OPTIMIZER_FILE] = UNFINISHED_SAVE.diagnostic(f"{path} {fault}", hint=hint)
+            return
+
     def _noted(self, pickled: Unpickled) -> Unpickled:
         self.warnings += pickled.warnings
         return pickled
@@ -228,7 +250,7 @@ class Iteration:
         except Refusal as refusal:
             if refusal.diagnostic.code == RUNS_CODE.code:
                 raise
-            self.warnings.append(dataclasses.replace(refusal.diagnostic, severity="warning"))
+            self.faults[name] = refusal.diagnostic
             return None
 
     def _train_state(self, path: str) -> dict[str, Any]:
@@ -244,15 +266,16 @@ class Iteration:
         except Refusal as refusal:
             found = refusal.diagnostic
             line = f" (line {found.location.line})" if found.location else ""
+            has_tags = b"!!" in self._loader.head(path)  # some of which PyYAML takes
+            if found.code == BAD_SYNTAX.code and not has_tags:
+                raise damaged(path, f"is damaged: {found.message}{line}") from None
             raise Refusal(NOT_READ, f"{path} was not read: {found.message}{line}") from None
         if not isinstance(root, dict):
             raise Refusal(NOT_READ, f"{path} was not read: it holds no settings")
         return root
 
 
-def _with_state(
-    saved: SavedCheckpoint, state: Any, pickled: Unpickled, path: str
-) -> SavedCheckpoint:
+def _with_state(saved: SavedCheckpoint, state: Any, path: str) -> SavedCheckpoint:
     if (entries := entries_of(state)) is None:
         raise damaged(path, "holds no state of Megatron's")
     plain = Plain()
@@ -260,7 +283,7 @@ def _with_state(
     common = {
         key: plain.value(value) for key, value in entries.items() if not _MODEL_KEY.fullmatch(key)
     }
-    return saved._replace(arguments=arguments, common=common, classes=pickled.classes)
+    return saved._replace(arguments=arguments, common=common)
 
 
 def _layout_in(arguments: Mapping[str, Any]) -> RankFolders | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from moeconf.config.plain import show
@@ -42,6 +43,8 @@ class Found(NamedTuple):
     findings: tuple[Diagnostic, ...] = ()
     notes: tuple[str, ...] = ()
     emptiness: Emptiness | None = None
+    faults: Mapping[str, Diagnostic] = {}
+    """Errors in those files that not every job loads, by the files' names."""
 
 
 def search(
@@ -196,6 +199,7 @@ class _Search:
             saved._replace(is_release=is_release),
             (*self._warnings, *(found for reader in readers for found in reader.warnings)),
             tuple(note for reader in readers for note in reader.notes),
+            faults={name: found for reader in readers for name, found in reader.faults.items()},
         )
 
     def _parts_in(self, folder: str) -> list[str]:
@@ -221,5 +225,4 @@ def _joined(one: SavedCheckpoint, other: SavedCheckpoint) -> SavedCheckpoint:
         common={**(one.common or {}), **(other.common or {})} if is_whole else None,
         tensors={**(one.tensors or {}), **(other.tensors or {})},
         objects=one.objects | other.objects,
-        classes=one.classes | other.classes,
     )

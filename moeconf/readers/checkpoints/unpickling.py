@@ -41,16 +41,14 @@ _REBUILDERS = """
 
 class Unpickled(NamedTuple):
     root: Any
-    classes: frozenset[str]
     warnings: tuple[Diagnostic, ...]
 
 
 def unpickle(data: bytes, what: str, summaries: Mapping[str, Summarise] = {}) -> Unpickled:
     """Raises `Refusal`. `what` names the file in messages."""
-    names = set()
 
     def note(symbol: Symbol) -> None:
-        names.add(name := _name_of(symbol))
+        name = _name_of(symbol)
         if f"{name}.".startswith(_ACTS):
             raise Refusal(RUNS_CODE, f"{what} names {show(name)}, which no checkpoint needs")
 
@@ -61,7 +59,7 @@ def unpickle(data: bytes, what: str, summaries: Mapping[str, Summarise] = {}) ->
         raise Refusal(NOT_READ, f"{what} {error}, and was not read") from None
     except BadPickle as error:
         raise damaged(what, str(error)) from None
-    return Unpickled(root, frozenset(names), _about_unknown_calls(decoder.called, what))
+    return Unpickled(root, _about_unknown_calls(decoder.called, what))
 
 
 def _name_of(symbol: Symbol) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from moeconf.config.plain import shorten
@@ -86,7 +87,7 @@ _ECHO = re.compile(
     r"|WorkerCrashedError|EngineDeadError|BrokenPipeError|SystemExit|RendezvousConnectionError"
     r"|Connection (?:reset|closed) by peer|Connection was likely closed|failed to recv, got 0"
     r"|ncclRemoteError|remote process exited|communicator was aborted|Broken pipe"
-    r"|Engine core initialization failed"
+    r"|Engine core initialization failed|CheckpointException ranks:"
 )
 _TRACEBACK = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File "([^"]{1,500}+)", line \d++, in (\S{1,200})')
@@ -152,7 +153,10 @@ class _Traceback:
 class Failures:
     """Takes a log's lines in their order. `finish` then tells how it ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, last_words: Sequence[str] = ()) -> None:
+        """`last_words` start the lines after which a program exits without an exception."""
+        self._last_words = tuple(last_words)
+        self._cues = (*_CUES, *(words.encode() for words in last_words))
         self._failures: list[Failure] = []
         self._steps_since = self._last_step = 0
         self._survived: list[Failure] = []
@@ -168,7 +172,7 @@ class Failures:
         if self._tracebacks:
             return (b"",)
         awaits_progress = self._failures or (self._survived and self._steps_since <= _LATE_STEPS)
-        return _CUES + _CUES_OF_STEPS if awaits_progress else _CUES
+        return self._cues + _CUES_OF_STEPS if awaits_progress else self._cues
 
     def take(self, line: Line) -> None:
         text = line.text
@@ -258,7 +262,8 @@ class Failures:
         text = line.text
         start = len(text) - len(text.lstrip())
         is_named = _EXCEPTION.match(text) and not text.startswith(("Error", "Exit"))
-        if is_named or _WITHOUT_A_TRACEBACK.match(text, start):
+        is_last = text.startswith(self._last_words, start)
+        if is_named or is_last or _WITHOUT_A_TRACEBACK.match(text, start):
             self._add(Kind.EXCEPTION, line, start)
         elif found := _ANYWHERE.search(text):
             if not _MERELY_LOGGED.search(text, 0, found.start()):

@@ -4,8 +4,10 @@ from typing import Any
 
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.resuming import (
+    RUN_CONFIG,
     STATE_TRACKER,
     TRACKER,
+    TRAIN_STATE,
     Checkpoint,
     FolderTree,
     IfNone,
@@ -80,6 +82,7 @@ def _named_by(file: File, key: str, finetunes: bool | None) -> Checkpoint | None
         loading=_loading(file, finetunes),
         tree=_TREE if is_clear else None,
         step=step if type(step) is int else None,
+        also_loads=(RUN_CONFIG, TRAIN_STATE) if finetunes is False else (RUN_CONFIG,),
     )
 
 

@@ -1,6 +1,6 @@
 """The checkpoint that a job of NeMo-RL's starts from."""
 
-from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone
+from moeconf.readers.resuming import RUN_CONFIG, TRAIN_STATE, Checkpoint, FolderTree, IfNone
 from moeconf.saved import Loading
 from moeconf.trainers.common.keys import Keys
 
@@ -28,6 +28,7 @@ def checkpoint_of(keys: Keys, role: str) -> Checkpoint:
         keys.place_of(_FOLDER).location,
         loading=loading,
         tree=FolderTree((), "step_{}", parts=((f"{role}/weights/iter_0000000",),)),
+        also_loads=(RUN_CONFIG, TRAIN_STATE),
         if_none=IfNone.STARTS_ANEW,
         is_implied=True,
     )
