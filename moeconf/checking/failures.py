@@ -4,7 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Sequence
 
-from moeconf.checking.messages import codes_for
+from moeconf.checking.messages import codes_for, is_about_loading, is_in_a_load
 from moeconf.checking.out_of_memory import beside_the_estimate
 from moeconf.checking.reports import with_ends
 from moeconf.config.plain import shorten
@@ -111,6 +111,12 @@ def _of_exception(
 
     if cause := next((found for found in findings if found.code in codes), None):
         return [failed(f"{cause.code} explains it.")], cause
+    if is_in_a_load(failure):
+        of_the_load = (f for f in findings if f.severity == "error" and is_about_loading(f.code))
+        if cause := next(of_the_load, None):
+            return [
+                failed(f"{cause.code} probably explains it: the checkpoint did not load.")
+            ], cause
     if codes:
         rule = all_rules()[codes[0]]
         hint = f"This is the message of {' or '.join(codes)}."

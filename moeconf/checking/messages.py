@@ -11,7 +11,7 @@ class Message(NamedTuple):
     fragment: str
     """A few words of the message, or of the `assert` that has none."""
     raised_in: str = ""
-    """The function that raises it, where the words alone would not do."""
+    """A function under which it is raised, where the words alone would not do."""
     library: str = "Megatron"
 
 
@@ -111,15 +111,28 @@ MESSAGES = (
     Message("CKP023 CKP005 CKP006", "could not load the checkpoint"),
     Message("CKP040", "Unable to load optimizer from checkpoint"),
     Message("CKP050", "Unable to load rng state from checkpoint"),
+    Message("CKP003", "No such file or directory", "_get_checkpoint_format", "Python"),
+    Message("CKP004", "invalid literal for int()", "read_metadata", "Python"),
+    Message("CKP005", "distrib_optim.pt'", library="Python"),
+    Message("CKP006", "JSONDecodeError", "maybe_load_config", "Python"),
+    Message("CKP023 CKP005", "model_optim_rng.pt'", library="Python"),
+    Message("CKP024", "'tuple' object has no attribute", "load_checkpoint", "Python"),
+    Message("CKP031", "Error(s) in loading state_dict", "load_checkpoint", "torch"),
+    Message("CKP032", "Different dict keys encountered"),
+    Message("CKP040", "KeyError: 'optimizer'", "load_checkpoint", "Python"),
+    Message("CKP041", "KeyError: 'state'", "load_checkpoint", "Python"),
+    Message("CKP047", "KeyError", "load_parameter_state_from_fully_reshardable", "Python"),
+    Message("CKP048", "KeyError: (", "load_checkpoint", "Python"),
+    Message("CKP050", "KeyError: 'random_rng_state'", library="Python"),
     Message("CKP020", "Detected load from a distributed checkpoint"),
     Message("CKP025", "Some keys found in the checkpoint are missing"),
     Message("CKP030", "value from checkpoint ("),
-    Message("CKP031 CKP044 CKP043", "Global shape mismatch for loaded"),
+    Message("CKP031 CKP030 CKP044 CKP043", "Global shape mismatch for loaded"),
     Message("CKP032 CKP043 CKP041 CKP044", "from model not in state dict"),
     Message("CKP043", "not supported for DistributedOptimizer with sharding type"),
     Message("CKP044", "Number of unpadded elements"),
     Message("CKP046", "entries in state dict, but got"),
-    Message("CKP048 CKP046", "Could not find parameter group with key"),
+    Message("CKP048 CKP046 CKP041", "Could not find parameter group with key"),
     Message("CKP060", "OptimizerParamScheduler: class input value"),
     Message("CKP062", "no samples left to consume"),
     # Other libraries
@@ -143,9 +156,20 @@ def codes_for(failure: Failure) -> list[str]:
     last = failure.frames[-1] if failure.frames else None
     is_bare = failure.text.startswith("AssertionError") and last is not None
     texts = [failure.text, last.statement if last and is_bare else ""]
+    functions = {frame.function for frame in failure.frames}
     for message in sorted(MESSAGES, key=lambda message: bool(message.raised_in)):
-        if message.raised_in and not (last and last.function == message.raised_in):
+        if message.raised_in and message.raised_in not in functions:
             continue
         if any(message.fragment in text for text in texts):
             return message.codes.split()
     return []
+
+
+def is_about_loading(code: str) -> bool:
+    return code.startswith("CKP")
+
+
+def is_in_a_load(failure: Failure) -> bool:
+    """Whether the job failed while it loaded its checkpoint."""
+    is_under_the_load = any(frame.function == "load_checkpoint" for frame in failure.frames)
+    return is_under_the_load or any(map(is_about_loading, codes_for(failure)))

@@ -46,3 +46,9 @@ def test_an_exit_without_a_traceback_is_a_failure(line, code, tmp_path):
 def test_a_run_that_started_from_random_weights(save, is_warned, tmp_path):
     report = checked(tmp_path, [*table(load="/far/a", save=save), *RANDOM, *steps(3)]).report
     assert (report.ok, "CKP001" in codes(report.warnings)) == (True, is_warned)
+
+
+def test_an_unknown_failure_of_the_load_is_explained_by_the_checkpoint(tmp_path):
+    (tmp_path / "latest_checkpointed_iteration.txt").write_text("")
+    lines = [*table(load=tmp_path), *traceback("OSError: something new", "load_checkpoint")]
+    assert checked(tmp_path, lines).report.errors[0].hint.startswith("CKP004 probably explains")

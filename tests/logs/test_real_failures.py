@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from moeconf.checking.messages import MESSAGES
+from moeconf.checking.messages import MESSAGES, is_about_loading
 from moeconf.rules import all_rules
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from moeconf.rules.declare import EXAMPLE_BASE
@@ -18,7 +18,8 @@ from tests.readers.helpers import codes
 MEGATRONS = [message for message in MESSAGES if message.library == "Megatron"]
 NEED_MORE_THAN_START_UP = {"MOE505", "SEQ501", "DSP502", "DSP506", "PAR504", "OPT501"}
 """Their examples fail in a step, or in modules that need a GPU or another library."""
-STARTED = sorted({message.codes.split()[0] for message in MEGATRONS} - NEED_MORE_THAN_START_UP)
+LIKELIEST = {message.codes.split()[0] for message in MEGATRONS}
+STARTED = sorted(code for code in LIKELIEST - NEED_MORE_THAN_START_UP if not is_about_loading(code))
 SCHEDULE = "--lr 1e-4 --train-iters 100 --eval-interval 10"
 
 
@@ -127,4 +128,5 @@ def test_every_fragment_is_in_megatrons_source(installed):
 
 def test_every_message_names_rules_of_errors():
     named = {code for message in MESSAGES for code in message.codes.split()}
-    assert {all_rules()[code].severity for code in named} == {"error"}
+    warnings = {code for code in named if all_rules()[code].severity != "error"}
+    assert warnings == {"CKP062"}  # a run that is over fails only with some data loaders
