@@ -47,10 +47,11 @@ class Text(NamedTuple):
 
 
 def split(text: bytes) -> Text:
-    """The last tenth is held out."""
+    """About the last tenth is held out, in whole batches."""
     tokens = torch.frombuffer(bytearray(text), dtype=torch.uint8)
     rows = tokens.unfold(0, SEQUENCE, SEQUENCE).to(DEVICE, torch.long)
-    return Text(*rows.tensor_split([len(rows) * 9 // 10]))
+    held_out = len(rows) // 10 // BATCH * BATCH
+    return Text(rows[:-held_out], rows[-held_out:])
 
 
 def language_reference() -> bytes:
@@ -86,6 +87,24 @@ def loss_on(model: Any, rows: torch.Tensor) -> str:
     return f"{torch.cat(losses).mean().item():.4f}"
 
 
+def tune(folder: str, format: Any, code: Text, english: Text, steps: int) -> list[str]:
+    """A row of the table."""
+    model = AutoModelForCausalLM.from_pretrained(
+        folder,
+        device_map=DEVICE,
+        experts_implementation="moeconf",
+        quantization_config=FrozenExpertsConfig(format) if format else None,
+    )
+    before = [loss_on(model, text.held_out) for text in (code, english)]
+    transformers.set_seed(0)
+    lora = peft.LoraConfig(
+        r=RANK, lora_alpha=2 * RANK, target_modules=[], target_parameters=EXPERTS
+    )
+    model = peft.get_peft_model(model, lora)
+    train(model, english.training, steps, 2e-3)
+    return [format or "bf16", *before, loss_on(model, english.held_out)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -116,20 +135,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         model.bfloat16().save_pretrained(folder)
         for format in None, *FORMATS:
-            model = AutoModelForCausalLM.from_pretrained(
-                folder,
-                device_map=DEVICE,
-                experts_implementation="moeconf",
-                quantization_config=FrozenExpertsConfig(format) if format else None,
-            )
-            before = [loss_on(model, text.held_out) for text in (code, english)]
-            transformers.set_seed(0)
-            lora = peft.LoraConfig(
-                r=RANK, lora_alpha=2 * RANK, target_modules=[], target_parameters=EXPERTS
-            )
-            model = peft.get_peft_model(model, lora)
-            train(model, english.training, args.tuning_steps, 2e-3)
-            measure.print_row([format or "bf16", *before, loss_on(model, english.held_out)])
+            measure.print_row(tune(folder, format, code, english, args.tuning_steps))
 
 
 if __name__ == "__main__":

@@ -2,8 +2,8 @@
 
 PEFT puts a `ParamWrapper` around a module for each of its `target_parameters`. `wrapper` makes it
 pass the adapter on as a keyword argument, `factors` reads the adapter, and `release` checks that
-this release of PEFT computes what `factors` takes it to. Nothing here imports PEFT before the user
-does.
+this release of PEFT computes what `factors` takes it to. `frozen` refuses what packed weights
+cannot do. Nothing here imports PEFT before the user does.
 """
 
 from moeconf_kernels.peft_lora.wrapper import Receiver, has_own_forward, take_adapters
