@@ -298,3 +298,17 @@ def test_a_command_for_transformers_is_never_ok(tmp_path):
 def test_a_command_reads_alike_however_it_is_saved(tmp_path, saved):
     report = check(tmp_path, saved(SCRIPT.encode()), "pasted.txt", model=QWEN3_MOE)
     assert (report.values, report.complete) == (launch(tmp_path).values, True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "is_refused"),
+    [
+        ({"vllm_tensor_parallel_size": "2"}, False),
+        ({"vllm_tensor_parallel_size": "0"}, True),
+        ({"mcore_model": True}, True),
+    ],
+)
+def test_an_override_of_an_own_option_is_checked_as_its_type(tmp_path, overrides, is_refused):
+    text = "megatron rlhf --rlhf_type grpo --model Qwen/Qwen3-8B --vllm_mode server"
+    report = check(tmp_path, text, "job.sh", overrides=overrides)
+    assert [found.fields for found in report.errors] == ([tuple(overrides)] if is_refused else [])

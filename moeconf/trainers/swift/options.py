@@ -333,17 +333,18 @@ class Parsed:
     def _store_own(self, name: str, value: Any, place: Place) -> None:
         if isinstance(value, dict):
             value = _as_text(value)
+        self.places[name] = place
         try:
-            self.values[name] = shape_of(_type_of(self._declared[name])).check(value)
-            self.places[name] = place
+            value = shape_of(_type_of(self._declared[name])).check(value)
         except Mismatch as mismatch:
             message = f"{name} {mismatch.message}"
         else:
             if not (bounds := _bounds_missed(name, value)):
+                self.values[name] = value
                 return
-            del self.values[name]
             message = f"{name} must be {bounds}, not {value}"
         self.reading.report(rules.BAD_VALUE, message, place.location, [name])
+        self.values.pop(name, None)
         self._spoil(name)
 
     def _spoil(self, name: str) -> None:
