@@ -116,6 +116,8 @@ case $N in *) ;; esac; N=$?
 """.strip().splitlines()
 
 NOT_FOLLOWED = r"""
+(set -u; : $nobody) 2> /dev/null || N=0
+(: "${nobody:?}") 2> /dev/null || N=0
 command cat <<< $((N=1)) > /dev/null; command echo > out$((N+=2))
 $(says cat) <<< $((N=1)) > /dev/null; $(says echo) > out$((N+=2))
 unset T; v=$(<${T:=four.txt})

@@ -101,6 +101,10 @@ class Parameters(Variables):
             selected = self._selected(*name_and_subscript(known(joined(_values(selected)))))
         has_alternative = what.operator[-1:] in ("-", "=", "+")
         is_assumed = self._is_unnamed(selected)
+        is_unset = not selected.elements and not selected.every
+        must_be_set = what.operator[-1:] == "?" or self.state.options.get("nounset")
+        if is_unset and must_be_set and not has_alternative:
+            self.may_exit()
         if is_assumed:
             self._take_as_unset(selected, has_alternative or testing)
         elif not selected.every:
@@ -109,8 +113,6 @@ class Parameters(Variables):
             return self._alternative(what, selected, part, is_assumed)
         if what.operator[-1:] == "?":
             self._insist_on(selected, what.operator)
-        if not selected.elements and not selected.every and self.state.options.get("nounset"):
-            self.may_exit()
         if what.prefix == "#":
             return Expanded([_length(selected)])
         return self._listed(self._edited(what, selected), selected, part)
