@@ -133,6 +133,7 @@ NonNegativeInt = Annotated[int, Range(ge=0)]
 PositiveFloat = Annotated[float, Range(gt=0)]
 NonNegativeFloat = Annotated[float, Range(ge=0)]
 Fraction = Annotated[float, Range(ge=0, le=1)]
+PositiveFraction = Annotated[float, Range(gt=0, le=1)]
 
 DType = Literal["float32", "bfloat16", "float16"]
 ActivationName = Literal["gelu", "silu", "relu", "squared_relu", "quick_gelu"]

@@ -318,3 +318,8 @@ def test_explain_shows_the_phases_and_the_host(tmp_path, capsys):
     found = json.loads(capsys.readouterr().out)
     assert "critic" in [phase["name"] for phase in found["phases"]]
     assert found["host"]["peak"] > 0
+
+
+def test_the_engines_share_is_a_fraction(job):
+    key = f"{VLLM}.gpu_memory_utilization"
+    assert [found.fields for found in job("grpo", {key: 85}).report.errors] == [(key,)]

@@ -230,3 +230,21 @@ def test_sft_trains_with_verls_loss_and_saves(job):
     assert logit_copies(checked, "train", 8192) == 2
     fused = job("model.use_fused_kernels=True", command=SFT)
     assert phase(checked, "train").peak - phase(fused, "train").peak > 6 * GIB
+
+
+@pytest.mark.parametrize(
+    ("word", "is_refused"),
+    [
+        ("gpu_memory_utilization=85", True),
+        ("gpu_memory_utilization=0", True),
+        ("gpu_memory_utilization=1", False),
+        ("name=vLLM", True),
+        ("name=sglnag", True),
+        ("name=trtllm", False),
+        ("name=vllm2", False),
+    ],
+)
+def test_a_value_with_which_no_engine_starts(tmp_path, word, is_refused):
+    errors = check_job(tmp_path, f"{ROLLOUT}.{word}").report.errors
+    key = f"{ROLLOUT}.{word.partition('=')[0]}"
+    assert [found.fields for found in errors] == ([(key,)] if is_refused else [])

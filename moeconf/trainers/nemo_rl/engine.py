@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any, Literal
 
-from moeconf.config.declare import PositiveInt
+from moeconf.config.declare import PositiveFraction, PositiveInt
 from moeconf.config.subject import Unknown
 from moeconf.model.rollout import SCOPE, Precision, Rollout
 from moeconf.trainers.common.keys import Keys
@@ -48,7 +48,7 @@ def engine_of(keys: Keys) -> Rollout | None:
     names = {**engine.keys, "longest_sample": nemo.key(limit)}
     return engine._replace(
         gpus=None if engine.colocated else gpus_of_generation(keys),
-        share=_get(keys, names["share"], float | None),
+        share=_get(keys, names["share"], PositiveFraction | None),
         model_length=_get(keys, names["model_length"], PositiveInt | None),
         longest_sample=longest,
         keys=names,

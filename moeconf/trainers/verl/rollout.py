@@ -2,8 +2,9 @@
 
 from typing import Any, Literal
 
-from moeconf.config.declare import PositiveInt
+from moeconf.config.declare import PositiveFraction, PositiveInt
 from moeconf.config.subject import Unknown
+from moeconf.config.suggestions import suggest
 from moeconf.model.rollout import Precision, Rollout
 from moeconf.syntax.hydra.tree import MISSING
 from moeconf.trainers.verl.lookup import Lookup
@@ -27,6 +28,7 @@ _OWN_NAMES = {
 """What the engines call these. In `engine_kwargs`, they win over verl's keys."""
 
 Kind = Literal["vllm", "sglang"]
+_ENGINES = ("vllm", "sglang", "trtllm")
 
 
 def is_unnamed(verl: Lookup) -> bool:
@@ -37,6 +39,9 @@ def is_unnamed(verl: Lookup) -> bool:
 def read_rollout(verl: Lookup) -> Rollout | None:
     """None for an engine that is not modelled. Raises `Unknown`."""
     kind: Kind = "vllm" if is_unnamed(verl) else verl.value(NAME)
+    if _is_misspelt(str(kind)):
+        engines: Any = Literal[_ENGINES]
+        verl.keys.get(NAME, engines)  # reports the slip
     if kind not in ("vllm", "sglang") or verl.switch(f"{ROLLOUT}.disaggregation.enabled"):
         return None
     own = f"{ROLLOUT}.engine_kwargs.{kind}"
@@ -63,7 +68,7 @@ def read_rollout(verl: Lookup) -> Rollout | None:
         gpus=None if colocated else _own_gpus(verl),
         precision=_precision(verl),
         cache_precision="fp8" if has_fp8_cache else "model",
-        share=verl.keys.get(keys["share"], float, quiet=True),
+        share=verl.keys.get(keys["share"], PositiveFraction, quiet=True),
         model_length=length,
         longest_sample=longest,
         sleep=_sleep(verl, kind),
@@ -71,6 +76,11 @@ def read_rollout(verl: Lookup) -> Rollout | None:
         keys=keys,
         locations={name: verl.keys.place_of(key).location for name, key in keys.items()},
     )
+
+
+def _is_misspelt(name: str) -> bool:
+    """Any other name may be that of a plug-in, such as `vllm2`."""
+    return not name.startswith(_ENGINES) and suggest(name, _ENGINES) is not None
 
 
 def _longest_sample(verl: Lookup) -> int | None:
