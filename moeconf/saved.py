@@ -71,11 +71,15 @@ class SavedCheckpoint(NamedTuple):
     has_distrib_optim: bool | None = None
     """Whether a plain checkpoint has the distributed optimizer's file."""
 
+    def content(self, key: str) -> Any:
+        """An entry of the metadata that tells Megatron how the tensors were laid out."""
+        metadata = (self.common or {}).get("content_metadata")
+        return metadata.get(key) if isinstance(metadata, dict) else None
+
     @property
     def optimizer_sharding(self) -> str | None:
         """The distributed optimizer's format, such as `dp_reshardable`, where it is stated."""
-        metadata = (self.common or {}).get("content_metadata")
-        stated = metadata.get("distrib_optim_sharding_type") if isinstance(metadata, dict) else None
+        stated = self.content("distrib_optim_sharding_type")
         return stated if isinstance(stated, str) else None
 
 

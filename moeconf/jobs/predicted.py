@@ -142,7 +142,9 @@ def _record(folder: str, saver: _Saver, earlier: Earlier, file: File) -> SavedCh
         "checkpoint_version": 3.1 if earlier.release in _RENAMED_ITS_BUFFERS else 3.0
     }
     if values.get("no_save_optim") is not True:
-        common |= {"optimizer": {}, "opt_param_scheduler": schedule_of(values, batch)}
+        is_its_own = values.get("use_checkpoint_opt_param_scheduler") is False
+        common["optimizer"] = {}
+        common["opt_param_scheduler"] = schedule_of(values, batch) if is_its_own else {}
     if values.get("no_save_rng") is not True:
         common["rng_state"] = {}
     is_reshardable = values.get("dist_ckpt_optim_fully_reshardable")

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 TRACKER = "latest_checkpointed_iteration.txt"
 STATE_TRACKER = "latest_train_state.pt"
 RUN_CONFIG, TRAIN_STATE, OPTIMIZER_FILE = "run_config.yaml", "train_state.pt", "distrib_optim.pt"
+_FROZEN_JOBS_FINETUNE = Span(since="0.20")
 
 
 class FolderTree(NamedTuple):
@@ -98,7 +99,9 @@ def checkpoint_of_flags(arguments: "Arguments") -> Checkpoint | None:
         pretrained = pretrained._replace(if_none=IfNone.STOPS)
     if not _is_given("load", arguments):
         return pretrained
-    own = named_by_flag("load", arguments, finetunes=arguments.values.get("finetune"))
+    values = arguments.values
+    is_frozen = values.get("freeze_all_layers") and arguments.table.minor in _FROZEN_JOBS_FINETUNE
+    own = named_by_flag("load", arguments, finetunes=is_frozen or values.get("finetune"))
     return with_fallback(own, pretrained)
 
 

@@ -17,6 +17,8 @@ _OPTIONAL = re.compile(
     r"|.*(shared_experts|\.[qk]_layernorm|(expert_|linear_\w+\.|norm[._])bias$)"
 )
 """The weights that a model may be built without."""
+_UNJOINED = "singleton_local_shards"
+"""With this in its metadata, a checkpoint has each expert and each half of a gate under a name."""
 _NUMBERED_LAYER = re.compile(r"decoder\.layers\.(\d{1,9})\.")
 
 
@@ -49,6 +51,8 @@ def _compare_whole(r: Resume) -> Differences:
     # Trainers choose for themselves whether to stack the layers.
     was_stacked = not any(map(_NUMBERED_LAYER.match, found)) if found else None
     is_stacked = stacks_layers(r.job) if r.is_megatrons or was_stacked is None else was_stacked
+    if r.saved.content("non_homogeneous_layers") or r.saved.content(_UNJOINED):
+        is_stacked = False
     wanted = whole_tensors(r.weights, is_stacked)
     expected = None
     if r.earlier_weights:
@@ -135,7 +139,7 @@ def _has_megatrons_names(
     r: Resume, found: Mapping[str, Shape], expected: Mapping[str, Shape] | None
 ) -> bool:
     """Whether a name that the checkpoint lacks tells anything."""
-    if r.job.custom_layer_spec or (found and EMBEDDING not in found):
+    if r.job.custom_layer_spec or r.saved.content(_UNJOINED) or (found and EMBEDDING not in found):
         return False
     return expected is not None or (r.is_megatrons and not r.arguments.get("spec"))
 

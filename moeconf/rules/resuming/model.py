@@ -39,10 +39,11 @@ _OF_THE_ROUTER = """
 _OF_TRAINING = """
     attention_dropout hidden_dropout init_method_std moe_aux_loss_coeff
     moe_router_load_balancing_type vocab_size""".split()  # noqa: SIM905
+_OFF_AT_ONE = ("moe_router_topk_scaling_factor", "moe_router_num_groups", "moe_router_group_topk")
 _OF_HEADS = ("num_attention_heads", "num_query_groups", "kv_channels")
 _SHAPING = sorted(
     ARCHITECTURE.difference(_OF_THE_FUNCTION, _OF_ROTATION, _OF_THE_ROUTER, _OF_TRAINING)
-    | {*_OF_HEADS, "transformer_impl"}
+    | {*_OF_HEADS, "transformer_impl", "hetereogenous_dist_checkpoint"}
 )
 _OF_A_RANK = ("moe_grouped_gemm", "expert_tensor_parallel_size", VPP, FIRST, LAST, LAYOUT)
 
@@ -240,16 +241,20 @@ def model_computes_otherwise(r: Resume) -> Problems:
         fields += _OF_ROTATION
     if r.job.num_moe_experts and r.before("num_moe_experts"):
         fields += _OF_THE_ROUTER
-    # A format that does not state a setting leaves it None.
-    changed = [field for field in r.changed(fields) if _is_told(r, field)]
+    changed = [field for field in r.changed(fields) if _matters(r, field)]
     if changed and not r.changes_class:
         message = f"the weights were trained otherwise: {r.describe(changed)}"
         yield r.problem(message, changed, r.restoring(changed))
 
 
-def _is_told(r: Resume, field: str) -> bool:
-    if field == _POSITIONS:
-        return None not in (r.before(field), r.job.position_embedding_type)
+def _matters(r: Resume, field: str) -> bool:
+    values = (r.before(field), r.now(field))
+    if field == _POSITIONS:  # latent attention rotates whatever this says
+        return None not in values and not r.job.multi_latent_attention
+    if field in _OFF_AT_ONE and all(value in (None, 1) for value in values):
+        return False
+    if field == "moe_router_pre_softmax" and r.job.moe_router_score_function != "softmax":
+        return False
     return r.is_megatrons or field in r.stated
 
 

@@ -43,7 +43,9 @@ _BY_BUFFER = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_
 _NO_LONGER_READ = ("fully_sharded_bucket_space", "fully_sharded_model_space")
 _OF_THE_SPLIT = (VPP, FIRST, LAST, LAYOUT, COUNT_EMBEDDING, COUNT_LOSS)
 _OF_BUCKETS = ("overlap_grad_reduce", "ddp_bucket_size", "ddp_num_buckets")
+_GATHERS_IN_THE_STEP = "overlap_param_gather_with_optimizer_step"
 _OF_THE_ORDER = ("moe_grouped_gemm", "transformer_impl", EP, ETP, *_OF_THE_SPLIT)
+_SHARE_NO_STATE = {"adam", "sgd", "muon"}
 _NAMES_GRADIENTS_DTYPE = Span(until="0.19")
 _MATCHES_GROUPS_BY_RATE = Span(since="0.19")
 _NEW_NAMES = 3.1
@@ -101,8 +103,11 @@ def optimizer_is_another(r: Resume) -> Problems:
     if not r.loads_optimizer:
         return
     was_sharded = _was_sharded(r)
-    if c.optimizer and r.before("optimizer") and r.changed(["optimizer"]):
-        yield _fault(r, "the state is another optimizer's", ["optimizer"])
+    names = (c.optimizer, r.before("optimizer"))
+    kinds = {name.removeprefix("dist_") for name in names if isinstance(name, str)}
+    if len(kinds) > 1:
+        severity = None if kinds <= _SHARE_NO_STATE else "warning"
+        yield _fault(r, "the state is another optimizer's", ["optimizer"], severity=severity)
     elif c.optimizer not in (None, "adam") or None in (was_sharded, c.use_distributed_optimizer):
         return
     elif was_sharded != c.use_distributed_optimizer:
@@ -205,7 +210,7 @@ def _buffers(r: Resume) -> tuple[Buffers, Buffers] | None:
 
 
 def _bucketing(arguments: Mapping[str, Any], c: Subject, gpus: Any) -> Bucketing | None:
-    if not arguments["overlap_grad_reduce"]:
+    if not arguments["overlap_grad_reduce"] or arguments.get(_GATHERS_IN_THE_STEP):
         return None
     ranks = gpus // (getattr(c, TP) * getattr(c, PP)) if type(gpus) is int else 1
     size, count = (arguments[dest] for dest in _OF_BUCKETS[1:])
