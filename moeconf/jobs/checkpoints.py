@@ -151,7 +151,7 @@ class _Job:
         elif parts := left_uncompared(saved, earlier, checkpoint.loading):
             note += f", except for {' and '.join(parts)}"
         self._reading.notes.append(note)
-        tells_layout = tells_every_layout(saved, earlier)
+        tells_layout = tells_every_layout(saved, earlier, checkpoint.loading)
         self._reading.checkpoint = checkpoint._replace(saved=saved, is_compared=tells_layout)
         self._reading.views[VIEW] = Resumption(
             saved,

@@ -47,13 +47,23 @@ _OUTSIDE_THE_CONFIG = ("share_embeddings_and_output_weights", "rotary_base", "ro
 """Fields that a saved TransformerConfig does not tell, so that their defaults mean nothing."""
 
 
-def tells_every_layout(saved: SavedCheckpoint, earlier: Earlier) -> bool:
+def tells_every_layout(saved: SavedCheckpoint, earlier: Earlier, loading: Loading) -> bool:
     """Whether the rules can tell of any layout that it does not load the checkpoint.
 
     They cannot for a predicted one, since an override changes the launch that saves it too.
     """
-    is_judged = saved.format in ("torch_dist", "torch") and saved.common is not None
-    return is_judged and earlier.launch is None and earlier.fields.keys() >= set(_SIZES)
+    if saved.format == "torch_dist" and (loading.optimizer is False or saved.is_release):
+        return True
+    if saved.format not in ("torch_dist", "torch") or saved.common is None or earlier.launch:
+        return False
+    fields = earlier.fields
+    is_adam = fields.get("optimizer") in (None, "adam")
+    trains_all = fields.get("finetuning_type") in (None, "full")
+    return is_adam and trains_all and "activation_func" in fields and _is_modelled(earlier)
+
+
+def _is_modelled(earlier: Earlier) -> bool:
+    return not any(map(earlier.fields.get, _OF_UNMODELLED_LAYERS))
 
 
 def left_uncompared(saved: SavedCheckpoint, earlier: Earlier, loading: Loading) -> list[str]:
@@ -63,14 +73,13 @@ def left_uncompared(saved: SavedCheckpoint, earlier: Earlier, loading: Loading) 
     lists_shapes = saved.format == "torch_dist" and saved.tensors is not None
     has_settings = fields.keys() >= {"activation_func", "rotary_base"}
     has_shapes = lists_shapes or (saved.format == "torch" and has_settings)
-    is_modelled = not any(map(fields.get, _OF_UNMODELLED_LAYERS))
     knows_schedule = loading.overrides_schedule is False and "lr" in loading.schedule_settings
     is_judged = {
-        "the weights' shapes": not loading.weights or (has_shapes and is_modelled),
+        "the weights' shapes": not loading.weights or (has_shapes and _is_modelled(earlier)),
         "the settings that shape no weight": has_settings,
         "the optimizer's state": not resumes
         or loading.optimizer is False
-        or (loading.optimizer and tells_every_layout(saved, earlier)),
+        or (loading.optimizer and tells_every_layout(saved, earlier, loading)),
         "the schedule": not resumes
         or loading.schedule is False
         or loading.overrides_schedule

@@ -1,5 +1,6 @@
 """The checkpoint that one launch of a script will save, for a later launch that loads it."""
 
+import itertools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,7 @@ from moeconf.syntax.shell.values import HOLE
 _KEEPS_COMMON_STATE_IN_SHARDS = Span(since="0.19")
 _SAVES_AN_IDLE_RERUN = Span(since="0.18")
 _RENAMED_ITS_BUFFERS = Span(since="0.20")
+_INPUTS = ("variable", "argument")
 _LAYOUT = [f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")]
 
 
@@ -40,11 +42,21 @@ def predict_checkpoints(readings: Sequence[Reading], file: File) -> None:
             )
         if flags := reading.views.get("flags"):
             launches.add(len(launch.started.surroundings.commands))
-        if flags and (folder := _place(flags.values.get("save"), launch.started)):
+        name = flags and (flags.values.get("save") or _unknown_folder("--save", launch.started))
+        if flags and (folder := _place(name, launch.started)):
             if _certainly_saves(reading, flags, launch):
                 savers[folder] = _Saver(reading, launch, _first_iteration(reading.checkpoint))
             else:
                 savers.pop(folder, None)
+
+
+def _unknown_folder(flag: str, started: Started) -> str | None:
+    """As it is written, if only variables and arguments are unknown in it: those do not change."""
+    words = started.command.words
+    given = [value for name, value in itertools.pairwise(words) if name.text == flag]
+    if given and given[-1].unknown and all(cause.kind in _INPUTS for cause in given[-1].unknown):
+        return given[-1].text
+    return None
 
 
 def _place(folder: Any, started: Started) -> str | None:
@@ -74,13 +86,14 @@ def _with_prediction(
     if checkpoint.fallback:
         fallback = _with_prediction(checkpoint.fallback, launch, savers, launches, file)
         checkpoint = checkpoint._replace(fallback=fallback)
-    saver = savers.get(_place(checkpoint.folder, launch.started) or "")
-    if not (saver and checkpoint.folder and checkpoint.tree):
+    folder = checkpoint.folder or _unknown_folder(checkpoint.setting, launch.started)
+    saver = savers.get(_place(folder, launch.started) or "")
+    if not (saver and folder and checkpoint.tree):
         return checkpoint
-    if _may_change_between(checkpoint.folder, saver.launch, launch, launches):
+    if _may_change_between(folder, saver.launch, launch, launches):
         return checkpoint
     earlier = resolved(saver.reading, file)
-    saved = _record(checkpoint.folder, saver, earlier, file)
+    saved = _record(folder, saver, earlier, file)
     if checkpoint.step:
         saved = saved._replace(iteration=checkpoint.step)
     return checkpoint._replace(saved=saved, earlier=earlier._replace(launch=saver.reading.name))

@@ -28,7 +28,8 @@ GROUPS = {
         launch.modules launch.ignored launch.quantization launch.optimizer launch.memory
         backend""",
     "resuming": """
-        resuming.formats resuming.model resuming.optimizer resuming.randomness resuming.schedule""",
+        resuming.formats resuming.model resuming.optimizer resuming.buffers
+        resuming.randomness resuming.schedule""",
     "files": "files",
     "scripts": "scripts",
     "hydra": "hydra",

@@ -5,9 +5,11 @@ A launch goes as `pretrain_gpt.py` goes, through Megatron's own parser, model, o
 `save_checkpoint` if it has `--save`.
 """
 
+import contextlib
 import datetime
 import functools
 import gc
+import importlib
 import multiprocessing
 import os
 import shlex
@@ -31,6 +33,7 @@ from tests.resuming.no_gpu import as_if_on_a_gpu
 PATIENCE = datetime.timedelta(seconds=90)
 STEPS = 2
 """That a launch takes before it saves."""
+_IMPORTED_LATE = ("megatron.training.training", "megatron.core.tokenizers.text", "torch._dynamo")
 
 
 class Scrambled(Exception):
@@ -50,43 +53,40 @@ def _run_all(launches, folder):
     # These two would take most of the time.
     gc.collect = lambda: 0
     yaml.safe_load = functools.partial(yaml.load, Loader=yaml.CSafeLoader)
-    with warnings.catch_warnings(action="ignore"):
-        _parser()
-    return [_run(launch) for launch in launches]
+    with warnings.catch_warnings(action="ignore"), _pretend(TARGET), as_if_on_a_gpu():
+        for module in _IMPORTED_LATE:
+            importlib.import_module(module)
+        gc.freeze()
+        return [_run(launch) for launch in launches]
 
 
 def _run(launch):
+    """Forked ranks need not import Megatron again, and one that fails leaves no peer waiting."""
     with tempfile.TemporaryDirectory() as meeting:
-        if launch.gpus == 1:
-            return _stop_of(launch, 0, meeting)
-        # Forked ranks need not import Megatron again, and one that fails leaves no peer waiting.
-        forks = multiprocessing.get_context("fork")
-        ranks = [
-            forks.Process(target=_run_rank, args=(launch, rank, meeting))
-            for rank in range(launch.gpus)
-        ]
+        fork = multiprocessing.get_context("fork").Process
+        ranks = [fork(target=_rank, args=(launch, rank, meeting)) for rank in range(launch.gpus)]
         for rank in ranks:
             rank.start()
         for rank in ranks:
-            rank.join()
+            rank.join(2 * PATIENCE.seconds)
+            rank.kill()
         stops = [Path(meeting, str(rank)).read_text() for rank in range(launch.gpus)]
     # The peers of a rank that fails find only that it is gone.
     return min(filter(None, stops), key=lambda stop: "gloo" in stop, default=None)
 
 
-def _run_rank(launch, rank, meeting):
-    Path(meeting, str(rank)).write_text(_stop_of(launch, rank, meeting) or "")
-
-
-def _stop_of(launch, rank, meeting):
-    with _pretend(TARGET), as_if_on_a_gpu(), local_world(meeting, rank, launch.gpus), _few_groups():
+def _rank(launch, rank, meeting):
+    stop = ""
+    with local_world(meeting, rank, launch.gpus), _few_groups():
         try:
             _launch(shlex.split(launch.flags))
         except BaseException as error:  # a failed load may exit, and torch's own error is no other
-            return _described(error)
-        finally:
-            _forget()
-    return None
+            stop = _described(error)
+        Path(meeting, str(rank)).write_text(stop)
+        if not stop:
+            with contextlib.suppress(RuntimeError):
+                dist.barrier()
+        os._exit(0)
 
 
 def _few_groups():
@@ -107,16 +107,6 @@ def _described(error):
     for inner, stack in getattr(error, "failures", {}).values():  # torch's wrapper of a load
         error, where = inner, stack[-1].name
     return f"{where}: {type(error).__name__}: {error}"[:300]
-
-
-def _forget():
-    from megatron.core import parallel_state, rerun_state_machine
-    from megatron.training import checkpointing, global_vars
-
-    global_vars.unset_global_variables()
-    rerun_state_machine.destroy_rerun_state_machine()
-    parallel_state.destroy_model_parallel()
-    checkpointing._CHECKPOINT_VERSION = None
 
 
 def _launch(words):

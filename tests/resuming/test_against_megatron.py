@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from moeconf import Environment, validate
+from moeconf import Environment, plan, validate
 from moeconf.checking import check
 from moeconf.checking.hazards import Risk
 from moeconf.checking.repair import repair
@@ -19,6 +19,7 @@ from tests.resuming.chosen import CHOSEN, FINETUNE, GROUPED, NO_OPTIMIZER
 from tests.resuming.verdicts import codes, judged, script
 
 EACH_CASE = pytest.mark.parametrize("number", range(len(CHOSEN)), ids=[str(c) for c, _ in CHOSEN])
+SIZES = [f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")]
 NAMED = Environment(versions={"megatron-core": "0.20"})
 
 
@@ -78,6 +79,17 @@ def test_a_layout_is_mended_back_to_the_saved_one(usual, tmp_path):
     assert repaired.checked.report.ok
     assert repaired.checked.report.values["tensor_model_parallel_size"] == 1
     assert codes(repaired.checked.report) == set()
+
+
+def test_a_plan_offers_only_layouts_that_resume(answers, root, tmp_path):
+    def layouts(saved, changed):
+        answer = next(each for each in answers if each.case.saved == saved)
+        launch = Case(saved, {"layout": "@2"} | changed).loading(root / answer.folder)
+        planned = plan(written(tmp_path, launch), env=Environment(device="h100"), top=20)
+        return {tuple(each.config.to_dict()[size] for size in SIZES) for each in planned.layouts}
+
+    assert layouts({}, {}) == {(1, 1, 1)}
+    assert layouts({}, {"loading": NO_OPTIMIZER}) > {(1, 1, 1), (1, 1, 2)}
 
 
 def test_the_architecture_can_come_from_the_checkpoint_alone(usual):

@@ -41,6 +41,8 @@ def test_each_example_gets_its_finding(rule):
     [
         f"{SAVE} out\n{LOAD} ./out/",
         f"OUT=${{OUT:-/runs/a}}\n{SAVE} $OUT && {LOAD} $OUT",
+        f'OUT=$1\n{SAVE} "$OUT/a"\n{LOAD} "$1/a"',
+        f"{SAVE} $CHECKPOINTS\n{LOAD} ${{CHECKPOINTS}}",
         f"{SAVE} out --tensorboard-dir .\necho saved in out\nmkdir -p out/logs\n{LOAD} out",
         f"{SAVE} out 2>&1 | tee out/train.log\nrm -rf other\n{LOAD} out",
         f"{SAVE} out\n{SAVE} other --seed 1\n{LOAD} out",
@@ -58,6 +60,8 @@ def test_the_later_launch_is_compared_with_the_earlier(text):
         f"{LOAD} out\n{SAVE} out",
         f"{SAVE} out\n{LOAD} other",
         f"{SAVE} $(mktemp -d)\n{LOAD} $(mktemp -d)",
+        f"OUT=$1\n{SAVE} $OUT\nOUT=$2\n{LOAD} $OUT",
+        f"{SAVE} $OUT\nrm -rf $OUT\n{LOAD} $OUT",
         f"{SAVE} out\ncd other\n{LOAD} out",
         f"{SAVE} runs/out\nrm -rf runs/out\n{LOAD} runs/out",
         f"{SAVE} runs/out\nrm -rf runs/*\n{LOAD} runs/out",

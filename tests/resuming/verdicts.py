@@ -6,7 +6,7 @@ from typing import NamedTuple
 from moeconf import Environment, validate
 from tests.resuming.cases import Case
 
-SCRAMBLES, ONLY_WARNS_IF_PREDICTED = "CKP045", "CKP046"
+SCRAMBLES = "CKP045"
 
 
 class Answer(NamedTuple):
@@ -62,5 +62,4 @@ def codes(report):
 
 
 def agrees(answer, report):
-    fails = not report.ok or ONLY_WARNS_IF_PREDICTED in codes(report)
-    return fails == answer.fails and (not answer.scrambles or SCRAMBLES in codes(report))
+    return report.ok != answer.fails and (not answer.scrambles or SCRAMBLES in codes(report))

@@ -53,3 +53,14 @@ def test_a_reported_job_gets_its_verdict(findings, name):
         if case["fixed_text"]:
             mended = findings(case, case["fixed_text"])
             assert [each for each in mended if each["severity"] == "error"] == []
+
+
+def test_the_reshardable_format_alone_does_not_mend_a_resume_from_ep_1(findings):
+    """That was the report's remedy. Megatron refuses it, so the fixed text saves with EP 2."""
+    case = CASES["lm-resume-in-another-layout"]
+    text = case["fixed_text"].replace(
+        "expert-model-parallel-size 2", "expert-model-parallel-size 1"
+    )
+    assert [each["code"] for each in findings(case, text) if each["severity"] == "error"] == [
+        "CKP046"
+    ]

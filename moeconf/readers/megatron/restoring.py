@@ -61,6 +61,13 @@ def restored_destinations(arguments: Arguments) -> list[str]:
     return [dest for dest in dests if dest in arguments.table.defaults]
 
 
+def _can_be(dest: str, value: Any) -> bool:
+    """A field's value is checked later, like any other."""
+    if dest == "spec":
+        return isinstance(value, list) and all(isinstance(word, str) for word in value)
+    return isinstance(value, int | float | str | list)
+
+
 def restore(arguments: Arguments, saved: Mapping[str, Any]) -> None:
     """A value that was saved as None changes nothing."""
     location = arguments.written["use_checkpoint_args"].location
@@ -68,7 +75,6 @@ def restore(arguments: Arguments, saved: Mapping[str, Any]) -> None:
         arguments.values["moe_ffn_hidden_size"] = None
     for dest in restored_destinations(arguments):
         value = saved.get(dest)
-        is_plain = isinstance(value, int | float | str | list)
-        if is_plain and arguments.values.get(dest, ...) != value:
+        if _can_be(dest, value) and arguments.values.get(dest, ...) != value:
             arguments.values[dest] = value
             arguments.written[dest] = Written(location, f"{dest} {value}, from the checkpoint")

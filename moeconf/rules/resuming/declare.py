@@ -9,12 +9,6 @@ from moeconf.rules.declare import Details, Problems, Rule
 from moeconf.rules.resuming.view import Resume
 from moeconf.saved import VIEW
 
-COST = (
-    "Without the optimizer's state, the moments start from zero, the master weights lose their "
-    "extra precision, and the learning rate warms up again."
-)
-SHARDED = "--use-distributed-optimizer"
-
 Run = Callable[[Resume], Problems]
 
 

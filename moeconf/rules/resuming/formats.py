@@ -6,13 +6,15 @@ from moeconf.rules.edits import EP, PP, TP
 from moeconf.rules.resuming.declare import resume_rule
 from moeconf.rules.resuming.differences import compare_weights
 from moeconf.rules.resuming.randomness import loads_rng
+from moeconf.rules.resuming.state import ON_THE_OPTIMIZER
 from moeconf.rules.resuming.view import Resume
 from moeconf.saved import RankFolders
 
 _PLAIN = "--ckpt-format torch"
 _OF_FSDP = ("torch_dcp", "fsdp_dtensor")
 _SKIPS_AN_IDLE_RERUN = Span(until="0.20")
-_ON_THE_CONTENTS = tuple(f"CKP0{number}" for number in (*range(30, 36), *range(40, 49), 50))
+_ON_THE_WEIGHTS = ("CKP030", "CKP031", "CKP032", "CKP033", "CKP034", "CKP035")
+_ON_THE_CONTENTS = (*_ON_THE_WEIGHTS, *ON_THE_OPTIMIZER, "CKP050")
 
 
 @resume_rule(

@@ -8,11 +8,13 @@ from typing import Any
 from moeconf.config.plain import shorten, show
 from moeconf.config.subject import Subject, Unknown
 from moeconf.config.versions import minor_of
-from moeconf.diagnostics import Edit, Severity
+from moeconf.diagnostics import Edit, Location, Severity
 from moeconf.model.stored.vocabulary import padded_rows, rows_from
 from moeconf.model.stored.weights import EMBEDDING, ModelWeights
 from moeconf.rules.declare import Problem
 from moeconf.saved import VIEW, Resumption
+
+_TIED = "share_embeddings_and_output_weights"
 
 
 class Resume:
@@ -37,11 +39,7 @@ class Resume:
     @property
     def continues(self) -> bool:
         """Whether the job takes up the saved run, at its iteration."""
-        return self.loading.finetunes is False and not (self.saved.is_release or self._only_runs)
-
-    @property
-    def _only_runs(self) -> bool:
-        return bool(self.job.forward_only)
+        return self.loading.finetunes is False and not (self.saved.is_release or self.job.forward_only)
 
     @property
     def asks_for_optimizer(self) -> bool:
@@ -88,7 +86,9 @@ class Resume:
     @functools.cached_property
     def earlier_weights(self) -> ModelWeights | None:
         with contextlib.suppress(Unknown):
-            model = ModelWeights(self.earlier, self.saved_rows or self.rows or 0)
+            # A saved TransformerConfig does not tell this, and a trainer takes it from its model.
+            earlier = self.earlier.assuming({_TIED: getattr(self.job, _TIED)})
+            model = ModelWeights(earlier, self.saved_rows or self.rows or 0)
             model.whole()
             return model
         return None
@@ -147,16 +147,26 @@ class Resume:
     ) -> Problem:
         """It is placed at its fields, if the job states any, or else where it names the folder."""
         view, fields = self._view, tuple(fields)
-        is_stated = any(f in view.earlier.fields and f not in self.job.defaulted for f in fields)
         whose = f", as {view.earlier.launch} saves it" if view.earlier.launch else ""
         return Problem(
             f"loading {shorten(self.saved.folder, 200)}{whose}: {message}",
             fields or ("load",),
             hint,
             fixes,
-            location=None if is_stated else view.location,
+            location=self._place(fields),
             severity=severity,
         )
+
+    def _place(self, fields: tuple[str, ...]) -> Location | None:
+        """None leaves it to the fields."""
+        flags = self.job.views.get("flags")
+        for name in fields:
+            if name in self.stated and name not in self.job.defaulted:
+                return None
+            if flags and name in flags.written:
+                location: Location | None = flags.written[name].location
+                return location
+        return self._view.location
 
     @property
     def is_predicted(self) -> bool:
