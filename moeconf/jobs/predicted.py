@@ -55,7 +55,7 @@ def _unknown_folder(flag: str, started: Started) -> str | None:
     words = started.command.words
     given = [value for name, value in itertools.pairwise(words) if name.text == flag]
     if given and given[-1].unknown and all(cause.kind in _INPUTS for cause in given[-1].unknown):
-        return given[-1].text
+        return re.sub(r"\$\{(\w+)\}(?!\w)", r"$\1", given[-1].text)
     return None
 
 

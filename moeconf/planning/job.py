@@ -30,9 +30,10 @@ from moeconf.planning.layouts import (
 )
 from moeconf.readers.changes import SetOption
 from moeconf.releases import release, stated_version
-from moeconf.rules import TRAINERS
+from moeconf.rules import TRAINERS, rules_in
 from moeconf.rules.edits import CP, EP, ETP
 from moeconf.rules.files import CANNOT_PLAN
+from moeconf.saved import VIEW
 from moeconf.sizing.runs import sizing_of_job
 from moeconf.sizing.whole import Sizing
 from moeconf.syntax.limits import Refusal
@@ -173,9 +174,21 @@ class PlannedJob:
             if name in self.kept or self.is_users(name) or not self._placed({name: value}):
                 continue
             after = {found.code for found in self._on_one_gpu(sound | {name: value}).errors}
-            if after <= codes:
+            if after <= codes and not self._harms_resuming({name: value}):
                 sound[name], codes = value, after
         return sound
+
+    def _harms_resuming(self, settings: Edit) -> bool:
+        """Whether the job would no longer load its checkpoint as it was saved."""
+        if VIEW not in self.main.job.views:
+            return False
+        main, _ = self._read(settings, None)
+        return any(map(self._is_new_in_resuming, self._judge(main.job, main.env).errors))
+
+    def _is_new_in_resuming(self, found: Diagnostic) -> bool:
+        own = (each.code for each in self.checked.report.diagnostics)
+        is_of_resuming = any(rule.code == found.code for rule in rules_in(VIEW))
+        return is_of_resuming and found.code not in own
 
     def _placed(self, overrides: Edit) -> dict[str, Any]:
         """Those that the file has a place for. Its trainer works out the others, or fixes them."""
@@ -253,7 +266,13 @@ class PlannedJob:
         job = job._replace(standing=self._standing)
         evaluation = evaluate(job, targeted, Target(env, self._ignore))
         found = (finding.diagnostic for finding in evaluation.findings)
-        errors = [each for each in found if each.severity == "error"]
+        # A checkpoint that loads wrongly is only a warning, but no plan may bring that about.
+        resumes = VIEW in job.views
+        errors = [
+            each
+            for each in found
+            if each.severity == "error" or (resumes and self._is_new_in_resuming(each))
+        ]
         return Judged(Subject.resolved(evaluation.values, env), errors)
 
     def overrides(self, layout: Layout) -> dict[str, Any]:

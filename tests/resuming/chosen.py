@@ -51,6 +51,8 @@ CHOSEN = [
         ({"buckets": BUCKETS}, "CKP044"),
         ({"modules": GROUPED}, "CKP045"),
         ({"rate": "--lr 1e-4", "loading": OWN_SCHEDULE}, "CKP048"),
+        ({"saving": "--no-save-optim"}, "CKP049"),
+        ({"saving": "--no-save-rng"}, "CKP050"),
         ({"rate": "--lr 1e-4", "loading": NO_OPTIMIZER}, ""),
         ({"length": "--train-iters 20"}, "CKP060"),
         ({"length": "--train-iters 20", "loading": OWN_SCHEDULE}, ""),

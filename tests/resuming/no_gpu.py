@@ -125,6 +125,21 @@ def _patches_of_the_engine():
         yield mock.patch.multiple(patched, create=True, **names)
 
 
+def _patches_of_grouped_experts():
+    """Up to 0.18, only expert parallelism takes their parameters out of the dense buffers."""
+    import megatron.core
+
+    base = _grouped_linears()["linear_fc1"].__base__
+    adopt = base._adopt
+
+    def as_up_to_0_18(layer, kind, parameter):
+        adopt(layer, kind, parameter)
+        parameter.allreduce = layer.config.expert_model_parallel_size == 1
+
+    if megatron.core.__version__ < "0.19":
+        yield mock.patch.object(base, "_adopt", as_up_to_0_18)
+
+
 def _patches_of_cuda():
     from megatron.core.tensor_parallel import random
 
@@ -149,7 +164,11 @@ def _patches_of_cuda():
 @contextlib.contextmanager
 def as_if_on_a_gpu():
     with contextlib.ExitStack() as stack:
-        for patch in [*_patches_of_cuda(), *_patches_of_the_engine()]:
+        for patch in [
+            *_patches_of_cuda(),
+            *_patches_of_the_engine(),
+            *_patches_of_grouped_experts(),
+        ]:
             stack.enter_context(patch)
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_OnTheCpu())

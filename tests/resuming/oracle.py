@@ -86,6 +86,8 @@ def _rank(launch, rank, meeting):
         if not stop:
             with contextlib.suppress(RuntimeError):
                 dist.barrier()
+        for helper in multiprocessing.active_children():  # up to 0.18, a save starts one
+            helper.kill()
         os._exit(0)
 
 

@@ -81,15 +81,17 @@ def test_a_layout_is_mended_back_to_the_saved_one(usual, tmp_path):
     assert codes(repaired.checked.report) == set()
 
 
-def test_a_plan_offers_only_layouts_that_resume(answers, root, tmp_path):
-    def layouts(saved, changed):
-        answer = next(each for each in answers if each.case.saved == saved)
-        launch = Case(saved, {"layout": "@2"} | changed).loading(root / answer.folder)
-        planned = plan(written(tmp_path, launch), env=Environment(device="h100"), top=20)
-        return {tuple(each.config.to_dict()[size] for size in SIZES) for each in planned.layouts}
+def test_a_plan_offers_only_what_resumes(usual, tmp_path):
+    def overrides(loading):
+        path = written(tmp_path, Case({}, {"layout": "@2", "loading": loading}).loading(usual))
+        return [each["overrides"] for each in plan(path, Environment(device="h100"))["layouts"]]
 
-    assert layouts({}, {}) == {(1, 1, 1)}
-    assert layouts({}, {"loading": NO_OPTIMIZER}) > {(1, 1, 1), (1, 1, 2)}
+    (resuming,) = overrides("")
+    assert [resuming[size] for size in SIZES] == [1, 1, 1]
+    assert "moe_grouped_gemm" not in resuming
+    without_state = overrides(NO_OPTIMIZER)
+    assert len(without_state) > 1
+    assert all(each["moe_grouped_gemm"] for each in without_state)
 
 
 def test_the_architecture_can_come_from_the_checkpoint_alone(usual):

@@ -32,6 +32,9 @@ SHARED_WORDS = {
     "readers/logs/": {"data_parallel_size"},
     "checking/messages.py": {"ep_size", "lr_decay_steps", "lr_warmup_steps"},
     "rules/command_line/checkpoints.py": {"in_memory"},
+    # What Megatron saves in a checkpoint.
+    "flags/schedule.py": {"lr_decay_steps", "lr_warmup_steps"},
+    "rules/resuming/": {"lr_decay_steps", "lr_warmup_steps"},
     # The options of Slurm, DeepSpeed's launcher, accelerate and Ray.
     "syntax/shell/": {"env_vars", "gpus_per_node", "num_gpus", "num_nodes", "num_processes"},
     # An option of moeconf's own.

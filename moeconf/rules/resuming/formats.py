@@ -2,7 +2,7 @@
 
 from moeconf.config.versions import Span
 from moeconf.rules.declare import Problems
-from moeconf.rules.edits import EP, PP, TP
+from moeconf.rules.edits import EP, ETP, PP, TP
 from moeconf.rules.resuming.declare import resume_rule
 from moeconf.rules.resuming.differences import compare_weights
 from moeconf.rules.resuming.randomness import loads_rng
@@ -91,6 +91,22 @@ def plain_checkpoint_has_another_layout(r: Resume) -> Problems:
         yield r.problem(message, changed, [changed], None if stops else "warning")
 
 
+@resume_rule(
+    "CKP026",
+    "Go back to a torch_dist checkpoint. In the torch format, keep ETP at or below TP.",
+    f"{_PLAIN} --expert-tensor-parallel-size 2",
+    f"{_PLAIN} --expert-tensor-parallel-size 2",
+    "warning",
+)
+def plain_checkpoint_lacks_shards_of_experts(r: Resume) -> Problems:
+    """A plain checkpoint has a file for each TP rank, and none for each ETP rank. The load fails,
+    or gives several ranks the same part of an expert."""
+    if r.saved.format == "torch" and r.before("num_moe_experts") not in (None, ...):
+        slices, files = getattr(r.earlier, ETP), getattr(r.earlier, TP)
+        if slices > files:
+            yield r.problem(f"it was saved with ETP {slices} and TP {files}, so it is incomplete")
+
+
 def _layout(sizes: RankFolders) -> str:
     return f"TP {sizes.tensor}, PP {sizes.pipeline} and EP {sizes.expert}"
 
@@ -131,7 +147,12 @@ def _left_behind(r: Resume) -> str | None:
     def has(prefix: str) -> bool:
         return any(name.startswith(prefix) for name in r.saved.objects)
 
-    is_left = r.saved.is_release or r.loading.optimizer is False or r.job.forward_only
+    is_left = (
+        r.saved.is_release
+        or r.loading.optimizer is False
+        or r.job.forward_only
+        or r.arguments.get("no_save_optim")
+    )
     if r.has_optimizer and is_left:
         return "the optimizer's state"
     if has("rng_state/") and loads_rng(r) is False:

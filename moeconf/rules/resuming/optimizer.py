@@ -181,3 +181,22 @@ def optimizer_has_other_groups(r: Resume) -> Problems:
         saved = {dest: r.saved_arguments[dest] for dest in changed}
         message = f"the optimizer's groups are not the saved ones: {r.describe(changed)}"
         yield r.problem(message, changed, [*r.without_optimizer, saved])
+
+
+@resume_rule(
+    "CKP049",
+    f"Remove --no-save-optim, or add --no-load-optim. {COST}",
+    SHARDED,
+    f"{SHARDED} --no-save-optim",
+    covers=after("CKP049"),
+)
+def optimizer_is_left_out_of_the_request(r: Resume) -> Problems:
+    """Megatron builds its request for a load as it builds a save, so --no-save-optim leaves the
+    optimizer out of both. The reshardable format then loads without the moments."""
+    if r.loads_optimizer and r.saved.format == "torch_dist" and r.arguments.get("no_save_optim"):
+        message = "with --no-save-optim, the optimizer's state is not read from the checkpoint"
+        goes_on = sharding_of(r) == "fully_reshardable"
+        if goes_on:
+            message += ", and its moments are left uninitialized"
+        fixes = [{"no_save_optim": False}, *r.without_optimizer]
+        yield r.problem(message, ["no_save_optim"], fixes, "warning" if goes_on else None)

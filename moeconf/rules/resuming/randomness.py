@@ -13,6 +13,7 @@ from moeconf.rules.resuming.view import Resume
 _FOR_EACH_RANK = Span(since="0.20")
 """These releases save a state for each rank, and pass it over if the number of GPUs changes."""
 _FOR_EACH_RANK_WITH_EP = Span(until="0.16")
+_ABSENT = "the checkpoint has no random state"
 _ENTRY = re.compile(r"rng_state/shard_[\d.]+_(\d{1,9}(?:\.\d{1,9})*)")
 
 
@@ -25,7 +26,7 @@ def loads_rng(r: Resume) -> bool | None:
     return r.loading.rng
 
 
-def grid_of_states(c: Subject, release: Minor, gpus: int) -> list[int]:
+def _grid_of_states(c: Subject, release: Minor, gpus: int) -> list[int]:
     """How many states a job has, by stage, by TP rank, and in some releases by data rank."""
     grid = [getattr(c, PP), getattr(c, TP)]
     if release in _FOR_EACH_RANK or (release in _FOR_EACH_RANK_WITH_EP and getattr(c, EP) > 1):
@@ -36,7 +37,7 @@ def grid_of_states(c: Subject, release: Minor, gpus: int) -> list[int]:
 def _saved_grid(r: Resume) -> list[int] | None:
     if r.is_predicted:
         gpus = r.saved_arguments.get("world_size")
-        return grid_of_states(r.earlier, r.earlier_release, gpus) if gpus else None
+        return _grid_of_states(r.earlier, r.earlier_release, gpus) if gpus else None
     entry = next(filter(None, map(_ENTRY.fullmatch, r.saved.objects)), None)
     if entry is None:
         return None if r.saved.tensors is None else []
@@ -51,30 +52,45 @@ def _saved_grid(r: Resume) -> list[int] | None:
 )
 def random_state_does_not_load(r: Resume) -> Problems:
     """A plain checkpoint must have one. A distributed one has it under a name that tells for how
-    many ranks, and releases count those differently."""
+    many ranks, and releases count those differently. --no-save-rng keeps it from being read."""
     if r.is_megatrons and r.continues and r.loading.rng and (fault := _fault(r)):
         yield r.problem(fault, ["no_load_rng"], [{"no_load_rng": True}])
 
 
 def _fault(r: Resume) -> str | None:
     if r.saved.format == "torch":
-        common = r.saved.common
-        is_absent = common is not None and not common.keys() & {"rng_state", "random_rng_state"}
-        if is_absent:
-            return "the checkpoint has no random state"
-    elif r.saved.format != "torch_dist" or not loads_rng(r):
-        return None
-    elif (saved := _saved_grid(r)) == []:
-        return "the checkpoint has no random state"
-    elif (
-        saved
-        and r.job.env.gpus
-        and saved != (own := grid_of_states(r.job, r.job.release, r.job.gpus))
-    ):
-        return f"the random state is saved for a grid of {saved} ranks, and asked for as {own}"
-    old = r.saved_arguments.get("data_parallel_size")
-    if r.arguments.get("data_parallel_random_init") and type(old) is int and r.job.env.gpus:
-        new = r.job.gpus // math.prod(getattr(r.job, size) for size in (TP, PP, CP))
-        if new > old:
-            return f"--data-parallel-random-init needs states for {new} data ranks, and finds {old}"
+        return _fault_in_a_plain_one(r) or _lacks_data_ranks(r)
+    if r.saved.format == "torch_dist" and loads_rng(r):
+        return _fault_in_a_distributed_one(r) or _lacks_data_ranks(r)
     return None
+
+
+def _fault_in_a_plain_one(r: Resume) -> str | None:
+    common = r.saved.common
+    is_absent = common is not None and not common.keys() & {"rng_state", "random_rng_state"}
+    return _ABSENT if is_absent else None
+
+
+def _fault_in_a_distributed_one(r: Resume) -> str | None:
+    if r.arguments.get("no_save_rng"):
+        return "with --no-save-rng, the random state is not read from the checkpoint"
+    saved, gpus = _saved_grid(r), r.job.env.gpus
+    if saved == []:
+        return _ABSENT
+    if saved and gpus and saved != (own := _grid_of_states(r.job, r.job.release, gpus)):
+        return f"the random state is saved for a grid of {saved} ranks, and asked for as {own}"
+    return None
+
+
+def _lacks_data_ranks(r: Resume) -> str | None:
+    saved_gpus, gpus = r.saved_arguments.get("world_size"), r.job.env.gpus
+    if not (r.arguments.get("data_parallel_random_init") and type(saved_gpus) is int and gpus):
+        return None
+    old, new = _data_ranks(r.earlier, saved_gpus), _data_ranks(r.job, gpus)
+    if new > old:
+        return f"--data-parallel-random-init needs states for {new} data ranks, and finds {old}"
+    return None
+
+
+def _data_ranks(c: Subject, gpus: int) -> int:
+    return exactly(gpus, math.prod(getattr(c, size) for size in (TP, PP, CP)))

@@ -39,7 +39,9 @@ class Resume:
     @property
     def continues(self) -> bool:
         """Whether the job takes up the saved run, at its iteration."""
-        return self.loading.finetunes is False and not (self.saved.is_release or self.job.forward_only)
+        return self.loading.finetunes is False and not (
+            self.saved.is_release or self.job.forward_only
+        )
 
     @property
     def asks_for_optimizer(self) -> bool:
