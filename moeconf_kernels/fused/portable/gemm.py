@@ -10,7 +10,7 @@ from moeconf_kernels.fused.activate import activate, parse
 from moeconf_kernels.fused.decoding import Coding
 from moeconf_kernels.fused.interpreter import dot, loop_bound, rounded, store
 from moeconf_kernels.fused.portable.dactivation import differentiate
-from moeconf_kernels.fused.portable.packed import load_packed
+from moeconf_kernels.fused.portable.packed import Groups, load_group_scales, load_packed
 from moeconf_kernels.fused.schedule import Tile
 from moeconf_kernels.fused.tiling import find_row_tile, halves, place_of, visit
 from moeconf_kernels.fused.tma import rows_at
@@ -136,13 +136,12 @@ def _compute(t: Tensors, tile: Tile, FORM: tl.constexpr) -> None:
     if FORM.gather:
         origin = tl.load(t.slot_of_row + origin) // FORM.top_k
     total = tl.full((FORM.tile_rows, FORM.tile_columns), 0, tl.float32)
-    for done in range(0, FORM.depth, FORM.tile_depth):
-        left = _load_source(t.source, tile, origin, done, FORM)
-        if t.scales is None:
-            right = _load_weight(t.weight, place, tile, done, FORM)
-        else:
-            right = _load_packed_weight(t, tile, done, left.dtype, FORM)
-        total = dot(left, right, total, FORM.tf32)
+    if t.scales is None:
+        for done in range(0, FORM.depth, FORM.tile_depth):
+            left = _load_source(t.source, tile, origin, done, FORM)
+            total = dot(left, _load_weight(t.weight, place, tile, done, FORM), total, FORM.tf32)
+    else:
+        total = _multiply_packed(t, tile, origin, total, FORM)
     if t.factor is not None:
         total = _add_low_rank(t, tile, total, FORM)
     if t.bias is not None:
@@ -236,26 +235,34 @@ def _load_weight(
 
 
 @triton.jit
-def _load_packed_weight(
-    t: Tensors, tile: Tile, done: tl.tensor, dtype: tl.constexpr, FORM: tl.constexpr
+def _multiply_packed(
+    t: Tensors, tile: Tile, origin: tl.tensor, total: tl.tensor, FORM: tl.constexpr
 ) -> tl.tensor:
-    """[depth, columns]"""
-    # In memory's order, so that neighbouring threads take neighbouring groups.
-    first = FORM.group * tl.arange(0, FORM.tile_columns * FORM.tile_depth // FORM.group)
+    # Scales are loaded a step ahead, into registers. Left to the compiler's pipeline, they would
+    # come through shared memory in copies of four bytes, which take longer than the codes do.
+    LAST: tl.constexpr = (FORM.depth - 1) // FORM.tile_depth * FORM.tile_depth
+    scales = load_group_scales(t.scales, _groups(tile, 0, FORM), FORM)
+    for done in range(0, FORM.depth, FORM.tile_depth):
+        following = _groups(tile, tl.minimum(done + FORM.tile_depth, LAST), FORM)
+        next_scales = load_group_scales(t.scales, following, FORM)
+        left = _load_source(t.source, tile, origin, done, FORM)
+        right = load_packed(t.weight, scales, _groups(tile, done, FORM), FORM, left.dtype)
+        total, scales = dot(left, right, total, FORM.tf32), next_scales
+    return total
+
+
+@triton.jit
+def _groups(tile: Tile, done: tl.tensor, FORM: tl.constexpr) -> Groups:
+    """In memory's order, so that neighbouring threads take neighbouring groups."""
+    first = FORM.group * tl.arange(0, FORM.tile_columns * FORM.tile_depth // FORM.group)[:, None]
     if FORM.coding.transposed:
         depth, deep = _depths_at(first // FORM.tile_columns, done, FORM)
         column, inside = _columns_at(first % FORM.tile_columns, tile, FORM)
-        groups = load_packed(
-            t.weight, t.scales, tile.expert, depth, column, deep & inside, FORM, dtype
-        )
-        return groups.reshape(FORM.tile_depth, FORM.tile_columns)
+        return Groups(tile.expert, depth, column, deep & inside)
     else:
         column, inside = _columns_at(first // FORM.tile_depth, tile, FORM)
         depth, deep = _depths_at(first % FORM.tile_depth, done, FORM)
-        groups = load_packed(
-            t.weight, t.scales, tile.expert, column, depth, deep & inside, FORM, dtype
-        )
-        return groups.reshape(FORM.tile_columns, FORM.tile_depth).T
+        return Groups(tile.expert, column, depth, deep & inside)
 
 
 @triton.jit

@@ -52,13 +52,14 @@ def gemm_tile(rows: int, columns: int, depth: int, itemsize: int, gpu: Gpu, gath
 
 @functools.cache
 def packed_tile(rows: int, columns: int, depth: int, itemsize: int, gpu: Gpu) -> Tile:
-    """The same for a packed weight."""
+    """The same for a packed weight. Two programs should fit, so that one decodes while the other
+    multiplies."""
     if rows == 16:
         wanted = Tile(16, 64, 128, 4, 4)
     elif rows == 64:
         wanted = Tile(64, 128, 64, 4, 3)
     else:
-        wanted = Tile(128, 256, 64, 8, 3)
+        wanted = Tile(128, 128, 64, 8, 3)
     return _fit(wanted, rows, max(columns, 2 * SMALLEST), depth, itemsize, gpu)
 
 
