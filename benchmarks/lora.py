@@ -12,8 +12,8 @@ import sys
 import time
 import types
 import zipfile
-from collections.abc import Callable
-from contextlib import chdir
+from collections.abc import Callable, Iterator
+from contextlib import chdir, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -86,6 +86,11 @@ def through_peft(
     inputs: Inputs, rank: int | None, implementation: str, kind: type = Qwen3MoeExperts
 ) -> Contender:
     """All contenders share the weights, and draw the same float32 adapters."""
+    layer = frozen_layer(inputs, implementation, kind)
+    return Contender(layer, []) if rank is None else with_adapters(layer, rank, inputs.x.device)
+
+
+def frozen_layer(inputs: Inputs, implementation: str, kind: type) -> Layer:
     experts, hidden, intermediate = inputs.w2.shape
     config = Qwen3MoeConfig(
         hidden_size=hidden,
@@ -97,10 +102,12 @@ def through_peft(
         layer = Layer(kind(config))
     layer.experts.gate_up_proj = nn.Parameter(inputs.w1.detach(), requires_grad=False)
     layer.experts.down_proj = nn.Parameter(inputs.w2.detach(), requires_grad=False)
-    if rank is None:
-        return Contender(layer, [])
+    return layer
+
+
+def with_adapters(layer: Layer, rank: int, device: torch.device) -> Contender:
     lora = peft.LoraConfig(r=rank, lora_alpha=rank, target_modules=[], target_parameters=TARGETS)
-    with torch.device(inputs.x.device):
+    with device:
         layer = peft.inject_adapter_in_model(lora, layer)
     factors = [parameter for parameter in layer.parameters() if parameter.requires_grad]
     torch.manual_seed(1)
@@ -148,8 +155,16 @@ def contenders_for(inputs: Inputs, rank: int) -> dict[str, Contender]:
     }
 
 
-def unsloth_experts(folder: Path) -> type:
+@contextmanager
+def unsloth_experts(wheel: Path) -> Iterator[type]:
     """It patches PEFT, so all other contenders must have run."""
+    # It writes a cache into the current folder.
+    with zipfile.ZipFile(wheel) as archive, TemporaryDirectory() as folder, chdir(folder):
+        archive.extractall(folder)
+        yield _import_unsloth(Path(folder))
+
+
+def _import_unsloth(folder: Path) -> type:
     packages = "unsloth_zoo", "unsloth_zoo.temporary_patches"
     for name in packages:  # their own `__init__` would patch every model
         sys.modules[name] = types.ModuleType(name)
@@ -198,10 +213,7 @@ def speed(args: argparse.Namespace) -> None:
 
 
 def _add_unsloth(results: dict[int, dict[str, dict[str, Result]]], wheel: Path) -> None:
-    # It writes a cache into the current folder.
-    with zipfile.ZipFile(wheel) as archive, TemporaryDirectory() as folder, chdir(folder):
-        archive.extractall(folder)
-        kind = unsloth_experts(Path(folder))
+    with unsloth_experts(wheel) as kind:
         for rank, rows in results.items():
             for name, row in rows.items():
                 inputs = make_inputs(SHAPES[name])
