@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import JITFunction
 
 from moeconf_kernels.activation import Activation
-from moeconf_kernels.fused import hardware
+from moeconf_kernels.fused import decoding_ahead, hardware
 from moeconf_kernels.fused.decoding import Coding, coding_of, scales_of
 from moeconf_kernels.fused.hopper import BLOCK, gemm_tiles
 from moeconf_kernels.fused.hopper import gemm as gemm_kernel
@@ -129,6 +129,11 @@ def _launch_gemm(
     backward: tuple[Tensor, Tensor] | None = None,
 ) -> None:
     if routing.rows == 0:  # a descriptor needs an address
+        return
+    if isinstance(weight, PackedMatrices) and decoding_ahead.pays(weight, routing):
+        for decoded, turn in decoding_ahead.in_turns(weight, routing):
+            rest = gather, activation, out, activated, weights, backward
+            _launch_gemm(source, decoded, low_rank, bias, turn, *rest)
         return
     preact, shares = backward or (None, None)
     key = None if activation is None else activation.key
