@@ -8,55 +8,44 @@ docs/performance.md says what each contender is.
 import argparse
 import dataclasses
 import importlib
-from functools import partial
+import math
+from functools import cache, partial
 from pathlib import Path
 from statistics import geometric_mean
-from typing import NamedTuple
+from unittest import mock
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor, nn
 
 from benchmarks import lora
 from benchmarks.contenders import Inputs, grouped_mm, make_inputs
 from benchmarks.lora import MIB, SHAPES, Contender, Result
 from benchmarks.measure import captured, milliseconds, parse_parts, print_header, print_row
-from moeconf_kernels import PackedExperts, fused_experts, pack_experts
-from moeconf_kernels.fused.decoding import Coding, coding_of, decode, load_scales
+from moeconf_kernels import Activation, PackedExperts, fused_experts, pack_experts
+from moeconf_kernels.fused import decoding_ahead
+from moeconf_kernels.fused.families import family_for
+from moeconf_kernels.fused.routing import Routing
+from moeconf_kernels.fused.scattered import AnyMatrices
+from moeconf_kernels.fused.sort import sort_slots
 from moeconf_kernels.packed import FORMATS
 from moeconf_kernels.packed.weight import matrices_of
 
 RANK = 16
-GROUP, GROUPS = tl.constexpr(32), tl.constexpr(128)
 Results = dict[str, dict[str, Result]]
 """By shape and contender."""
 
 
-class Form(NamedTuple):
-    coding: Coding
-
-
-@triton.jit
-def _decode_whole(codes: tl.tensor, scales: tl.tensor, out: tl.tensor, FORM: tl.constexpr) -> None:
-    expert, group = tl.program_id(1), tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
-    ACROSS: tl.constexpr = FORM.coding.columns // GROUP
-    ITEMS: tl.constexpr = GROUP if FORM.coding.codes_per_byte == 1 else GROUP // 8
-    row, block = group // ACROSS, group % ACROSS * GROUP // FORM.coding.block_columns
-    exists = row < FORM.coding.rows
-    group += expert.to(tl.int64) * FORM.coding.rows * ACROSS
-    found = tl.load(codes + group * ITEMS + tl.arange(0, ITEMS), exists)
-    values = decode(found, load_scales(scales, expert, row, block, exists, FORM), FORM, tl.bfloat16)
-    tl.store(out + group * GROUP + tl.arange(0, GROUP), values.reshape(GROUPS, GROUP), exists)
-
-
 def decode_layer(packed: Inputs, into: Inputs) -> None:
-    """With the GEMMs' own device code. `dequantize` would make the contenders needlessly slow."""
+    """With our own kernel. `dequantize` would make a contender needlessly slow."""
+    routing = _every_expert(len(into.w1))
+    tables = routing.offsets, torch.empty_like(routing.offsets), torch.empty_like(routing.schedule)
     for weight, out in (packed.w1, into.w1), (packed.w2, into.w2):
-        codes = weight.codes if weight.format == "fp8" else weight.codes.view(torch.int32)
-        grid = triton.cdiv(out[0].numel(), GROUP.value * GROUPS.value), len(out)
-        form = Form(coding_of(matrices_of(weight, out.dtype)))
-        _decode_whole[grid](codes, weight.scales, out, form)
+        decoding_ahead.decode_into(out, matrices_of(weight, out.dtype), 0, *tables)
+
+
+@cache
+def _every_expert(experts: int) -> Routing:
+    return sort_slots(torch.arange(experts, device="cuda")[:, None], experts)
 
 
 def pack_layer(inputs: Inputs, format: str) -> Inputs:
@@ -65,19 +54,6 @@ def pack_layer(inputs: Inputs, format: str) -> Inputs:
     packed = dataclasses.replace(inputs, w1=w1, w2=w2)
     decode_layer(packed, into=inputs)
     return packed
-
-
-def decoding_ahead(packed: Inputs, scratch: Inputs, factors: list[Tensor]) -> Contender:
-    """The whole layer before each pass. A few experts at a time could only take longer."""
-    plain = lora.direct(scratch, factors)
-
-    def run(*inputs: Tensor) -> Tensor:
-        decode_layer(packed, scratch)
-        y = plain.experts(*inputs)
-        y.register_hook(lambda _: decode_layer(packed, scratch))
-        return y
-
-    return Contender(run, factors)
 
 
 def decoding_for_grouped_mm(packed: Inputs, scratch: Inputs) -> Contender:
@@ -114,7 +90,6 @@ def speed(args: argparse.Namespace) -> None:
                 "bf16": plain,
                 "packed": ours,
                 "portable": lora.portable(ours),
-                "decoding ahead": decoding_ahead(packed, inputs, factors),
                 "`grouped_mm`": decoding_for_grouped_mm(packed, inputs),
             }
             results[format][name] = lora.measure(inputs, contenders, {})
@@ -201,7 +176,33 @@ def _infer(layer: Inputs, tokens: int) -> None:
     fused_experts(x, layer.w1, layer.w2, expert_ids, weights)
 
 
-PARTS = {"forward": forward, "speed": speed}
+def choice(args: argparse.Namespace) -> None:
+    """fc1 on the Hopper kernels, with each of the two ways to decode."""
+    shape = SHAPES[next(iter(args.shape))]
+    columns = (f"{format}, inside / ahead" for format in args.format)
+    print_header("fc1 in microseconds", "rows an expert", "bf16", *columns)
+    for rows in 64, 256, 512, 1024, 2048:
+        inputs = make_inputs(shape._replace(tokens=rows * shape.experts // shape.top_k))
+        routing = sort_slots(inputs.expert_ids, shape.experts)
+        steps = {"bf16": captured(partial(_fc1, inputs.x, inputs.w1, routing))}
+        weights = {format: pack_experts(inputs.w1, format) for format in args.format}
+        for format, packed in weights.items():
+            weight = matrices_of(packed, packed.dtype)
+            for way, many_rows in ("inside", math.inf), ("ahead", 0):
+                with mock.patch.object(decoding_ahead, "MANY_ROWS", many_rows):
+                    steps[format + way] = captured(partial(_fc1, inputs.x, weight, routing))
+        us = {name: round(1e3 * ms) for name, ms in milliseconds(steps, each_ms=15).items()}
+        print_row(
+            [rows, us["bf16"], *(f"{us[f + 'inside']} / {us[f + 'ahead']}" for f in args.format)]
+        )
+
+
+def _fc1(x: Tensor, weight: AnyMatrices, routing: Routing) -> None:
+    swiglu = Activation()
+    family_for(weight, swiglu).gemm_activation(x, weight, None, routing, swiglu, keep=True)
+
+
+PARTS = {"choice": choice, "forward": forward, "speed": speed}
 """In this order, since Unsloth must come last."""
 
 

@@ -2,7 +2,7 @@
 
 A GEMM decodes each value once for every tile of rows, so the instructions count. For 4-bit codes,
 a thread scales and rounds a block's 16 levels once, and then looks four codes up at a time with
-`prmt`, which picks bytes. No GPU's own 4-bit or 8-bit types are needed.
+`prmt`, which picks bytes. It needs no 4-bit or 8-bit type of the GPU's.
 """
 
 import functools
@@ -87,13 +87,15 @@ def decode(
 ) -> tl.tensor:
     """The values, in order, for the caller to reshape. `scales` are broadcast over `codes`.
 
-    FP8 codes come as bytes, and the others as words of 32 bits.
+    Codes of 4 bits come as words of 32. FP8 codes come as bytes, or as E4M3 where the GPU has it.
     """
     FORMAT: tl.constexpr = FORM.coding.format
     if scales.dtype == tl.uint8:  # 2^-127 is subnormal
         scales = tl.maximum(scales.to(tl.int32) << 23, 1 << 22).to(tl.float32, bitcast=True)
     scales = scales.to(tl.float32)
-    if FORMAT == "fp8":
+    if codes.dtype == tl.float8e4nv:
+        return rounded(codes.to(tl.float16).to(tl.float32) * scales, dtype)
+    elif FORMAT == "fp8":
         return rounded(_e4m3_over_256(codes).to(tl.float32) * (scales * 256), dtype)
     elif dtype == tl.float32:
         return _levels(codes, FORMAT) * tl.expand_dims(scales, -1)

@@ -40,6 +40,9 @@ def output_of(script, *arguments):
         (90, [16384], "lora lora-wide"),
         (100, [16384], "float16 lora"),
         (120, [16384], "gpt-oss"),
+        (80, [16], "mxfp4-fp8"),
+        (89, [16384], "mxfp4-fp8"),
+        (90, [4096], "nf4"),
     ],
 )
 def test_every_tile_fits_the_shared_memory(generation, counts, variants):

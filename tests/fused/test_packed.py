@@ -7,6 +7,7 @@ from moeconf_kernels import (
     Activation,
     PackedExperts,
     fused_experts,
+    pack_experts,
     quantize_experts,
     reference_experts,
 )
@@ -25,7 +26,7 @@ ON_GPU = torch.cuda.is_available()
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 # On a GPU, multiples of 64 but not of 128: the Hopper kernels, with partial tiles and blocks.
 SHAPE = (
-    {"tokens": 1500, "hidden": 448, "width": 320, "experts": 9, "top_k": 3, "dtype": BF16}
+    {"tokens": 1000, "hidden": 448, "width": 320, "experts": 9, "top_k": 3, "dtype": BF16}
     if ON_GPU
     else {"tokens": 6, "hidden": 64, "width": 64, "experts": 3}
 )
@@ -103,6 +104,27 @@ def test_a_gemm_decodes_every_value_exactly(
         assert torch.equal(found, view.dequantize(dtype)[1].T)
 
 
+@pytest.mark.parametrize(("format", "transposed"), [("mxfp4", False), ("fp8", True)])
+def test_decoding_ahead_takes_turns_and_skips_experts_without_rows(device, format, transposed):
+    from moeconf_kernels.fused import decoding_ahead, sort
+    from moeconf_kernels.fused.portable import launch as portable
+    from moeconf_kernels.packed.weight import matrices_of
+
+    weight = pack_experts(torch.randn(5, 32, 96, device=device, dtype=BF16), format)
+    weight = weight.mT if transposed else weight
+    counts, ranges = torch.tensor([3, 140, 100, 0, 9]), [(0, 143), (143, 243), (243, 252)]
+    routing = sort.schedule_sorted(counts, 252, device)
+    rows = torch.randn(252, weight.shape[2], device=device, dtype=BF16)
+    expected = portable.gemm(rows, weight.dequantize(), None, routing, False)
+    turns = decoding_ahead.in_turns(matrices_of(weight, BF16), routing)
+    for (decoded, turn), (start, end) in zip(turns, ranges, strict=True):
+        found = portable.gemm(rows, decoded, None, turn, False)
+        assert torch.equal(found[start:end], expected[start:end])
+        assert turn.schedule[:5, 2].sum() == end - start
+    scratch = decoded.base.mT if transposed else decoded.base
+    assert torch.equal(scratch, weight.dequantize()[[4, 1]])  # expert 3 has not replaced 1
+
+
 def test_e8m0_scales_and_scales_with_gaps(device):
     problem = packed(device, "fp8")
     w1, w2 = problem.tensors["w1"], problem.tensors["w2"]
@@ -170,9 +192,10 @@ def test_what_packed_weights_refuse(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["nf4", "gpt-oss", "fp8", "ungated"])
-def test_awkward_tiles_give_what_the_decoded_weights_do(device, limit_gpu, variant):
-    problem = packed(device, variant)
+@pytest.mark.parametrize("variant", ["nf4", "gpt-oss", "fp8", "ungated", "transposed"])
+@pytest.mark.parametrize("tokens", [1000, 4000], ids=["inside", "ahead"])
+def test_awkward_tiles_give_what_the_decoded_weights_do(device, limit_gpu, variant, tokens):
+    problem = packed(device, variant, tokens=tokens)
     found = problem.run()
     for name, expected in problem.decoded().run().items():
         assert_close(found[name], expected.float(), 1e-3, name)
@@ -200,7 +223,7 @@ def test_a_full_size_layer_repeats_bit_for_bit_in_no_more_memory(device, format)
         step()
         return torch.cuda.max_memory_allocated() - before
 
-    problem = with_adapters(make_problem(device, 8192, 2048, 768, 64, 8, BF16))
+    problem = with_adapters(make_problem(device, 4096, 2048, 768, 128, 8, BF16))
     decoded = with_packed(problem, format, format).decoded()
     first = problem.run()
     for name, expected in decoded.run().items():
@@ -211,8 +234,9 @@ def test_a_full_size_layer_repeats_bit_for_bit_in_no_more_memory(device, format)
 
 
 @pytest.mark.gpu
-def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device):
-    problem = packed(device)
+@pytest.mark.parametrize("tokens", [1000, 4000], ids=["inside", "ahead"])
+def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device, tokens):
+    problem = packed(device, tokens=tokens)
     problem.run()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -227,12 +251,15 @@ def test_a_step_makes_no_host_synchronisation_and_replays_as_a_graph(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kernels", ["auto", "portable"])
+@pytest.mark.parametrize("kernels", ["inside", "ahead", "portable"])
 @pytest.mark.parametrize("format", ["mxfp4", "fp8"])
 def test_offsets_past_2_to_the_31(device, monkeypatch, kernels, format):
     """All tokens go to the last expert, whose codes lie beyond 2^31 bytes."""
-    monkeypatch.setenv("MOECONF_KERNELS", kernels)
     monkeypatch.setattr("moeconf_kernels.fused.hopper.launch.FEW_ROWS", 0)
+    if kernels == "ahead":
+        monkeypatch.setattr("moeconf_kernels.fused.decoding_ahead.MANY_ROWS", 0)
+    elif kernels == "portable":
+        monkeypatch.setenv("MOECONF_KERNELS", "portable")
     alone = with_packed(make_problem(device, 200, 4096, 2048, 1, 1, BF16), format, format)
     expected = alone.run(reference_experts, FP32)
     experts = 2**31 // alone.tensors["w1"].codes.numel() + 2

@@ -7,6 +7,8 @@ finished tile in registers, and write it block by block between the MMAs of the 
 A tile that is half empty takes as long as a full one. That keeps the programs in step, so that
 they find each other's operands in the L2 cache, which saves more than skipping the half would.
 
+For a packed weight, the loading warps decode it too: see `gemm_decoding`.
+
 This module loads without Gluon. `launch` is the family, and `compat` holds all that differs
 between Triton's releases.
 """

@@ -53,6 +53,7 @@ def gemm(
         table,
     )
     PACKED: gl.constexpr = scales is not None
+    LENT: gl.constexpr = gemm_decoding.LENT_REGISTERS if PACKED else 0
     DTYPE: gl.constexpr = source.dtype.element_ty if FORM.gather else source.dtype
     stages = ring.allocate(DTYPE, FORM.gather, gemm_decoding.STAGES if PACKED else ring.STAGES)
     upper, lower = ring.allocate_staging(DTYPE), ring.allocate_staging(DTYPE)
@@ -64,7 +65,7 @@ def gemm(
             (_load, (t, stages, inbox, FORM)),
         ],
         [4, LOADER_WARPS if FORM.gather or PACKED else 1],
-        [MULTIPLIER_REGISTERS, LOADER_REGISTERS],
+        [MULTIPLIER_REGISTERS - LENT, LOADER_REGISTERS + 2 * LENT],
     )
 
 

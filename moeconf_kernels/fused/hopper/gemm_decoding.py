@@ -36,6 +36,8 @@ from moeconf_kernels.fused.schedule import Tile
 
 STAGES = gl.constexpr(3)
 """The inbox takes the place of the ring's fourth."""
+LENT_REGISTERS = gl.constexpr(8)
+"""By each multiplying thread. Without them, warps that gather and decode NF4 spill."""
 _MOST_SLOTS = gl.constexpr(3)
 _LINES = gl.constexpr(128)
 """One for each thread."""
@@ -76,6 +78,8 @@ def _in_lines(layout: gl.NVMMASharedLayout) -> gl.NVMMASharedLayout:
 @gluon.jit
 def load_and_decode(t: Tensors, stages: Ring, inbox: Inbox, FORM: gl.constexpr) -> None:
     SLOTS: gl.constexpr = inbox.codes.shape[0]
+    # Where in a step the next scales are best loaded, by measurement: it is worth up to a fifth.
+    SCALES_FIRST: gl.constexpr = FORM.coding.format == "nf4"
     step, decoded, turns = 0, 0, count_turns(t, FORM)
     tile = find_tile(t, 0, turns, FORM)
     for first in gl.static_range(SLOTS):
@@ -86,6 +90,9 @@ def load_and_decode(t: Tensors, stages: Ring, inbox: Inbox, FORM: gl.constexpr) 
         if FORM.gather:
             tokens = _tokens(t, tile, FORM)
         for depth in range(0, FORM.depth, BLOCK):
+            coming = _step_at(tile, following, depth + BLOCK, FORM)
+            if SCALES_FIRST:
+                next_scales = _load_scales(t, coming, FORM)
             slot = ring.place_in(inbox.landed, decoded)
             mbarrier.wait(inbox.landed.index(slot), ring.phase_of(inbox.landed, decoded))
             landed = ring.await_vacancy(stages, step)
@@ -97,13 +104,14 @@ def load_and_decode(t: Tensors, stages: Ring, inbox: Inbox, FORM: gl.constexpr) 
             else:
                 blocks.load(t.source, block_at(tile, 0, 0, depth), landed, left)
 
-            next_scales = _load_scales(t, _step_at(tile, following, depth + BLOCK, FORM), FORM)
+            if not SCALES_FIRST:
+                next_scales = _load_scales(t, coming, FORM)
             _decode(inbox.codes.index(slot), scales, ring.right_stage(stages, step, 4), FORM)
             fence_async_shared()
             sync_warps()  # one thread arrives for all four warps
             if FORM.gather:
                 mbarrier.arrive(landed)
-            else:
+            else:  # the rows may have landed before they are expected, which a barrier allows
                 mbarrier.expect(landed, 2 * blocks.BLOCK_BYTES)
             _request(t, inbox, slot, _step_at(tile, following, depth + SLOTS * BLOCK, FORM), FORM)
             step, decoded, scales = step + 1, decoded + 1, next_scales
@@ -184,6 +192,8 @@ def _decode(codes: Shared, scales: tl.tuple, stage: Shared, FORM: gl.constexpr) 
         found = codes.slice(half * _LINES, _LINES).load(_by_line(LINE))
         found = found.reshape(_LINES, GROUPS, LINE // GROUPS)
         found = gl.convert_layout(found, GROUPED, assert_trivial=True)
+        if FORM.coding.format == "fp8":
+            found = found.to(gl.float8e4nv, bitcast=True)
         factors = gl.convert_layout(scales[half], gl.SliceLayout(2, GROUPED), assert_trivial=True)
         values = decode(found, factors[:, :, None], FORM, stage.dtype)
         stage.slice(half * _LINES, _LINES).store(values.reshape(_LINES, BLOCK))

@@ -55,7 +55,7 @@ def packed_tile(rows: int, columns: int, depth: int, itemsize: int, gpu: Gpu) ->
     """The same for a packed weight. Two programs should fit, so that one decodes while the other
     multiplies."""
     if rows == 16:
-        wanted = Tile(16, 64, 128, 4, 4)
+        wanted = Tile(16, 128, 64, 4, 4)
     elif rows == 64:
         wanted = Tile(64, 128, 64, 4, 3)
     else:
