@@ -37,15 +37,15 @@ Results = dict[str, dict[str, Result]]
 
 def decode_layer(packed: Inputs, into: Inputs) -> None:
     """With our own kernel. `dequantize` would make a contender needlessly slow."""
-    routing = _every_expert(len(into.w1))
+    routing = _every_expert(len(into.w1), into.w1.device)
     tables = routing.offsets, torch.empty_like(routing.offsets), torch.empty_like(routing.schedule)
     for weight, out in (packed.w1, into.w1), (packed.w2, into.w2):
         decoding_ahead.decode_into(out, matrices_of(weight, out.dtype), 0, *tables)
 
 
 @cache
-def _every_expert(experts: int) -> Routing:
-    return sort_slots(torch.arange(experts, device="cuda")[:, None], experts)
+def _every_expert(experts: int, device: torch.device) -> Routing:
+    return sort_slots(torch.arange(experts, device=device)[:, None], experts)
 
 
 def pack_layer(inputs: Inputs, format: str) -> Inputs:
