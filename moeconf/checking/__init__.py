@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from moeconf.checking.fixing import FileFixes
 from moeconf.checking.memory import WithMemory, overflows, with_memory
+from moeconf.checking.other_releases import notes_on_known_bugs
 from moeconf.checking.reports import gaps_of, joined, judge_job, with_ends
 from moeconf.classes import MoEConfig, class_like
 from moeconf.classes.base import SelfChecking
@@ -251,6 +252,7 @@ class _Opened(NamedTuple):
         )
         binding = ignore.intersection(found.code for found in report.errors)
         notes = list(dict.fromkeys(note for each in jobs for note in each.notes))
+        notes += notes_on_known_bugs(jobs[main], reports[main], ignore)
         notes += memory.notes
         why = "only launch errors can"
         if jobs[main].job.standing.may_be_patched:

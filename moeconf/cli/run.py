@@ -12,7 +12,7 @@ import sys
 from moeconf.cli.files import add_file_options, check_file, config_or_findings
 from moeconf.devices import find_device
 from moeconf.rules import all_rules
-from moeconf.rules.declare import MEGATRON_STACK
+from moeconf.rules.declare import KNOWN_BUG, MEGATRON_STACK
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    not_in_use = [code for code, rule in all_rules().items() if MEGATRON_STACK in rule.tags]
+    of_megatron = {MEGATRON_STACK, KNOWN_BUG}
+    not_in_use = [code for code, rule in all_rules().items() if of_megatron & set(rule.tags)]
     checked = check_file(args, ignore=not_in_use)
     speaks = os.environ.get("RANK", "0") == "0"
     config = config_or_findings(checked) if speaks else checked.complete().report.config

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from moeconf.diagnostics import Diagnostic
 from moeconf.rules import all_rules, trainers_codes
-from moeconf.rules.declare import Rule, Topic
+from moeconf.rules.declare import KNOWN_BUG, Rule, Topic
 
 
 class Sign(enum.Enum):
@@ -39,8 +39,12 @@ class Standing(NamedTuple):
     def silences(self, rule: Rule, ignored: Collection[str], topic: Topic | None = None) -> bool:
         """`topic` is that of one finding, where it is not the rule's."""
         if rule.code not in ignored:
-            return False
+            return KNOWN_BUG in rule.tags and self._is_early()
         return rule.ignorable or (self.may_be_patched and (topic or rule.about) != "input")
+
+    def _is_early(self) -> bool:
+        """Nobody has looked for the known bugs in the releases before those that are modelled."""
+        return any(each.sign is Sign.EARLY_RELEASE for each in self.evidence)
 
     def doubt(self, rule: Rule) -> Evidence | None:
         """The reason why a rule may not hold for this job."""

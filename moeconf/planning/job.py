@@ -30,7 +30,8 @@ from moeconf.planning.layouts import (
 )
 from moeconf.readers.changes import SetOption
 from moeconf.releases import release, stated_version
-from moeconf.rules import TRAINERS, rules_in
+from moeconf.rules import TRAINERS, all_rules, rules_in
+from moeconf.rules.declare import BY_LAYOUT
 from moeconf.rules.edits import CP, EP, ETP
 from moeconf.rules.files import CANNOT_PLAN
 from moeconf.saved import VIEW
@@ -75,6 +76,14 @@ class Launched(NamedTuple):
     errors: list[Diagnostic]
     memory: Sizing | None
     """None if there are errors, or if the file cannot give the layout."""
+
+
+def _rules_out(found: Diagnostic) -> bool:
+    """A layout that trains with wrong gradients is no better than one that does not start."""
+    if found.severity == "error":
+        return True
+    is_of_the_layout = any(field in SIZE_FIELDS for field in found.fields)
+    return is_of_the_layout and BY_LAYOUT in all_rules()[found.code].tags
 
 
 class PlannedJob:
@@ -271,7 +280,7 @@ class PlannedJob:
         errors = [
             each
             for each in found
-            if each.severity == "error" or (resumes and self._is_new_in_resuming(each))
+            if _rules_out(each) or (resumes and self._is_new_in_resuming(each))
         ]
         return Judged(Subject.resolved(evaluation.values, env), errors)
 

@@ -15,6 +15,7 @@ GROUPS = {
     "layer": "layer",
     "rollout": "rollout",
     "packed": "packed",
+    "adapters": "bugs.adapters",
     CONFIG: """
         values megatron.parallelism megatron.context megatron.pipeline megatron.attention
         megatron.variants megatron.sparse megatron.indexer megatron.precision megatron.activations
@@ -26,7 +27,7 @@ GROUPS = {
         launch.experts launch.fusions launch.dispatch launch.context launch.recompute
         launch.attention launch.classes launch.kernels launch.shapes launch.rotary
         launch.modules launch.ignored launch.quantization launch.optimizer launch.memory
-        backend""",
+        bugs.gradients bugs.fsdp bugs.norms bugs.losses backend""",
     "resuming": """
         resuming.formats resuming.model resuming.optimizer resuming.buffers
         resuming.randomness resuming.schedule""",

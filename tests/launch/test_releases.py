@@ -116,7 +116,8 @@ def test_a_fault_is_found_in_its_releases_only(edit, expected):
     for minor in MINORS:
         report = judged(edit, minor, variables=variables, gpus=8 if "OPT512" in expected else None)
         if all(error.origin == "launch" for error in report.errors):  # it gets as far as launch
-            found[minor] = {d.code for d in report.diagnostics if d.origin == "launch"}
+            codes = {d.code for d in report.diagnostics if d.origin == "launch"}
+            found[minor] = {code for code in codes if not code.startswith("BUG")}
     spans = {code: Span(ends[:4], ends[-4:]) for code, ends in expected.items()}
     assert found
     assert {minor for span in spans.values() for minor in span.minors} <= found.keys()

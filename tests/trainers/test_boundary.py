@@ -65,6 +65,8 @@ SHARED_WORDS = {
         "tp_size",
         "train_batch_size",
     },
+    # The arguments of Megatron Bridge's LoRA, which the trainers pass on by name.
+    "rules/bugs/adapters.py": {"share_expert_adapters", "target_modules"},
 }
 """Where a trainer's key is also someone else's word, by the start of the path that uses it so."""
 

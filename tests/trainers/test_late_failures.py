@@ -13,9 +13,6 @@ from tests.readers.helpers import write
 
 LINES = Path(__file__).with_name("late_failures.jsonl").read_text().splitlines()
 CASES = {case["id"]: case for case in map(json.loads, LINES)}
-NOT_CAUGHT = {
-    "lm-etp-without-ep-wrong-gradients",
-}
 SEVERITIES = {"error": ("error",), "warning": ("error", "warning")}
 
 
@@ -39,7 +36,7 @@ def names(found, setting):
     return setting.replace("-", "_") in text.replace("-", "_")
 
 
-@pytest.mark.parametrize("name", sorted(CASES.keys() - NOT_CAUGHT))
+@pytest.mark.parametrize("name", sorted(CASES))
 def test_a_reported_job_gets_its_verdict(findings, name):
     case = CASES[name]
     found = findings(case, case["text"])

@@ -36,7 +36,10 @@ def test_a_command_becomes_the_job_that_trains(run):
         f"{MODEL}.lora.rank=16 actor_rollout_ref.rollout.{TP}=8 actor_rollout_ref.rollout.n=4",
         "data.max_prompt_length=1024 data.max_response_length=3072 trainer.logger='[console]'",
     )
-    assert (report.diagnostics, report.complete) == ([], True)
+    assert ([found.code for found in report.diagnostics], report.complete) == (
+        ["BUG301", "BUG302"],
+        True,
+    )
     assert_values(
         report,
         megatron_version="0.18",

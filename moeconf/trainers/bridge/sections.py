@@ -7,7 +7,7 @@ from moeconf.config.plain import show
 from moeconf.readers.coverage import Coverage
 from moeconf.readers.values import FIELDS
 from moeconf.syntax.document import Document, Path
-from moeconf.trainers.bridge.adapters import SHARING_KEYS, expert_sharing
+from moeconf.trainers.bridge.adapters import SHARING_KEYS, describe_adapters, expert_sharing
 from moeconf.trainers.bridge.paths import BATCH_SIZES, FIELD_OF_KEY, JOB_SECTIONS, field_at
 from moeconf.trainers.bridge.precision import apply_recipe
 from moeconf.trainers.bridge.rules import BAD_BRIDGE_SECTION
@@ -133,6 +133,8 @@ def _read_adapters(settings: Settings) -> None:
         ]
         if "lora_expert_sharing" not in settings.reading.spoiled:
             settings.reading.set("lora_expert_sharing", expert_sharing(*switches))
+        if str(peft.get("_target_", "LoRA")).rpartition(".")[2] in ("LoRA", "VLMLoRA"):
+            describe_adapters(settings.reading, peft.get)
 
 
 def _read_precision(settings: Settings) -> None:

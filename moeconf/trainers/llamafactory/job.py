@@ -3,6 +3,7 @@
 from typing import Any
 
 from moeconf.config.typecheck import Mismatch, shape_of
+from moeconf.model.trainer_stack import ADAPTERS, Adapters
 from moeconf.readers.misplaced import is_unmistakable, report_misplaced
 from moeconf.readers.reading import File, Pin, Reading
 from moeconf.readers.spelling import as_override
@@ -90,6 +91,7 @@ def read(file: File) -> list[Reading]:
         if back_end is BackEnd.BRIDGE:
             reading.set("lora_dropout", 0.0)  # it does not pass its own on
             _set_default(reading, "lora_expert_sharing", DEFAULT_SHARING)
+            reading.views[ADAPTERS] = Adapters()  # it passes over lora_target
     reading.checkpoint = checkpoint_of(file, keys)
     finalize(reading)
     return [reading]

@@ -13,7 +13,7 @@ from moeconf.readers.values import precision_fields
 from moeconf.rules.files import NOT_A_CONFIG, UNREADABLE
 from moeconf.syntax.hydra.tree import ABSENT, Tree
 from moeconf.syntax.limits import OtherEngine, Refusal
-from moeconf.trainers.bridge.adapters import DEFAULT_SHARING
+from moeconf.trainers.bridge.adapters import DEFAULT_SHARING, describe_adapters
 from moeconf.trainers.bridge.providers import add_provider, read_model_fields
 from moeconf.trainers.bridge.startup import finalize
 from moeconf.trainers.bridge.values import set_field
@@ -35,6 +35,8 @@ from moeconf.trainers.nemo_rl.view import (
     NemoView,
 )
 
+_BRIDGE = "0.7"
+"""Its submodule is an early 0.7, whose adapters are still those of 0.6."""
 RESOLVERS: dict[str, Any] = {
     "add": operator.add,
     "mul": operator.mul,
@@ -235,6 +237,9 @@ def _read_optimizer(keys: Keys, cfg: str) -> None:
             with keys.making("lora_dropout"):
                 key = f"{cfg}.peft.dropout"
                 keys.set("lora_dropout", keys.get(key, quiet=True), key)
+            describe_adapters(
+                reading, lambda name: keys.maybe(f"{cfg}.peft.{name}"), pinned_bridge=_BRIDGE
+            )
 
 
 def _read_variables(keys: Keys, section: str) -> None:

@@ -12,6 +12,7 @@ from moeconf.flags.table import FlagTable
 from moeconf.gaps import Gap, Missing
 from moeconf.model import rollout
 from moeconf.model.own_layers import PACKED, REPLACED, LayerPart, Packing
+from moeconf.model.trainer_stack import OWN_MTP_RECOMPUTE
 from moeconf.readers.megatron import read_flags
 from moeconf.readers.megatron.words import Use, uses_in_words
 from moeconf.readers.opening import mapping_in
@@ -232,6 +233,7 @@ def _after_validation(reading: Reading, own: OwnFlags, given: dict[str, Use], fi
     if plugin in _REPLACED_BY_PLUGIN and "--custom-model-provider-path" not in given:
         reading.views[REPLACED] = _REPLACED_BY_PLUGIN[plugin]
     reading.views[PACKED] = Packing()
+    reading.views[OWN_MTP_RECOMPUTE] = True
     settle("use_distributed_optimizer", True)
     _replace_allgather(reading, given.get("--moe-token-dispatcher-type"))
 

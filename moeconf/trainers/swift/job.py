@@ -14,6 +14,7 @@ from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
 from moeconf.model import rollout
 from moeconf.model.own_layers import PACKED, Packing
+from moeconf.model.trainer_stack import ADAPTERS, MASKS_PADDING, Adapters
 from moeconf.readers.reading import File, Pin, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, PRECISION, Place
@@ -67,6 +68,10 @@ def fill(parsed: Parsed, file: File) -> Reading:
     reading.views[SwiftView.scope] = SwiftView(own | {"on_ray": bool(parsed.ray)}, locations)
     if switch := next((name for name in ("packing", "padding_free") if own.get(name)), None):
         reading.views[PACKED] = Packing(switch, locations.get(switch))
+    elif own.get("padding_free") is False:
+        reading.views[MASKS_PADDING] = True
+    if own.get("target_modules") and own.get("target_regex", UNKNOWN) is None:
+        reading.views[ADAPTERS] = _adapters(own["target_modules"])
     _add_extra_kwargs(parsed, file)
     reading.override(overrides)
     if not reading.values.get("forward_only"):
@@ -249,6 +254,13 @@ def _set_length(parsed: Parsed) -> None:
         reading.set("seq_length", parsed[option], parsed.places[option])
     elif "seq_length" not in reading.values:  # the longest that the model takes
         reading.leave_open(["seq_length"])
+
+
+def _adapters(targets: list[str]) -> Adapters:
+    """PEFT takes a module whose name ends in one of the targets."""
+    if "all-linear" in targets:
+        return Adapters(made_by="peft")
+    return Adapters(tuple(f"*.{target}" for target in targets), made_by="peft")
 
 
 def _set_trained_weights(parsed: Parsed) -> None:

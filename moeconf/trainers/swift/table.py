@@ -56,6 +56,7 @@ ONLY_FOR_MEMORY = frozenset(
     vllm_gpu_memory_utilization sleep_level offload_model offload_optimizer offload_bridge
     offload_teacher_model freeze_vit language_model_only save_safetensors no_save_optim
     finetune no_load_optim no_load_rng lora_dropout
+    target_modules target_regex
     """.split()  # noqa: SIM905
 )
 """An unknown value of one of these leaves a check partial only if memory is judged."""

@@ -33,6 +33,8 @@ class SwiftView(View):
     group_by_length: bool
 
     tuner_type: str
+    target_modules: list[str]
+    target_regex: str | None
     freeze_llm: bool
     freeze_parameters: list[str]
     freeze_parameters_regex: str | None

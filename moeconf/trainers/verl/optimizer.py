@@ -3,7 +3,7 @@
 from moeconf.config.declare import NonNegativeInt
 from moeconf.config.fields.job import OptimizerFields
 from moeconf.syntax.hydra.tree import path_of
-from moeconf.trainers.bridge.adapters import SHARING_KEYS, expert_sharing
+from moeconf.trainers.bridge.adapters import SHARING_KEYS, describe_adapters, expert_sharing
 from moeconf.trainers.bridge.paths import section_of
 from moeconf.trainers.bridge.values import set_field
 from moeconf.trainers.common.keys import Keys
@@ -66,12 +66,13 @@ def read_adapters(keys: Keys, role: Role) -> None:
         if rank:
             keys.set("lora_rank", rank, key)
             _read_kind_of_adapters(keys, f"{role.model}.lora")
+            _describe_adapters(keys, f"{role.model}.lora")
         elif keys.maybe(key_for_fsdp):
             keys.idle.append((path_of(key_for_fsdp), "lora_rank"))
 
 
 def _read_kind_of_adapters(keys: Keys, section: str) -> None:
-    """These bear only on memory, so a value that is unknown is no gap."""
+    """These bear only on memory and on warnings, so a value that is unknown is no gap."""
     with keys.making("lora_dropout"):
         key = f"{section}.dropout"
         keys.set("lora_dropout", keys.get(key, default=0.0, quiet=True), key)
@@ -81,3 +82,10 @@ def _read_kind_of_adapters(keys: Keys, section: str) -> None:
             for key, default in SHARING_KEYS.items()
         ]
         keys.set("lora_expert_sharing", expert_sharing(*switches))
+
+
+def _describe_adapters(keys: Keys, lora: str) -> None:
+    if keys.maybe(f"{lora}.type") in ("lora", "vlm_lora"):
+        describe_adapters(
+            keys.reading, lambda name: keys.maybe(f"{lora}.{name}"), in_bridges_loop=False
+        )

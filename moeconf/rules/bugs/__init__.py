@@ -1,0 +1,1 @@
+"""Releases of Megatron and of Megatron Bridge that train some jobs wrongly, without a word."""
