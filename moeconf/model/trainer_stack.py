@@ -10,6 +10,8 @@ from moeconf.environment import parse_version
 
 ADAPTERS = "adapters"
 """The view under which a reader gives `Adapters`, where it knows what they are put on."""
+BUILT_BY_BRIDGE = "built by bridge"
+"""A view that is there if Megatron Bridge builds the model. It patches Megatron as it does."""
 MASKS_PADDING = "masks padding"
 """A view that is there if the trainer tells the router which tokens are padding."""
 OWN_MTP_RECOMPUTE = "own MTP recompute"

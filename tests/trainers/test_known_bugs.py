@@ -97,6 +97,12 @@ def test_trainers_that_patch_the_recomputation_of_mtp_layers(bugs):
     assert bugs(VERL, overrides=MTP_IN_FP8, megatron_core="0.16") == []
 
 
+@pytest.mark.parametrize(("vanilla", "codes"), [(False, []), (True, ["MTP504"])])
+def test_bridge_patches_the_recomputation_of_mtp_layers_in_0_18(checked, vanilla, codes):
+    job = checked(f"{VERL} {ENGINE}.vanilla_mbridge={vanilla}", overrides={"mtp_num_layers": 1})
+    assert [each.code for each in job.report.errors] == codes
+
+
 def test_the_gather_of_mxfp8_weights(bugs):
     job = f"""{FLAGS} --fp8-format e4m3 --fp8-recipe mxfp8 --fp8-param-gather
         --use-distributed-optimizer --reuse-grad-buf-for-mxfp8-param-ag"""

@@ -262,11 +262,11 @@ def test_a_command_overrides_the_yaml_that_it_names(tmp_path):
     assert launch(tmp_path, "--global_batch_size 4", "megatron sft job.yaml").ok
 
 
-def test_mcore_bridge_recomputes_mtp_layers(tmp_path):
+def test_both_bridges_recompute_mtp_layers(tmp_path):
     more = "--mtp_num_layers 1 --recompute_granularity full --recompute_method uniform "
     more += "--recompute_num_layers 1"
     assert launch(tmp_path, more).ok
-    assert only_error(launch(tmp_path, more + " --bridge_backend megatron-bridge")).code == "MTP504"
+    assert launch(tmp_path, more + " --bridge_backend megatron-bridge").ok
 
 
 def test_an_export_does_not_train(tmp_path):

@@ -11,6 +11,7 @@ from moeconf.model.layers import (
     stages,
 )
 from moeconf.model.own_layers import is_replaced
+from moeconf.model.trainer_stack import BUILT_BY_BRIDGE
 from moeconf.rules.declare import Problem, Problems, launch_error, launch_warning
 
 _UNIFORM = {"recompute_granularity": "full", "recompute_method": "uniform"}
@@ -198,7 +199,8 @@ def mtp_layers_overrun_a_pattern(c: Subject) -> Problems:
 )
 def mtp_layers_cannot_be_recomputed(c: Subject) -> Problems:
     """An MTP layer passes a padding mask to its own recompute function, which has no such
-    argument. The first training step raises a TypeError, with either recompute method."""
+    argument. The first training step raises a TypeError, with either recompute method. Megatron
+    Bridge patches this."""
     recomputed = c.recompute_granularity == "full" and c.mtp_num_layers and not c.forward_only
-    if recomputed and not is_replaced(c, "mtp"):
+    if recomputed and not (is_replaced(c, "mtp") or BUILT_BY_BRIDGE in c.views):
         yield "full recompute cannot be used with MTP layers"

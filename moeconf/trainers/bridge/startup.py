@@ -1,5 +1,6 @@
 """The adjustments that Megatron Bridge makes before it lets Megatron check a config."""
 
+from moeconf.model.trainer_stack import BUILT_BY_BRIDGE
 from moeconf.readers.reading import Reading
 from moeconf.readers.values import takes
 
@@ -7,6 +8,7 @@ _ETP = "expert_tensor_parallel_size"
 
 
 def finalize(reading: Reading) -> None:
+    reading.views[BUILT_BY_BRIDGE] = True
     values = reading.values
     if values.get("pipeline_dtype") is None and takes("params_dtype", values.get("params_dtype")):
         reading.set("pipeline_dtype", values["params_dtype"])

@@ -14,7 +14,7 @@ from moeconf.diagnostics import Location
 from moeconf.gaps import Gap, Missing
 from moeconf.model import rollout
 from moeconf.model.own_layers import PACKED, Packing
-from moeconf.model.trainer_stack import ADAPTERS, MASKS_PADDING, Adapters
+from moeconf.model.trainer_stack import ADAPTERS, BUILT_BY_BRIDGE, MASKS_PADDING, Adapters
 from moeconf.readers.reading import File, Pin, Reading
 from moeconf.readers.spelling import as_override
 from moeconf.readers.values import FIELDS, PRECISION, Place
@@ -163,6 +163,8 @@ def _set_defaults(parsed: Parsed) -> None:
         _derive(reading, field, table.bridge_default(field))
     if parsed["bridge_backend"] != "megatron-bridge":  # mcore-bridge has modules of its own
         _derive(reading, "custom_layer_spec", True)
+    else:
+        reading.views[BUILT_BY_BRIDGE] = True
 
 
 def _translate_values(parsed: Parsed) -> None:

@@ -3,7 +3,7 @@
 from typing import Any, Literal
 
 from moeconf.config.plain import shorten
-from moeconf.model.trainer_stack import MASKS_PADDING, OWN_MTP_RECOMPUTE
+from moeconf.model.trainer_stack import BUILT_BY_BRIDGE, MASKS_PADDING, OWN_MTP_RECOMPUTE
 from moeconf.readers.misplaced import is_unmistakable
 from moeconf.readers.values import FIELDS, PRECISION, precision_fields
 from moeconf.rules.edits import TP, VPP
@@ -43,6 +43,8 @@ def read_engine(keys: Keys, role: Role) -> None:
     _read_own_keys(keys, role)
     _read_model_overrides(keys, role)
     keys.reading.views[OWN_MTP_RECOMPUTE] = True
+    if not keys.is_on(role.key("vanilla_mbridge")):
+        keys.reading.views[BUILT_BY_BRIDGE] = True
     if keys.is_on(role.key("dynamic_context_parallel")):
         keys.set("calculate_per_token_loss", True)
         keys.reading.views[MASKS_PADDING] = True
