@@ -99,7 +99,11 @@ class FrozenExpertsQuantizer(HfQuantizer):
         if missing:
             raise ValueError(f"the checkpoint has no tensors for {min(missing)}")
         for source in sources:
-            if source.name not in places and source.is_fp8(checkpoint):
+            if source.name in places:
+                continue
+            if BLOCKS in source.companions:  # transformers has filled it with random values
+                raise ValueError(f"{source.name} is in MXFP4, which is read only for the experts")
+            if source.is_fp8(checkpoint):
                 scales = dense.decode_into_model(source, checkpoint, model)
                 if scales is not None:
                     self._dense_scales[source.name] = scales

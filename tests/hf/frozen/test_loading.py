@@ -236,6 +236,13 @@ def test_a_dense_weight_of_the_wrong_size(tmp_path):
         load(edit_config(save_float(tmp_path), vocab_size=100), "nf4")
 
 
+def test_a_dense_weight_in_mxfp4(tmp_path):
+    tensors, key = tensors_in(save_mxfp4(tmp_path)), "model.layers.0.self_attn.q_proj.weight"
+    tensors[f"{key}_blocks"] = tensors.pop(key).to(torch.uint8)
+    with pytest.raises(ValueError, match=f"{key} is in MXFP4"):
+        load(rewrite(tmp_path, tensors), "mxfp4")
+
+
 def test_experts_that_hold_integers(tmp_path):
     tensors = tensors_in(save_float(tmp_path))
     key = f"{EXPERTS}.0.down_proj.weight"
