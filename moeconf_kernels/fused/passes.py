@@ -144,7 +144,8 @@ def weight_of(
     if scales is None or packing is None:
         return tensor
     format, parts, transposed = packing.split()
-    return PackedMatrices(tensor, scales, format, int(parts), transposed == "True", dtype)
+    codes = tensor.contiguous()  # they are, unless a hook on saved tensors has changed that
+    return PackedMatrices(codes, scales, format, int(parts), transposed == "True", dtype)
 
 
 def lora_of(a: Tensor | None, b: Tensor | None, scale: float) -> LoRA | None:

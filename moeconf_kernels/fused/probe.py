@@ -13,17 +13,27 @@ from moeconf_kernels.fused import mlp, sort
 from moeconf_kernels.fused.interface import Family
 from moeconf_kernels.fused.launching import rehearse
 from moeconf_kernels.fused.passes import Linear, Wanted, into_new_tensors
+from moeconf_kernels.fused.scattered import AnyMatrices
 from moeconf_kernels.lora import LoRA
+from moeconf_kernels.packed import pack_experts
+from moeconf_kernels.packed.weight import matrices_of
 
 # Partial tiles in every direction, and more GEMM steps than the pipeline has stages.
 _TOKENS, _HIDDEN, _INTERMEDIATE, _EXPERTS, _TOP_K = 300, 448, 320, 3, 2
 _RANK = 16
 _TOLERANCE = 0.02
 _VARIANTS = (
-    (torch.bfloat16, Activation(), False),
-    (torch.float16, Activation("quick_gelu", interleaved=True, clamp=7.0, linear_offset=1.0), True),
+    (torch.bfloat16, Activation(), False, False),
+    (
+        torch.float16,
+        Activation("quick_gelu", interleaved=True, clamp=7.0, linear_offset=1.0),
+        True,
+        False,
+    ),
+    (torch.bfloat16, Activation(), False, True),
 )
-"""A dtype, an activation, and whether the weights are transposed and have biases and adapters."""
+"""A dtype, an activation, whether the weights are transposed and have biases and adapters, and
+whether they are packed."""
 
 
 def require_agreement(candidate: Family, trusted: Family, device: str = "cuda") -> None:
@@ -51,7 +61,9 @@ def require_close(results: list[Tensor], trusted: list[Tensor]) -> None:
 
 
 class _Problem:
-    def __init__(self, dtype: torch.dtype, activation: Activation, odd: bool, device: str) -> None:
+    def __init__(
+        self, dtype: torch.dtype, activation: Activation, odd: bool, packed: bool, device: str
+    ) -> None:
         generator = torch.Generator().manual_seed(0)  # the caller's random state stays as it is
         draw = functools.partial(torch.randn, generator=generator, device="cpu")
 
@@ -64,7 +76,10 @@ class _Problem:
 
         self.activation = activation
         self.x, self.grad_y = (draw(_TOKENS, _HIDDEN).to(device, dtype) for _ in range(2))
-        self.w1, self.w2 = weight(2 * _INTERMEDIATE, _HIDDEN), weight(_HIDDEN, _INTERMEDIATE)
+        w1, w2 = weight(2 * _INTERMEDIATE, _HIDDEN), weight(_HIDDEN, _INTERMEDIATE)
+        self.w1: AnyMatrices = matrices_of(pack_experts(w1, "mxfp4"), dtype) if packed else w1
+        self.w2: AnyMatrices = matrices_of(pack_experts(w2, "fp8"), dtype) if packed else w2
+        self.wanted = Wanted(x=True, w1=not packed, w2=not packed, weights=True)
         self.lora1, self.lora2 = adapter(*self.w1.shape[1:]), adapter(*self.w2.shape[1:])
         self.b1, self.b2 = (
             draw(w.shape[:2]).to(device, dtype) if odd else None for w in (self.w1, self.w2)
@@ -74,11 +89,11 @@ class _Problem:
     def step(self, family: Family) -> list[Tensor]:
         fc1 = Linear(family, self.w1, self.b1, self.lora1)
         fc2 = Linear(family, self.w2, self.b2, self.lora2)
-        wanted = Wanted(x=True, w1=True, w2=True, weights=True)
+        wanted = self.wanted
         both_ways = fc1, fc2, sort.sort_slots(self.ids, _EXPERTS), self.activation, wanted
         y, kept = mlp.forward(self.x, self.weights, *both_ways)
-        deliver_fc1 = functools.partial(into_new_tensors, self.w1, True, False)
-        deliver_fc2 = functools.partial(into_new_tensors, self.w2, True, False)
+        deliver_fc1 = functools.partial(into_new_tensors, self.w1, wanted.w1, False)
+        deliver_fc2 = functools.partial(into_new_tensors, self.w2, wanted.w2, False)
         found = mlp.backward(self.grad_y, kept, *both_ways, deliver_fc1, deliver_fc2)
         results = y, found.x, *found.fc1, *found.fc2, found.weights
         return [result for result in results if result is not None]

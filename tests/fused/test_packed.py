@@ -37,6 +37,10 @@ VARIANTS = {
     "fp8": (("fp8", "fp8"), {}),
     "transposed": (("nf4", "fp8"), {"transposed": True, "dtype": FP16}),
     "ungated": (("mxfp4", None), {"activation": Activation("gelu", gated=False), "width": 64}),
+    "two-steps": (
+        ("nf4", "mxfp4"),
+        {"hidden": 128, "width": 64, "dtype": BF16 if ON_GPU else FP32},
+    ),
     "callable": ((None, "nf4"), {"activation": lambda h: h.chunk(2, 1)[0] * h.chunk(2, 1)[1]}),
     "odd": (("fp8", "fp8"), {"hidden": 134, "width": 71, "bias": True}),
     "odd-transposed": (("fp8", None), {"hidden": 30, "width": 133, "transposed": True}),
