@@ -6,10 +6,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from moeconf.config.versions import Span
+from moeconf.config.versions import USUAL, Span, minor_of
 from moeconf.flags.arguments import Arguments
 from moeconf.flags.schedule import last_iteration, schedule_of
 from moeconf.jobs.earlier import resolved
+from moeconf.model.stored.vocabulary import padded_rows
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.resuming import Checkpoint
 from moeconf.saved import Earlier, RankFolders, SavedCheckpoint
@@ -150,6 +151,7 @@ def _objects(values: Mapping[str, Any], earlier: Earlier) -> frozenset[str]:
 def _record(folder: str, saver: _Saver, earlier: Earlier, file: File) -> SavedCheckpoint:
     values, fields = saver.reading.views["flags"].values, earlier.fields
     arguments = {**values, "world_size": file.env.gpus or saver.reading.gpus}
+    arguments["padded_vocab_size"] = padded_rows(values, minor_of(earlier.release or USUAL))
     batch, is_plain = fields.get("global_batch_size"), values["ckpt_format"] == "torch"
     common: dict[str, Any] = {
         "checkpoint_version": 3.1 if earlier.release in _RENAMED_ITS_BUFFERS else 3.0

@@ -112,7 +112,7 @@ def _described(error):
 
 
 def _launch(words):
-    from megatron.training import checkpointing
+    from megatron.training import checkpointing, global_vars
 
     args, model, optimizer, scheduler = _set_up(words)
     if optimizer is None:
@@ -124,7 +124,10 @@ def _launch(words):
     if not torch.allclose(_weights(model), loaded, atol=0.01):
         raise Scrambled
     if args.save:
-        checkpointing.save_checkpoint(args.iteration, model, optimizer, scheduler, 0)
+        # Up to 0.20 the arguments count the progress, and since 0.20 a state of its own does.
+        for progress in filter(None, [args, getattr(global_vars, "_GLOBAL_TRAIN_STATE", None)]):
+            progress.iteration, progress.consumed_train_samples = STEPS, scheduler.num_steps
+        checkpointing.save_checkpoint(STEPS, model, optimizer, scheduler, 0)
 
 
 def _weights(model):
@@ -219,5 +222,3 @@ def _step(args, model, optimizer, scheduler):
     for chunk in model if args.overlap_param_gather else ():
         chunk.start_param_sync(force_sync=True)
     scheduler.step(increment=args.global_batch_size)
-    args.iteration += 1
-    args.consumed_train_samples += args.global_batch_size

@@ -140,6 +140,11 @@ def test_the_shapes_alone_tell_another_model(only_shapes, tmp_path, changed, exp
     assert any("except for the settings that shape no weight" in note for note in checked.notes)
 
 
+def test_the_arguments_of_a_plain_checkpoint_are_too_new_for_0_17(answers, root):
+    answer = next(each for each in answers if each.case.saved.get("format"))
+    assert codes(verdicts.from_the_checkpoint(answer, root, "0.17")) == {"CKP027"}
+
+
 @pytest.mark.parametrize("release", ["0.16", "0.18", "0.19"])
 def test_an_earlier_release_cannot_read_it(usual, tmp_path, release):
     def errors(loading):

@@ -111,6 +111,30 @@ def test_verdicts_follow_the_release(release, added, expected):
     assert codes(result(text, release).report) == expected
 
 
+@pytest.mark.parametrize(("release", "expected"), [("0.19", {"CKP051"}), ("0.20", set())])
+def test_a_float32_job_resumes_only_since_0_20(release, expected):
+    text = f"JOB=${{JOB/--bf16}}\n{SAVE} out\n{START} --use-distributed-optimizer --load out"
+    assert codes(result(text, release).report) == expected
+
+
+PLAIN, STAGES = "--ckpt-format torch", "--pipeline-model-parallel-size"
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "severity"),
+    [
+        ("--expert-model-parallel-size 2", f"{STAGES} 2", "warning"),
+        (f"{STAGES} 4", f"{STAGES} 2", "warning"),
+        (f"{STAGES} 2", f"{STAGES} 4", "error"),
+        (f"{STAGES} 2 --num-layers-per-virtual-pipeline-stage 2", f"{STAGES} 2", "error"),
+    ],
+)
+def test_a_plain_checkpoint_may_have_files_for_another_layout(saved, loaded, severity):
+    text = f"{SAVE} out {PLAIN} {saved}\n{START} --load out --finetune {PLAIN} {loaded}"
+    (found,) = [found for found in result(text).report.diagnostics if found.code == "CKP023"]
+    assert found.severity == severity
+
+
 @pytest.mark.parametrize(("nodes", "expected"), [(4, set()), (8, {"CKP044"})])
 def test_the_default_bucket_grows_with_many_data_ranks(nodes, expected):
     overlapped = "--use-distributed-optimizer --overlap-grad-reduce"

@@ -27,13 +27,17 @@ def saved(folder, common, tensors=TENSORS):
     return folder
 
 
-def saved_by_megatron(folder, release="0.20", **changed):
+def saved_by_megatron(folder, release="0.20"):
+    return saved(folder, common_state(release))
+
+
+def common_state(release):
     """With the arguments of `FLAGS`."""
     sizes = {"num_layers": 8, "hidden_size": 1024, "num_attention_heads": 16, "seq_length": 1024}
     arguments = FlagTable(release).defaults | sizes | {"max_position_embeddings": 1024}
     arguments |= {"use_distributed_optimizer": True, "bf16": True, "lr": 1e-6, "world_size": 8}
     arguments |= {"micro_batch_size": 1, "global_batch_size": 64, "no_save_rng": True}
-    return saved(folder, state(**arguments | changed) | {"opt_param_scheduler": SCHEDULE})
+    return state(**arguments) | {"opt_param_scheduler": SCHEDULE}
 
 
 def slime(tmp_path, added):
@@ -63,7 +67,7 @@ def bridge(tmp_path, before=None, **sections):
     def config(changes):
         whole = yaml.safe_load(DUMP.read_text())
         whole["optimizer"] |= {"lr": 1e-6, "use_distributed_optimizer": True}
-        whole["model"] |= {"moe_router_topk": 2, "moe_hybridep_num_sms": None}
+        whole["model"] |= {"vocab_size": 100, "moe_router_topk": 2, "moe_hybridep_num_sms": None}
         whole["scheduler"] = {"override_opt_param_scheduler": False}
         for section, keys in changes.items():
             whole[section] = (whole.get(section) or {}) | keys
@@ -88,6 +92,7 @@ OTHER_EP = {"expert_model_parallel_size": 2}
         ({"model": OTHER_EP}, {"CKP043"}),
         ({"model": OTHER_EP, "checkpoint": {"load_optim": False}}, set()),
         ({"model": {"moe_router_topk": 3}}, {"CKP036"}),
+        ({"model": {"vocab_size": 1000}}, {"CKP035"}),
         ({"optimizer": {"lr": 1e-5}}, {"CKP060"}),
         ({"optimizer": {"lr": 1e-5}, "scheduler": {"override_opt_param_scheduler": True}}, set()),
     ],
@@ -150,6 +155,16 @@ def test_an_optimizer_of_an_old_format_is_no_longer_read(tmp_path, versions, is_
     torch.save(common, path)
     report = flags(folder, versions=versions).report
     assert (codes(report), report.ok) == ({"CKP042"}, is_ok)
+
+
+@pytest.mark.parametrize(("release", "expected"), [("0.19", set()), ("0.20", {"CKP042"})])
+def test_a_plain_checkpoints_buffers_were_renamed(tmp_path, release, expected):
+    common = common_state("0.19") | {"optimizer": {}, "rng_state": [], "model": {}}
+    (rank := tmp_path / "iter_0000005/mp_rank_00").mkdir(parents=True)
+    torch.save(common, rank / "model_optim_rng.pt")
+    torch.save({}, rank / "distrib_optim.pt")
+    (tmp_path / TRACKER).write_text("5")
+    assert codes(flags(tmp_path, versions={"megatron-core": release}).report) == expected
 
 
 def test_zarr_is_no_longer_read(tmp_path):

@@ -1,10 +1,13 @@
 """The rows of the embedding, from Megatron's arguments."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from moeconf.config.versions import Minor, Span
 
+PADDING = ("make_vocab_size_divisible_by", "tensor_model_parallel_size")
+"""The rows are a multiple of their product."""
 _ADDS_AN_END_TOKEN = Span(until="0.17")
 
 
@@ -30,8 +33,5 @@ def rows_from(tokens: int, arguments: Mapping[str, Any]) -> int:
 
 
 def _multiple(arguments: Mapping[str, Any]) -> int | None:
-    step = arguments.get("make_vocab_size_divisible_by")
-    ranks = arguments.get("tensor_model_parallel_size")
-    return (
-        step * ranks if type(step) is int and type(ranks) is int and min(step, ranks) > 0 else None
-    )
+    factors: list[Any] = [arguments.get(dest) for dest in PADDING]
+    return math.prod(factors) if all(type(each) is int and each > 0 for each in factors) else None

@@ -8,7 +8,7 @@ from moeconf.config.subject import Subject
 from moeconf.model.layers import COUNTED, EDGES
 from moeconf.model.stored.buffers import Bucketing, Buffers, bucket_sizes, buffers_of
 from moeconf.model.stored.tensors import Shard
-from moeconf.rules.declare import Problems
+from moeconf.rules.declare import Problem, Problems
 from moeconf.rules.edits import EP, ETP, LAYOUT, PP, TP, VPP
 from moeconf.rules.resuming.declare import resume_rule
 from moeconf.rules.resuming.differences import compare_weights
@@ -66,21 +66,20 @@ def optimizer_has_other_buffers(r: Resume) -> Problems:
         return
     if dtypes := _changed_dtypes(r):
         yield fault(r, "the optimizer's buffers have another dtype", dtypes)
-    elif buffers := _buffers(r):
-        if _sizes_differ(r, *buffers, None, None):
-            if r.rows != r.saved_rows:
-                rows = f"{r.rows:,} rows, and was padded to {r.saved_rows:,}"
-                message = (
-                    f"the optimizer's buffers have other sizes: the vocabulary is padded to {rows}"
-                )
-                yield r.problem(message, ["vocab_size"], r.without_optimizer)
-            else:
-                fields = dict.fromkeys([*causes(r), *r.changed(_OF_THE_SPLIT)])
-                yield fault(r, "the optimizer's buffers have other sizes", fields)
-        elif _buckets_differ(r, *buffers):
-            changed = r.changed_arguments(_OF_BUCKETS)
-            cause = "" if changed else ": their default size follows the number of data ranks"
-            yield fault(r, f"the optimizer's buffers are cut into other buckets{cause}", changed)
+    elif (buffers := _buffers(r)) and _sizes_differ(r, *buffers, before=None, now=None):
+        yield _other_sizes(r)
+    elif buffers and _buckets_differ(r, *buffers):
+        changed = r.changed_arguments(_OF_BUCKETS) or r.changed(_OF_THE_ORDER)
+        cause = "" if changed else ", whose default size follows the number of data ranks"
+        yield fault(r, f"the optimizer's buffers are cut into other buckets{cause}", changed)
+
+
+def _other_sizes(r: Resume) -> Problem:
+    message = "the optimizer's buffers have other sizes"
+    if r.rows and r.saved_rows and r.rows != r.saved_rows:
+        message += f": the padded vocabulary is {r.rows:,}, and was {r.saved_rows:,}"
+        return r.problem(message, ["vocab_size"], r.without_optimizer)
+    return fault(r, message, dict.fromkeys([*causes(r), *r.changed(_OF_THE_SPLIT)]))
 
 
 def _changed_dtypes(r: Resume) -> list[str]:
@@ -96,7 +95,7 @@ def _buckets_differ(r: Resume, old: Buffers, new: Buffers) -> bool:
     saved_gpus = r.saved_arguments.get("world_size")
     before = _bucketing(r.saved_arguments, r.earlier, saved_gpus)
     now = _bucketing(r.arguments, r.job, (saved_gpus and r.job.env.gpus) or saved_gpus)
-    return before != now and _sizes_differ(r, old, new, before, now)
+    return bool(before or now) and _sizes_differ(r, old, new, before, now)
 
 
 def _sizes_differ(

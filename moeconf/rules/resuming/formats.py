@@ -1,16 +1,19 @@
 """Rules about a checkpoint's format, and about how strictly it is loaded."""
 
+import operator
+
 from moeconf.config.versions import Span
 from moeconf.rules.declare import Problems
-from moeconf.rules.edits import EP, ETP, PP, TP
+from moeconf.rules.edits import EP, ETP, PP, TP, VPP
 from moeconf.rules.resuming.declare import resume_rule
 from moeconf.rules.resuming.differences import compare_weights
 from moeconf.rules.resuming.randomness import loads_rng
 from moeconf.rules.resuming.state import ON_THE_OPTIMIZER
 from moeconf.rules.resuming.view import Resume
-from moeconf.saved import RankFolders
+from moeconf.saved import EnumValue, RankFolders
 
 _PLAIN = "--ckpt-format torch"
+_CLASS_OF_0_18 = "megatron.core.transformer.enums.InferenceCudaGraphScope"
 _OF_FSDP = ("torch_dcp", "fsdp_dtensor")
 _SKIPS_AN_IDLE_RERUN = Span(until="0.20")
 _ON_THE_WEIGHTS = ("CKP030", "CKP031", "CKP032", "CKP033", "CKP034", "CKP035")
@@ -52,7 +55,7 @@ def format_is_no_longer_read(r: Resume) -> Problems:
 @resume_rule(
     "CKP022",
     "Run Megatron 0.19 or later. If the job does so already, say that with --megatron.",
-    covers=_ON_THE_CONTENTS,
+    covers=("CKP027", *_ON_THE_CONTENTS),
     until="0.18",
 )
 def checkpoint_is_too_new(r: Resume) -> Problems:
@@ -60,6 +63,19 @@ def checkpoint_is_too_new(r: Resume) -> Problems:
     to load the weights alone."""
     if r.saved.format == "torch_dist" and r.saved.common_state_in == "shards":
         yield r.problem("the checkpoint is of Megatron 0.19 or later, and has no common.pt")
+
+
+@resume_rule(
+    "CKP027",
+    "Run Megatron 0.18 or later. If the job does so already, say that with --megatron.",
+    covers=_ON_THE_CONTENTS,
+    until="0.17",
+)
+def saved_arguments_are_too_new(r: Resume) -> Problems:
+    """The arguments are pickled, and since 0.18 they hold a class that earlier releases lack."""
+    kinds = {each.kind for each in r.saved_arguments.values() if isinstance(each, EnumValue)}
+    if _CLASS_OF_0_18 in kinds:
+        yield r.problem("the checkpoint's arguments are of Megatron 0.18 or later")
 
 
 @resume_rule(
@@ -79,16 +95,22 @@ def plain_checkpoint_has_another_layout(r: Resume) -> Problems:
     own = RankFolders(getattr(c, TP), getattr(c, PP), getattr(c, EP))
     sizes = dict(zip((TP, PP, EP), zip(saved, own, strict=True), strict=True))
     if changed := {name: old for name, (old, new) in sizes.items() if old != new}:
-        # A size of 1 is left out of the folders' names.
-        finds_files = own.tensor == saved.tensor and all(
-            1 < new < old for old, new in sizes.values() if old != new
-        )
         is_compared = r.loading.finetunes is False and r.arguments.get("ckpt_format") == "torch"
-        stops = not finds_files or r.loads_optimizer or (is_compared and PP in changed)
+        stops = not _finds_files(own, saved) or r.loads_optimizer or (is_compared and PP in changed)
         message = f"the plain checkpoint was saved with {_layout(saved)}, not {_layout(own)}"
         if not stops:
             message += ", so the ranks load weights that are not theirs"
         yield r.problem(message, changed, [changed], None if stops else "warning")
+    elif r.before(VPP) not in (None, ...) and getattr(c, VPP) is None:
+        message = f"the plain checkpoint has a model for each virtual stage: {r.describe([VPP])}"
+        yield r.problem(message, [VPP], r.restoring([VPP]))
+
+
+def _finds_files(own: RankFolders, saved: RankFolders) -> bool:
+    """A folder's name leaves out a size of 1, so that a stage may pass for an expert rank."""
+    asked, found = ([size for size in sizes[1:] if size > 1] for sizes in (own, saved))
+    is_among = len(asked) == len(found) and all(map(operator.le, asked, found))
+    return own.tensor == saved.tensor and is_among
 
 
 @resume_rule(

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from moeconf.config.catalog import ARCHITECTURE
 from moeconf.config.versions import Span
@@ -24,6 +23,7 @@ _POSITIONS = "position_embedding_type"
 _STRICT = ("assume_ok_unexpected", "raise_unexpected", "raise_all")
 _GATED = ("linear_fc1.weight", "linear_fc1.bias")
 _MOST_NAMED = 3
+_MOST_PADDING = 1024
 
 _OF_THE_FUNCTION = """
     activation_func activation_func_clamp_value glu_linear_offset layernorm_epsilon
@@ -58,11 +58,11 @@ def causes(r: Resume) -> list[str]:
     return sorted(r.changed(fields), key=lambda field: field in r.job.defaulted)
 
 
-def _explained(r: Resume, message: str, **details: Any) -> Problem:
+def _explained(r: Resume, message: str) -> Problem:
     fields = causes(r)
     if fields:
         message += f": {r.describe(fields[:_MOST_NAMED])}"
-    return r.problem(message, fields, _same_model(r, fields), **details)
+    return r.problem(message, fields, _same_model(r, fields))
 
 
 def _same_model(r: Resume, fields: list[str]) -> Iterator[Edit]:
@@ -185,8 +185,8 @@ def weight_is_left_at_random(r: Resume) -> Problems:
     "warning",
 )
 def saved_weight_is_dropped(r: Resume) -> Problems:
-    """Weights that the job does not ask for are passed over, and the model is then another. That
-    does not hold for the MTP layers, which are left out without a warning."""
+    """Weights that the job does not ask for are passed over, and the model is then another. MTP
+    layers can be left out without a warning, since the rest does not depend on them."""
     if dropped := [name for name in compare_weights(r).dropped if not name.startswith("mtp.")]:
         yield _explained(r, f"the job does not load {_listed(dropped)}")
 
@@ -200,30 +200,31 @@ def saved_weight_is_dropped(r: Resume) -> Problems:
 def vocabulary_is_another(r: Resume) -> Problems:
     """A distributed checkpoint's embedding is cut to the job's size, or filled up with zeros."""
     old = tokens_of(r.saved_arguments, r.earlier_release)
-    new = tokens_of(r.arguments, r.job.release)
+    new = tokens_of(r.arguments, r.job.release) if r.arguments else r.job.vocab_size
     if not r.loading.weights:
         return
     if old and new and r.changed_arguments(["vocab_size"]):
         message = f"the vocabulary has {new:,} tokens, and had {old:,}"
         yield r.problem(message, ["vocab_size"], _same_vocabulary(r))
-    elif new and not old and r.rows and r.saved_rows and _is_far_from(new, r.rows, r.saved_rows):
-        message = (
-            f"the vocabulary has {new:,} tokens, and the saved embedding {r.saved_rows:,} rows"
-        )
+    elif (
+        new and not (old and r.arguments) and (rows := r.saved_rows) and _is_far_from(r, new, rows)
+    ):
+        message = f"the vocabulary has {new:,} tokens, and the saved embedding {rows:,} rows"
         yield r.problem(message, ["vocab_size"])
     elif r.continues and (change := _other_tokenizer(r)):
         yield r.problem(change, ["tokenizer_model"])
 
 
-def _is_far_from(tokens: int, rows: int, saved_rows: int) -> bool:
-    """Published models pad their tables by up to a few percent."""
+def _is_far_from(r: Resume, tokens: int, saved_rows: int) -> bool:
+    """Published models pad their tables by up to a few percent, and a trainer pads them again."""
+    rows = r.rows if r.arguments and r.rows else tokens + _MOST_PADDING
     return tokens > saved_rows or saved_rows > 1.05 * rows
 
 
 def _other_tokenizer(r: Resume) -> str | None:
     """Its folder may have moved, so only the last name counts."""
     paths = [each.get("tokenizer_model") for each in (r.saved_arguments, r.arguments)]
-    names = [os.path.basename(path.rstrip("/")) for path in paths if isinstance(path, str)]
+    names = [os.path.basename(path.rstrip("/")) for path in paths if path and isinstance(path, str)]
     return r.describe(["tokenizer_model"]) if len(set(names)) > 1 else None
 
 

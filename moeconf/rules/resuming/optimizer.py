@@ -81,17 +81,36 @@ def _only_one_is_float32(r: Resume) -> bool:
     covers=after("CKP042"),
 )
 def release_cannot_read_the_optimizer(r: Resume) -> Problems:
-    """Two formats of releases before 0.14 can no longer be loaded. And 0.20 renamed the buffers, so
-    that earlier releases do not find them."""
+    """Two formats of releases before 0.14 can no longer be loaded. And 0.20 renamed the buffers.
+    Earlier releases do not find the new names, and it finds the old only in torch_dist."""
     sharding, version = sharding_of(r), (r.saved.common or {}).get("checkpoint_version")
-    is_renamed = isinstance(version, float) and version >= _NEW_NAMES
     if sharding in _NO_LONGER_READ and r.loading.by != "trainer" and not r.loading.has_own_loop:
         message = f"the optimizer's state is {sharding}, which 0.16 and later cannot read"
         # Unless its release is named, the job may run on the one that saved.
         yield fault(r, message, severity=None if r.loading.release_is_known else "warning")
-    elif is_renamed and r.job.release in NAMES_GRADIENTS_DTYPE and has_buffers(r):
-        message = f"the optimizer's state is of 0.20 or later, which {r.job.release} cannot read"
-        yield fault(r, message)
+    elif isinstance(version, float) and has_buffers(r):
+        has_old_names, knows_only_those = (
+            version < _NEW_NAMES,
+            r.job.release in NAMES_GRADIENTS_DTYPE,
+        )
+        if knows_only_those and not has_old_names:
+            yield fault(r, f"{r.job.release} cannot read the optimizer's state of 0.20 or later")
+        elif has_old_names and not knows_only_those and r.saved.format == "torch":
+            message = f"{r.job.release} cannot read a plain checkpoint's optimizer from before 0.20"
+            yield fault(r, message)
+
+
+@resume_rule(
+    "CKP051",
+    f"Run Megatron 0.20 or later, or leave the state behind with --no-load-optim. {COST}",
+    covers=after("CKP051"),
+    until="0.19",
+)
+def float32_buffers_do_not_load(r: Resume) -> Problems:
+    """Without --bf16 or --fp16, the distributed optimizer's master weights are views of the
+    parameters. The load writes into them while autograd is on, which torch refuses."""
+    if r.is_megatrons and has_buffers(r) and r.job.params_dtype == "float32":
+        yield fault(r, "the distributed optimizer's state does not load into float32 parameters")
 
 
 def _expert_ranks(c: Subject) -> int:

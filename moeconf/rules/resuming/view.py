@@ -9,7 +9,7 @@ from moeconf.config.plain import shorten, show
 from moeconf.config.subject import Subject, Unknown
 from moeconf.config.versions import minor_of
 from moeconf.diagnostics import Edit, Location, Severity
-from moeconf.model.stored.vocabulary import padded_rows, rows_from
+from moeconf.model.stored.vocabulary import PADDING, padded_rows, rows_from
 from moeconf.model.stored.weights import EMBEDDING, ModelWeights
 from moeconf.rules.declare import Problem
 from moeconf.saved import VIEW, Resumption
@@ -78,8 +78,15 @@ class Resume:
     @functools.cached_property
     def rows(self) -> int | None:
         """Those of the job's embedding. They are the checkpoint's unless they cannot be."""
-        known = padded_rows(self.arguments, self.job.release)
-        return known or (self.saved_rows and rows_from(self.saved_rows, self.arguments))
+        saved_tokenizer = self.saved_arguments.get("tokenizer_type")
+        lacks_a_tokenizer = not (self.arguments.get("tokenizer_type") or self.loading.has_own_loop)
+        if lacks_a_tokenizer and saved_tokenizer not in (None, "NullTokenizer"):
+            return self.saved_rows  # a launcher will add it
+        if known := padded_rows(self.arguments, self.job.release):
+            return known
+        if self.saved_rows and self.changed_arguments(PADDING):
+            return rows_from(self.saved_rows, self.arguments)
+        return self.saved_rows
 
     @functools.cached_property
     def weights(self) -> ModelWeights:
