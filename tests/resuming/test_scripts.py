@@ -6,6 +6,7 @@ from moeconf import Environment
 from moeconf.checking.hazards import Risk, hazards_of_edits
 from moeconf.rules import rules_in
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
+from moeconf.rules.resuming.state import ON_THE_OPTIMIZER
 from tests.fixes.formats import checked
 from tests.resuming.verdicts import codes
 
@@ -117,6 +118,13 @@ def test_a_float32_job_resumes_only_since_0_20(release, expected):
     assert codes(result(text, release).report) == expected
 
 
+def test_a_constant_loss_scale_leaves_no_state_for_a_dynamic_one():
+    loading = f"{START} --use-distributed-optimizer --load out"
+    text = f"JOB=${{JOB/--bf16/--fp16}}\n{SAVE} out --loss-scale 8\n{loading}"
+    assert codes(result(text).report) == {"CKP052"}
+    assert codes(result(f"{text} --loss-scale 16").report) == set()
+
+
 PLAIN, STAGES = "--ckpt-format torch", "--pipeline-model-parallel-size"
 
 
@@ -148,3 +156,8 @@ def test_an_edit_of_the_launch_that_saves_must_not_break_the_one_that_loads():
     edits = {checked.jobs[0].name: {"moe_grouped_gemm": True}}
     hazards = dict(hazards_of_edits(checked, edits, checked.fixes.patch(edits)))
     assert hazards[Risk.BREAKS_RESUMING] == ("CKP045",)
+
+
+def test_the_rules_on_the_optimizer_are_listed_as_they_run():
+    running = [rule.code for rule in rules_in("resuming") if rule.code in ON_THE_OPTIMIZER]
+    assert running == list(ON_THE_OPTIMIZER)

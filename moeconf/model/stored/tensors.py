@@ -1,6 +1,7 @@
 """A model's weights as the two formats name them: whole in torch_dist, and by rank in torch."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -30,6 +31,12 @@ class Shard(NamedTuple):
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def whole_names(self) -> tuple[str, str]:
+        """In a distributed checkpoint that numbers its layers, and in one that stacks them."""
+        name = self.holds[0]
+        return name, re.sub(r"^decoder\.layers\.\d+\.", "decoder.layers.", name)
 
 
 def stacks_layers(c: Subject) -> bool:

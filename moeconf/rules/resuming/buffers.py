@@ -124,11 +124,24 @@ def optimizer_has_other_parameters(r: Resume) -> Problems:
     if r.saved.format == "torch_dist":
         missing = [name for name in compare_weights(r).missing if "expert_bias" not in name]
         if missing:
-            yield fault(r, f"the optimizer's state lacks {missing[0]}", causes(r))
+            stops = was_sharded(r) or _shifts_shapes(r, set(missing))
+            message = f"the optimizer's state lacks {missing[0]}"
+            yield fault(r, message, causes(r), severity=None if stops else "warning")
     elif r.job.optimizer == "adam" and (buffers := _buffers(r)):
         old, new = (_shapes_by_group(each, r.job.params_dtype == "float32") for each in buffers)
         if old != new:
             yield fault(r, "the optimizer's state lists other parameters", causes(r))
+
+
+def _shifts_shapes(r: Resume, missing: set[str]) -> bool:
+    """The plain optimizer's master weights close up over a gap, and load if their shapes allow."""
+    if r.job.params_dtype == "float32":
+        return False
+    for shards in _by_group(buffers_of(r.weights, r.job.release)).values():
+        found = [shard for shard in shards if missing.isdisjoint(shard.whole_names)]
+        if any(own.shape != saved.shape for own, saved in zip(shards, found, strict=False)):
+            return True
+    return False
 
 
 def _by_group(buffers: Buffers) -> dict[tuple[int, bool, bool], list[Shard]]:

@@ -76,6 +76,18 @@ def _only_one_is_float32(r: Resume) -> bool:
 
 
 @resume_rule(
+    "CKP052",
+    f"Give --loss-scale again, or leave the state behind with --no-load-optim. {COST}",
+    covers=after("CKP052"),
+)
+def loss_scale_is_not_saved(r: Resume) -> Problems:
+    """A constant loss scale has no state, and the dynamic one of --fp16 asks for it."""
+    is_dynamic = r.arguments.get("fp16") and r.arguments.get("loss_scale", ...) is None
+    if r.loads_optimizer and is_dynamic and r.saved_arguments.get("loss_scale"):
+        yield fault(r, "the job's loss scale is dynamic, and the saved one is not", ["loss_scale"])
+
+
+@resume_rule(
     "CKP042",
     f"Use a release that reads it, or leave the state behind with --no-load-optim. {COST}",
     covers=after("CKP042"),

@@ -23,7 +23,7 @@ BY_BUFFER = ("dp_reshardable", "dp_zero_gather_scatter", "fully_sharded_bucket_s
 NAMES_GRADIENTS_DTYPE = Span(until="0.19")
 """These releases have it in the name of each saved buffer."""
 ON_THE_OPTIMIZER = (
-    *("CKP040", "CKP041", "CKP042", "CKP051", "CKP043", "CKP046", "CKP048", "CKP049"),
+    *("CKP040", "CKP041", "CKP052", "CKP042", "CKP051", "CKP043", "CKP046", "CKP048", "CKP049"),
     *("CKP044", "CKP047", "CKP045"),
 )
 """In the order in which they run."""
