@@ -131,5 +131,7 @@ class Resumption(NamedTuple):
     location: Location | None = None
     earlier: Earlier = Earlier()
     saves_there: bool = False
+    release_is_pinned: bool = False
+    """The job is judged by the Megatron that its trainer installs, which the user has not named."""
     stated: frozenset[str] = frozenset()
     """The fields that the job's file or its model gives."""

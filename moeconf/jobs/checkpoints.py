@@ -160,7 +160,8 @@ class _Job:
             checkpoint.location,
             earlier,
             checkpoint.saves_there,
-            frozenset(self._reading.values),
+            release_is_pinned=self._reading.pin is not None and self._file.version is None,
+            stated=frozenset(self._reading.values),
         )
 
     def _pass_over(self, checkpoint: Checkpoint, reason: str) -> None:

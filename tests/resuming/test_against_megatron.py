@@ -140,6 +140,14 @@ def test_the_shapes_alone_tell_another_model(only_shapes, tmp_path, changed, exp
     assert any("except for the settings that shape no weight" in note for note in checked.notes)
 
 
+def test_a_trainer_resumes_its_own_checkpoint_whatever_it_pins(usual, tmp_path):
+    flags = Case({}, {"loading": NO_OPTIMIZER}).loading(usual).flags
+    rollouts = "--num-rollout 1 --rollout-batch-size 8 --actor-num-gpus-per-node 1"
+    (path := tmp_path / "slime.sh").write_text(f"python3 train.py {rollouts} {flags}")
+    assert codes(validate(path)) == set()
+    assert codes(validate(path, env=Environment(versions={"megatron-core": "0.16"}))) == {"CKP022"}
+
+
 def test_the_arguments_of_a_plain_checkpoint_are_too_new_for_0_17(answers, root):
     answer = next(each for each in answers if each.case.saved.get("format"))
     assert codes(verdicts.from_the_checkpoint(answer, root, "0.17")) == {"CKP027"}

@@ -12,6 +12,7 @@ from moeconf.checking import check
 from moeconf.flags.table import FlagTable
 from moeconf.rules.command_line.declare import EXAMPLE_FLAGS
 from tests.checkpoints.saving import TRACKER, save_distributed, state
+from tests.fixes.formats import FORMATS
 from tests.resuming.verdicts import codes
 
 DUMP = Path(__file__).parents[1] / "readers/files/bridge/dump.yaml"
@@ -111,6 +112,37 @@ def test_adapters_need_their_rank_and_no_other_weights(tmp_path, rank, expected)
     lora = {"_target_": "megatron.bridge.peft.lora.LoRA", "dim": 16}
     checked = bridge(tmp_path, before={"peft": lora}, peft=lora | {"dim": rank})
     assert codes(checked.report) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "setting", "step"),
+    [
+        ("verl", "trainer.default_local_dir=saved", "global_step_5/actor/optimizer/dist_ckpt"),
+        ("ms-swift", "--mcore_model saved --finetune false", "iter_0000005"),
+    ],
+)
+@pytest.mark.parametrize(("ranks", "expected"), [(2, set()), (4, {"CKP043"})])
+def test_trainers_that_load_by_themselves(
+    tmp_path, monkeypatch, name, setting, step, ranks, expected
+):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"tensor_model_parallel_size": ranks, "pipeline_model_parallel_size": 1}
+    common, root = state(**sizes), tmp_path / "saved"
+    if name == "verl":
+        del common["args"]
+        for part in ("extra", "optimizer"):
+            save_distributed(
+                root / step.replace("optimizer", part), common, tensors={BUFFER: torch.zeros(4)}
+            )
+        (root / "global_step_5/actor/transformer_config.json").write_text(json.dumps(sizes))
+    else:
+        save_distributed(root / step, common, tensors={BUFFER: torch.zeros(4)})
+    (root / TRACKER).write_text("5")
+    form = FORMATS[name]
+    result = form.check(form._replace(base=[*form.base, setting]).text()).again(
+        {"tensor_model_parallel_size": 2, "pipeline_model_parallel_size": 1}
+    )
+    assert codes(result.report) == expected
 
 
 def flags(folder, added="", **env):

@@ -38,7 +38,7 @@ def _buffers(r: Resume) -> tuple[Buffers, Buffers] | None:
     trains_all = r.job.finetuning_type in (None, "full") and r.loading.weights
     if not (trains_all and r.earlier_weights) or r.before("finetuning_type") in ("lora", "freeze"):
         return None
-    return buffers_of(r.earlier_weights, r.earlier_release), buffers_of(r.weights, r.job.release)
+    return buffers_of(r.earlier_weights, r.earlier_release), buffers_of(r.weights, r.release)
 
 
 def _bucketing(arguments: Mapping[str, Any], c: Subject, gpus: Any) -> Bucketing | None:
@@ -84,7 +84,7 @@ def _other_sizes(r: Resume) -> Problem:
 
 def _changed_dtypes(r: Resume) -> list[str]:
     changed = r.changed(("params_dtype", "fp8_param"))
-    if r.job.release in NAMES_GRADIENTS_DTYPE and r.job.params_dtype == "bfloat16":
+    if r.release in NAMES_GRADIENTS_DTYPE and r.job.params_dtype == "bfloat16":
         changed += r.changed_arguments(["grad_reduce_in_bf16"])
     return changed
 
@@ -137,7 +137,7 @@ def _shifts_shapes(r: Resume, missing: set[str]) -> bool:
     """The plain optimizer's master weights close up over a gap, and load if their shapes allow."""
     if r.job.params_dtype == "float32":
         return False
-    for shards in _by_group(buffers_of(r.weights, r.job.release)).values():
+    for shards in _by_group(buffers_of(r.weights, r.release)).values():
         found = [shard for shard in shards if missing.isdisjoint(shard.whole_names)]
         if any(own.shape != saved.shape for own, saved in zip(shards, found, strict=False)):
             return True

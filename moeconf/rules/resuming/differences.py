@@ -58,7 +58,7 @@ def _compare_whole(r: Resume) -> Differences:
     if r.earlier_weights:
         stacked = stacks_layers(r.earlier) if was_stacked is None else was_stacked
         expected = _shapes(whole_tensors(r.earlier_weights, stacked))
-    if r.job.release in _TRIES_THE_MODULES_NAME:
+    if r.release in _TRIES_THE_MODULES_NAME:
         wanted = _with_aliases(wanted, found or expected or {})
     differences = _compare(r, wanted, found, expected)
     # Megatron cuts the two tables to size, or fills them up with zeros.

@@ -49,7 +49,7 @@ def checkpoint_has_another_format(r: Resume) -> Problems:
 def format_is_no_longer_read(r: Resume) -> Problems:
     """The zarr format went before Megatron 0.16."""
     if r.saved.format == "zarr":
-        yield r.problem(f"the checkpoint has the format zarr, which {r.job.release} cannot read")
+        yield r.problem(f"the checkpoint has the format zarr, which {r.release} cannot read")
 
 
 @resume_rule(
@@ -61,7 +61,11 @@ def format_is_no_longer_read(r: Resume) -> Problems:
 def checkpoint_is_too_new(r: Resume) -> Problems:
     """Since 0.19, a distributed checkpoint has no common.pt. Earlier releases need that file, even
     to load the weights alone."""
-    if r.saved.format == "torch_dist" and r.saved.common_state_in == "shards":
+    if (
+        r.saved.common_state_in == "shards"
+        and r.saved.format == "torch_dist"
+        and not r.stays_on_its_release
+    ):
         yield r.problem("the checkpoint is of Megatron 0.19 or later, and has no common.pt")
 
 
@@ -74,7 +78,7 @@ def checkpoint_is_too_new(r: Resume) -> Problems:
 def saved_arguments_are_too_new(r: Resume) -> Problems:
     """The arguments are pickled, and since 0.18 they hold a class that earlier releases lack."""
     kinds = {each.kind for each in r.saved_arguments.values() if isinstance(each, EnumValue)}
-    if _CLASS_OF_0_18 in kinds:
+    if _CLASS_OF_0_18 in kinds and not r.stays_on_its_release:
         yield r.problem("the checkpoint's arguments are of Megatron 0.18 or later")
 
 
@@ -188,4 +192,4 @@ def _left_behind(r: Resume) -> str | None:
 def _loads_no_rerun_state(r: Resume) -> bool:
     """Up to 0.20, it is loaded only if the job was saved in the middle of a rerun."""
     moves = r.changed((TP, PP)) or r.changes_gpus
-    return bool(r.job.release in _SKIPS_AN_IDLE_RERUN or moves or not r.continues)
+    return bool(r.release in _SKIPS_AN_IDLE_RERUN or moves or not r.continues)

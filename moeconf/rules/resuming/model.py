@@ -102,7 +102,7 @@ def _also_compared(r: Resume) -> Iterator[str]:
         if r.arguments.get("tokenizer_type"):  # or else the script has a default
             yield "tokenizer_type"
         is_learned = r.job.position_embedding_type == "learned_absolute"
-        if is_learned or r.job.release in _ALWAYS_COMPARES_LENGTH:
+        if is_learned or r.release in _ALWAYS_COMPARES_LENGTH:
             yield "max_position_embeddings"
     if r.arguments.get("data_parallel_random_init"):
         yield "data_parallel_random_init"
@@ -200,7 +200,7 @@ def saved_weight_is_dropped(r: Resume) -> Problems:
 def vocabulary_is_another(r: Resume) -> Problems:
     """A distributed checkpoint's embedding is cut to the job's size, or filled up with zeros."""
     old = tokens_of(r.saved_arguments, r.earlier_release)
-    new = tokens_of(r.arguments, r.job.release) if r.arguments else r.job.vocab_size
+    new = tokens_of(r.arguments, r.release) if r.arguments else r.job.vocab_size
     if not r.loading.weights:
         return
     if old and new and r.changed_arguments(["vocab_size"]):

@@ -100,15 +100,15 @@ def release_cannot_read_the_optimizer(r: Resume) -> Problems:
         message = f"the optimizer's state is {sharding}, which 0.16 and later cannot read"
         # Unless its release is named, the job may run on the one that saved.
         yield fault(r, message, severity=None if r.loading.release_is_known else "warning")
-    elif isinstance(version, float) and has_buffers(r):
+    elif isinstance(version, float) and has_buffers(r) and not r.stays_on_its_release:
         has_old_names, knows_only_those = (
             version < _NEW_NAMES,
-            r.job.release in NAMES_GRADIENTS_DTYPE,
+            r.release in NAMES_GRADIENTS_DTYPE,
         )
         if knows_only_those and not has_old_names:
-            yield fault(r, f"{r.job.release} cannot read the optimizer's state of 0.20 or later")
+            yield fault(r, f"{r.release} cannot read the optimizer's state of 0.20 or later")
         elif has_old_names and not knows_only_those and r.saved.format == "torch":
-            message = f"{r.job.release} cannot read a plain checkpoint's optimizer from before 0.20"
+            message = f"{r.release} cannot read a plain checkpoint's optimizer from before 0.20"
             yield fault(r, message)
 
 
@@ -160,7 +160,7 @@ def _changes_optimizers(r: Resume) -> bool:
     ):
         return False
     before = has_optimizer_for_experts(r.earlier, r.earlier_release)
-    return before != has_optimizer_for_experts(r.job, r.job.release)
+    return before != has_optimizer_for_experts(r.job, r.release)
 
 
 @resume_rule(
@@ -196,7 +196,7 @@ def optimizer_has_other_groups(r: Resume) -> Problems:
     if not (r.loads_optimizer and r.is_megatrons):
         return
     decoupled = r.changed_arguments(["decoupled_lr"])
-    if r.job.release in _MATCHES_GROUPS_BY_RATE and r.arguments.get("lr") is not None:
+    if r.release in _MATCHES_GROUPS_BY_RATE and r.arguments.get("lr") is not None:
         changed = r.changed_arguments(("lr", "min_lr"))
         if r.arguments.get("decoupled_lr") is not None:
             changed += r.changed_arguments(("decoupled_lr", "decoupled_min_lr"))

@@ -21,7 +21,7 @@ def loads_rng(r: Resume) -> bool | None:
     """Whether the job takes the random state from a distributed checkpoint."""
     if not r.continues or r.saved_arguments.get("no_save_rng") or r.changed((TP, PP)):
         return False
-    if r.job.release in _FOR_EACH_RANK and (r.changes_gpus or not r.saved_arguments):
+    if r.release in _FOR_EACH_RANK and (r.changes_gpus or not r.saved_arguments):
         return False
     return r.loading.rng
 
@@ -77,7 +77,7 @@ def _fault_in_a_distributed_one(r: Resume) -> str | None:
     saved, gpus = _saved_grid(r), r.job.env.gpus
     if saved == []:
         return _ABSENT
-    if saved and gpus and saved != (own := _grid_of_states(r.job, r.job.release, gpus)):
+    if saved and gpus and saved != (own := _grid_of_states(r.job, r.release, gpus)):
         return f"the random state is saved for a grid of {saved} ranks, and asked for as {own}"
     return None
 

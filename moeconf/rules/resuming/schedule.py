@@ -72,7 +72,7 @@ def saved_setting_wins(r: Resume) -> Problems:
     if not (r.loads_optimizer and r.is_megatrons) or r.job.optimizer != "adam":
         return
     dests = ["adam_beta1", "adam_beta2", "adam_eps"]
-    if r.job.release in _KEEPS_THE_SAVED_RATE and r.arguments.get("override_opt_param_scheduler"):
+    if r.release in _KEEPS_THE_SAVED_RATE and r.arguments.get("override_opt_param_scheduler"):
         dests += ["lr", "min_lr"] if r.arguments.get("lr") is not None else []
     if changed := r.changed_arguments(dests):
         yield r.problem(f"the saved values hold, and not the job's: {r.describe(changed)}", changed)

@@ -7,7 +7,7 @@ from typing import Any
 
 from moeconf.config.plain import shorten, show
 from moeconf.config.subject import Subject, Unknown
-from moeconf.config.versions import minor_of
+from moeconf.config.versions import Minor, minor_of
 from moeconf.diagnostics import Edit, Location, Severity
 from moeconf.model.stored.vocabulary import PADDING, padded_rows, rows_from
 from moeconf.model.stored.weights import EMBEDDING, ModelWeights
@@ -42,6 +42,15 @@ class Resume:
         return self.loading.finetunes is False and not (
             self.saved.is_release or self.job.forward_only
         )
+
+    @property
+    def stays_on_its_release(self) -> bool:
+        """A trainer's own checkpoint tells better than its pin which Megatron is installed."""
+        return self._view.release_is_pinned and self.continues
+
+    @property
+    def release(self) -> Minor:
+        return self.earlier_release if self.stays_on_its_release else self.job.release
 
     @property
     def asks_for_optimizer(self) -> bool:
@@ -82,7 +91,7 @@ class Resume:
         lacks_a_tokenizer = not (self.arguments.get("tokenizer_type") or self.loading.has_own_loop)
         if lacks_a_tokenizer and saved_tokenizer not in (None, "NullTokenizer"):
             return self.saved_rows  # a launcher will add it
-        if known := padded_rows(self.arguments, self.job.release):
+        if known := padded_rows(self.arguments, self.release):
             return known
         if self.saved_rows and self.changed_arguments(PADDING):
             return rows_from(self.saved_rows, self.arguments)
