@@ -12,7 +12,6 @@ from moeconf.config.fields.residuals import WideResidualConfig
 from moeconf.config.init_methods import NormalInit
 from moeconf.diagnostics import ConfigError, ConfigWarning, Diagnostic, Location, Report
 from moeconf.environment import Environment
-from moeconf.pickling import unpickle
 from moeconf.readers.reading import ListedVariables
 
 __version__ = "0.3.0"
@@ -34,7 +33,6 @@ __all__ = [
     "json_schema",
     "load",
     "plan",
-    "unpickle",
     "validate",
 ]
 

@@ -1,48 +1,17 @@
 """Pickles name a class by its module. These helpers keep that name valid when files move."""
 
-import copyreg
 import dataclasses
-import functools
-import importlib
 import sys
 from collections.abc import Container, Mapping
 from types import ModuleType
 from typing import Any
 
-_PACKAGES = ("moeconf", "moeconf_kernels")
-
 
 def publish(package: str) -> None:
-    """Make pickle name whatever `package` exports by that package, and not by its file.
-
-    A class keeps its `__module__`, by which `inspect` and documentation tools find its source.
-    """
+    """Make pickle name whatever `package` exports by that package, and not by its file."""
     module = sys.modules[package]
     for name in module.__all__:
-        exported = getattr(module, name)
-        if isinstance(exported, type):
-            copyreg.pickle(exported, functools.partial(_reduced, package, name))
-        else:
-            exported.__module__ = package
-
-
-def _reduced(package: str, name: str, instance: Any) -> Any:
-    """What pickle would store, with `unpickle` in the place of the class."""
-    function, arguments, *state = instance.__reduce_ex__(2)
-    if function is vars(copyreg)["__newobj__"]:
-        return unpickle, (package, name, *arguments[1:]), *state
-    if isinstance(instance, BaseException):
-        return unpickle, (package, name, *arguments), *state
-    return function, arguments, *state
-
-
-def unpickle(package: str, name: str, *arguments: Any) -> Any:
-    """A blank instance of an exported class. Stored pickles call this; programs need not."""
-    module = importlib.import_module(package) if package.partition(".")[0] in _PACKAGES else None
-    if name not in getattr(module, "__all__", ()):
-        raise ImportError(f"{package} exports no {name}; a later release may have it")
-    cls = getattr(module, name)
-    return cls.__new__(cls, *arguments)
+        getattr(module, name).__module__ = package
 
 
 def keep_old_names(modules: Mapping[str, Mapping[str, object]]) -> None:

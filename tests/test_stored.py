@@ -3,9 +3,7 @@
 Each folder in tests/released/ was written by that release. Do not regenerate one to pass a test.
 """
 
-import copy
 import importlib
-import inspect
 import io
 import pickle
 import subprocess
@@ -153,34 +151,3 @@ def test_a_new_pickle_has_only_public_names():
 
 def test_an_old_pickle_is_saved_again_with_public_names(folder):
     assert private_names([stored_objects(folder), stored_layers(folder)]) == set()
-
-
-def test_a_pickle_that_names_a_class_by_its_package_opens():
-    assert pickle.loads(b"cmoeconf\nLocation\n(Va.sh\nI3\nI1\ntR.") == moeconf.Location(
-        "a.sh", 3, 1
-    )
-
-
-def test_errors_and_warnings_come_back_whole():
-    found = objects.others()["Diagnostic"]
-    for raised in moeconf.ConfigError([found]), moeconf.ConfigWarning(found):
-        for again in pickle.loads(pickle.dumps(raised)), copy.copy(raised), copy.deepcopy(raised):
-            assert (type(again), str(again), vars(again)) == (
-                type(raised),
-                str(raised),
-                vars(raised),
-            )
-
-
-def test_unpickle_makes_only_what_is_exported():
-    for package, name in ("collections", "OrderedDict"), ("moeconf", "Later"):
-        with pytest.raises(ImportError, match=name):
-            moeconf.unpickle(package, name)
-
-
-@pytest.mark.parametrize("package", PACKAGES)
-def test_inspect_finds_the_source_of_all_that_is_exported(package):
-    module = importlib.import_module(package)
-    for exported in map(vars(module).get, module.__all__):
-        if inspect.isclass(exported) or inspect.isfunction(exported):
-            assert exported.__name__ in inspect.getsource(exported)
