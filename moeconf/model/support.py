@@ -111,6 +111,7 @@ SUPPORT = (
         "num_layers_at_end_in_bf16",
         "`e4m3` in the `blockwise` recipe, for the routed experts; on Triton it needs Hopper",
     ),
+    _no_effect("lora_rank lora_dropout lora_expert_sharing", "PEFT adds the layer's adapters"),
     _no_effect(
         "moe_router_fusion moe_router_aux_loss_fusion",
         "the router runs in torch",

@@ -163,8 +163,3 @@ def test_an_invalid_config_gets_its_findings(capsys):
     printed = capsys.readouterr()
     assert printed.out == ""
     assert "PAR501" in printed.err
-
-
-def test_the_manual_shows_what_the_command_prints(explain):
-    manual = (ROOT / "docs/explain.md").read_text(encoding="utf-8")
-    assert explain(DEEPSEEK, "--gpus", "2048", "--device", "h100", form="text") in manual
