@@ -1,7 +1,7 @@
 """The checkpoint that a job of verl's starts from."""
 
 from moeconf.readers.resuming import Checkpoint, FolderTree, IfNone
-from moeconf.rules.saved import STARTS_FROM_NOTHING
+from moeconf.rules.saved import NO_CHECKPOINT, STARTS_FROM_NOTHING
 from moeconf.saved import Loading
 from moeconf.syntax.hydra.tree import path_of
 from moeconf.trainers.common.keys import Keys
@@ -54,10 +54,16 @@ def _named_by(keys: Keys, key: str) -> Checkpoint:
 
 def _pretrained(keys: Keys, role: Role) -> Checkpoint | None:
     """The weights that the job is built with, where they are Megatron's and not Hugging Face's."""
-    if not keys.is_on(role.key("use_dist_checkpointing")):
+    switch, path = role.key("use_dist_checkpointing"), role.key("dist_checkpointing_path")
+    if not keys.is_on(switch):
+        return None
+    if keys.maybe(path, object, "") is None:
+        message = f"{switch} is on, but {path} names no checkpoint to load"
+        hint = "Name the converted checkpoint there, or turn the switch off."
+        keys.reading.report(NO_CHECKPOINT, message, keys.place_of(switch).location, (), hint)
         return None
     is_whole = role.part != "critic"  # whose last layer is its own
-    return _named_by(keys, role.key("dist_checkpointing_path"))._replace(
+    return _named_by(keys, path)._replace(
         only_weights=True,
         loading=Loading("trainer", True, is_whole, optimizer=False, schedule=False, rng=False),
         tree=FolderTree((), is_one_step=True),
