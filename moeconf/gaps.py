@@ -44,6 +44,8 @@ class Missing(enum.Enum):
     LOG_SUMMARY = "the activation and the embeddings, which the summary leaves out", "--model"
     LOG_OVERRIDES = "the config that the overrides apply to", "the launch script"
     LOG_JOBS = "the log's other jobs", "a shorter log"
+    SAVED_STATE = "the saved arguments in {}", "that file in the copy"
+    CHECKPOINT = "your own word for the checkpoint of {}", "--ignore"
     DEVICE_MEMORY = "the device's memory", "--device-memory"
     MEMORY_SETTING = "{} (for the memory)", "--set"
     ROOM = "room for {}", "a leaner layout (or --ignore MEM501 once it has run)"
@@ -92,7 +94,8 @@ class Gap(NamedTuple):
 
 
 ABOUT_MEMORY = (Missing.DEVICE_MEMORY, Missing.MEMORY_SETTING, Missing.ROOM, Missing.ESTIMATE)
-"""The gaps that leave the job itself whole."""
+ABOUT_A_CHECKPOINT = (Missing.SAVED_STATE, Missing.CHECKPOINT)
+"""Both kinds leave the job itself whole."""
 
 
 def described(gaps: Iterable[Gap]) -> dict[str, str]:

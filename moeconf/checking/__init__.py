@@ -22,7 +22,7 @@ from moeconf.config.versions import Minor
 from moeconf.diagnostics import Diagnostic, Edit, Report
 from moeconf.engine import Job, Target
 from moeconf.environment import Environment
-from moeconf.gaps import ABOUT_MEMORY, Gap, Missing, described
+from moeconf.gaps import ABOUT_A_CHECKPOINT, ABOUT_MEMORY, Gap, Missing, described
 from moeconf.jobs import FileJob, open_file, read_jobs
 from moeconf.jobs.foreign import mentions_megatron
 from moeconf.readers.reading import File, ModelSource
@@ -37,7 +37,7 @@ from moeconf.syntax.source import LogText, Source
 if TYPE_CHECKING:
     from moeconf.sizing.whole import Sizing
 
-_BESIDE_THE_CONFIG = (Missing.GPU_COUNT, *ABOUT_MEMORY)
+_BESIDE_THE_CONFIG = (Missing.GPU_COUNT, *ABOUT_MEMORY, *ABOUT_A_CHECKPOINT)
 
 Input = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Any] | argparse.Namespace
 

@@ -8,7 +8,7 @@ from moeconf.classes import class_for
 from moeconf.classes.base import construct
 from moeconf.diagnostics import Diagnostic, Location, Report
 from moeconf.engine import Job, Target, ignored_errors, is_silenced
-from moeconf.gaps import Gap, Missing
+from moeconf.gaps import ABOUT_A_CHECKPOINT, Gap, Missing
 from moeconf.jobs import FileJob
 from moeconf.jobs.job import REQUIRED
 from moeconf.readers.values import FIELDS, Place
@@ -25,6 +25,7 @@ _ABOUT_THE_TARGET = (
     Missing.PERMISSION,
     Missing.RELEASE,
     Missing.TRAINER_RELEASE,
+    *ABOUT_A_CHECKPOINT,
 )
 _LEAVE_A_CONFIG = (*_ABOUT_THE_TARGET, Missing.ARCHITECTURE, Missing.RECIPE, Missing.UNREAD_KEYS)
 """Gaps despite which the values that a job is likely to have are known."""

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from moeconf.config.plain import shorten
 from moeconf.diagnostics import Diagnostic
+from moeconf.gaps import Gap, Missing
 from moeconf.readers.reading import File, Reading
 from moeconf.readers.resuming import RUN_CONFIG, TRACKER, Checkpoint, IfNone, loading_of_flags
 from moeconf.rules.files import UNREADABLE
-from moeconf.rules.saved import NO_CHECKPOINT, NOTHING_SAVED_YET, STARTS_FROM_NOTHING
+from moeconf.rules.saved import NO_CHECKPOINT, NOT_READ, NOTHING_SAVED_YET, STARTS_FROM_NOTHING
 from moeconf.saved import VIEW, Loading, Resumption, SavedCheckpoint
 from moeconf.syntax.source import LogText
 
@@ -138,10 +139,14 @@ class _Job:
                 fault = dataclasses.replace(fault, severity="warning")
             self._report(fault, checkpoint)
         if found.saved:
-            self._compare(checkpoint, found.saved)
-        self._reading.notes += found.notes
+            self._compare(checkpoint, found.saved, found.absent)
+        elif any(finding.code == NOT_READ.code for finding in found.findings):
+            gap = Gap(Missing.CHECKPOINT, checkpoint.setting, waived_by=NOT_READ.code)
+            self._reading.gaps.append(gap)
 
-    def _compare(self, checkpoint: Checkpoint, saved: SavedCheckpoint) -> None:
+    def _compare(
+        self, checkpoint: Checkpoint, saved: SavedCheckpoint, absent: Sequence[str] = ()
+    ) -> None:
         from moeconf.jobs.earlier import job_that_saved, left_uncompared, tells_every_layout
 
         earlier = checkpoint.earlier or job_that_saved(saved, self._file)
@@ -150,6 +155,7 @@ class _Job:
             note += f", as {earlier.launch} will save it"
         elif parts := left_uncompared(saved, earlier, checkpoint.loading):
             note += f", except for {' and '.join(parts)}"
+            self._reading.gaps += [Gap(Missing.SAVED_STATE, path) for path in absent]
         self._reading.notes.append(note)
         tells_layout = tells_every_layout(saved, earlier, checkpoint.loading)
         self._reading.checkpoint = checkpoint._replace(saved=saved, is_compared=tells_layout)

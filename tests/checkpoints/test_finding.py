@@ -117,6 +117,22 @@ def test_a_folder_that_is_elsewhere_leaves_the_check_as_complete_as_it_was():
     assert script("--load /absent").report.missing == script("").report.missing
 
 
+def test_verl_stops_if_it_is_to_load_megatrons_weights_from_nowhere():
+    switch = "actor_rollout_ref.actor.megatron.use_dist_checkpointing"
+    errors = trainer("verl", f"{switch}=True").report.errors
+    assert {found.code for found in errors} == {"CKP003"}
+    assert all("names no checkpoint" in found.message for found in errors)
+
+
+def test_a_checkpoint_that_cannot_be_read_leaves_the_check_partial(tmp_path):
+    saving.save_root(tmp_path)
+    (tmp_path / STEP / "metadata.json").write_text('{"sharded_backend": "of_a_fork"}')
+    usual = script("").report.missing
+    added = script(f"--load {tmp_path}").report.missing.items() - usual.items()
+    assert added == {("your own word for the checkpoint of --load", "--ignore CKP008")}
+    assert script(f"--load {tmp_path}", ignore=frozenset({"CKP008"})).report.missing == usual
+
+
 @pytest.mark.parametrize(
     ("flags", "start", "part"),
     [

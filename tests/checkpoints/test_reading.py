@@ -75,7 +75,7 @@ def test_a_copy_without_shards_lacks_only_what_is_in_them(tmp_path):
     reader = Iteration(str(tmp_path / "new"), Loader(), is_copy=True)
     saved = reader.read()
     assert (saved.arguments, saved.common, saved.tensors) == (None, None, TENSORS)
-    assert "they are in __0_0.distcp" in reader.notes[0]
+    assert reader.absent == [str(tmp_path / "new/__0_0.distcp")]
 
 
 @pytest.mark.parametrize(

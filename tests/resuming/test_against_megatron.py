@@ -20,6 +20,7 @@ from tests.resuming.verdicts import codes, judged, script
 
 EACH_CASE = pytest.mark.parametrize("number", range(len(CHOSEN)), ids=[str(c) for c, _ in CHOSEN])
 SIZES = [f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")]
+WITHOUT_SHARDS = shutil.ignore_patterns("*.distcp")
 NAMED = Environment(versions={"megatron-core": "0.20"})
 
 
@@ -51,6 +52,20 @@ def test_there_is_an_error_exactly_where_the_load_fails(answers, root, number):
     predicted = verdicts.from_the_script(answer, root)
     assert verdicts.agrees(answer, predicted)
     assert codes(predicted) == expected
+
+
+@EACH_CASE
+def test_a_copy_without_shards_says_nothing_false_and_is_not_ok_if_the_load_fails(
+    answers, root, tmp_path, number
+):
+    answer, expected = answers[number], CHOSEN[number][1]
+    shutil.copytree(root / answer.folder, tmp_path / "copy", ignore=WITHOUT_SHARDS)
+    path = written(tmp_path, answer.case.loading("elsewhere"))
+    report = validate(path, env=NAMED, checkpoint=tmp_path / "copy")
+    assert expected or not codes(report)
+    assert report.ok or answer.fails
+    if answer.fails and report.ok:
+        assert any(".distcp" in what for what in report.missing)
 
 
 def test_the_cases_are_many_and_go_both_ways(answers):

@@ -6,7 +6,7 @@ import struct
 import zipfile
 import zlib
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from moeconf.readers.checkpoints.files import damaged, opened, too_large
 from moeconf.readers.checkpoints.unpickling import Unpickled, unpickle
@@ -65,8 +65,8 @@ def _has_an_end(file: BinaryIO) -> bool:
         return True
 
 
-def _number(value: Any, archive: "_Archive") -> int | float | None:
-    if is_count(value) or type(value) in (bool, float):
+def _number(value: object, archive: "_Archive") -> int | float | None:
+    if isinstance(value, bool | float) or (isinstance(value, int) and is_count(value)):
         return value
     tensor = tensor_of(value)
     if tensor is None or tensor.shape or tensor.dtype not in _NUMBERS:
@@ -74,8 +74,8 @@ def _number(value: Any, archive: "_Archive") -> int | float | None:
     name, offset = storage_of(value)
     if type(name) is not str or offset != 0:
         return None
-    number: int | float
-    (number,) = struct.unpack_from(_NUMBERS[tensor.dtype], archive.read(f"data/{name}", 2**20))
+    data = archive.read(f"data/{name}", 2**20)
+    number: int | float = struct.unpack_from(_NUMBERS[tensor.dtype], data)[0]
     return number
 
 

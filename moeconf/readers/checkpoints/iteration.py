@@ -56,7 +56,8 @@ class Iteration:
         self._folder, self._loader, self._is_copy = folder, loader, is_copy
         self._names = loader.names_in(folder)
         self.warnings: list[Diagnostic] = []
-        self.notes: list[str] = []
+        self.absent: list[str] = []
+        """The shards with saved arguments that this copy lacks."""
         self.faults: dict[str, Diagnostic] = {}
         """Errors in those files that not every job loads, by the files' names."""
 
@@ -180,10 +181,7 @@ class Iteration:
         """An object among the tensors of a shard. None if this copy lacks it."""
         path = self._path(extent.file)
         if self._loader.size_of(path) < extent.start + extent.length:
-            self.notes.append(
-                f"the saved arguments were not compared: they are in {extent.file}, "
-                f"which {self._folder} lacks"
-            )
+            self.absent.append(path)
             return None
         if extent.length > archives.MAX_PICKLE:
             raise too_large(f"the state in {path}", archives.MAX_PICKLE)

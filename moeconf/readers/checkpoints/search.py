@@ -41,7 +41,8 @@ class Emptiness(NamedTuple):
 class Found(NamedTuple):
     saved: SavedCheckpoint | None = None
     findings: tuple[Diagnostic, ...] = ()
-    notes: tuple[str, ...] = ()
+    absent: tuple[str, ...] = ()
+    """The shards with saved arguments that a copy lacks."""
     emptiness: Emptiness | None = None
     faults: Mapping[str, Diagnostic] = {}
     """Errors in those files that not every job loads, by the files' names."""
@@ -198,7 +199,7 @@ class _Search:
         return Found(
             saved._replace(is_release=is_release),
             (*self._warnings, *(found for reader in readers for found in reader.warnings)),
-            tuple(note for reader in readers for note in reader.notes),
+            tuple(path for reader in readers for path in reader.absent),
             faults={name: found for reader in readers for name, found in reader.faults.items()},
         )
 

@@ -24,6 +24,7 @@ _STRICT = ("assume_ok_unexpected", "raise_unexpected", "raise_all")
 _GATED = ("linear_fc1.weight", "linear_fc1.bias")
 _MOST_NAMED = 3
 _MOST_PADDING = 1024
+_SCALES = "use_rope_scaling"
 
 _OF_THE_FUNCTION = """
     activation_func activation_func_clamp_value glu_linear_offset layernorm_epsilon
@@ -253,6 +254,8 @@ def _matters(r: Resume, field: str) -> bool:
     if field == _POSITIONS:  # latent attention rotates whatever this says
         return None not in values and not r.job.multi_latent_attention
     if field in _OFF_AT_ONE and all(value in (None, 1) for value in values):
+        return False
+    if field == "rope_scaling_factor" and True not in (r.before(_SCALES), r.now(_SCALES)):
         return False
     if field == "moe_router_pre_softmax" and r.job.moe_router_score_function != "softmax":
         return False
