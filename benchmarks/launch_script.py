@@ -44,6 +44,7 @@ python3 -m verl.trainer.main_ppo model_engine=megatron algorithm.adv_estimator=g
     $M.override_transformer_config.recompute_method=uniform \\
     $M.override_transformer_config.recompute_num_layers=1
 """
+CLEAN = ["--strict", "--version-of", "transformer-engine=2.12"]  # later ones draw BUG101
 TARGET = ["--device", "h100", "--host-memory", "2048", "--require-complete"]
 
 
@@ -72,7 +73,7 @@ def main() -> None:
         commands = {
             "flat file": Command([*VALIDATE, CONFIG]),
             f"script of {len(text.splitlines())} lines": Command([*VALIDATE, str(path)]),
-            "verl, fits": Command([*VALIDATE, str(verl), *TARGET, "--strict", "--", "8192"]),
+            "verl, fits": Command([*VALIDATE, str(verl), *TARGET, *CLEAN, "--", "8192"]),
             "verl, too large": Command([*VALIDATE, str(verl), *TARGET, "--", "65536"]),
         }
         flat, *scripts = compare(commands, runs)

@@ -29,7 +29,9 @@ def _with_checkpoints(readings: list[Reading], file: File) -> list[Reading]:
     """The file is read again if its checkpoints tell how: by their arguments, or their release."""
     from moeconf.jobs.checkpoints import add_checkpoints
 
-    if sum(1 for reading in readings if reading.launch) > 1:
+    launched = [reading for reading in readings if reading.launch]
+    # A checkpoint is predicted only from the flags of an earlier launch.
+    if any("flags" in reading.views for reading in launched[:-1]):
         from moeconf.jobs.predicted import predict_checkpoints
 
         predict_checkpoints(readings, file)
