@@ -111,9 +111,9 @@ def test_with_overrides_keeps_later_assignments_and_the_target():
         config.with_overrides(expert_model_parallel_size=8)
 
 
-def test_construction_changes_neither_its_arguments_nor_torch(monkeypatch):
+def test_construction_changes_neither_its_arguments_nor_torch():
     # Real Megatron turns this off for the whole process, and other tests run it.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction", True)
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
     arguments = MOE | {
         "recompute_modules": ["layernorm"],
         "moe_layer_recompute": True,
